@@ -1,0 +1,154 @@
+//! The fields that we use of `google.cloud.bigquery.storage.v1` and the messages it refers to.
+//!
+//! Generated types would cost an allocation for each row and cannot hold the `column_name` option.
+//! A nested message and `bytes` are the same on the wire, so encoded parts pass through as `bytes`.
+//! The tests read these messages with types generated from Google's definitions.
+
+use bytes::Bytes;
+use prost::Message;
+
+#[derive(Message)]
+pub struct CreateWriteStreamRequest {
+    #[prost(string, tag = "1")]
+    pub parent: String,
+    #[prost(message, optional, tag = "2")]
+    pub write_stream: Option<WriteStream>,
+}
+
+#[derive(Message)]
+pub struct WriteStream {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(int32, tag = "2")]
+    pub stream_type: i32,
+}
+
+impl WriteStream {
+    pub const COMMITTED: i32 = 1;
+}
+
+#[derive(Message)]
+pub struct FinalizeWriteStreamRequest {
+    #[prost(string, tag = "1")]
+    pub name: String,
+}
+
+#[derive(Message)]
+pub struct FinalizeWriteStreamResponse {
+    #[prost(int64, tag = "1")]
+    pub row_count: i64,
+}
+
+#[derive(Message)]
+pub struct AppendRowsRequest {
+    #[prost(string, tag = "1")]
+    pub write_stream: String,
+    #[prost(message, optional, tag = "2")]
+    pub offset: Option<Offset>,
+    #[prost(message, optional, tag = "4")]
+    pub proto_rows: Option<ProtoData>,
+}
+
+/// An `Int64Value`, which is the same on the wire for any offset that a stream can reach.
+#[derive(Message)]
+pub struct Offset {
+    #[prost(uint64, tag = "1")]
+    pub value: u64,
+}
+
+#[derive(Message)]
+pub struct ProtoData {
+    #[prost(message, optional, tag = "1")]
+    pub writer_schema: Option<ProtoSchema>,
+    /// An encoded `ProtoRows`.
+    #[prost(bytes = "bytes", tag = "2")]
+    pub rows: Bytes,
+}
+
+#[derive(Message)]
+pub struct ProtoSchema {
+    /// An encoded [`DescriptorProto`].
+    #[prost(bytes = "bytes", tag = "1")]
+    pub proto_descriptor: Bytes,
+}
+
+#[derive(Message)]
+pub struct AppendRowsResponse {
+    #[prost(message, optional, tag = "1")]
+    pub append_result: Option<AppendResult>,
+    #[prost(message, optional, tag = "2")]
+    pub error: Option<RpcStatus>,
+    #[prost(message, repeated, tag = "4")]
+    pub row_errors: Vec<RowError>,
+}
+
+#[derive(Message)]
+pub struct AppendResult {
+    #[prost(message, optional, tag = "1")]
+    pub offset: Option<Offset>,
+}
+
+/// Its message is left undecoded, because it can quote the row.
+#[derive(Message)]
+pub struct RowError {
+    #[prost(int64, tag = "1")]
+    pub index: i64,
+}
+
+#[derive(Message)]
+pub struct RpcStatus {
+    #[prost(int32, tag = "1")]
+    pub code: i32,
+    #[prost(string, tag = "2")]
+    pub message: String,
+    #[prost(message, repeated, tag = "3")]
+    pub details: Vec<prost_types::Any>,
+}
+
+#[derive(Message)]
+pub struct StorageError {
+    #[prost(int32, tag = "1")]
+    pub code: i32,
+}
+
+impl StorageError {
+    pub const TYPE_NAME: &str = "google.cloud.bigquery.storage.v1.StorageError";
+
+    pub const TABLE_NOT_FOUND: i32 = 1;
+    pub const STREAM_NOT_FOUND: i32 = 3;
+    pub const STREAM_FINALIZED: i32 = 6;
+    pub const SCHEMA_MISMATCH_EXTRA_FIELDS: i32 = 7;
+    pub const OFFSET_ALREADY_EXISTS: i32 = 8;
+    pub const OFFSET_OUT_OF_RANGE: i32 = 9;
+    pub const KMS_SERVICE_ERROR: i32 = 13;
+    pub const KMS_PERMISSION_DENIED: i32 = 14;
+}
+
+#[derive(Message)]
+pub struct DescriptorProto {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(message, repeated, tag = "2")]
+    pub field: Vec<FieldDescriptorProto>,
+}
+
+#[derive(Message)]
+pub struct FieldDescriptorProto {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(int32, tag = "3")]
+    pub number: i32,
+    #[prost(int32, tag = "4")]
+    pub label: i32,
+    #[prost(int32, tag = "5")]
+    pub field_type: i32,
+    #[prost(message, optional, tag = "8")]
+    pub options: Option<FieldOptions>,
+}
+
+#[derive(Message)]
+pub struct FieldOptions {
+    /// BigQuery's extension, for a column whose name no field can have.
+    #[prost(string, tag = "454943157")]
+    pub column_name: String,
+}

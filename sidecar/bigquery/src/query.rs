@@ -1,0 +1,135 @@
+//! Runs a statement to its end and collects its rows.
+
+use std::time::Duration;
+
+use http::Method;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+use crate::rest::{kind_of_reason, malformed};
+use crate::{Client, Error, ErrorKind};
+
+/// A whole query, with its polls and pages, may take this many times the timeout of one request.
+const TIMEOUTS_PER_QUERY: u32 = 10;
+const MAX_ROWS: usize = 1_000_000;
+const MAX_SERVER_WAIT: Duration = Duration::from_secs(10);
+/// BigQuery may answer a poll at once instead of holding it.
+const POLL_PAUSE: Duration = Duration::from_millis(100);
+
+type Rows = Vec<Vec<Option<String>>>;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Page {
+    job_reference: Option<Job>,
+    #[serde(default)]
+    job_complete: bool,
+    page_token: Option<String>,
+    rows: Option<Vec<Row>>,
+    errors: Option<Vec<IgnoredAny>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Job {
+    job_id: String,
+    /// Outside the US and EU, a job is not found without it.
+    location: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Row {
+    f: Vec<Cell>,
+}
+
+#[derive(Deserialize)]
+struct Cell {
+    #[serde(default)]
+    v: Value,
+}
+
+impl Client {
+    /// Runs GoogleSQL and returns its cells as text, timestamps as microseconds since 1970.
+    ///
+    /// Cells must be scalars. Gives up after a million rows, or after ten times the timeout; the
+    /// statement may then still take effect.
+    pub async fn query(&self, project: &str, sql: &str) -> Result<Vec<Vec<Option<String>>>, Error> {
+        let limit = self.shared.timeout * TIMEOUTS_PER_QUERY;
+        tokio::time::timeout(limit, self.run_query(project, sql, limit))
+            .await
+            .unwrap_or_else(|_| Err(Error::new(ErrorKind::Transient, format!("not done within {limit:?}"))))
+            .map_err(|error| error.during(format_args!("jobs.query in project {project}")))
+    }
+
+    async fn run_query(&self, project: &str, sql: &str, limit: Duration) -> Result<Rows, Error> {
+        // The server must stop waiting before we do, or we would never learn the job's name.
+        let wait_ms = (self.shared.timeout / 2).min(MAX_SERVER_WAIT).as_millis();
+        let body = json!({
+            "query": sql,
+            "useLegacySql": false,
+            "timeoutMs": wait_ms,
+            "jobTimeoutMs": limit.as_millis().to_string(),
+            "formatOptions": { "useInt64Timestamp": true },
+        });
+        let mut page: Page =
+            self.rest(Method::POST, &["projects", project, "queries"], |post| post.json(&body)).await?;
+        let job = page.job_reference.take();
+        let job = || job.as_ref().ok_or_else(|| malformed("it names no job"));
+
+        let mut rows = Rows::new();
+        loop {
+            let token = page.page_token.filter(|token| !token.is_empty());
+            if page.job_complete {
+                for row in page.rows.into_iter().flatten() {
+                    rows.push(row.f.into_iter().map(scalar).collect::<Result<_, _>>()?);
+                }
+                if rows.len() > MAX_ROWS {
+                    return Err(Error::new(
+                        ErrorKind::Invalid,
+                        format!("the result has over {MAX_ROWS} rows"),
+                    ));
+                }
+                if token.is_none() {
+                    if page.errors.is_some_and(|errors| !errors.is_empty()) {
+                        self.check_job(project, job()?).await?;
+                    }
+                    return Ok(rows);
+                }
+            } else {
+                tokio::time::sleep(POLL_PAUSE).await;
+            }
+            let job = job()?;
+            let parameters = [
+                ("location", job.location.clone()),
+                ("pageToken", token),
+                ("timeoutMs", Some(wait_ms.to_string())),
+                ("formatOptions.useInt64Timestamp", Some("true".to_owned())),
+            ];
+            let path = ["projects", project, "queries", &job.job_id];
+            page = self.rest(Method::GET, &path, |get| get.query(&parameters)).await?;
+        }
+    }
+
+    /// The errors listed with a result may be mere warnings. Only the job says whether it failed.
+    async fn check_job(&self, project: &str, job: &Job) -> Result<(), Error> {
+        let path = ["projects", project, "jobs", &job.job_id];
+        let body: Value =
+            self.rest(Method::GET, &path, |get| get.query(&[("location", &job.location)])).await?;
+        let failure = &body["status"]["errorResult"];
+        if failure.is_null() {
+            return Ok(());
+        }
+        let [reason, message] = ["reason", "message"].map(|key| failure[key].as_str().unwrap_or_default());
+        let kind = kind_of_reason(reason).unwrap_or(ErrorKind::Invalid);
+        Err(Error::new(kind, format!("job {} failed: {reason}: {message}", job.job_id)))
+    }
+}
+
+fn scalar(cell: Cell) -> Result<Option<String>, Error> {
+    match cell.v {
+        Value::Null => Ok(None),
+        Value::String(text) => Ok(Some(text)),
+        _ => Err(Error::new(ErrorKind::Invalid, "the result has a cell that is not a scalar")),
+    }
+}
