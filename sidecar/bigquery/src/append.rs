@@ -5,7 +5,7 @@
 //! trusted. The call runs in a task of its own and so goes on while its owner does other work.
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
@@ -40,7 +40,8 @@ pub struct Appender {
     unanswered: usize,
     /// Until the first request.
     waiting: Option<(Call, UnboundedReceiver<AppendRowsRequest>, Descriptor)>,
-    running: Option<(AbortHandle, Arc<Connection>)>,
+    /// Weak, because the pool counts each strong reference as a call.
+    running: Option<(AbortHandle, Weak<Connection>)>,
     ended: Option<Error>,
 }
 
@@ -90,8 +91,8 @@ impl Appender {
             let shared = Arc::clone(&call.client.shared);
             let _runtime = shared.runtime.enter();
             let connection = shared.appends.lease();
-            let task = tokio::spawn(call.run(Arc::clone(&connection), queued));
-            self.running = Some((task.abort_handle(), connection));
+            let weak = Arc::downgrade(&connection);
+            self.running = Some((tokio::spawn(call.run(connection, queued)).abort_handle(), weak));
         }
     }
 
@@ -118,7 +119,9 @@ impl Drop for Appender {
     fn drop(&mut self) {
         if let Some((task, connection)) = &self.running {
             task.abort();
-            if self.unanswered > 0 {
+            if self.unanswered > 0
+                && let Some(connection) = connection.upgrade()
+            {
                 connection.retire();
             }
         }

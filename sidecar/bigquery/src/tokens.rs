@@ -10,8 +10,7 @@
 
 use std::panic::AssertUnwindSafe;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
@@ -33,7 +32,8 @@ pub(crate) struct Tokens {
 struct Source {
     identity: Result<Identity, Error>,
     loaded: Instant,
-    spoiled: AtomicBool,
+    /// Set once the source has failed. `None` if it gave a token that BigQuery rejected.
+    spoiled: OnceLock<Option<Error>>,
 }
 
 /// Remembers which source a call's token came from.
@@ -52,14 +52,19 @@ impl Tokens {
 
     /// The authorization header and, if there is a quota project, its header.
     pub async fn headers(&self, timeout: Duration) -> Result<(HeaderMap, Receipt), Error> {
-        let receipt = Receipt(self.source());
-        let headers = receipt.0.headers(timeout).await.inspect_err(|error| receipt.report(error))?;
-        Ok((headers, receipt))
+        let source = self.source();
+        if let Some(Some(error)) = source.spoiled.get() {
+            return Err(error.clone());
+        }
+        let headers = source.headers(timeout).await.inspect_err(|error| {
+            let _ = source.spoiled.set(Some(error.clone()));
+        })?;
+        Ok((headers, Receipt(source)))
     }
 
     fn source(&self) -> Arc<Source> {
         let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
-        if current.spoiled.load(Ordering::Relaxed) && current.loaded.elapsed() >= RELOAD_INTERVAL {
+        if current.spoiled.get().is_some() && current.loaded.elapsed() >= RELOAD_INTERVAL {
             *current = Source::new(credentials::load(self.file.as_deref()));
         }
         Arc::clone(&current)
@@ -68,7 +73,7 @@ impl Tokens {
 
 impl Source {
     fn new(identity: Result<Identity, Error>) -> Arc<Self> {
-        Arc::new(Self { identity, loaded: Instant::now(), spoiled: AtomicBool::new(false) })
+        Arc::new(Self { identity, loaded: Instant::now(), spoiled: OnceLock::new() })
     }
 
     async fn headers(&self, timeout: Duration) -> Result<HeaderMap, Error> {
@@ -89,7 +94,7 @@ impl Receipt {
     /// Spoils the source if `error` is about its token.
     pub fn report(&self, error: &Error) {
         if error.kind == ErrorKind::Credentials {
-            self.0.spoiled.store(true, Ordering::Relaxed);
+            let _ = self.0.spoiled.set(None);
         }
     }
 }
