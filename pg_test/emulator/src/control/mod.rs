@@ -1,0 +1,87 @@
+//! What a test can set, break and observe.
+
+mod clock;
+mod faults;
+mod tokens;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub use clock::{Clock, Micros, SECOND};
+pub use faults::{Effect, Failure, Faults};
+pub use tokens::Tokens;
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum RepeatedFinalize {
+    Succeed,
+    Fail,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SecondConnection {
+    Evict,
+    Refuse,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    pub require_token: bool,
+    pub token_lifetime_s: u32,
+    pub repeated_finalize: RepeatedFinalize,
+    pub second_connection: SecondConnection,
+    pub schema_lag_ms: u32,
+    pub denied_after_create_ms: u32,
+    pub lost_rows_after_recreate_ms: u32,
+    pub round_trip_ms: u32,
+    /// Unlimited when absent or zero.
+    pub connection_mb_per_s: Option<f64>,
+    pub defer_decoding: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            require_token: false,
+            token_lifetime_s: 3600,
+            repeated_finalize: RepeatedFinalize::Succeed,
+            second_connection: SecondConnection::Evict,
+            schema_lag_ms: 0,
+            denied_after_create_ms: 0,
+            lost_rows_after_recreate_ms: 0,
+            round_trip_ms: 0,
+            connection_mb_per_s: None,
+            defer_decoding: false,
+        }
+    }
+}
+
+pub fn millis(count: u32) -> Micros {
+    Micros::from(count) * 1000
+}
+
+#[derive(Default, Serialize)]
+pub struct Stats {
+    pub calls: BTreeMap<&'static str, u64>,
+    pub open_connections: u64,
+    pub peak_connections: u64,
+    pub streams_created: u64,
+    pub streams_finalized: u64,
+    pub peak_unanswered_requests: u64,
+    pub tables: BTreeMap<String, Appended>,
+}
+
+impl Stats {
+    pub fn count(&mut self, call: &'static str) {
+        *self.calls.entry(call).or_default() += 1;
+    }
+}
+
+#[derive(Default, Serialize)]
+pub struct Appended {
+    pub rows: u64,
+    pub bytes: u64,
+}

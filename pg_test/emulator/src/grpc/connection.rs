@@ -1,0 +1,211 @@
+//! The transport of one `AppendRows` call: reading, serving and answering as three stages.
+//!
+//! The reader runs ahead of the rest, so a client's pipelining shows in the statistics and the round trips
+//! of a shaped connection overlap. The serving stage outlives the client: a request that has arrived can
+//! still be stored after its sender has died, as it can in BigQuery.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use futures_util::Stream;
+use prost::Message;
+use tokio::sync::mpsc;
+use tokio::task::block_in_place;
+use tokio::time::Instant;
+use tonic::metadata::MetadataMap;
+use tonic::{Code, Status, Streaming};
+
+use super::append::{Request, Writer};
+use super::{MAX_REQUEST_BYTES, api, routing, unrouted};
+use crate::Emulator;
+use crate::control::{Effect, Micros, SECOND};
+use crate::write::{Refusal, StreamName};
+
+const IDLE_LIMIT: Micros = 600 * SECOND;
+const READ_AHEAD: usize = 4096;
+
+type Answer = Result<api::AppendRowsResponse, Status>;
+
+/// A message and the moment at which the simulated network delivers it.
+type Timed<T> = (Instant, T);
+
+/// Lives as long as the client is connected.
+struct Presence {
+    emulator: Arc<Emulator>,
+    identity: Arc<()>,
+    unanswered: Arc<AtomicU64>,
+}
+
+impl Presence {
+    fn new(emulator: Arc<Emulator>) -> Self {
+        let mut stats = emulator.stats.lock();
+        stats.count("connect");
+        stats.open_connections += 1;
+        stats.peak_connections = stats.peak_connections.max(stats.open_connections);
+        drop(stats);
+        Self { emulator, identity: Arc::default(), unanswered: Arc::default() }
+    }
+}
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        // First free the stream, so that a test which saw the count fall can connect to it again.
+        self.identity = Arc::default();
+        self.emulator.stats.lock().open_connections -= 1;
+    }
+}
+
+pub async fn open(
+    emulator: Arc<Emulator>,
+    request: tonic::Request<Streaming<Request>>,
+) -> Result<tonic::Response<impl Stream<Item = Answer>>, Status> {
+    let presence = Presence::new(emulator.clone());
+    let (metadata, _, mut incoming) = request.into_parts();
+    // Returning sends the response headers, and BigQuery may hold those back until it has a request.
+    let first = tokio::select! {
+        first = receive(&mut incoming) => first.ok_or_else(|| Status::invalid_argument("No request was sent."))??,
+        () = emulator.clock.sleep_until(emulator.clock.now() + IDLE_LIMIT) => return Err(idle()),
+    };
+    check_routing(&emulator, &metadata, &first.write_stream)?;
+
+    let (requests, arrivals) = mpsc::channel(READ_AHEAD);
+    let (answers, departures) = mpsc::unbounded_channel();
+    let writer = Writer::new(emulator.clone(), Arc::downgrade(&presence.identity));
+    tokio::spawn(read(emulator.clone(), first, incoming, requests, presence.unanswered.clone()));
+    tokio::spawn(serve(emulator, writer, arrivals, answers));
+    let answers = futures_util::stream::unfold((departures, presence), |(mut departures, presence)| async {
+        let (due, answer): Timed<Answer> = departures.recv().await?;
+        wait_until(due).await;
+        if answer.is_ok() {
+            presence.unanswered.fetch_sub(1, Ordering::Relaxed);
+        } else {
+            // Lets the answers before it be flushed; tonic would drop those still in its buffer.
+            tokio::task::yield_now().await;
+        }
+        Some((answer, (departures, presence)))
+    });
+    Ok(tonic::Response::new(answers))
+}
+
+fn idle() -> Status {
+    Status::aborted("Closing the stream because it has been inactive for 600 seconds.")
+}
+
+/// Skips the timer when it can, since that rounds up to a millisecond.
+async fn wait_until(due: Instant) {
+    if due > Instant::now() {
+        tokio::time::sleep_until(due).await;
+    }
+}
+
+fn check_routing(emulator: &Emulator, metadata: &MetadataMap, stream: &str) -> Result<(), Status> {
+    let name = StreamName::parse(stream).map_err(|refusal| refusal.status(stream))?;
+    let by_location = |header: String| {
+        let location = header.strip_prefix(&format!("projects/{}/locations/", name.table.project));
+        let table = emulator.catalog.lock().table(&name.table).ok();
+        name.id.is_none()
+            && location.is_some_and(|given| table.is_none_or(|t| t.location.eq_ignore_ascii_case(given)))
+    };
+    let routed = routing(metadata, "write_stream").as_deref() == Some(stream)
+        || routing(metadata, "write_location").is_some_and(by_location);
+    if routed { Ok(()) } else { Err(unrouted("write_stream", stream)) }
+}
+
+async fn receive(incoming: &mut Streaming<Request>) -> Option<Result<Request, Status>> {
+    let message = incoming.message().await.map_err(|status| match status.code() {
+        // These are tonic's codes for a message over the limit, before and after decompression.
+        Code::OutOfRange | Code::ResourceExhausted => Status::invalid_argument(format!(
+            "The request is larger than the limit of {MAX_REQUEST_BYTES} bytes."
+        )),
+        _ => status,
+    });
+    message.transpose()
+}
+
+async fn read(
+    emulator: Arc<Emulator>,
+    first: Request,
+    mut incoming: Streaming<Request>,
+    requests: mpsc::Sender<Timed<Result<Request, Status>>>,
+    unanswered: Arc<AtomicU64>,
+) {
+    let mut next = Some(Ok(first));
+    let mut arrival = Instant::now();
+    while let Some(request) = next {
+        arrival = arrival.max(Instant::now());
+        if let Ok(request) = &request {
+            if let Some(rate) = emulator.settings().connection_mb_per_s.filter(|rate| *rate > 0.0) {
+                arrival +=
+                    Duration::from_secs_f64((request.encoded_len() as f64 / (rate * 1e6)).min(86_400.0));
+            }
+            let waiting = unanswered.fetch_add(1, Ordering::Relaxed) + 1;
+            let mut stats = emulator.stats.lock();
+            stats.count("append");
+            stats.peak_unanswered_requests = stats.peak_unanswered_requests.max(waiting);
+        }
+        if requests.send((arrival, request)).await.is_err() {
+            return;
+        }
+        next = tokio::select! {
+            next = receive(&mut incoming) => next,
+            () = requests.closed() => None,
+        };
+    }
+}
+
+async fn serve(
+    emulator: Arc<Emulator>,
+    mut writer: Writer,
+    mut arrivals: mpsc::Receiver<Timed<Result<Request, Status>>>,
+    answers: mpsc::UnboundedSender<Timed<Answer>>,
+) {
+    let mut last_active = emulator.clock.now();
+    loop {
+        let (arrival, request) = tokio::select! {
+            biased;
+            () = emulator.clock.sleep_until(last_active + IDLE_LIMIT) => (Instant::now(), Err(idle())),
+            next = arrivals.recv() => match next {
+                Some(next) => next,
+                None => return,
+            },
+        };
+        wait_until(arrival).await;
+        let answer = match request {
+            Ok(request) => answer(&emulator, &mut writer, &request).await,
+            Err(status) => Err(status),
+        };
+        last_active = emulator.clock.now();
+        let ends = answer.is_err();
+        let due = Instant::now() + Duration::from_millis(emulator.settings().round_trip_ms.into());
+        let _ = answers.send((due, answer));
+        if ends {
+            return;
+        }
+    }
+}
+
+async fn answer(emulator: &Emulator, writer: &mut Writer, request: &Request) -> Answer {
+    let table = block_in_place(|| writer.direct(request))?;
+    let fired = emulator.faults.fire("append", &table, |text| !request.rows_containing(text).is_empty());
+    let mut append = |refused: &[usize]| block_in_place(|| writer.append(request, refused));
+    let Some(mut fired) = fired else { return append(&[]) };
+    match &fired.effect {
+        Effect::Error(failure) => Err(failure.status()),
+        Effect::InBand(failure) => {
+            let status = failure.status();
+            Ok(writer.refuse(&Refusal::plain(status.code(), status.message())))
+        }
+        Effect::LoseAck(failure) => append(&[]).and(Err(failure.status())),
+        Effect::Hang {} => {
+            fired.until_cleared().await;
+            append(&[])
+        }
+        Effect::StoreAndHang {} => {
+            let answer = append(&[]);
+            fired.until_cleared().await;
+            answer
+        }
+        Effect::RefuseRows { containing } => append(&request.rows_containing(containing)),
+    }
+}

@@ -1,0 +1,199 @@
+//! The REST port: BigQuery's v2 API, the token endpoint and the control API.
+
+mod control;
+mod data;
+mod jobs;
+mod metadata;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::serve::ListenerExt;
+use serde_json::{Value as Json, json};
+use tokio::net::TcpListener;
+use tokio::task::block_in_place;
+
+pub use jobs::Jobs;
+
+use crate::Emulator;
+use crate::control::{Failure, SECOND};
+use crate::error::{ApiError, ApiResult, require};
+use crate::names::TableId;
+
+const MAX_BODY_BYTES: usize = 10 << 20;
+
+pub struct Request {
+    query: HashMap<String, String>,
+    /// Always an object; empty where no body was sent.
+    body: Json,
+    if_match: Option<String>,
+}
+
+impl Request {
+    fn text(&self, name: &str) -> Option<&str> {
+        self.query.get(name).map(String::as_str).filter(|text| !text.is_empty())
+    }
+
+    fn flag(&self, name: &str) -> bool {
+        self.text(name).is_some_and(|text| text.eq_ignore_ascii_case("true"))
+    }
+
+    fn number(&self, name: &str) -> ApiResult<Option<usize>> {
+        let number = self.text(name).map(str::parse).transpose();
+        number.map_err(|_| ApiError::invalid(format!("Invalid value for {name}")))
+    }
+}
+
+pub async fn serve(emulator: Arc<Emulator>, listener: TcpListener) -> std::io::Result<()> {
+    let listener = listener.tap_io(|socket| {
+        let _ = socket.set_nodelay(true);
+    });
+    axum::serve(listener, axum::Router::new().fallback(handle).with_state(emulator)).await
+}
+
+async fn handle(State(emulator): State<Arc<Emulator>>, request: axum::extract::Request) -> Response {
+    let (method, path) = (request.method().clone(), request.uri().path().to_owned());
+    // In its own task, a hung call goes on after its client has given up.
+    let result =
+        tokio::spawn(route(emulator, request)).await.unwrap_or_else(|error| Err(ApiError::internal(error)));
+    let (status, body) = match result {
+        Ok(Json::Null) => return StatusCode::NO_CONTENT.into_response(),
+        Ok(body) => (200, body),
+        Err(error) => {
+            eprintln!("{method} {path}: {} {}", error.http, error.message);
+            let oauth = json!({"error": error.reason, "error_description": error.message});
+            (error.http, if path == "/token" { oauth } else { error.body() })
+        }
+    };
+    let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    (status, [(header::CONTENT_TYPE, "application/json; charset=UTF-8")], body.to_string()).into_response()
+}
+
+async fn route(emulator: Arc<Emulator>, request: axum::extract::Request) -> ApiResult<Json> {
+    let (head, body) = request.into_parts();
+    let body = axum::body::to_bytes(body, MAX_BODY_BYTES)
+        .await
+        .map_err(|error| ApiError::invalid(error.to_string()))?;
+    let decode = |segment| percent_encoding::percent_decode_str(segment).decode_utf8_lossy();
+    let segments: Vec<_> = head.uri.path().split('/').skip(1).map(decode).collect();
+    let segments: Vec<&str> = segments.iter().map(AsRef::as_ref).collect();
+    let method = head.method.as_str();
+    if (method, &segments[..]) == ("POST", &["token"]) {
+        return call(&emulator, "token", "", async { token(&emulator, &body) }).await;
+    }
+
+    let body = if body.is_empty() { Ok(json!({})) } else { serde_json::from_slice(&body) };
+    let body = body.map_err(|error| ApiError::invalid(format!("Invalid JSON payload received: {error}")))?;
+    require(body.is_object(), || "The body must be a JSON object".into())?;
+    let request = Request {
+        query: form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()).into_owned().collect(),
+        body,
+        if_match: head.headers.get(header::IF_MATCH).map(|etag| etag.to_str().unwrap_or_default().to_owned()),
+    };
+    match segments[..] {
+        ["emulator", name] => control::route(&emulator, method, name, &request),
+        ["bigquery", "v2", "projects", project, ref rest @ ..] => {
+            emulator
+                .authenticate(&head.headers)
+                .map_err(|message| ApiError::new(401, "authError", message))?;
+            bigquery(&emulator, method, project, rest, &request).await
+        }
+        _ => Err(ApiError::not_found(head.uri.path())),
+    }
+}
+
+async fn call(
+    emulator: &Emulator,
+    name: &'static str,
+    subject: &str,
+    work: impl Future<Output = ApiResult<Json>>,
+) -> ApiResult<Json> {
+    emulator.stats.lock().count(name);
+    emulator.faults.around(name, subject, Failure::api_error, work).await
+}
+
+async fn bigquery(
+    e: &Arc<Emulator>,
+    method: &str,
+    project: &str,
+    path: &[&str],
+    r: &Request,
+) -> ApiResult<Json> {
+    let text = |pointer| r.body.pointer(pointer).and_then(Json::as_str).unwrap_or_default();
+    let replace = method == "PUT";
+    match (method, path) {
+        ("GET", ["datasets"]) => {
+            call(e, "datasets.list", "", async { metadata::list_datasets(e, project, r) }).await
+        }
+        ("POST", ["datasets"]) => {
+            let name = text("/datasetReference/datasetId");
+            call(e, "datasets.insert", name, async { metadata::insert_dataset(e, project, name, r) }).await
+        }
+        ("GET", ["datasets", name]) => {
+            call(e, "datasets.get", name, async {
+                Ok(e.catalog.lock().dataset(project, name)?.resource.clone())
+            })
+            .await
+        }
+        ("PATCH" | "PUT", ["datasets", name]) => {
+            let work = async { metadata::edit_dataset(e, project, name, r, replace) };
+            call(e, if replace { "datasets.update" } else { "datasets.patch" }, name, work).await
+        }
+        ("DELETE", ["datasets", name]) => {
+            let work = async {
+                e.catalog.lock().delete_dataset(project, name, r.flag("deleteContents")).map(Json::from)
+            };
+            call(e, "datasets.delete", name, work).await
+        }
+        ("GET", ["datasets", dataset, "tables"]) => {
+            call(e, "tables.list", dataset, async { metadata::list_tables(e, project, dataset, r) }).await
+        }
+        ("POST", ["datasets", dataset, "tables"]) => {
+            let id = TableId::new(project, dataset, text("/tableReference/tableId"));
+            call(e, "tables.insert", &id.dotted(), metadata::insert_table(e, &id, r)).await
+        }
+        (_, ["datasets", dataset, "tables", table, rest @ ..]) => {
+            table_call(e, method, &TableId::new(project, dataset, table), rest, r).await
+        }
+        ("POST", ["queries"]) => call(e, "jobs.query", text("/query"), jobs::query(e, project, r)).await,
+        ("POST", ["jobs"]) => {
+            call(e, "jobs.insert", text("/configuration/query/query"), jobs::insert(e, project, r)).await
+        }
+        ("GET", ["jobs", id]) => call(e, "jobs.get", id, async { jobs::get(e, project, id, r) }).await,
+        ("GET", ["queries", id]) => {
+            call(e, "jobs.getQueryResults", id, jobs::results(e, project, id, r)).await
+        }
+        _ => Err(ApiError::unsupported(format!("{method} {}", path.join("/")))),
+    }
+}
+
+async fn table_call(e: &Emulator, method: &str, id: &TableId, rest: &[&str], r: &Request) -> ApiResult<Json> {
+    let subject = &id.dotted();
+    match (method, rest) {
+        ("GET", []) => {
+            call(e, "tables.get", subject, async { Ok(e.catalog.lock().table(id)?.to_json()) }).await
+        }
+        ("PATCH", []) => call(e, "tables.patch", subject, metadata::edit_table(e, id, r, false)).await,
+        ("PUT", []) => call(e, "tables.update", subject, metadata::edit_table(e, id, r, true)).await,
+        ("DELETE", []) => call(e, "tables.delete", subject, async { metadata::delete_table(e, id) }).await,
+        ("GET", ["data"]) => {
+            call(e, "tabledata.list", subject, async { block_in_place(|| data::list(e, id, r)) }).await
+        }
+        _ => Err(ApiError::unsupported(format!("{method} {} on a table", rest.join("/")))),
+    }
+}
+
+fn token(emulator: &Emulator, body: &[u8]) -> ApiResult<Json> {
+    let grant: Json = serde_json::from_slice(body).unwrap_or_else(|_| form_urlencoded::parse(body).collect());
+    if grant["grant_type"] != "refresh_token" {
+        return Err(ApiError::new(400, "unsupported_grant_type", "The grant_type must be refresh_token"));
+    } else if grant["refresh_token"].as_str().is_none_or(str::is_empty) {
+        return Err(ApiError::new(400, "invalid_request", "Missing required parameter: refresh_token"));
+    }
+    let lifetime = emulator.settings().token_lifetime_s;
+    let token = emulator.tokens.issue(emulator.clock.now() + i64::from(lifetime) * SECOND);
+    Ok(json!({"access_token": token, "token_type": "Bearer", "expires_in": lifetime}))
+}

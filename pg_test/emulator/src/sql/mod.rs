@@ -1,0 +1,154 @@
+//! SQL. GoogleSQL's own analyzer and evaluator judge and run every statement; this side only supplies the
+//! tables that they ask for and applies what they find a DDL statement to mean.
+
+mod ddl;
+mod evaluator;
+mod sources;
+
+use std::sync::OnceLock;
+
+use prost::Message;
+use serde_json::{Value as Json, json};
+use tokio::task::block_in_place;
+
+pub use evaluator::Evaluators;
+use sources::Sources;
+
+use crate::error::{ApiError, ApiResult, parse, require};
+use crate::names::TableId;
+use crate::schema::{self, Field, Mode, Type};
+use crate::value::{Cells, Value};
+use crate::{Emulator, wire};
+
+const MAX_QUERY_CHARACTERS: usize = 1 << 20;
+const MAX_VIEW_CHARACTERS: usize = 256 << 10;
+
+pub struct Statement {
+    /// The first message to the evaluator.
+    task: Json,
+    dry_run: bool,
+}
+
+pub struct Outcome {
+    pub statement_type: String,
+    /// Empty unless the statement is a query.
+    pub fields: Vec<Field>,
+    /// A list of encoded `Cells`.
+    pub rows: Vec<u8>,
+}
+
+impl Statement {
+    pub fn from_configuration(project: &str, query: &Json, dry_run: bool) -> ApiResult<Self> {
+        let sql = query["query"]
+            .as_str()
+            .ok_or_else(|| ApiError::invalid("Required parameter is missing: query"))?;
+        require(sql.chars().count() <= MAX_QUERY_CHARACTERS, || "The query is too large.".into())?;
+        if query["useLegacySql"] != false {
+            return Err(ApiError::unsupported("legacy SQL, which is the default: set useLegacySql to false"));
+        }
+        for key in ["destinationTable", "tableDefinitions", "createSession"] {
+            if !matches!(query[key], Json::Null | Json::Bool(false)) {
+                return Err(ApiError::unsupported(key));
+            }
+        }
+        let default = &query["defaultDataset"];
+        let task = json!({
+            "goal": if dry_run { "analyze" } else { "run" },
+            "sql": sql,
+            "project": parse::<Option<&str>>(&default["projectId"])?.unwrap_or(project),
+            "dataset": parse::<Option<&str>>(&default["datasetId"])?,
+            "parameters": parse::<Option<Vec<Json>>>(&query["queryParameters"])?.unwrap_or_default(),
+        });
+        Ok(Self { task, dry_run })
+    }
+}
+
+/// Gives the evaluator a task and serves its questions until it has a verdict.
+async fn converse(emulator: &Emulator, task: Json, sources: &mut Sources<'_>) -> ApiResult<(Json, Vec<u8>)> {
+    let broken =
+        |error| ApiError::internal(format!("The SQL evaluator failed; see the emulator's log: {error}"));
+    let (mut evaluator, _permit) = emulator.evaluators.take().await.map_err(broken)?;
+    evaluator.send(task, &[]).await.map_err(broken)?;
+    let mut refusal = None;
+    let (verdict, bytes) = loop {
+        let (message, bytes) = evaluator.receive().await.map_err(broken)?;
+        if message["ask"].is_null() {
+            break (message, bytes);
+        }
+        let (header, bytes) = block_in_place(|| sources.answer(&message)).unwrap_or_else(|error| {
+            refusal = Some(error);
+            (json!({"refused": true}), Vec::new())
+        });
+        evaluator.send(header, &bytes).await.map_err(broken)?;
+    };
+    if verdict["exiting"] != true {
+        emulator.evaluators.give_back(evaluator);
+    }
+    match (refusal, verdict["error"].as_str()) {
+        (Some(error), _) => Err(error),
+        (None, Some(message)) => Err(ApiError::invalid_query(message)),
+        (None, None) => Ok((verdict, bytes)),
+    }
+}
+
+fn check_view_length(query: &str) -> ApiResult<()> {
+    require(query.chars().count() <= MAX_VIEW_CHARACTERS, || "The view's query is too large.".into())
+}
+
+pub async fn view_schema(emulator: &Emulator, view: &TableId, query: &str) -> ApiResult<Vec<Field>> {
+    check_view_length(query)?;
+    let location = emulator.catalog.lock().dataset(&view.project, &view.dataset)?.location.clone().into();
+    let task =
+        json!({"goal": "view", "sql": query, "project": view.project, "dataset": null, "parameters": []});
+    let verdict = converse(emulator, task, &mut Sources::new(emulator, &location)).await;
+    let (verdict, _) =
+        verdict.map_err(|error| if error.http == 400 { ApiError::invalid(error.message) } else { error })?;
+    schema::from_json(&verdict["fields"])
+}
+
+pub async fn execute(
+    emulator: &Emulator,
+    statement: &Statement,
+    location: &OnceLock<String>,
+) -> ApiResult<Outcome> {
+    let mut sources = Sources::new(emulator, location);
+    let (verdict, rows) = converse(emulator, statement.task.clone(), &mut sources).await?;
+    let statement_type: String = parse(&verdict["type"])?;
+    if statement_type == "SELECT" {
+        let fields = schema::from_json(&verdict["fields"])?;
+        block_in_place(|| check_arrays(&fields, &rows))?;
+        return Ok(Outcome { statement_type, fields, rows });
+    }
+    let target: TableId = parse(&verdict["table"])?;
+    sources.enter(&target.project, &target.dataset)?;
+    if !statement.dry_run {
+        block_in_place(|| ddl::apply(emulator, &statement_type, &target, &verdict, &rows))?;
+    }
+    Ok(Outcome { statement_type, fields: Vec::new(), rows: Vec::new() })
+}
+
+/// An array may hold NULL inside a query, but not in its result.
+fn check_arrays(fields: &[Field], rows: &[u8]) -> ApiResult<()> {
+    fn has_null_element(value: &Option<Value>) -> bool {
+        match value {
+            Some(Value::Array(array)) => {
+                array.cells.iter().any(|c| c.value.is_none() || has_null_element(&c.value))
+            }
+            Some(Value::Record(record)) => record.cells.iter().any(|cell| has_null_element(&cell.value)),
+            _ => false,
+        }
+    }
+    if !fields.iter().any(|field| field.is(Mode::Repeated) || field.kind == Type::Record) {
+        return Ok(());
+    }
+    for row in wire::items(rows) {
+        let row = Cells::decode(row).map_err(ApiError::internal)?;
+        if let Some((field, _)) =
+            fields.iter().zip(&row.cells).find(|(_, cell)| has_null_element(&cell.value))
+        {
+            let message = format!("Array cannot have a null element; error in writing field {}", field.name);
+            return Err(ApiError::invalid_query(message));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,231 @@
+//! Creating, changing and dropping datasets and tables, within BigQuery's rate limits.
+
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use serde_json::{Value as Json, json};
+
+use super::definition::check_labels;
+use super::{Definition, Table};
+use crate::control::{Micros, SECOND};
+use crate::error::{ApiError, ApiResult, parse, require};
+use crate::names::{self, TableId};
+
+pub struct Dataset {
+    pub resource: Json,
+    pub location: String,
+    pub tables: BTreeMap<String, Arc<Table>>,
+}
+
+/// A `patch` or an `update`.
+pub struct Edit<'a> {
+    pub body: &'a Json,
+    pub replace: bool,
+    pub if_match: Option<&'a str>,
+}
+
+impl Edit<'_> {
+    /// A patch replaces each field that it names, except that labels are merged and null removes one.
+    fn apply(&self, mut resource: Json, etag: &str) -> ApiResult<Json> {
+        if self.if_match.is_some_and(|wanted| wanted != "*" && wanted.trim_matches('"') != etag) {
+            return Err(ApiError::new(412, "conditionNotMet", "Precondition check failed."));
+        }
+        if self.replace {
+            return Ok(self.body.clone());
+        }
+        for (key, value) in self.body.as_object().into_iter().flatten() {
+            match value {
+                Json::Object(changes) if key == "labels" => {
+                    let mut labels = resource[key].as_object().cloned().unwrap_or_default();
+                    labels.extend(changes.clone());
+                    labels.retain(|_, value| !value.is_null());
+                    resource[key] = labels.into();
+                }
+                _ => resource[key] = value.clone(),
+            }
+        }
+        Ok(resource)
+    }
+}
+
+/// Sliding windows of admitted calls. They go by name, so re-creating a table resets nothing.
+#[derive(Default)]
+struct Rates(HashMap<String, VecDeque<Micros>>);
+
+impl Rates {
+    fn admit(&mut self, what: String, most: usize, seconds: Micros, now: Micros) -> ApiResult<()> {
+        let calls = self.0.entry(what.clone()).or_default();
+        while calls.pop_front_if(|at| *at <= now - seconds * SECOND).is_some() {}
+        if calls.len() >= most {
+            return Err(ApiError::new(
+                403,
+                "rateLimitExceeded",
+                format!("Exceeded rate limits: too many {what}."),
+            ));
+        }
+        calls.push_back(now);
+        Ok(())
+    }
+
+    fn admit_table(&mut self, id: &TableId, definition: &Definition, now: Micros) -> ApiResult<()> {
+        let most = if definition.is_partitioned() { 50 } else { 5 };
+        self.admit(format!("table update operations for table {id}"), most, 10, now)
+    }
+
+    fn admit_dataset(&mut self, project: &str, name: &str, now: Micros) -> ApiResult<()> {
+        self.admit(format!("dataset metadata update operations for dataset {project}:{name}"), 5, 10, now)
+    }
+}
+
+#[derive(Default)]
+pub struct Catalog {
+    datasets: BTreeMap<(String, String), Dataset>,
+    used_names: HashSet<TableId>,
+    rates: Rates,
+}
+
+fn dataset_resource(project: &str, name: &str, location: &str, body: &Json, now: Micros) -> ApiResult<Json> {
+    check_labels(body)?;
+    let mut resource = body.clone();
+    resource["kind"] = json!("bigquery#dataset");
+    resource["id"] = json!(format!("{project}:{name}"));
+    resource["datasetReference"] = json!({"projectId": project, "datasetId": name});
+    resource["location"] = json!(location);
+    resource["etag"] = json!(format!("{now:x}"));
+    resource["creationTime"] = json!((now / 1000).to_string());
+    resource["lastModifiedTime"] = json!((now / 1000).to_string());
+    Ok(resource)
+}
+
+impl Catalog {
+    pub fn dataset(&self, project: &str, name: &str) -> ApiResult<&Dataset> {
+        let found = self.datasets.get(&(project.to_owned(), name.to_owned()));
+        found.ok_or_else(|| ApiError::not_found(format!("Dataset {project}:{name}")))
+    }
+
+    fn dataset_mut(&mut self, project: &str, name: &str) -> ApiResult<&mut Dataset> {
+        let found = self.datasets.get_mut(&(project.to_owned(), name.to_owned()));
+        found.ok_or_else(|| ApiError::not_found(format!("Dataset {project}:{name}")))
+    }
+
+    pub fn datasets(&self, project: &str) -> impl Iterator<Item = &Dataset> {
+        self.datasets.iter().filter(move |((owner, _), _)| owner == project).map(|(_, dataset)| dataset)
+    }
+
+    pub fn insert_dataset(&mut self, project: &str, name: &str, body: &Json, now: Micros) -> ApiResult<Json> {
+        names::check_dataset(name)?;
+        if self.dataset(project, name).is_ok() {
+            return Err(ApiError::duplicate(format!("Dataset {project}:{name}")));
+        }
+        let location =
+            parse::<Option<&str>>(&body["location"])?.filter(|text| !text.is_empty()).unwrap_or("US");
+        let location = if location.len() == 2 { location.to_uppercase() } else { location.to_lowercase() };
+        let resource = dataset_resource(project, name, &location, body, now)?;
+        self.rates.admit_dataset(project, name, now)?;
+        let dataset = Dataset { resource: resource.clone(), location, tables: BTreeMap::new() };
+        self.datasets.insert((project.to_owned(), name.to_owned()), dataset);
+        Ok(resource)
+    }
+
+    pub fn edit_dataset(
+        &mut self,
+        project: &str,
+        name: &str,
+        edit: &Edit<'_>,
+        now: Micros,
+    ) -> ApiResult<Json> {
+        let old = self.dataset(project, name)?;
+        let body = edit.apply(old.resource.clone(), old.resource["etag"].as_str().unwrap_or_default())?;
+        let stays = body["location"].as_str().is_none_or(|new| new.eq_ignore_ascii_case(&old.location));
+        require(stays, || "Cannot change the location of a dataset".into())?;
+        let mut resource = dataset_resource(project, name, &old.location, &body, now)?;
+        resource["creationTime"] = old.resource["creationTime"].clone();
+        self.rates.admit_dataset(project, name, now)?;
+        self.dataset_mut(project, name)?.resource = resource.clone();
+        Ok(resource)
+    }
+
+    pub fn delete_dataset(&mut self, project: &str, name: &str, with_contents: bool) -> ApiResult<()> {
+        if !self.dataset(project, name)?.tables.is_empty() && !with_contents {
+            return Err(ApiError::new(
+                400,
+                "resourceInUse",
+                format!("Dataset {project}:{name} is still in use"),
+            ));
+        }
+        self.datasets.remove(&(project.to_owned(), name.to_owned()));
+        Ok(())
+    }
+
+    pub fn table(&self, id: &TableId) -> ApiResult<Arc<Table>> {
+        let found = self.dataset(&id.project, &id.dataset)?.tables.get(&id.table);
+        found.cloned().ok_or_else(|| ApiError::not_found(format!("Table {id}")))
+    }
+
+    /// The limit on the `tables.insert` method. The project stands in for the user.
+    pub fn admit_insert(&mut self, project: &str, now: Micros) -> ApiResult<()> {
+        self.rates.admit(format!("tables.insert requests per user in project {project}"), 10, 1, now)
+    }
+
+    pub fn admit_stream(&mut self, table: &Table, now: Micros) -> ApiResult<()> {
+        let what = format!("CreateWriteStream requests for {} in {}", table.id.project, table.location);
+        self.rates.admit(what, 10_000, 3600, now)
+    }
+
+    pub fn insert_table(&mut self, id: &TableId, body: &Json, now: Micros) -> ApiResult<Arc<Table>> {
+        names::check_table(&id.table)?;
+        let location = self.dataset(&id.project, &id.dataset)?.location.clone();
+        let definition = Definition::new(body, None)?;
+        if self.table(id).is_ok() {
+            return Err(ApiError::duplicate(format!("Table {id}")));
+        }
+        self.rates.admit_table(id, &definition, now)?;
+        let table = Arc::new(Table {
+            id: id.clone(),
+            location,
+            created: now,
+            recreated: !self.used_names.insert(id.clone()),
+            history: Mutex::new(vec![(now, Arc::new(definition))]),
+            max_staleness: Default::default(),
+            streamed_rows: Default::default(),
+            streams: Default::default(),
+            rows: Default::default(),
+        });
+        self.dataset_mut(&id.project, &id.dataset)?.tables.insert(id.table.clone(), table.clone());
+        Ok(table)
+    }
+
+    pub fn edit_table(&mut self, id: &TableId, edit: &Edit<'_>, now: Micros) -> ApiResult<Arc<Table>> {
+        let table = self.table(id)?;
+        let old = table.definition();
+        let new = Definition::new(&edit.apply(old.resource.clone().into(), &table.etag())?, Some(&old))?;
+        self.rates.admit_table(id, &new, now)?;
+        table.history.lock().push((now, Arc::new(new)));
+        Ok(table)
+    }
+
+    pub fn delete_table(&mut self, id: &TableId) -> ApiResult<Arc<Table>> {
+        let removed = self.dataset_mut(&id.project, &id.dataset)?.tables.remove(&id.table);
+        removed.ok_or_else(|| ApiError::not_found(format!("Table {id}")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_table_rate_limit_follows_the_name() {
+        let mut catalog = Catalog::default();
+        let id = TableId::new("p", "d", "t");
+        catalog.insert_dataset("p", "d", &json!({}), 0).unwrap();
+        for life in 0..5 {
+            assert_eq!(catalog.insert_table(&id, &json!({}), 0).unwrap().recreated, life > 0);
+            catalog.delete_table(&id).unwrap();
+        }
+        let refused = catalog.insert_table(&id, &json!({}), 10 * SECOND - 1).err().unwrap();
+        assert_eq!((refused.http, refused.reason.as_str()), (403, "rateLimitExceeded"));
+        assert!(catalog.insert_table(&id, &json!({}), 10 * SECOND).is_ok());
+    }
+}

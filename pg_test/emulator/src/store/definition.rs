@@ -1,0 +1,184 @@
+//! The part of a table that a client sets, checked against BigQuery's rules.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Map, Value as Json, json};
+
+use crate::error::{ApiError, ApiResult, integer, parse, require};
+use crate::names;
+use crate::schema::{self, Field, Mode, Type};
+
+/// `maxStaleness` is missing on purpose: the service accepts it and drops it.
+const KEPT: [&str; 10] = [
+    "schema",
+    "view",
+    "labels",
+    "description",
+    "friendlyName",
+    "tableConstraints",
+    "clustering",
+    "timePartitioning",
+    "rangePartitioning",
+    "expirationTime",
+];
+
+const KEY_TYPES: [Type; 9] = [
+    Type::BigNumeric,
+    Type::Boolean,
+    Type::Bytes,
+    Type::Date,
+    Type::DateTime,
+    Type::Integer,
+    Type::Numeric,
+    Type::String,
+    Type::Timestamp,
+];
+
+const CLUSTERING_TYPES: [Type; 10] = [
+    Type::BigNumeric,
+    Type::Boolean,
+    Type::Date,
+    Type::DateTime,
+    Type::Geography,
+    Type::Integer,
+    Type::Numeric,
+    Type::Range,
+    Type::String,
+    Type::Timestamp,
+];
+
+#[derive(Debug)]
+pub struct Definition {
+    pub resource: Map<String, Json>,
+    pub fields: Vec<Field>,
+    pub key: Vec<usize>,
+    /// The column of a table that is partitioned by a time column.
+    pub partition_column: Option<usize>,
+    pub view: Option<String>,
+}
+
+impl Definition {
+    /// Checks a whole table resource, as a new table or as the successor of `old`.
+    pub fn new(json: &Json, old: Option<&Definition>) -> ApiResult<Self> {
+        for key in ["materializedView", "externalDataConfiguration", "requirePartitionFilter"] {
+            if !matches!(json[key], Json::Null | Json::Bool(false)) {
+                return Err(ApiError::unsupported(key));
+            }
+        }
+        check_labels(json)?;
+        let view: Option<String> = parse(&json["view"]["query"])?;
+        let mut fields = schema::from_json(&json["schema"]["fields"])?;
+        schema::check(&fields)?;
+        if let Some(old) = old {
+            require(old.view.is_some() == view.is_some(), || {
+                "Cannot change a table into a view, or back".into()
+            })?;
+            if view.is_none() {
+                fields = schema::evolve(&old.fields, &fields)?;
+            }
+        }
+
+        let key = &json["tableConstraints"]["primaryKey"]["columns"];
+        let key = columns(&fields, key, "the primary key", 16, &KEY_TYPES)?;
+        let clustering = columns(&fields, &json["clustering"]["fields"], "clustering", 4, &CLUSTERING_TYPES)?;
+        let partition_column = check_partitioning(&fields, json)?;
+        let kept = KEPT.iter().filter(|key| !json[key].is_null());
+        let mut resource: Map<_, _> = kept.map(|key| (key.to_string(), json[key].clone())).collect();
+        resource.insert("schema".into(), json!({"fields": schema::to_json(&fields)}));
+        let new = Self { resource, fields, key, partition_column, view };
+
+        let is_plain = new.key.is_empty() && clustering.is_empty() && !new.is_partitioned();
+        require(new.view.is_none() || is_plain, || {
+            "A view cannot have a key, clustering or partitioning".into()
+        })?;
+        if let Some(old) = old {
+            require(old.partitioning() == new.partitioning(), || {
+                "Cannot change the partitioning of a table".into()
+            })?;
+        }
+        Ok(new)
+    }
+
+    fn partitioning(&self) -> [Option<&Json>; 3] {
+        let time = |key| self.resource.get("timePartitioning").and_then(|time| time.get(key));
+        [time("type"), time("field"), self.resource.get("rangePartitioning")]
+    }
+
+    pub fn is_partitioned(&self) -> bool {
+        self.partitioning().iter().any(Option::is_some)
+    }
+}
+
+pub fn check_labels(resource: &Json) -> ApiResult<()> {
+    let labels = parse::<Option<BTreeMap<&str, &str>>>(&resource["labels"])?.unwrap_or_default();
+    require(labels.len() <= 64, || "A resource can have at most 64 labels".into())?;
+    labels.iter().try_for_each(|(key, value)| names::check_label(key, value))
+}
+
+fn columns(fields: &[Field], names: &Json, role: &str, most: usize, types: &[Type]) -> ApiResult<Vec<usize>> {
+    let Some(names) = parse::<Option<Vec<&str>>>(names)? else { return Ok(Vec::new()) };
+    require((1..=most).contains(&names.len()), || {
+        format!("{} fields given for {role}; 1 to {most} are allowed", names.len())
+    })?;
+    let mut found = Vec::new();
+    for name in names {
+        let column = schema::position(fields, name).ok_or_else(|| {
+            ApiError::invalid(format!("The field {name} specified for {role} is not in the schema"))
+        })?;
+        let field = &fields[column];
+        require(types.contains(&field.kind) && !field.is(Mode::Repeated), || {
+            format!("Field {name} has a type or mode that is not supported for {role}")
+        })?;
+        require(!found.contains(&column), || format!("Field {name} is given twice for {role}"))?;
+        found.push(column);
+    }
+    Ok(found)
+}
+
+fn check_partitioning(fields: &[Field], json: &Json) -> ApiResult<Option<usize>> {
+    let (time, range) = (&json["timePartitioning"], &json["rangePartitioning"]);
+    if !range.is_null() {
+        require(time.is_null(), || "A table can be partitioned in one way only".into())?;
+        columns(fields, &json!([range["field"]]), "range partitioning", 1, &[Type::Integer])?;
+        let bounds = ["start", "end", "interval"].map(|key| integer(&range["range"][key]));
+        let valid = matches!(bounds, [Some(start), Some(end), Some(1..)] if start < end);
+        require(valid, || "Range partitioning needs a start, a later end and a positive interval".into())?;
+    }
+    if time.is_null() {
+        return Ok(None);
+    }
+    let types: &[Type] = match time["type"].as_str() {
+        Some("HOUR") => &[Type::Timestamp, Type::DateTime],
+        Some("DAY" | "MONTH" | "YEAR") => &[Type::Timestamp, Type::DateTime, Type::Date],
+        _ => return Err(ApiError::invalid("The type of time partitioning must be HOUR, DAY, MONTH or YEAR")),
+    };
+    if time["field"].is_null() {
+        return Ok(None);
+    }
+    Ok(columns(fields, &json!([time["field"]]), "time partitioning", 1, types)?.pop())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn table(kind: &str, key: &str, value: Json) -> ApiResult<Definition> {
+        Definition::new(&json!({"schema": {"fields": [{"name": "a", "type": kind}]}, key: value}), None)
+    }
+
+    #[test]
+    fn keys_clustering_and_partitions_take_only_their_types() {
+        let key = |kind| table(kind, "tableConstraints", json!({"primaryKey": {"columns": ["A"]}})).is_ok();
+        assert_eq!(["BYTES", "INT64", "FLOAT64", "TIME", "JSON"].map(key), [true, true, false, false, false]);
+        let cluster = |kind| table(kind, "clustering", json!({"fields": ["a"]})).is_ok();
+        assert_eq!(["STRING", "BYTES"].map(cluster), [true, false]);
+        let hourly = |kind| table(kind, "timePartitioning", json!({"type": "HOUR", "field": "a"})).is_ok();
+        assert_eq!(["TIMESTAMP", "DATE"].map(hourly), [true, false]);
+    }
+
+    #[test]
+    fn max_staleness_is_accepted_and_dropped() {
+        let definition = table("INT64", "maxStaleness", json!("0-0 0 0:10:0")).unwrap();
+        assert!(!definition.resource.contains_key("maxStaleness"));
+    }
+}

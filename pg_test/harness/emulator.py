@@ -1,0 +1,109 @@
+"""Starts the local BigQuery and drives its control API. docs/emulator.md describes that API."""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import requests
+
+TARGET = Path(__file__).resolve().parents[2] / "target"
+BINARY = TARGET / "release" / "bq-cdc-emulator"
+CACHE = TARGET / "zetasql-cache"
+
+START_TIMEOUT_S = 30
+# A digest decodes every deferred row first, which takes a while for a benchmark's tables.
+REQUEST_TIMEOUT_S = 600
+
+
+class Emulator:
+    """One emulator process, with its ready file and log in `directory`.
+
+    It runs SQL with the interpreter that runs this code. After `stop`, `start` brings up an empty emulator
+    on the same ports.
+    """
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.log = directory / "emulator.log"
+        self.rest_url = ""
+        self.grpc_url = ""
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def pid(self) -> int:
+        if self._process is None:
+            raise RuntimeError("the emulator is not running")
+        return self._process.pid
+
+    def start(self) -> None:
+        if self._process is not None:
+            raise RuntimeError("the emulator is already running")
+        self.directory.mkdir(parents=True, exist_ok=True)
+        ready = self.directory / "emulator.json"
+        ready.unlink(missing_ok=True)
+        command: list[str | Path] = [BINARY, "--ready-file", ready, "--python", sys.executable, "--cache-dir", CACHE]
+        for option, url in (("--rest-port", self.rest_url), ("--grpc-port", self.grpc_url)):
+            command += [option, url.rpartition(":")[2] or "0"]
+        with self.log.open("ab") as log:
+            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while not ready.exists():
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                self.stop()
+                raise RuntimeError(f"the emulator did not start:\n{self.log.read_text()}")
+            time.sleep(0.005)
+        urls = json.loads(ready.read_text())
+        self.rest_url, self.grpc_url = urls["rest_url"], urls["grpc_url"]
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is None:
+            return
+        process.terminate()
+        try:
+            process.wait(timeout=10)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+    def settings(self, **changes: Any) -> None:
+        self._control("POST", "settings", json=changes)
+
+    def inject(
+        self, call: str, effect: Mapping[str, Any], table: str | None = None, skip: int = 0, times: int | None = 1
+    ) -> None:
+        """Adds a fault. `times=None` keeps it firing until the faults are cleared."""
+        fault = {"call": call, "effect": dict(effect), "table": table, "skip": skip, "times": times}
+        self._control("POST", "faults", json=fault)
+
+    def faults(self) -> list[dict[str, Any]]:
+        """The faults in the order they were added, each with how often it has `fired`."""
+        return list(self._control("GET", "faults"))
+
+    def clear_faults(self) -> None:
+        self._control("DELETE", "faults")
+
+    def advance(self, seconds: float) -> None:
+        self._control("POST", "clock", json={"advance_s": seconds})
+
+    def stats(self) -> dict[str, Any]:
+        return dict(self._control("GET", "stats"))
+
+    def digest(self, table: str, columns: Sequence[str]) -> tuple[int, int]:
+        """The row count and the checksum of the table named `project.dataset.table`."""
+        answer = self._control("GET", "digest", params={"table": table, "columns": ",".join(columns)})
+        return answer["rows"], int(answer["sum"])
+
+    def _control(self, method: str, name: str, **arguments: Any) -> Any:
+        with requests.Session() as session:
+            # A proxy named in the environment must not get loopback traffic.
+            session.trust_env = False
+            url = f"{self.rest_url}/emulator/{name}"
+            response = session.request(method, url, timeout=REQUEST_TIMEOUT_S, **arguments)
+        if not response.ok:
+            raise RuntimeError(f"{method} /emulator/{name}: {response.json()['error']['message']}")
+        return response.json()
