@@ -45,7 +45,15 @@ class Emulator:
         self.directory.mkdir(parents=True, exist_ok=True)
         ready = self.directory / "emulator.json"
         ready.unlink(missing_ok=True)
-        command: list[str | Path] = [BINARY, "--ready-file", ready, "--python", sys.executable, "--cache-dir", CACHE]
+        command: list[str | Path] = [
+            BINARY,
+            "--ready-file",
+            ready,
+            "--python",
+            sys.executable,
+            "--cache-dir",
+            CACHE,
+        ]
         for option, url in (("--rest-port", self.rest_url), ("--grpc-port", self.grpc_url)):
             command += [option, url.rpartition(":")[2] or "0"]
         with self.log.open("ab") as log:
@@ -74,7 +82,12 @@ class Emulator:
         self._control("POST", "settings", json=changes)
 
     def inject(
-        self, call: str, effect: Mapping[str, Any], table: str | None = None, skip: int = 0, times: int | None = 1
+        self,
+        call: str,
+        effect: Mapping[str, Any],
+        table: str | None = None,
+        skip: int = 0,
+        times: int | None = 1,
     ) -> None:
         """Adds a fault. `times=None` keeps it firing until the faults are cleared."""
         fault = {"call": call, "effect": dict(effect), "table": table, "skip": skip, "times": times}

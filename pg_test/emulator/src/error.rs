@@ -58,7 +58,8 @@ impl ApiError {
             503 => "UNAVAILABLE",
             _ => "INTERNAL",
         };
-        json!({"error": {"code": self.http, "message": self.message, "errors": [self.entry()], "status": status}})
+        let errors = [self.entry()];
+        json!({"error": {"code": self.http, "message": self.message, "errors": errors, "status": status}})
     }
 }
 

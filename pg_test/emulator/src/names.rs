@@ -91,9 +91,7 @@ pub fn check_job(name: &str) -> ApiResult<()> {
 pub fn check_column(name: &str) -> ApiResult<()> {
     let allowed = |c: char| is_flexible(c) || c.is_whitespace() || "&%=+:'<>#|".contains(c);
     require((1..=300).contains(&name.chars().count()) && name.chars().all(allowed), || {
-        format!(
-            "Invalid field name {name:?}. Fields must contain the allowed characters, and be at most 300 long."
-        )
+        format!("Invalid field name {name:?}. Use only the allowed characters, and at most 300.")
     })?;
     let upper = name.to_ascii_uppercase();
     require(!RESERVED_PREFIXES.iter().any(|prefix| upper.starts_with(prefix)), || {

@@ -216,7 +216,8 @@ impl Writer {
                     refused.iter().map(|index| (*index, "Injected fault".to_owned())).collect(),
                 ))
             } else if may_defer && emulator.settings().defer_decoding {
-                Ok(Batch::Undecoded(undecoded))
+                // One copy frees the receive buffer, which is up to twice as large, for the next request.
+                Ok(Batch::Undecoded(Undecoded { rows: Bytes::copy_from_slice(&undecoded.rows), ..undecoded }))
             } else {
                 undecoded.decode().map_err(Rejection::Rows)
             }
@@ -233,7 +234,7 @@ impl Writer {
             Some(id) => {
                 let kind =
                     live_stream(&mut table.streams.lock(), id, now).map_err(Rejection::Connection)?.kind;
-                // Decoding comes before the lock, so that the streams of one table do not wait for each other.
+                // Decoded outside the lock, so that the streams of one table do not wait for each other.
                 let batch = prepare(kind != api::write_stream::Type::Buffered);
                 let mut streams = table.streams.lock();
                 let stream = live_stream(&mut streams, id, now).map_err(Rejection::Connection)?;

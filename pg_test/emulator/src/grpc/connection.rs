@@ -64,9 +64,10 @@ pub async fn open(
     let (metadata, _, mut incoming) = request.into_parts();
     // Returning sends the response headers, and BigQuery may hold those back until it has a request.
     let first = tokio::select! {
-        first = receive(&mut incoming) => first.ok_or_else(|| Status::invalid_argument("No request was sent."))??,
+        first = receive(&mut incoming) => first,
         () = emulator.clock.sleep_until(emulator.clock.now() + IDLE_LIMIT) => return Err(idle()),
     };
+    let first = first.ok_or_else(|| Status::invalid_argument("No request was sent."))??;
     check_routing(&emulator, &metadata, &first.write_stream)?;
 
     let (requests, arrivals) = mpsc::channel(READ_AHEAD);

@@ -15,12 +15,12 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 /// More than one, so that a slow query does not hold up the analysis of a view.
 const MAX_PROCESSES: usize = 4;
 
-/// The modules go on the command line, so the binary needs no file beside it.
+/// The modules go in the environment, so the binary needs no file beside it.
 const BOOTSTRAP: &str = "\
-import sys, types
-for name, source in zip(('googlesql', 'statements'), sys.argv[2:]):
+import os, sys, types
+for name in ('googlesql', 'trees', 'statements'):
     module = sys.modules[name] = types.ModuleType(name)
-    exec(compile(source, name + '.py', 'exec'), module.__dict__)
+    exec(compile(os.environ['SOURCE_' + name], name + '.py', 'exec'), module.__dict__)
 module.main(sys.argv[1])";
 
 pub struct Evaluator {
@@ -67,7 +67,9 @@ impl Evaluators {
         let mut process = Command::new(&self.python)
             .args(["-I", "-c", BOOTSTRAP])
             .arg(&self.cache)
-            .args([include_str!("../../python/googlesql.py"), include_str!("../../python/statements.py")])
+            .env("SOURCE_googlesql", include_str!("../../python/googlesql.py"))
+            .env("SOURCE_trees", include_str!("../../python/trees.py"))
+            .env("SOURCE_statements", include_str!("../../python/statements.py"))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .kill_on_drop(true)

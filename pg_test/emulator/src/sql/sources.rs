@@ -38,8 +38,10 @@ impl<'a> Sources<'a> {
     pub fn answer(&mut self, question: &Json) -> ApiResult<(Json, Vec<u8>)> {
         let id: TableId = parse(&question["table"])?;
         self.enter(&id.project, &id.dataset)?;
+        let columns = parse::<Option<Vec<usize>>>(&question["columns"])?.unwrap_or_default();
         if let Some(view) = id.table.strip_prefix("INFORMATION_SCHEMA.") {
             let (fields, rows) = information_schema(self.emulator, &id, view)?;
+            let rows = project(wire::items(&rows), &fields, &columns)?;
             return Ok((json!({"fields": schema::to_json(&fields), "view": null}), rows));
         }
         if !self.tables.contains_key(&id) {
@@ -52,25 +54,29 @@ impl<'a> Sources<'a> {
         }
         let (table, definition) = &self.tables[&id];
         if question["ask"] == "rows" {
-            let columns: Vec<usize> = parse(&question["columns"])?;
-            return Ok((json!({}), project(table, &definition.fields, &columns)?));
+            return Ok((json!({}), project(table.read()?.iter(), &definition.fields, &columns)?));
         }
         Ok((json!({"fields": schema::to_json(&definition.fields), "view": definition.view}), Vec::new()))
     }
 }
 
-/// The table's rows, with NULL in every column that the statement does not read.
-fn project(table: &Table, fields: &[Field], columns: &[usize]) -> ApiResult<Vec<u8>> {
+/// The rows, cut down to the given columns.
+fn project<'a>(
+    rows: impl Iterator<Item = &'a [u8]>,
+    fields: &[Field],
+    columns: &[usize],
+) -> ApiResult<Vec<u8>> {
     let wanted: Vec<bool> = (0..fields.len()).map(|column| columns.contains(&column)).collect();
     let (mut list, mut projected) = (Vec::new(), Vec::new());
-    for row in table.read()?.iter() {
+    for row in rows {
         projected.clear();
         let mut cells = wire::items(row);
         for (field, wanted) in fields.iter().zip(&wanted) {
             let stored = cells.next().unwrap_or_default();
             if !wanted {
-                wire::push_item(&mut projected, &[]);
-            } else if field.kind == Type::Record || (stored.is_empty() && field.is(Mode::Repeated)) {
+                continue;
+            }
+            if field.kind == Type::Record || (stored.is_empty() && field.is(Mode::Repeated)) {
                 let mut cell = Cell::decode(stored).map_err(ApiError::internal)?;
                 widen(&mut cell, field);
                 wire::push_item(&mut projected, &cell.encode_to_vec());

@@ -103,7 +103,7 @@ pub fn datetime_text(value: DateTime) -> String {
     )
 }
 
-/// GoogleSQL's layout: microseconds, days, then a word with the months' sign on top and their size from bit 13.
+/// GoogleSQL's layout: microseconds, days, then the months' sign in bit 31 and their size from bit 13.
 pub fn interval(months: i64, days: i64, micros: i64) -> Option<Value> {
     if months.abs() > 120_000 || days.abs() > 3_660_000 || micros.checked_abs()? > 87_840_000 * HOUR {
         return None;

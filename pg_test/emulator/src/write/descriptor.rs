@@ -15,7 +15,7 @@ use crate::store::Definition;
 
 const MAX_CDC_COLUMNS: usize = 2000;
 
-// `prost_types` drops extensions, and `column_name` is one, so the messages that lead to it are declared here.
+// `prost_types` drops extensions, and `column_name` is one, so its parents are declared here.
 #[derive(Message)]
 struct Descriptor {
     #[prost(string, tag = "1")]
