@@ -1,0 +1,253 @@
+//! Reads a table's rows in chunks.
+//!
+//! The table is locked only while a chunk is read, never while it is sent: an ALTER TABLE that
+//! waited for a hung sidecar would queue the application's writes behind it. Locks are never
+//! waited for either. In between, anything may happen to the table, so each chunk checks that the
+//! relation still has the file that the generation began with.
+
+use std::cell::Cell;
+use std::ops::ControlFlow;
+
+use bq_cdc_protocol::message::{Began, Export, FromCopier, WriteMode};
+use bq_cdc_protocol::position::{Ctid, Lsn};
+use bq_cdc_protocol::rows::{Action, EntryWriter, Note};
+use bq_cdc_protocol::schema::Leaf;
+
+use super::Line;
+use crate::describe::{self, Refusal, Table};
+use crate::link::LinkError;
+use crate::pg::heap::Scanner;
+use crate::pg::memory::Context;
+use crate::pg::relation::{Lock, Relation};
+use crate::pg::row::{Origin, RowWriter};
+use crate::pg::transaction::{Reading, Transaction};
+use crate::pg::{catalog, invalidation, process};
+use crate::settings;
+use crate::store::SourceTable;
+
+/// A chunk ends at whichever comes first.
+const CHUNK_BYTES: usize = 1 << 20;
+const CHUNK_BLOCKS: u32 = 1024;
+
+pub enum Stop {
+    Void(&'static str),
+    Refused(Refusal),
+    Link(LinkError),
+}
+
+impl From<LinkError> for Stop {
+    fn from(error: LinkError) -> Self {
+        Self::Link(error)
+    }
+}
+
+thread_local!(static IMPORTING: Cell<bool> = const { Cell::new(false) });
+
+/// Whether the error being raised means that the snapshot's keeper has gone.
+pub fn is_importing() -> bool {
+    IMPORTING.get()
+}
+
+/// A history's snapshot.
+struct Held {
+    reading: Reading,
+    name: String,
+    is_keeper: bool,
+}
+
+pub struct Reader {
+    root: u32,
+    write_mode: WriteMode,
+    held: Option<Held>,
+    scanner: Scanner,
+    scratch: Context,
+}
+
+impl Reader {
+    pub fn new(source: &SourceTable) -> Self {
+        let (root, write_mode) = (source.relation, source.write_mode);
+        Self { root, write_mode, held: None, scanner: Scanner::new(), scratch: Context::new() }
+    }
+
+    /// The snapshot that this copier keeps alive for the others.
+    pub fn export(&self) -> Option<String> {
+        self.held.as_ref().filter(|held| held.is_keeper).map(|held| held.name.clone())
+    }
+
+    /// Takes a generation's snapshot, and describes the table as that sees it.
+    pub fn begin(&mut self) -> Result<FromCopier, Stop> {
+        self.held = None;
+        let transaction = Transaction::begin();
+        let Some(root_lock) = Lock::attempt(self.root) else { return Ok(FromCopier::Busy) };
+        catalog::refresh();
+        let leaf_oids = describe::leaf_oids(self.root);
+        let locks: Option<Vec<_>> = leaf_oids.iter().map(|&leaf| Lock::attempt(leaf)).collect();
+        let Some(locks) = locks else { return Ok(FromCopier::Busy) };
+
+        let reading = transaction.snapshot();
+        // From here on the locks must end before the transaction does.
+        let locks = (root_lock, locks);
+        catalog::refresh();
+        let table = Table::open(self.root).map_err(Stop::Refused)?;
+        let makeup = table.makeup();
+        if makeup.leaves != leaf_oids {
+            // Attaching a partition does not conflict with our locks.
+            return Ok(FromCopier::Busy);
+        } else if self.write_mode == WriteMode::CurrentState {
+            table.key().map_err(Stop::Refused)?;
+        }
+        let leaf = |leaf: &Relation| Leaf { oid: leaf.oid(), file: leaf.file(), blocks: leaf.blocks() };
+        let began = Began {
+            snapshot: reading.snapshot.clone(),
+            export: (self.write_mode == WriteMode::AppendOnly).then(|| reading.export()),
+            schema: table.schema(),
+            makeup,
+            leaves: table.leaves.iter().map(leaf).collect(),
+            range_blocks: settings::copy_range_blocks(),
+        };
+        drop((table, locks));
+        self.held = began.export.clone().map(|name| Held { reading, name, is_keeper: true });
+        Ok(FromCopier::Began(Box::new(began)))
+    }
+
+    /// The last row that the snapshot sees.
+    pub fn find_last_row(
+        &mut self,
+        leaves: &[Leaf],
+        under: &Export,
+        line: &Line,
+    ) -> Result<FromCopier, Stop> {
+        self.adopt(Some(under))?;
+        for &leaf in leaves.iter().rev() {
+            let (mut end, mut last) = (leaf.blocks, None);
+            while end > 0 {
+                self.chunk(leaf, line, |scanner, relation, reading| {
+                    end = end.min(relation.blocks());
+                    let start = end.saturating_sub(CHUNK_BLOCKS);
+                    while end > start && last.is_none() {
+                        end -= 1;
+                        let _ = scanner.block(relation, reading, end, |ctid, _| {
+                            last = Some(ctid);
+                            ControlFlow::Continue(())
+                        });
+                    }
+                    Ok(())
+                })?;
+                if let Some(ctid) = last {
+                    return Ok(FromCopier::LastRow(Some((leaf.oid, ctid))));
+                }
+            }
+        }
+        Ok(FromCopier::LastRow(None))
+    }
+
+    /// Sends the rows after `after` and before block `end`.
+    pub fn copy(
+        &mut self,
+        leaf: Leaf,
+        mut after: Ctid,
+        mut end: u32,
+        under: Option<&Export>,
+        line: &Line,
+    ) -> Result<FromCopier, Stop> {
+        self.adopt(under)?;
+        let (root, mut entries, mut plan) = (self.root, EntryWriter::default(), None);
+        loop {
+            let horizon = self.chunk(leaf, line, |scanner, relation, reading| {
+                if invalidation::take().is_some_and(|stale| stale.covers(root) || stale.covers(leaf.oid)) {
+                    plan = None;
+                }
+                let writer = match &mut plan {
+                    Some(writer) => writer,
+                    None => plan.insert(plan_rows(root, relation, &mut entries)?),
+                };
+                // Vacuum may have cut off empty blocks.
+                end = end.min(relation.blocks());
+                for block in after.block()..end.min(after.block().saturating_add(CHUNK_BLOCKS)) {
+                    let flow = scanner.block(relation, reading, block, |ctid, tuple| {
+                        if ctid > after {
+                            writer.write(&mut entries, relation, (Action::Insert, ctid.0), [None, tuple]);
+                            after = ctid;
+                        }
+                        match entries.bytes().len() >= CHUNK_BYTES {
+                            true => ControlFlow::Break(()),
+                            false => ControlFlow::Continue(()),
+                        }
+                    });
+                    if flow.is_break() {
+                        break;
+                    }
+                    after = Ctid::new(block + 1, 0);
+                }
+                Ok(())
+            })?;
+            line.send(&FromCopier::Rows, entries.bytes())?;
+            entries.clear();
+            if after.block() >= end {
+                return Ok(FromCopier::Copied { horizon });
+            }
+        }
+    }
+
+    /// Makes `under` the snapshot to read with; `None` means a fresh one for each chunk.
+    fn adopt(&mut self, under: Option<&Export>) -> Result<(), Stop> {
+        if self.held.as_ref().map(|held| &held.name) != under.map(|export| &export.name) {
+            self.held = None;
+            if let Some(export) = under {
+                IMPORTING.set(true);
+                let reading = Transaction::begin().import(&export.name);
+                IMPORTING.set(false);
+                self.held = Some(Held { reading, name: export.name.clone(), is_keeper: false });
+            }
+        }
+        match self.held.as_ref().map(|held| &held.reading.snapshot).zip(under.map(|export| &export.snapshot))
+        {
+            Some((held, wanted)) if (held.xmax, &held.running) != (wanted.xmax, &wanted.running) => {
+                Err(Stop::Void("Its snapshot was lost."))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Runs `read` with the leaf locked and checked. Returns the end of the WAL that it could see.
+    fn chunk(
+        &mut self,
+        leaf: Leaf,
+        line: &Line,
+        read: impl FnOnce(&mut Scanner, &Relation, &Reading) -> Result<(), Stop>,
+    ) -> Result<Lsn, Stop> {
+        loop {
+            process::check_interrupts();
+            let fresh;
+            let reading = match &self.held {
+                Some(held) => &held.reading,
+                None => {
+                    fresh = Transaction::begin().snapshot();
+                    &fresh
+                }
+            };
+            if let Some(_locks) = Lock::attempt(self.root).zip(Lock::attempt(leaf.oid)) {
+                return self.scratch.scoped(|| {
+                    catalog::refresh();
+                    let relation =
+                        Relation::open(leaf.oid).filter(|_| catalog::lineage(leaf.oid).contains(&self.root));
+                    let relation = relation
+                        .ok_or(Stop::Void("A part of it was dropped or detached during the copy."))?;
+                    if relation.file() != leaf.file {
+                        return Err(Stop::Void("It was rewritten or truncated during the copy."));
+                    }
+                    read(&mut self.scanner, &relation, reading).map(|()| reading.snapshot.wal_end)
+                });
+            }
+            line.pause()?;
+        }
+    }
+}
+
+/// Plans the leaf's rows under the table's present schema, and tells the sidecar that schema.
+fn plan_rows(root: u32, leaf: &Relation, entries: &mut EntryWriter) -> Result<RowWriter, Stop> {
+    let schema = Table::open(root).map_err(Stop::Refused)?.schema();
+    let writer = RowWriter::new(leaf, schema.columns.iter().map(|column| column.name.as_str()), Origin::Heap);
+    entries.note(0, &Note::Schema(schema)).map_err(LinkError::Frame)?;
+    writer.ok_or(Stop::Void("Its columns changed during the copy."))
+}

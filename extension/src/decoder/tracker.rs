@@ -1,0 +1,187 @@
+//! Turns decoded transactions into entries for the tables that are followed.
+//!
+//! It sees DDL as the catalog's invalidations, in commit order and with no event trigger, so it
+//! cannot make a user's DDL fail. It only describes; what a difference means is the sidecar's call.
+
+use std::time::Duration;
+
+use bq_cdc_protocol::TableId;
+use bq_cdc_protocol::position::{Commit, Lsn};
+use bq_cdc_protocol::rows::{Action, Note};
+use bq_cdc_protocol::schema::Schema;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::outbox::Outbox;
+use crate::describe::Table;
+use crate::pg::decoding::Output;
+use crate::pg::invalidation::{self, Stale};
+use crate::pg::relation::Relation;
+use crate::pg::row::{Origin, RowWriter, Tuple};
+use crate::pg::{catalog, transaction};
+use crate::store::SourceTable;
+
+struct Followed {
+    id: TableId,
+    /// As last sent, unless it may have changed since.
+    schema: Option<Schema>,
+    /// The last transaction that made a re-copy necessary.
+    recopied_in: Lsn,
+}
+
+/// Where one relation's rows go. A partition can feed several tables.
+struct Route {
+    root: u32,
+    table: TableId,
+    writer: RowWriter,
+}
+
+pub struct Tracker {
+    pub outbox: Outbox,
+    followed: FxHashMap<u32, Followed>,
+    /// By the relation that holds the rows; empty for one that is not replicated.
+    routes: FxHashMap<u32, Vec<Route>>,
+    /// Invalidated since the last commit that changed the catalog.
+    touched: Stale,
+    commit: Commit,
+    ordinal: u64,
+}
+
+impl Tracker {
+    pub fn new(outbox: Outbox) -> Self {
+        let (followed, routes, touched, commit) = Default::default();
+        Self { outbox, followed, routes, touched, commit, ordinal: 0 }
+    }
+
+    pub fn follow(&mut self, tables: Vec<SourceTable>) {
+        let follow = |table: &SourceTable| {
+            (table.relation, Followed { id: table.id, schema: None, recopied_in: Lsn(0) })
+        };
+        self.followed = tables.iter().map(follow).collect();
+        self.routes.clear();
+        self.outbox.announce(tables.iter().map(|table| table.id).collect());
+    }
+
+    #[inline]
+    fn take_invalidations(&mut self) {
+        let Some(stale) = invalidation::take() else { return };
+        self.routes.retain(|&leaf, routes| {
+            !stale.covers(leaf) && !routes.iter().any(|route| stale.covers(route.root))
+        });
+        self.followed
+            .iter_mut()
+            .filter(|(root, _)| stale.covers(**root))
+            .for_each(|(_, table)| table.schema = None);
+        self.touched.everything |= stale.everything;
+        self.touched.relations.extend(stale.relations);
+    }
+
+    /// The followed tables that the relation is, or is a partition of.
+    fn roots(&self, relation: u32) -> Vec<u32> {
+        catalog::lineage(relation).into_iter().filter(|oid| self.followed.contains_key(oid)).collect()
+    }
+
+    fn note(&mut self, root: u32, note: &Note) {
+        let Some(table) = self.followed.get_mut(&root) else { return };
+        match note {
+            Note::Recopy(_) if table.recopied_in == self.commit.lsn => return,
+            Note::Recopy(_) => table.recopied_in = self.commit.lsn,
+            Note::Schema(schema) | Note::Altered(schema, _) => table.schema = Some(schema.clone()),
+        }
+        self.outbox.add(table.id, &self.commit, |entries| {
+            entries.note(self.ordinal, note).unwrap_or_else(|error| pgrx::error!("{error}"));
+        });
+    }
+
+    #[cold]
+    fn plan_routes(&mut self, leaf: &Relation) -> Vec<Route> {
+        if let Some(rewritten) = leaf.rewrites() {
+            for root in self.roots(rewritten) {
+                self.note(root, &Note::Recopy("ALTER TABLE rewrote its rows.".into()));
+            }
+            return Vec::new();
+        }
+        let roots = self.roots(leaf.oid());
+        roots.into_iter().filter_map(|root| self.plan_route(leaf, root)).collect()
+    }
+
+    fn plan_route(&mut self, leaf: &Relation, root: u32) -> Option<Route> {
+        if self.followed.get(&root)?.schema.is_none() {
+            // Even a table that has become unfit is described, so that which rows are sent
+            // never depends on when this decoder started.
+            self.note(root, &Note::Schema(Table::open_unchecked(root)?.schema()));
+        }
+        let table = self.followed.get(&root)?;
+        let names = table.schema.as_ref()?.columns.iter().map(|column| column.name.as_str());
+        let Some(writer) = RowWriter::new(leaf, names, Origin::Wal) else {
+            pgrx::error!("{} lacks a column of the table that it is a partition of", leaf.qualified_name());
+        };
+        Some(Route { root, table: table.id, writer })
+    }
+}
+
+impl Output for Tracker {
+    /// A commit that new snapshots cannot see may still be waiting for a synchronous standby.
+    /// Holding it back also means that any later snapshot contains all that has been sent.
+    fn before_commit(&mut self, xid: u32) {
+        let mut pause = Duration::from_millis(1);
+        while !transaction::has_finished(xid) {
+            self.outbox.pause(pause);
+            pause = (pause * 2).min(Duration::from_millis(50));
+        }
+    }
+
+    fn begin(&mut self, commit: Commit) {
+        (self.commit, self.ordinal) = (commit, 0);
+    }
+
+    #[inline]
+    fn change(&mut self, relation: &Relation, action: Action, tuples: [Option<Tuple>; 2]) {
+        self.take_invalidations();
+        if !self.routes.contains_key(&relation.oid()) {
+            let routes = self.plan_routes(relation);
+            self.routes.insert(relation.oid(), routes);
+        }
+        for route in self.routes.get_mut(&relation.oid()).into_iter().flatten() {
+            let write =
+                |entries: &mut _| route.writer.write(entries, relation, (action, self.ordinal), tuples);
+            self.outbox.add(route.table, &self.commit, write);
+        }
+        self.ordinal += 1;
+    }
+
+    fn truncate(&mut self, relations: &[u32]) {
+        let roots: FxHashSet<u32> = relations.iter().flat_map(|&relation| self.roots(relation)).collect();
+        for root in roots {
+            match self.followed.get(&root) {
+                Some(table) if relations.contains(&root) => {
+                    self.outbox.add(table.id, &self.commit, |entries| entries.truncate(self.ordinal));
+                }
+                _ => self.note(root, &Note::Recopy("One of its partitions was truncated.".into())),
+            }
+        }
+        self.ordinal += 1;
+    }
+
+    fn commit(&mut self, changed_catalog: bool) {
+        self.take_invalidations();
+        if !changed_catalog {
+            return;
+        }
+        let touched = std::mem::take(&mut self.touched);
+        let roots: FxHashSet<u32> = match touched.everything {
+            true => self.followed.keys().copied().collect(),
+            false => touched.relations.iter().flat_map(|&relation| self.roots(relation)).collect(),
+        };
+        for root in roots {
+            let note = match Table::open(root) {
+                Ok(table) => Note::Altered(table.schema(), table.makeup()),
+                Err(refusal) => Note::Recopy(refusal.detail),
+            };
+            self.note(root, &note);
+        }
+    }
+
+    fn idle(&mut self) {
+        self.outbox.rest();
+    }
+}

@@ -1,0 +1,220 @@
+//! Whether a table can be replicated, and its schema if so.
+//!
+//! `add_table`, the decoder and the copiers all ask here, so they cannot disagree.
+
+use bq_cdc_protocol::message::Problem;
+use bq_cdc_protocol::schema::{Column, Makeup, Schema};
+use serde::Serialize;
+
+use crate::pg::relation::{Attribute, Relation};
+use crate::pg::{catalog, row, text};
+
+const WRONG_OBJECT_TYPE: &str = "42809";
+const NOT_IN_PREREQUISITE_STATE: &str = "55000";
+
+/// Why a table cannot be replicated, in the parts of a Postgres error.
+#[derive(Serialize)]
+pub struct Refusal {
+    pub sqlstate: &'static str,
+    pub detail: String,
+    pub hint: String,
+}
+
+impl Refusal {
+    pub fn dropped() -> Self {
+        let hint = "To list the replicated tables, run: SELECT table_name, hint FROM bq_cdc.tables;".into();
+        Self { sqlstate: "42P01", detail: "The table does not exist any more.".into(), hint }
+    }
+}
+
+impl From<Refusal> for Problem {
+    fn from(refusal: Refusal) -> Self {
+        Problem::new(refusal.detail, refusal.hint)
+    }
+}
+
+/// A table that can be replicated, with the relations that hold its rows.
+pub struct Table {
+    pub root: Relation,
+    /// The table itself, or all its partitions that are not partitioned, by OID.
+    pub leaves: Vec<Relation>,
+}
+
+/// The OIDs of [`Table::leaves`].
+pub fn leaf_oids(root: u32) -> Vec<u32> {
+    let mut leaves = match Relation::open(root) {
+        Some(root) if root.kind() == b'p' => {
+            catalog::children(root.oid()).into_iter().flat_map(leaf_oids).collect()
+        }
+        Some(_) => vec![root],
+        None => Vec::new(),
+    };
+    leaves.sort_unstable();
+    leaves
+}
+
+impl Table {
+    pub fn open(oid: u32) -> Result<Self, Refusal> {
+        let table = Self::open_unchecked(oid).ok_or_else(Refusal::dropped)?;
+        let refusal = std::iter::once(&table.root)
+            .chain(&table.leaves)
+            .find_map(|part| refusal(part, part.oid() == oid));
+        refusal.map_or(Ok(table), Err)
+    }
+
+    pub fn open_unchecked(oid: u32) -> Option<Self> {
+        Some(Self {
+            root: Relation::open(oid)?,
+            leaves: leaf_oids(oid).into_iter().filter_map(Relation::open).collect(),
+        })
+    }
+
+    pub fn makeup(&self) -> Makeup {
+        Makeup { leaves: self.leaves.iter().map(Relation::oid).collect() }
+    }
+
+    pub fn schema(&self) -> Schema {
+        let attributes = self.root.attributes();
+        // A partitioned table keeps no defaults for old rows itself. Its partitions do.
+        let mut missing: Vec<(String, Vec<u8>)> = Vec::new();
+        for leaf in &self.leaves {
+            for attribute in leaf.attributes().into_iter().filter(|attribute| attribute.has_missing) {
+                if missing.iter().all(|(name, _)| *name != attribute.name) {
+                    missing.extend(row::missing_cell(leaf, &attribute).map(|cell| (attribute.name, cell)));
+                }
+            }
+        }
+        let column = |attribute: &Attribute| Column {
+            attnum: attribute.attnum,
+            name: attribute.name.clone(),
+            kind: attribute.kind(),
+            missing: missing.iter().find(|(name, _)| *name == attribute.name).map(|(_, cell)| cell.clone()),
+        };
+        Schema {
+            columns: attributes.iter().map(column).collect(),
+            last_attnum: self.root.last_attnum(),
+            key: self.key().unwrap_or_default(),
+            identity: self.root.identity().into(),
+            utf8: text::is_utf8(),
+        }
+    }
+
+    /// A unique key that is never NULL, never deferred, and logged with every delete and key change.
+    pub fn key(&self) -> Result<Vec<i16>, Refusal> {
+        let attributes = self.root.attributes();
+        let not_null = |attnum: &i16| attributes.iter().any(|a| a.attnum == *attnum && a.not_null);
+        let indexes = catalog::unique_indexes(self.root.oid());
+        let mut first_uncovered = None;
+        for index in indexes.iter().filter(|index| index.immediate && index.attnums.iter().all(not_null)) {
+            let key = names(&attributes, &index.attnums);
+            let covers = |leaf: &&Relation| {
+                logged_columns(leaf).is_none_or(|logged| key.iter().all(|k| logged.contains(k)))
+            };
+            match self.leaves.iter().find(|leaf| !covers(leaf)) {
+                None => return Ok(index.attnums.clone()),
+                Some(leaf) => {
+                    first_uncovered = first_uncovered.or(Some((leaf.qualified_name(), index.primary)))
+                }
+            }
+        }
+        let literal = self.root.qualified_name().replace('\'', "''");
+        let history = format!("SELECT bq_cdc.add_table('{literal}', write_mode => 'append_only');");
+        let (detail, hint) = match first_uncovered {
+            Some((leaf, primary)) => (
+                format!(
+                    "The replica identity of {leaf} does not cover its key, so deletes would not say which row went."
+                ),
+                format!(
+                    "Run: ALTER TABLE {leaf} REPLICA IDENTITY {};",
+                    if primary { "DEFAULT" } else { "FULL" }
+                ),
+            ),
+            None if indexes.iter().any(|index| index.primary) => (
+                "The primary key is deferrable, so two rows can share a key within a transaction.".into(),
+                format!("Make the key NOT DEFERRABLE, or keep the table's history instead: {history}"),
+            ),
+            None => (
+                "The table has no primary key, and current_state finds rows by their key.".into(),
+                format!("Add a primary key, or keep the table's history instead: {history}"),
+            ),
+        };
+        Err(Refusal { sqlstate: NOT_IN_PREREQUISITE_STATE, detail, hint })
+    }
+
+    /// What a user should know before relying on the table's copy in BigQuery.
+    pub fn warnings(&self) -> Vec<Problem> {
+        let name = self.root.qualified_name();
+        let mut warnings = Vec::new();
+        if let Some(leaf) =
+            self.leaves.iter().find(|leaf| logged_columns(leaf).is_some_and(|logged| logged.is_empty()))
+        {
+            let leaf = leaf.qualified_name();
+            warnings.push(Problem::new(
+                format!("deletes from {leaf} will carry no values, and its updates no old row"),
+                format!("To have Postgres log whole rows, run: ALTER TABLE {leaf} REPLICA IDENTITY FULL;"),
+            ));
+        }
+        if self.root.kind() == b'r' && !catalog::children(self.root.oid()).is_empty() {
+            warnings.push(Problem::new(
+                format!("only the rows of {name} itself will be replicated, not those of tables that inherit from it"),
+                "Add each of those tables too.",
+            ));
+        }
+        warnings
+    }
+}
+
+fn names(attributes: &[Attribute], attnums: &[i16]) -> Vec<String> {
+    attributes
+        .iter()
+        .filter(|attribute| attnums.contains(&attribute.attnum))
+        .map(|a| a.name.clone())
+        .collect()
+}
+
+/// The columns of the old row that a delete logs; `None` if that is all of them.
+fn logged_columns(leaf: &Relation) -> Option<Vec<String>> {
+    let identity = leaf.identity();
+    let is_identity = |index: &catalog::UniqueIndex| match identity {
+        b'd' => index.primary && index.immediate,
+        b'i' => index.replica_identity,
+        _ => false,
+    };
+    let index =
+        (identity != b'f').then(|| catalog::unique_indexes(leaf.oid()).into_iter().find(is_identity))?;
+    Some(index.map(|index| names(&leaf.attributes(), &index.attnums)).unwrap_or_default())
+}
+
+fn refusal(part: &Relation, is_root: bool) -> Option<Refusal> {
+    let copy_it = || {
+        format!(
+            "Keep its rows in an ordinary table: CREATE TABLE my_table AS TABLE {};",
+            part.qualified_name()
+        )
+    };
+    let (sqlstate, fault, hint) = match (part.kind(), part.persistence()) {
+        (b'r' | b'p', _) if part.is_system() || is_root && part.schema_name() == "bq_cdc" => {
+            (WRONG_OBJECT_TYPE, "belongs to Postgres or to bq_cdc itself", copy_it())
+        }
+        (b'r' | b'p', b't') => {
+            (WRONG_OBJECT_TYPE, "is temporary, so its changes are not in the WAL", copy_it())
+        }
+        (b'r', b'u') => (
+            NOT_IN_PREREQUISITE_STATE,
+            "is unlogged, so its changes are not in the WAL",
+            format!("Run: ALTER TABLE {} SET LOGGED;", part.qualified_name()),
+        ),
+        (b'r', _) if !part.is_heap() => (
+            NOT_IN_PREREQUISITE_STATE,
+            "is not stored as a heap, so its changes cannot be decoded",
+            format!("Run: ALTER TABLE {} SET ACCESS METHOD heap;", part.qualified_name()),
+        ),
+        (b'r' | b'p', _) => return None,
+        (b'v' | b'm' | b'f', _) => {
+            (WRONG_OBJECT_TYPE, "is a view or a foreign table, so its changes are not in the WAL", copy_it())
+        }
+        _ => (WRONG_OBJECT_TYPE, "is not a table", "Give the name of a table.".into()),
+    };
+    let subject = if is_root { "It".into() } else { format!("Its partition {}", part.qualified_name()) };
+    Some(Refusal { sqlstate, detail: format!("{subject} {fault}."), hint })
+}

@@ -1,0 +1,17 @@
+//! The bq_cdc extension: background workers that read a database and hand its rows to the sidecar.
+//!
+//! A [`launcher`] per cluster starts a [`recorder`] per database, which starts the [`decoder`] and
+//! the [`copier`]s. They decide as little as they can: generations, offsets and retries are the
+//! sidecar's business. Only [`pg`] touches Postgres's memory; everything else is safe Rust.
+
+mod copier;
+mod decoder;
+mod describe;
+mod functions;
+mod launcher;
+mod link;
+#[allow(unsafe_code)]
+mod pg;
+mod recorder;
+mod settings;
+mod store;

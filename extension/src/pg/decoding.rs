@@ -1,0 +1,265 @@
+//! Logical decoding: the loop over WAL records, and the output plugin that it calls back.
+//!
+//! One context lives as long as the worker, outside any transaction, as in a walsender.
+
+use std::ffi::{CStr, c_char};
+use std::ptr::null_mut;
+
+use bq_cdc_protocol::position::{Commit, Lsn};
+use bq_cdc_protocol::rows::Action;
+use pgrx::pg_sys::{self, LogicalDecodingContext as Context, ReorderBufferChangeType as ChangeType};
+use pgrx::pg_sys::{ReorderBufferChange as Change, ReorderBufferTXN as Transaction};
+use pgrx::{PgLogLevel, PgSqlErrorCode, pg_guard};
+
+use super::relation::Relation;
+use super::row::Tuple;
+use super::{compat, process, slot, wal};
+
+// pgrx has no binding for the first, and the reader needs the other two as plain C functions.
+unsafe extern "C-unwind" {
+    fn LogicalDecodingProcessRecord(context: *mut Context, reader: *mut pg_sys::XLogReaderState);
+    fn wal_segment_open(reader: *mut pg_sys::XLogReaderState, segment: pg_sys::XLogSegNo, timeline: *mut u32);
+    fn wal_segment_close(reader: *mut pg_sys::XLogReaderState);
+}
+
+/// Receives committed transactions, whole and in commit order, from every replication origin.
+pub trait Output {
+    /// Comes before the transaction with this id is replayed, outside any transaction.
+    fn before_commit(&mut self, xid: u32);
+    fn begin(&mut self, commit: Commit);
+    /// The tuples are the old and the new row.
+    fn change(&mut self, relation: &Relation, action: Action, tuples: [Option<Tuple>; 2]);
+    fn truncate(&mut self, relations: &[u32]);
+    fn commit(&mut self, changed_catalog: bool);
+    /// The rest of a record is not on disk yet. Should sleep a little.
+    fn idle(&mut self);
+}
+
+fn routine() -> pg_sys::XLogReaderRoutine {
+    pg_sys::XLogReaderRoutine {
+        page_read: Some(read_page),
+        segment_open: Some(wal_segment_open),
+        segment_close: Some(wal_segment_close),
+    }
+}
+
+/// Creates the slot and returns where it starts. Waits for the transactions that are writing.
+pub fn create_slot() -> Lsn {
+    // SAFETY: the steps of pg_create_logical_replication_slot, outside a transaction.
+    unsafe {
+        pg_sys::CheckLogicalDecodingRequirements();
+        compat::create_slot(&slot::c_name());
+        let context = pg_sys::CreateInitDecodingContext(
+            c"bq_cdc".as_ptr(),
+            null_mut(),
+            false,
+            0,
+            &mut routine(),
+            None,
+            None,
+            None,
+        );
+        pg_sys::DecodingContextFindStartpoint(context);
+        pg_sys::FreeDecodingContext(context);
+        pg_sys::ReplicationSlotPersist();
+        let start = (*pg_sys::MyReplicationSlot).data.confirmed_flush;
+        pg_sys::ReplicationSlotRelease();
+        Lsn(start)
+    }
+}
+
+/// The acquired slot and its context. Both are released when the process exits.
+pub struct Decoding(*mut Context);
+
+impl Decoding {
+    /// Decodes the commits from `start` on. `None` if someone has moved the slot past that.
+    pub fn start(start: Lsn) -> Option<Self> {
+        // SAFETY: the steps of pg_logical_slot_get_changes, in a memory context that is never reset.
+        unsafe {
+            pg_sys::CurrentMemoryContext = pg_sys::TopMemoryContext;
+            pg_sys::CheckLogicalDecodingRequirements();
+            compat::acquire_slot(&slot::c_name());
+            let slot = (*pg_sys::MyReplicationSlot).data;
+            if slot.confirmed_flush > start.0 || compat::slot_is_invalidated(&slot) {
+                return None;
+            }
+            let context =
+                pg_sys::CreateDecodingContext(start.0, null_mut(), false, &mut routine(), None, None, None);
+            pg_sys::XLogBeginRead((*context).reader, slot.restart_lsn);
+            pg_sys::InvalidateSystemCaches();
+            Some(Self(context))
+        }
+    }
+
+    /// The end of the last record that was processed.
+    #[inline]
+    pub fn position(&self) -> Lsn {
+        // SAFETY: the context and its reader live until the process exits.
+        Lsn(unsafe { (*(*self.0).reader).EndRecPtr })
+    }
+
+    /// Processes the next record. A commit record replays its whole transaction into `output`.
+    #[inline]
+    pub fn step(&mut self, mut output: &mut dyn Output) {
+        // SAFETY: the callbacks find `output` through the context only during this call, and it is
+        // not otherwise used while Postgres may call them.
+        unsafe {
+            let (context, reader, mut error) = (self.0, (*self.0).reader, null_mut());
+            (*context).output_writer_private = (&raw mut output).cast();
+            if pg_sys::XLogReadRecord(reader, &mut error).is_null() {
+                let cause = if error.is_null() { c"no record" } else { CStr::from_ptr(error) };
+                pgrx::error!(
+                    "bq_cdc could not read the WAL at {}: {}",
+                    self.position(),
+                    cause.to_string_lossy()
+                );
+            }
+            if let Some(xid) = local_commit(reader) {
+                with_output(context, |output| output.before_commit(xid));
+            }
+            pg_sys::ffi::pg_guard_ffi_boundary(|| LogicalDecodingProcessRecord(context, reader));
+            (*context).output_writer_private = null_mut();
+        }
+    }
+}
+
+/// The transaction that the record commits, if it is one of this database.
+///
+/// # Safety
+/// The reader has just returned a record.
+#[inline]
+unsafe fn local_commit(reader: *mut pg_sys::XLogReaderState) -> Option<u32> {
+    // SAFETY: the caller's promise; the main data is parsed only for commit records.
+    unsafe {
+        let (header, data) = compat::record(reader);
+        let operation = u32::from(header.xl_info) & pg_sys::XLOG_XACT_OPMASK;
+        if u32::from(header.xl_rmid) != pg_sys::RmgrIds::RM_XACT_ID
+            || !matches!(operation, pg_sys::XLOG_XACT_COMMIT | pg_sys::XLOG_XACT_COMMIT_PREPARED)
+        {
+            return None;
+        }
+        let mut parsed = pg_sys::xl_xact_parsed_commit::default();
+        pg_sys::ParseCommitRecord(header.xl_info, data.cast(), &mut parsed);
+        let xid = if operation == pg_sys::XLOG_XACT_COMMIT { header.xl_xid } else { parsed.twophase_xid };
+        (parsed.dbId == pg_sys::MyDatabaseId).then(|| xid.into())
+    }
+}
+
+/// # Safety
+/// The context is one of ours. Its private pointer is null except during [`Decoding::step`].
+#[inline]
+unsafe fn with_output(context: *mut Context, call: impl FnOnce(&mut dyn Output)) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { (*context).output_writer_private.cast::<&mut dyn Output>().as_mut() }
+        .map(|output| call(*output))
+        .is_some()
+}
+
+/// Postgres's own reader would poll for the rest of a record, with our rows still unsent.
+#[pg_guard]
+unsafe extern "C-unwind" fn read_page(
+    reader: *mut pg_sys::XLogReaderState,
+    page: u64,
+    length: i32,
+    record: u64,
+    buffer: *mut c_char,
+) -> i32 {
+    // SAFETY: a decoding context is its reader's private data. The arguments are passed on unchanged.
+    unsafe {
+        while wal::flushed().0 < page + length as u64
+            && with_output((*reader).private_data.cast(), |output| output.idle())
+        {}
+        pg_sys::read_local_xlog_page(reader, page, length, record, buffer)
+    }
+}
+
+#[pg_guard]
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn _PG_output_plugin_init(callbacks: *mut pg_sys::OutputPluginCallbacks) {
+    // SAFETY: Postgres passes its zeroed struct.
+    let callbacks = unsafe { &mut *callbacks };
+    callbacks.startup_cb = Some(on_startup);
+    callbacks.begin_cb = Some(on_begin);
+    callbacks.change_cb = Some(on_change);
+    callbacks.truncate_cb = Some(on_truncate);
+    callbacks.commit_cb = Some(on_commit);
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn on_startup(
+    _context: *mut Context,
+    options: *mut pg_sys::OutputPluginOptions,
+    _is_new: bool,
+) {
+    if !process::is_decoder() {
+        let code = PgSqlErrorCode::ERRCODE_FEATURE_NOT_SUPPORTED;
+        pg_sys::panic::ErrorReport::new(
+            code,
+            "the bq_cdc output plugin runs only in bq_cdc's own worker",
+            "on_startup",
+        )
+        .set_detail("Changes that another reader consumed would never reach BigQuery.")
+        .set_hint("To read changes yourself, create a slot with pgoutput or test_decoding.")
+        .report(PgLogLevel::ERROR);
+    }
+    // SAFETY: Postgres passes the context's options.
+    let options = unsafe { &mut *options };
+    options.output_type = pg_sys::OutputPluginOutputType::OUTPUT_PLUGIN_BINARY_OUTPUT;
+    // They show that an ALTER TABLE has changed stored values. VACUUM FULL and CLUSTER log none.
+    options.receive_rewrites = true;
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn on_begin(context: *mut Context, transaction: *mut Transaction) {
+    // SAFETY: Postgres keeps the arguments alive during the callback.
+    unsafe {
+        let transaction = &*transaction;
+        let (lsn, time) = (Lsn(transaction.final_lsn), compat::commit_time(transaction));
+        with_output(context, |output| output.begin(Commit { lsn, xid: transaction.xid.into(), time }));
+    }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn on_change(
+    context: *mut Context,
+    _transaction: *mut Transaction,
+    relation: pg_sys::Relation,
+    change: *mut Change,
+) {
+    // SAFETY: Postgres keeps the arguments alive during the callback, and nothing outlives it.
+    unsafe {
+        let action = match (*change).action {
+            ChangeType::REORDER_BUFFER_CHANGE_INSERT => Action::Insert,
+            ChangeType::REORDER_BUFFER_CHANGE_UPDATE => Action::Update,
+            ChangeType::REORDER_BUFFER_CHANGE_DELETE => Action::Delete,
+            other => pgrx::error!("bq_cdc was given a change of unknown kind {other}"),
+        };
+        let tuples = compat::change_tuples(&*change).map(|tuple| Tuple::new(tuple));
+        with_output(context, |output| output.change(&Relation::borrow(relation), action, tuples));
+    }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn on_truncate(
+    context: *mut Context,
+    _transaction: *mut Transaction,
+    count: i32,
+    relations: *mut pg_sys::Relation,
+    _change: *mut Change,
+) {
+    // SAFETY: Postgres passes `count` open relations.
+    unsafe {
+        let oids: Vec<u32> =
+            (0..count as usize).map(|index| Relation::borrow(*relations.add(index)).oid()).collect();
+        with_output(context, |output| output.truncate(&oids));
+    }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn on_commit(context: *mut Context, transaction: *mut Transaction, _lsn: u64) {
+    // SAFETY: Postgres keeps the arguments alive during the callback.
+    unsafe {
+        let changed_catalog = (*transaction).txn_flags & pg_sys::RBTXN_HAS_CATALOG_CHANGES != 0;
+        with_output(context, |output| output.commit(changed_catalog));
+    }
+}

@@ -1,0 +1,69 @@
+//! The symbols that Postgres looks up in the library.
+
+use pgrx::pg_sys::{self, Datum};
+use pgrx::{pg_extern, pg_guard};
+
+use super::{compat, hooks, process, shared};
+use crate::{copier, decoder, functions, launcher, recorder, settings};
+
+pgrx::pg_module_magic!();
+
+#[pg_guard]
+pub extern "C-unwind" fn _PG_init() {
+    // SAFETY: plain flags, set before any library is loaded.
+    if unsafe { !pg_sys::process_shared_preload_libraries_in_progress || pg_sys::IsBinaryUpgrade } {
+        return;
+    }
+    settings::define();
+    compat::reserve_setting_prefix(c"bq_cdc");
+    shared::reserve();
+    hooks::install();
+    process::register_launcher();
+}
+
+#[pg_guard]
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn bq_cdc_launcher(_argument: Datum) {
+    launcher::run();
+}
+
+#[pg_guard]
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn bq_cdc_recorder(database: Datum) {
+    recorder::run(database.value() as u32);
+}
+
+#[pg_guard]
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn bq_cdc_decoder(database: Datum) {
+    decoder::run(database.value() as u32);
+}
+
+#[pg_guard]
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn bq_cdc_copier(database: Datum) {
+    copier::run(database.value() as u32, process::assigned_table());
+}
+
+#[pg_extern]
+fn live() -> Vec<u8> {
+    super::spi::to_json(&functions::live())
+}
+
+#[pg_extern]
+fn inspect(relation: pg_sys::Oid, bq_name: Option<&[u8]>) -> Vec<u8> {
+    super::spi::to_json(&functions::inspect(
+        relation.to_u32(),
+        bq_name.map(String::from_utf8_lossy).as_deref(),
+    ))
+}
+
+#[pg_extern]
+fn wait(timeout_ms: i64) -> Vec<u8> {
+    super::spi::to_json(&functions::wait(std::time::Duration::from_millis(timeout_ms.unsigned_abs())))
+}
+
+#[pg_extern]
+fn wake_at_commit() {
+    hooks::wake_at_commit();
+}

@@ -1,0 +1,74 @@
+//! Reads a table block by block. A copy unlocks the table between chunks, which a scan could not survive.
+
+use std::ops::ControlFlow;
+
+use bq_cdc_protocol::position::Ctid;
+use pgrx::pg_sys;
+
+use super::relation::Relation;
+use super::row::Tuple;
+use super::transaction::Reading;
+
+pub struct Scanner {
+    /// A small ring of buffers, so that a copy does not push the application's pages out.
+    ring: pg_sys::BufferAccessStrategy,
+    visible: Vec<(u16, pg_sys::HeapTupleData)>,
+}
+
+impl Scanner {
+    /// Make one for the life of the process: its ring is never freed.
+    pub fn new() -> Self {
+        // SAFETY: allocated in a context that outlives every transaction.
+        let ring = unsafe {
+            pgrx::PgMemoryContexts::TopMemoryContext
+                .switch_to(|_| pg_sys::GetAccessStrategy(pg_sys::BufferAccessStrategyType::BAS_BULKREAD))
+        };
+        Self { ring, visible: Vec::new() }
+    }
+
+    /// Visits the rows of a block that the snapshot sees, until `visit` breaks.
+    /// The caller has locked the relation, a heap that has this block.
+    #[inline]
+    pub fn block(
+        &mut self,
+        relation: &Relation,
+        reading: &Reading,
+        block: u32,
+        mut visit: impl FnMut(Ctid, Option<Tuple>) -> ControlFlow<()>,
+    ) -> ControlFlow<()> {
+        self.visible.clear();
+        // SAFETY: as a sequential scan does it. Visibility is judged under the page's lock, and the
+        // pin then keeps the visible tuples in place until the buffer is released.
+        unsafe {
+            let (fork, mode) = (pg_sys::ForkNumber::MAIN_FORKNUM, pg_sys::ReadBufferMode::RBM_NORMAL);
+            let buffer = pg_sys::ReadBufferExtended(relation.raw(), fork, block, mode, self.ring);
+            pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_SHARE as i32);
+            let page = pg_sys::BufferGetPage(buffer);
+            let all_visible =
+                u32::from((*page.cast::<pg_sys::PageHeaderData>()).pd_flags) & pg_sys::PD_ALL_VISIBLE != 0;
+            for offset in 1..=pg_sys::PageGetMaxOffsetNumber(page) {
+                let item = pg_sys::PageGetItemId(page, offset);
+                if (*item).lp_flags() != pg_sys::LP_NORMAL {
+                    continue;
+                }
+                let mut tuple = pg_sys::HeapTupleData {
+                    t_len: (*item).lp_len(),
+                    t_data: pg_sys::PageGetItem(page, item).cast(),
+                    t_tableOid: relation.oid().into(),
+                    ..Default::default()
+                };
+                pgrx::itemptr::item_pointer_set_all(&mut tuple.t_self, block, offset);
+                if all_visible || pg_sys::HeapTupleSatisfiesVisibility(&mut tuple, reading.data, buffer) {
+                    self.visible.push((offset, tuple));
+                }
+            }
+            pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_UNLOCK as i32);
+            let flow = self
+                .visible
+                .iter_mut()
+                .try_for_each(|(offset, tuple)| visit(Ctid::new(block, *offset), Tuple::new(tuple)));
+            pg_sys::ReleaseBuffer(buffer);
+            flow
+        }
+    }
+}

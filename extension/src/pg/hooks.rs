@@ -1,0 +1,89 @@
+//! What bq_cdc does inside users' sessions: wake the workers after a commit, and make way for DROP.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::time::{Duration, Instant};
+
+use pgrx::pg_guard;
+use pgrx::pg_sys::{self, ObjectAccessType, Oid, XactEvent};
+
+use super::{process, shared};
+
+const MAKE_WAY_LIMIT: Duration = Duration::from_secs(10);
+
+thread_local! {
+    static NEXT_HOOK: Cell<pg_sys::object_access_hook_type> = const { Cell::new(None) };
+    static REGISTERED: Cell<bool> = const { Cell::new(false) };
+    static CHANGED: Cell<bool> = const { Cell::new(false) };
+}
+
+pub(super) fn install() {
+    // SAFETY: hooks are chained while the postmaster loads libraries, before any other process exists.
+    unsafe {
+        NEXT_HOOK.set(pg_sys::object_access_hook);
+        pg_sys::object_access_hook = Some(on_object_access);
+    }
+}
+
+/// Has the workers read the configuration if this transaction commits.
+pub fn wake_at_commit() {
+    if !REGISTERED.replace(true) {
+        // SAFETY: the callback lives as long as the process; libraries are never unloaded.
+        unsafe { pg_sys::RegisterXactCallback(Some(on_transaction_end), std::ptr::null_mut()) };
+    }
+    CHANGED.set(true);
+}
+
+/// Whether this transaction has changed the configuration.
+pub fn has_uncommitted_changes() -> bool {
+    CHANGED.get()
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn on_transaction_end(event: XactEvent::Type, _argument: *mut c_void) {
+    match event {
+        // By now the commit is visible. A prepared one is noticed by the recorder's polling.
+        XactEvent::XACT_EVENT_COMMIT if CHANGED.take() && shared::exists() => {
+            drop(shared::wake(process::database()))
+        }
+        XactEvent::XACT_EVENT_ABORT | XactEvent::XACT_EVENT_PREPARE => CHANGED.set(false),
+        _ => {}
+    }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn on_object_access(
+    access: ObjectAccessType::Type,
+    class: Oid,
+    object: Oid,
+    column: i32,
+    argument: *mut c_void,
+) {
+    if let Some(next) = NEXT_HOOK.get() {
+        // SAFETY: passes the arguments on unchanged, behind pgrx's boundary for errors.
+        unsafe { pg_sys::ffi::pg_guard_ffi_boundary(|| next(access, class, object, column, argument)) };
+    }
+    match (access, class) {
+        (ObjectAccessType::OAT_DROP, pg_sys::DatabaseRelationId) => make_way(object.to_u32()),
+        (ObjectAccessType::OAT_DROP, pg_sys::ExtensionRelationId)
+            if shared::read(process::database()).oid != 0 =>
+        {
+            wake_at_commit();
+        }
+        _ => {}
+    }
+}
+
+/// DROP DATABASE waits for other sessions, but fails at once on an active slot. It has locked the
+/// database by now, which the recorder takes as its cue to leave. Postgres drops the idle slot.
+fn make_way(database: u32) {
+    let started = Instant::now();
+    loop {
+        let entry = shared::read(database);
+        if entry.recorder == 0 && entry.decoder == 0 || started.elapsed() > MAKE_WAY_LIMIT {
+            return;
+        }
+        process::wake(entry.recorder);
+        process::sleep(Duration::from_millis(5));
+    }
+}

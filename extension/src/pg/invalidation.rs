@@ -1,0 +1,57 @@
+//! Which relations may have changed since they were last looked at.
+//!
+//! While decoding, Postgres replays a transaction's invalidations at their place in it, so these
+//! follow the catalog as the changes saw it.
+
+use std::cell::{Cell, RefCell};
+
+use pgrx::pg_guard;
+use pgrx::pg_sys::{self, Datum, Oid};
+use rustc_hash::FxHashSet;
+
+#[derive(Default)]
+pub struct Stale {
+    pub everything: bool,
+    pub relations: FxHashSet<u32>,
+}
+
+impl Stale {
+    pub fn covers(&self, relation: u32) -> bool {
+        self.everything || self.relations.contains(&relation)
+    }
+}
+
+thread_local! {
+    static ANY: Cell<bool> = const { Cell::new(false) };
+    static STALE: RefCell<Stale> = RefCell::default();
+}
+
+/// Starts collecting. Call it once in a process.
+pub fn watch() {
+    // SAFETY: the callback lives as long as the process.
+    unsafe { pg_sys::CacheRegisterRelcacheCallback(Some(on_relation), Datum::null()) }
+}
+
+#[inline]
+pub fn take() -> Option<Stale> {
+    ANY.take().then(|| STALE.take())
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn on_relation(_argument: Datum, relation: Oid) {
+    ANY.set(true);
+    STALE.with_borrow_mut(|stale| match relation {
+        pg_sys::InvalidOid => stale.everything = true,
+        relation => drop(stale.relations.insert(relation.to_u32())),
+    });
+}
+
+/// Runs `work`, which reads today's catalog, between stretches of decoding, which read older ones.
+pub fn between_decoding<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: only marks cache entries as stale.
+    let forget = || unsafe { pg_sys::InvalidateSystemCaches() };
+    forget();
+    let result = work();
+    forget();
+    result
+}

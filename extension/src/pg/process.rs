@@ -1,0 +1,276 @@
+//! Background workers: starting them, setting them up, and waiting.
+
+use std::cell::RefCell;
+use std::ffi::CStr;
+use std::os::fd::RawFd;
+use std::panic::AssertUnwindSafe;
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use bq_cdc_protocol::TableId;
+use bq_cdc_protocol::message::Problem;
+use pgrx::bgworkers::{BackgroundWorker, BackgroundWorkerBuilder, BgWorkerStartTime};
+use pgrx::pg_sys::panic::CaughtError;
+use pgrx::pg_sys::{self, Datum};
+use pgrx::{PgMemoryContexts, PgTryBuilder, pg_guard};
+
+use super::{compat, shared};
+
+/// Whatever the database or its roles have set, values print and transactions behave like this.
+const PINNED: [(&CStr, &CStr); 17] = [
+    (c"search_path", c"pg_catalog"),
+    (c"DateStyle", c"ISO, MDY"),
+    (c"IntervalStyle", c"postgres"),
+    (c"TimeZone", c"UTC"),
+    (c"extra_float_digits", c"1"),
+    (c"bytea_output", c"hex"),
+    (c"lc_monetary", c"C"),
+    (c"quote_all_identifiers", c"off"),
+    (c"default_transaction_isolation", c"read committed"),
+    (c"default_transaction_read_only", c"off"),
+    (c"session_replication_role", c"origin"),
+    // Recording must not wait for a standby, and must be on disk before the slot follows it.
+    (c"synchronous_commit", c"local"),
+    (c"lock_timeout", c"0"),
+    (c"transaction_timeout", c"0"),
+    (c"jit", c"off"),
+    (c"max_parallel_workers_per_gather", c"0"),
+    // Set for this process alone, so that the server's list need not be edited.
+    (c"output_plugin_libraries", c"bq_cdc"),
+];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Launcher,
+    Recorder,
+    Decoder,
+    Copier(TableId),
+}
+
+impl Role {
+    fn builder(self, database: u32) -> BackgroundWorkerBuilder {
+        let (name, table) = match self {
+            Role::Launcher => ("launcher", 0),
+            Role::Recorder => ("recorder", 0),
+            Role::Decoder => ("decoder", 0),
+            Role::Copier(table) => ("copier", table),
+        };
+        BackgroundWorkerBuilder::new(&format!("bq_cdc {name}"))
+            .set_library("bq_cdc")
+            .set_function(&format!("bq_cdc_{name}"))
+            .enable_spi_access()
+            .set_start_time(BgWorkerStartTime::RecoveryFinished)
+            .set_argument(Some(Datum::from(database)))
+            .set_extra(&table.to_string())
+    }
+}
+
+thread_local! {
+    /// The workers that this one has started. They end when it does.
+    static CHILDREN: RefCell<Vec<*mut pg_sys::BackgroundWorkerHandle>> = const { RefCell::new(Vec::new()) };
+    static IDENTITY: std::cell::Cell<Option<(Role, u32)>> = const { std::cell::Cell::new(None) };
+}
+
+pub(super) fn register_launcher() {
+    Role::Launcher.builder(0).set_restart_time(Some(Duration::from_secs(1))).load();
+}
+
+pub(super) fn assigned_table() -> TableId {
+    BackgroundWorker::get_extra().parse().unwrap_or_default()
+}
+
+pub(super) fn is_decoder() -> bool {
+    matches!(IDENTITY.get(), Some((Role::Decoder, _)))
+}
+
+/// Sets this worker up and connects it to its database, or to none if that is zero.
+pub fn begin(role: Role, database: u32) {
+    IDENTITY.set(Some((role, database)));
+    compat::install_signal_handlers();
+    // SAFETY: the start-up calls of a background worker, in their documented order.
+    unsafe {
+        pg_sys::BackgroundWorkerUnblockSignals();
+        pg_sys::on_shmem_exit(Some(leave), Datum::null());
+        // Before connecting, so that DROP DATABASE knows whom to wait for.
+        announce(role, database, pid());
+        pg_sys::BackgroundWorkerInitializeConnectionByOid(database.into(), pg_sys::InvalidOid, 0);
+        pg_sys::pgstat_report_appname((*pg_sys::MyBgworkerEntry).bgw_type.as_ptr());
+    }
+    super::transaction::run(|| PINNED.iter().for_each(|(name, value)| pin(name, value)));
+}
+
+fn pin(name: &CStr, value: &CStr) {
+    // SAFETY: both strings are copied. Settings that this server does not have are passed over.
+    unsafe {
+        if !pg_sys::GetConfigOption(name.as_ptr(), true, false).is_null() {
+            let (context, source) = (pg_sys::GucContext::PGC_SUSET, pg_sys::GucSource::PGC_S_OVERRIDE);
+            pg_sys::SetConfigOption(name.as_ptr(), value.as_ptr(), context, source);
+        }
+    }
+}
+
+fn announce(role: Role, database: u32, pid: i32) {
+    match role {
+        Role::Recorder => shared::update(database, |entry| (entry.recorder, entry.session) = (pid, 0)),
+        Role::Decoder => shared::update(database, |entry| entry.decoder = pid),
+        Role::Launcher | Role::Copier(_) => {}
+    }
+}
+
+/// Runs after Postgres has aborted the worker's transaction and released its slot.
+#[pg_guard]
+unsafe extern "C-unwind" fn leave(_code: i32, _argument: Datum) {
+    for child in CHILDREN.take() {
+        // SAFETY: a handle stays allocated while it is in the list.
+        unsafe { pg_sys::TerminateBackgroundWorker(child) };
+    }
+    if let Some((role, database)) = IDENTITY.get() {
+        announce(role, database, 0);
+    }
+}
+
+/// Ends this worker without an error, from however deep inside Postgres.
+pub fn exit() -> ! {
+    // SAFETY: Postgres's exit callbacks release the transaction, the slot and the locks.
+    unsafe { pg_sys::proc_exit(0) }
+}
+
+/// Runs `work`. If it raises an error, `observe` sees that before it goes on its way.
+pub fn observing_errors<T>(work: impl FnOnce() -> T, observe: impl Fn(Problem)) -> T {
+    let observe = AssertUnwindSafe(observe);
+    PgTryBuilder::new(AssertUnwindSafe(work))
+        .catch_others(move |caught| {
+            let (CaughtError::PostgresError(report)
+            | CaughtError::ErrorReport(report)
+            | CaughtError::RustPanic { ereport: report, .. }) = &caught;
+            // SAFETY: the error may have left one held, and `observe` may take ours.
+            unsafe { pg_sys::LWLockReleaseAll() };
+            let observe = &observe;
+            observe(Problem::new(report.message(), report.hint().unwrap_or("See the server's log.")));
+            caught.rethrow()
+        })
+        .execute()
+}
+
+/// A running worker that this process started. Dropping it ends the worker.
+pub struct Child(*mut pg_sys::BackgroundWorkerHandle);
+
+impl Child {
+    /// `None` if no worker slot is free. This process is woken when the child starts and stops.
+    pub fn start(role: Role, database: u32) -> Option<Self> {
+        let mut worker = pg_sys::BackgroundWorker::from(&role.builder(database).set_notify_pid(pid()));
+        let mut handle = null_mut();
+        // SAFETY: the handle is allocated in a context that outlives every transaction.
+        let started = unsafe {
+            PgMemoryContexts::TopMemoryContext
+                .switch_to(|_| pg_sys::RegisterDynamicBackgroundWorker(&mut worker, &mut handle))
+        };
+        started.then(|| {
+            CHILDREN.with_borrow_mut(|children| children.push(handle));
+            Self(handle)
+        })
+    }
+
+    pub fn has_ended(&self) -> bool {
+        // SAFETY: the handle lives as long as `self`.
+        unsafe { pg_sys::GetBackgroundWorkerPid(self.0, &mut 0) == pg_sys::BgwHandleStatus::BGWH_STOPPED }
+    }
+
+    /// Ends the worker and waits until it has gone.
+    pub fn stop(self) {
+        // SAFETY: the handle lives as long as `self`, and names this process for notifications.
+        unsafe {
+            pg_sys::TerminateBackgroundWorker(self.0);
+            pg_sys::WaitForBackgroundWorkerShutdown(self.0);
+        }
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            return;
+        }
+        CHILDREN.with_borrow_mut(|children| children.retain(|&child| child != self.0));
+        // SAFETY: the handle is ours and is used no more. Ending an ended worker does nothing.
+        unsafe {
+            pg_sys::TerminateBackgroundWorker(self.0);
+            pg_sys::pfree(self.0.cast());
+        }
+    }
+}
+
+pub fn pid() -> i32 {
+    // SAFETY: set once, when the process starts.
+    unsafe { pg_sys::MyProcPid }
+}
+
+pub fn database() -> u32 {
+    // SAFETY: set once, when the process connects.
+    unsafe { pg_sys::MyDatabaseId.to_u32() }
+}
+
+/// Microseconds since 2000.
+pub fn now() -> i64 {
+    // SAFETY: reads the clock.
+    unsafe { pg_sys::GetCurrentTimestamp() }
+}
+
+/// Cuts short the wait of another process, if it still exists.
+pub fn wake(pid: i32) {
+    // SAFETY: a PGPROC is never freed, and at worst its next owner wakes for nothing.
+    unsafe {
+        let process = pg_sys::BackendPidGetProc(pid);
+        if !process.is_null() {
+            pg_sys::SetLatch(&raw mut (*process).procLatch);
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Socket {
+    None,
+    Readable(RawFd),
+    Writable(RawFd),
+}
+
+/// Sleeps until the process is woken, the socket is ready or the time is up.
+/// Shutdown and cancel requests take effect here.
+pub fn wait(socket: Socket, timeout: Duration) {
+    let (event, descriptor) = match socket {
+        Socket::None => (0, pg_sys::PGINVALID_SOCKET),
+        Socket::Readable(descriptor) => (pg_sys::WL_SOCKET_READABLE, descriptor),
+        Socket::Writable(descriptor) => (pg_sys::WL_SOCKET_WRITEABLE, descriptor),
+    };
+    let events = (event | pg_sys::WL_LATCH_SET | pg_sys::WL_TIMEOUT | pg_sys::WL_EXIT_ON_PM_DEATH) as i32;
+    // SAFETY: waits on this process's own latch.
+    unsafe {
+        let timeout = timeout.as_millis() as _;
+        pg_sys::WaitLatchOrSocket(pg_sys::MyLatch, events, descriptor, timeout, pg_sys::PG_WAIT_EXTENSION);
+        pg_sys::ResetLatch(pg_sys::MyLatch);
+    }
+    check_interrupts();
+}
+
+pub fn sleep(timeout: Duration) {
+    wait(Socket::None, timeout);
+}
+
+pub fn check_interrupts() {
+    pg_sys::check_for_interrupts!();
+}
+
+/// Takes up changed settings, and shows this worker's work in the statistics views.
+pub fn housekeeping() {
+    check_interrupts();
+    // SAFETY: what every worker's main loop does, at a point where it is in no Postgres call.
+    unsafe {
+        if (&raw const pg_sys::ConfigReloadPending).read_volatile() != 0 {
+            (&raw mut pg_sys::ConfigReloadPending).write_volatile(0);
+            pg_sys::ProcessConfigFile(pg_sys::GucContext::PGC_SIGHUP);
+        }
+        if !pg_sys::IsTransactionState() {
+            pg_sys::pgstat_report_stat(false);
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! An open relation.
+
+use std::ptr::NonNull;
+
+use bq_cdc_protocol::schema::Kind;
+use pgrx::pg_sys::{self, Oid};
+
+use super::{catalog, compat, text};
+
+const SHARE: i32 = pg_sys::AccessShareLock as i32;
+
+/// An ACCESS SHARE lock that ends when dropped, not with the transaction.
+pub struct Lock(Oid);
+
+impl Lock {
+    /// Never waits, and so can never be part of a deadlock with an application's statement.
+    pub fn attempt(relation: u32) -> Option<Self> {
+        // SAFETY: any OID can be locked.
+        unsafe { pg_sys::ConditionalLockRelationOid(relation.into(), SHARE) }.then(|| Self(relation.into()))
+    }
+
+    /// For users' own sessions.
+    pub fn wait_for(relation: u32) -> Self {
+        // SAFETY: any OID can be locked.
+        unsafe { pg_sys::LockRelationOid(relation.into(), SHARE) };
+        Self(relation.into())
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            // SAFETY: we hold it.
+            unsafe { pg_sys::UnlockRelationOid(self.0, SHARE) }
+        }
+    }
+}
+
+/// A column that has not been dropped.
+pub struct Attribute {
+    pub attnum: i16,
+    pub name: String,
+    pub not_null: bool,
+    /// Whether rows older than the column show a default for it.
+    pub has_missing: bool,
+    pub(super) type_oid: Oid,
+    pub(super) modifier: i32,
+}
+
+impl Attribute {
+    pub fn kind(&self) -> Kind {
+        catalog::kind_of(self.type_oid, self.modifier)
+    }
+}
+
+/// A reference to a relation's cache entry. It takes no lock and must not outlive the transaction.
+pub struct Relation {
+    entry: NonNull<pg_sys::RelationData>,
+    owned: bool,
+}
+
+impl Relation {
+    pub fn open(oid: u32) -> Option<Self> {
+        // SAFETY: answers null for a relation that does not exist.
+        NonNull::new(unsafe { pg_sys::RelationIdGetRelation(oid.into()) })
+            .map(|entry| Self { entry, owned: true })
+    }
+
+    /// # Safety
+    /// Postgres keeps the relation open for as long as the result lives.
+    pub(super) unsafe fn borrow(relation: pg_sys::Relation) -> Self {
+        // SAFETY: an open relation is not null.
+        Self { entry: unsafe { NonNull::new_unchecked(relation) }, owned: false }
+    }
+
+    pub(super) fn raw(&self) -> pg_sys::Relation {
+        self.entry.as_ptr()
+    }
+
+    /// A copy, since any lock that is taken may rebuild the entry.
+    fn class<T>(&self, read: impl FnOnce(&pg_sys::FormData_pg_class) -> T) -> T {
+        // SAFETY: the entry is open, and `read` only picks fields.
+        read(unsafe { &*(*self.raw()).rd_rel })
+    }
+
+    pub(super) fn descriptor(&self) -> pg_sys::TupleDesc {
+        // SAFETY: the entry is open.
+        unsafe { (*self.raw()).rd_att }
+    }
+
+    pub fn oid(&self) -> u32 {
+        // SAFETY: the entry is open.
+        unsafe { (*self.raw()).rd_id.to_u32() }
+    }
+
+    /// `pg_class.relkind`.
+    pub fn kind(&self) -> u8 {
+        self.class(|class| class.relkind as u8)
+    }
+
+    /// `pg_class.relpersistence`.
+    pub fn persistence(&self) -> u8 {
+        self.class(|class| class.relpersistence as u8)
+    }
+
+    /// `pg_class.relreplident`.
+    pub fn identity(&self) -> u8 {
+        self.class(|class| class.relreplident as u8)
+    }
+
+    pub fn is_heap(&self) -> bool {
+        self.class(|class| class.relam == pg_sys::HEAP_TABLE_AM_OID)
+    }
+
+    pub fn is_system(&self) -> bool {
+        self.oid() < pg_sys::FirstNormalObjectId
+    }
+
+    /// The table that this one is about to replace, if it is the new file of a rewrite.
+    pub fn rewrites(&self) -> Option<u32> {
+        Some(self.class(|class| class.relrewrite.to_u32())).filter(|&oid| oid != 0)
+    }
+
+    pub fn name(&self) -> String {
+        text::name(&self.class(|class| class.relname))
+    }
+
+    pub fn schema_name(&self) -> String {
+        // SAFETY: a catalog look-up that answers a C string or null.
+        unsafe { text::string(pg_sys::get_namespace_name(self.class(|class| class.relnamespace))) }
+    }
+
+    /// The name as it must be written in SQL.
+    pub fn qualified_name(&self) -> String {
+        format!("{}.{}", text::quote(&self.schema_name()), text::quote(&self.name()))
+    }
+
+    pub fn last_attnum(&self) -> i16 {
+        self.class(|class| class.relnatts)
+    }
+
+    pub fn attributes(&self) -> Vec<Attribute> {
+        // SAFETY: the entry is open, and the attributes are copied before anything can rebuild it.
+        let attributes = unsafe { compat::attributes(self.descriptor()) }.to_vec();
+        let describe = |attribute: &pg_sys::FormData_pg_attribute| Attribute {
+            attnum: attribute.attnum,
+            name: text::name(&attribute.attname),
+            not_null: attribute.attnotnull,
+            has_missing: attribute.atthasmissing,
+            type_oid: attribute.atttypid,
+            modifier: attribute.atttypmod,
+        };
+        attributes.iter().filter(|attribute| !attribute.attisdropped).map(describe).collect()
+    }
+
+    pub fn file(&self) -> u32 {
+        // SAFETY: the entry is open.
+        compat::file_number(compat::file_of(unsafe { &mut *self.raw() }))
+    }
+
+    /// The caller holds a [`Lock`].
+    pub fn blocks(&self) -> u32 {
+        // SAFETY: the entry is open; raises an error for a relation without storage.
+        unsafe { pg_sys::RelationGetNumberOfBlocksInFork(self.raw(), pg_sys::ForkNumber::MAIN_FORKNUM) }
+    }
+}
+
+impl Drop for Relation {
+    fn drop(&mut self) {
+        if self.owned && !std::thread::panicking() {
+            // SAFETY: `open` counted this reference.
+            unsafe { pg_sys::RelationClose(self.raw()) }
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! What the workers and the backends tell each other, in shared memory.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use bq_cdc_protocol::message::Problem;
+use bq_cdc_protocol::position::Lsn;
+use pgrx::{PGRXSharedMemory, PgLwLock, pg_guard, pg_shmem_init, pg_sys};
+
+use super::process;
+
+/// How many databases of one cluster can have the extension at work.
+pub const MAX_DATABASES: usize = 64;
+
+#[derive(Clone, Copy, Default)]
+pub struct Database {
+    /// Zero while the entry is free.
+    pub oid: u32,
+    /// Raised after each commit that changes the configuration.
+    pub epoch: u64,
+    /// Set once a recorder has found the extension there.
+    pub has_extension: bool,
+    pub recorder: i32,
+    pub decoder: i32,
+    /// The token of the recorder's connection to the sidecar; zero while there is none.
+    pub session: u64,
+    /// Everything before this is in BigQuery.
+    pub delivered: Lsn,
+    /// `delivered` as last committed. The slot may follow it this far.
+    pub confirmed: Lsn,
+    /// When the WAL first went past `delivered`; zero if it has not.
+    pub behind_since: i64,
+    pub recorder_problem: Notice,
+    pub decoder_problem: Notice,
+}
+
+/// An optional [`Problem`], cut to a fixed size.
+#[derive(Clone, Copy)]
+pub struct Notice([[u8; 400]; 2]);
+
+impl Default for Notice {
+    fn default() -> Self {
+        Self([[0; _]; _])
+    }
+}
+
+impl Notice {
+    pub fn new(problem: Option<&Problem>) -> Self {
+        let mut notice = Self::default();
+        for (room, text) in notice.0.iter_mut().zip(problem.into_iter().flat_map(|p| [&p.message, &p.hint])) {
+            let length = text.floor_char_boundary(room.len());
+            room[..length].copy_from_slice(&text.as_bytes()[..length]);
+        }
+        notice
+    }
+
+    pub fn get(&self) -> Option<Problem> {
+        let [message, hint] = self.0.map(|room| String::from_utf8_lossy(&room).replace('\0', ""));
+        (!message.is_empty()).then_some(Problem { message, hint })
+    }
+}
+
+struct Cluster {
+    launcher: i32,
+    databases: [Database; MAX_DATABASES],
+}
+
+// SAFETY: plain data without pointers, and only touched under the lock.
+unsafe impl PGRXSharedMemory for Cluster {}
+
+// SAFETY: nothing else in the server uses this name.
+static CLUSTER: PgLwLock<Cluster> = unsafe { PgLwLock::new(c"bq_cdc") };
+static RESERVED: AtomicBool = AtomicBool::new(false);
+
+#[allow(unexpected_cfgs, reason = "the macro names the features of every Postgres version")]
+pub(super) fn reserve() {
+    pg_shmem_init!(CLUSTER = Cluster { launcher: 0, databases: [Database::default(); _] });
+    RESERVED.store(true, Ordering::Relaxed);
+}
+
+/// Whether the library was preloaded. Without that, there is no shared memory.
+pub fn exists() -> bool {
+    RESERVED.load(Ordering::Relaxed)
+}
+
+/// A copy of the database's entry, blank if it has none.
+pub fn read(database: u32) -> Database {
+    let find = || CLUSTER.share().databases.iter().find(|entry| entry.oid == database).copied();
+    exists().then(find).flatten().unwrap_or_default()
+}
+
+pub fn update(database: u32, change: impl FnOnce(&mut Database)) {
+    CLUSTER.exclusive().databases.iter_mut().find(|entry| entry.oid == database).map(change);
+}
+
+/// The databases that should have a recorder.
+pub fn wanted() -> Vec<u32> {
+    CLUSTER.share().databases.iter().map(|entry| entry.oid).filter(|&oid| oid != 0).collect()
+}
+
+/// Has the database's workers read its configuration, starting them if need be.
+/// False if [`MAX_DATABASES`] others are at work.
+pub fn wake(database: u32) -> bool {
+    let mut cluster = CLUSTER.exclusive();
+    let launcher = cluster.launcher;
+    let place = |oid| cluster.databases.iter().position(|entry| entry.oid == oid);
+    let Some(index) = place(database).or_else(|| place(0)) else { return false };
+    let entry = &mut cluster.databases[index];
+    entry.oid = database;
+    entry.epoch += 1;
+    let sleepers = [if entry.recorder == 0 { launcher } else { entry.recorder }, entry.decoder];
+    drop(cluster);
+    sleepers.into_iter().for_each(process::wake);
+    true
+}
+
+/// Frees the database's entry, unless it has been woken since `epoch`.
+pub fn forget(database: u32, epoch: u64) {
+    update(database, |entry| {
+        if entry.epoch == epoch {
+            *entry = Database::default();
+        }
+    });
+}
+
+pub fn announce_launcher() {
+    CLUSTER.exclusive().launcher = process::pid();
+}

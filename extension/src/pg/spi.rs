@@ -1,0 +1,75 @@
+//! Calls the extension's internal SQL functions, with JSON in and out.
+
+use std::ffi::CString;
+
+use pgrx::pg_sys::{self, Datum};
+use pgrx::{FromDatum, IntoDatum};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+}
+
+pub fn to_json(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).unwrap_or_else(|error| pgrx::error!("cannot encode bq_cdc's state: {error}"))
+}
+
+/// The OID of the extension, locked so that it stays until this transaction ends.
+///
+/// DROP EXTENSION takes this lock before those on the tables, so it cannot deadlock with us.
+pub fn lock_extension() -> Option<u32> {
+    // SAFETY: catalog look-ups and a lock inside a transaction.
+    unsafe {
+        let find = || pg_sys::get_extension_oid(c"bq_cdc".as_ptr(), true);
+        loop {
+            let oid = find();
+            if oid == pg_sys::InvalidOid {
+                return None;
+            }
+            pg_sys::LockDatabaseObject(pg_sys::ExtensionRelationId, oid, 0, pg_sys::AccessShareLock as i32);
+            pg_sys::InvalidateCatalogSnapshot();
+            if find() == oid {
+                return Some(oid.to_u32());
+            }
+        }
+    }
+}
+
+/// Calls `bq_cdc.<function>(jsonb)` under a fresh snapshot, whatever the isolation level.
+pub fn call<T: DeserializeOwned>(function: &'static str, access: Access, argument: &impl Serialize) -> T {
+    let sql =
+        format!("SELECT pg_catalog.convert_to(bq_cdc.{function}(bq_cdc._json($1))::pg_catalog.text, 'UTF8')");
+    let sql = CString::new(sql).unwrap_or_default();
+    let argument = to_json(argument);
+    // SAFETY: one SPI call inside a transaction. The query gives one row with one bytea, which is
+    // copied before SPI_finish frees it.
+    let answer = unsafe {
+        pg_sys::SPI_connect();
+        pg_sys::PushActiveSnapshot(pg_sys::GetLatestSnapshot());
+        let mut value = argument.into_datum().unwrap_or(Datum::null());
+        let (mut kind, read_only) = (pg_sys::BYTEAOID, access == Access::Read);
+        let status = pg_sys::SPI_execute_with_args(
+            sql.as_ptr(),
+            1,
+            &mut kind,
+            &mut value,
+            std::ptr::null(),
+            read_only,
+            0,
+        );
+        if status != pg_sys::SPI_OK_SELECT as i32 || pg_sys::SPI_processed != 1 {
+            pgrx::error!("bq_cdc.{function} failed with SPI status {status}");
+        }
+        let (table, mut is_null) = (*pg_sys::SPI_tuptable, false);
+        let datum = pg_sys::SPI_getbinval(*table.vals, table.tupdesc, 1, &mut is_null);
+        let answer = Vec::<u8>::from_datum(datum, is_null);
+        pg_sys::PopActiveSnapshot();
+        pg_sys::SPI_finish();
+        answer
+    };
+    serde_json::from_slice(&answer.unwrap_or_default())
+        .unwrap_or_else(|error| pgrx::error!("cannot read the answer of bq_cdc.{function}: {error}"))
+}

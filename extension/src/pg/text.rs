@@ -1,0 +1,81 @@
+//! Text on its way from the database's encoding to UTF-8.
+
+use std::borrow::Cow;
+use std::cell::OnceCell;
+use std::ffi::{CStr, CString, c_char};
+
+use pgrx::pg_sys;
+
+const UTF8: i32 = pg_sys::pg_enc::PG_UTF8 as i32;
+
+fn encoding() -> i32 {
+    // SAFETY: set once, when the process connects.
+    unsafe { pg_sys::GetDatabaseEncoding() }
+}
+
+pub fn is_utf8() -> bool {
+    encoding() == UTF8
+}
+
+/// The text in UTF-8, or as it is if it has no translation. Needs a transaction.
+pub fn to_utf8(text: &[u8]) -> Cow<'_, [u8]> {
+    thread_local!(static CONVERSION: OnceCell<pg_sys::Oid> = const { OnceCell::new() });
+    if text.is_ascii() || is_utf8() {
+        return text.into();
+    }
+    // SAFETY: a catalog look-up.
+    let function = CONVERSION
+        .with(|f| *f.get_or_init(|| unsafe { pg_sys::FindDefaultConversionProc(encoding(), UTF8) }));
+    if function == pg_sys::InvalidOid {
+        return text.into();
+    }
+    let mut converted = vec![0_u8; text.len() * pg_sys::MAX_CONVERSION_GROWTH as usize + 1];
+    // SAFETY: the buffer has room for the worst case and a terminator; the source is only read.
+    let consumed = unsafe {
+        let (source, room) = (text.as_ptr().cast_mut(), converted.len() as i32);
+        let length = text.len() as i32;
+        pg_sys::pg_do_encoding_conversion_buf(
+            function,
+            encoding(),
+            UTF8,
+            source,
+            length,
+            converted.as_mut_ptr(),
+            room,
+            true,
+        )
+    };
+    if consumed as usize != text.len() {
+        return text.into();
+    }
+    converted.truncate(converted.iter().position(|&byte| byte == 0).unwrap_or_default());
+    converted.into()
+}
+
+/// Makes text from outside safe to store or log in any encoding.
+pub fn storable(text: &str) -> String {
+    let utf8 = is_utf8();
+    text.chars().map(|c| if c != '\0' && (utf8 || c.is_ascii()) { c } else { '?' }).collect()
+}
+
+/// # Safety
+/// `text` is null or a C string.
+pub(super) unsafe fn string(text: *const c_char) -> String {
+    if text.is_null() {
+        return String::new();
+    }
+    // SAFETY: the caller's promise.
+    String::from_utf8_lossy(&to_utf8(unsafe { CStr::from_ptr(text) }.to_bytes())).into_owned()
+}
+
+pub(super) fn name(name: &pg_sys::NameData) -> String {
+    // SAFETY: a name ends in at least one zero byte.
+    unsafe { string(name.data.as_ptr()) }
+}
+
+/// The name as it must be written in SQL.
+pub fn quote(name: &str) -> String {
+    let name = CString::new(name).unwrap_or_default();
+    // SAFETY: it looks only at ASCII, and returns its argument or a copy.
+    unsafe { CStr::from_ptr(pg_sys::quote_identifier(name.as_ptr())).to_string_lossy().into_owned() }
+}

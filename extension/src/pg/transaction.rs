@@ -1,0 +1,150 @@
+//! Transactions, snapshots and the locks that are not on relations.
+
+use std::ffi::{CStr, CString};
+
+use bq_cdc_protocol::position::Snapshot;
+use pgrx::pg_sys::{self, LockTagType};
+
+use super::{process, wal};
+
+/// Runs `work` in a transaction of its own.
+pub fn run<T>(work: impl FnOnce() -> T) -> T {
+    let transaction = Transaction::begin();
+    let result = work();
+    drop(transaction);
+    result
+}
+
+/// This worker's open transaction. Dropping it commits.
+pub struct Transaction(());
+
+impl Transaction {
+    pub fn begin() -> Self {
+        // SAFETY: raises an error if a transaction is open already.
+        unsafe {
+            pg_sys::SetCurrentStatementStartTimestamp();
+            pg_sys::StartTransactionCommand();
+        }
+        Self(())
+    }
+
+    /// Gives the transaction its one snapshot, with all that it sees safely on disk:
+    /// an asynchronous commit can be visible, and then be lost in a crash.
+    pub fn snapshot(self) -> Reading {
+        self.read(None)
+    }
+
+    /// Takes over a snapshot that another worker has exported. Raises an error if that is gone.
+    pub fn import(self, name: &str) -> Reading {
+        self.read(Some(CString::new(name).unwrap_or_default()))
+    }
+
+    fn read(self, import: Option<CString>) -> Reading {
+        // SAFETY: no snapshot has been taken yet, so the isolation level may change. Postgres keeps
+        // the first snapshot of such a transaction until its end.
+        let data = unsafe {
+            pg_sys::XactIsoLevel = pg_sys::XACT_REPEATABLE_READ as i32;
+            if let Some(name) = import {
+                pg_sys::ImportSnapshot(name.as_ptr());
+            }
+            pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
+            pg_sys::GetActiveSnapshot()
+        };
+        // SAFETY: the snapshot is active.
+        let (xmax, running) = unsafe { bounds(data) };
+        let snapshot = Snapshot { xmax, running, wal_end: wal::flush_all(), time: process::now() };
+        Reading { data, snapshot, _transaction: self }
+    }
+}
+
+impl Drop for Transaction {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            // SAFETY: `begin` opened it.
+            unsafe { pg_sys::CommitTransactionCommand() }
+        }
+    }
+}
+
+/// An open transaction that reads under one snapshot.
+pub struct Reading {
+    pub(super) data: pg_sys::Snapshot,
+    pub snapshot: Snapshot,
+    _transaction: Transaction,
+}
+
+impl Reading {
+    /// Lets other workers import the snapshot for as long as this transaction lasts.
+    pub fn export(&self) -> String {
+        // SAFETY: the snapshot is active, and the name is a C string.
+        unsafe { CStr::from_ptr(pg_sys::ExportSnapshot(self.data)).to_string_lossy().into_owned() }
+    }
+}
+
+impl Drop for Reading {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            // SAFETY: `Transaction::read` pushed it.
+            unsafe { pg_sys::PopActiveSnapshot() }
+        }
+    }
+}
+
+/// # Safety
+/// The snapshot is alive.
+unsafe fn bounds(snapshot: pg_sys::Snapshot) -> (u32, Vec<u32>) {
+    // SAFETY: `xip` has `xcnt` elements.
+    unsafe {
+        let running = (0..(*snapshot).xcnt as usize).map(|index| (*snapshot).xip.add(index).read().into());
+        ((*snapshot).xmax.into(), running.collect())
+    }
+}
+
+/// The ids of all transactions that may be running now.
+pub fn running() -> Vec<u32> {
+    run(|| {
+        // SAFETY: a transaction is open, and the snapshot is read before any other is taken.
+        let ((xmax, mut ids), next) = unsafe {
+            (bounds(pg_sys::GetLatestSnapshot()), pg_sys::ReadNextFullTransactionId().value as u32)
+        };
+        ids.extend((0..next.wrapping_sub(xmax)).map(|step| xmax.wrapping_add(step)));
+        ids
+    })
+}
+
+/// Whether new snapshots see the transaction as finished.
+///
+/// It holds the lock on its id until then. Asking `TransactionIdIsInProgress` could read parts
+/// of `pg_subtrans` that are gone, since the decoder holds no snapshot.
+pub fn has_finished(xid: u32) -> bool {
+    is_free(LockTagType::LOCKTAG_TRANSACTION, [xid, 0, 0], pg_sys::ShareLock)
+}
+
+/// Whether someone is dropping, renaming, moving or copying the database. All of them lock it
+/// and then wait a few seconds for its sessions to leave.
+pub fn is_claimed(database: u32) -> bool {
+    let object = [0, pg_sys::DatabaseRelationId.to_u32(), database];
+    !is_free(LockTagType::LOCKTAG_OBJECT, object, pg_sys::RowExclusiveLock)
+}
+
+fn is_free(kind: LockTagType::Type, fields: [u32; 3], mode: u32) -> bool {
+    let tag = pg_sys::LOCKTAG {
+        locktag_field1: fields[0],
+        locktag_field2: fields[1],
+        locktag_field3: fields[2],
+        locktag_field4: 0,
+        locktag_type: kind as u8,
+        locktag_lockmethodid: pg_sys::DEFAULT_LOCKMETHOD as u8,
+    };
+    // SAFETY: a session lock needs no transaction. It is not waited for, and is released at once.
+    unsafe {
+        pg_sys::LockAcquire(&tag, mode as i32, true, true) != pg_sys::LockAcquireResult::LOCKACQUIRE_NOT_AVAIL
+            && pg_sys::LockRelease(&tag, mode as i32, true)
+    }
+}
+
+/// Whether the calling session's transaction has written anything.
+pub fn has_written() -> bool {
+    // SAFETY: reads the state of the current transaction.
+    unsafe { pg_sys::GetTopTransactionIdIfAny() != pg_sys::InvalidTransactionId }
+}

@@ -1,0 +1,60 @@
+//! The server's WAL and its identity.
+
+use std::os::unix::fs::MetadataExt;
+
+use bq_cdc_protocol::position::Lsn;
+use pgrx::pg_sys;
+
+use super::{compat, process};
+
+const PAGE_HEADER_BYTES: u64 = size_of::<pg_sys::XLogPageHeaderData>().next_multiple_of(8) as u64;
+const SEGMENT_HEADER_BYTES: u64 = size_of::<pg_sys::XLogLongPageHeaderData>().next_multiple_of(8) as u64;
+
+pub fn in_recovery() -> bool {
+    // SAFETY: reads shared memory.
+    unsafe { pg_sys::RecoveryInProgress() }
+}
+
+pub fn flushed() -> Lsn {
+    Lsn(compat::flushed().0)
+}
+
+/// Flushes all that has been written so far, and returns where it ends.
+pub fn flush_all() -> Lsn {
+    // SAFETY: reads shared memory and a setting; recovery is over wherever this is called.
+    let (next, segment_bytes) = unsafe { (pg_sys::GetXLogInsertRecPtr(), pg_sys::wal_segment_size as u64) };
+    // After a full page, the next record goes behind a header that does not exist yet.
+    let end = match next {
+        next if next % segment_bytes == SEGMENT_HEADER_BYTES => next - SEGMENT_HEADER_BYTES,
+        next if next % u64::from(pg_sys::XLOG_BLCKSZ) == PAGE_HEADER_BYTES => next - PAGE_HEADER_BYTES,
+        next => next,
+    };
+    // SAFETY: `end` is the end of a record.
+    unsafe { pg_sys::XLogFlush(end) };
+    Lsn(end)
+}
+
+/// Writes a list of the running transactions. A slot frees WAL only when it passes one.
+pub fn log_running_transactions() {
+    // SAFETY: takes its own locks; recovery is over.
+    unsafe { pg_sys::LogStandbySnapshot() };
+}
+
+/// Tells this database on this server from any restored, cloned or promoted copy of it.
+///
+/// A dump changes the system identifier or the database's OID; a promotion or a point-in-time
+/// restore changes the timeline; a copy of the files changes their inodes.
+pub fn home() -> String {
+    let timeline = if in_recovery() { 0 } else { compat::flushed().1 };
+    // The server's processes run in the data directory.
+    let inode = std::fs::metadata("PG_VERSION").map_or(0, |file| file.ino());
+    // SAFETY: reads the control file's copy in shared memory.
+    let system = unsafe { pg_sys::GetSystemIdentifier() };
+    format!("{system}/{}/{timeline}/{inode}", process::database())
+}
+
+/// Free bytes on the WAL's disk.
+pub fn free_space() -> Option<u64> {
+    let disk = nix::sys::statvfs::statvfs("pg_wal").ok()?;
+    Some(disk.blocks_available().saturating_mul(disk.fragment_size()))
+}

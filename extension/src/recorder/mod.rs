@@ -1,0 +1,246 @@
+//! The recorder: a database's supervisor, and the only writer of its progress.
+//!
+//! It tells the sidecar what the user wants, stores what the sidecar reports, and only then lets
+//! the slot follow. It starts the decoder and the copiers, and gives the slot up when it has a gap
+//! or holds too much WAL. It waits for nothing without a limit, so it does all this while the
+//! sidecar hangs.
+
+mod crew;
+mod lag;
+mod session;
+mod slot_keeper;
+
+use std::time::{Duration, Instant};
+
+use bq_cdc_protocol::message::{Intent, Problem};
+
+use self::crew::Crew;
+use self::lag::Lag;
+use self::session::Session;
+use self::slot_keeper::{SlotKeeper, Verdict};
+use crate::pg::process::{self, Role};
+use crate::pg::shared::{self, Notice};
+use crate::pg::{slot, text, transaction, wal};
+use crate::store::{Config, Store};
+
+const TICK: Duration = Duration::from_millis(200);
+/// Changes that nobody announces, such as a prepared transaction's, are found by reading again.
+const REREAD_EVERY: Duration = Duration::from_secs(1);
+
+/// Why the work on one installation of the extension has ended.
+enum End {
+    Dropped,
+    DatabaseClaimed,
+}
+
+pub fn run(database: u32) {
+    process::begin(Role::Recorder, database);
+    let publish =
+        |problem| shared::update(database, |entry| entry.recorder_problem = Notice::new(Some(&problem)));
+    process::observing_errors(|| serve(database), publish);
+}
+
+fn serve(database: u32) {
+    loop {
+        let epoch = shared::read(database).epoch;
+        let Some(store) = Store::open() else {
+            // A slot survives DROP EXTENSION, and a crash just after it.
+            while slot::inspect().is_some_and(|slot| slot.ours) && !slot::discard() {
+                process::sleep(Duration::from_millis(10));
+            }
+            return shared::forget(database, epoch);
+        };
+        shared::update(database, |entry| entry.has_extension = true);
+        if let Err(End::DatabaseClaimed) = Recorder::new(database, store).and_then(Recorder::work) {
+            return;
+        }
+    }
+}
+
+struct Recorder {
+    database: u32,
+    store: Store,
+    config: Config,
+    /// The epoch that `config` is at least as new as.
+    epoch: u64,
+    read_at: Instant,
+    session: Option<Session>,
+    /// Why there is no session.
+    link_problem: Option<Problem>,
+    crew: Crew,
+    slot: SlotKeeper,
+    lag: Lag,
+    logged: Option<Problem>,
+}
+
+impl Recorder {
+    fn new(database: u32, store: Store) -> Result<Self, End> {
+        let epoch = shared::read(database).epoch;
+        store.forget_removed().ok_or(End::Dropped)?;
+        Ok(Self {
+            database,
+            store,
+            config: store.config().ok_or(End::Dropped)?,
+            epoch,
+            read_at: Instant::now(),
+            session: None,
+            link_problem: None,
+            crew: Crew::new(database),
+            slot: SlotKeeper::default(),
+            lag: Lag::default(),
+            logged: None,
+        })
+    }
+
+    fn work(mut self) -> Result<(), End> {
+        loop {
+            process::housekeeping();
+            if transaction::is_claimed(self.database) {
+                return Err(End::DatabaseClaimed);
+            }
+            // Before reading: a decoder that has ended may have recorded a new slot.
+            let decoder_ended = self.crew.reap();
+            let stale =
+                shared::read(self.database).epoch != self.epoch || self.read_at.elapsed() >= REREAD_EVERY;
+            if decoder_ended || stale {
+                self.reread()?;
+            }
+            self.tend_slot()?;
+            self.tend_session()?;
+            // Before starting workers: they join the session by its published token.
+            self.publish();
+            if let Some(session) = self.session.as_ref().filter(|session| session.is_established()) {
+                self.crew.staff(!self.config.tables.is_empty(), &session.copiers_wanted);
+            }
+            match &self.session {
+                Some(session) => session.wait(TICK),
+                None => process::sleep(TICK),
+            }
+        }
+    }
+
+    fn reread(&mut self) -> Result<(), End> {
+        let epoch = shared::read(self.database).epoch;
+        let config = self.store.config().ok_or(End::Dropped)?;
+        if config.tables != self.config.tables {
+            self.store.forget_removed().ok_or(End::Dropped)?;
+            if epoch == self.epoch {
+                shared::wake(self.database);
+            }
+        }
+        let basis =
+            |config: &Config| (config.destination.clone(), config.slot.as_ref().map(|slot| slot.life));
+        if basis(&config) != basis(&self.config) {
+            self.session = None;
+        }
+        (self.config, self.epoch, self.read_at) = (config, epoch, Instant::now());
+        Ok(())
+    }
+
+    /// Whether this is a restored dump, a clone or a promoted standby that nobody has resumed.
+    fn is_away(&self) -> bool {
+        self.config.home.as_ref().is_some_and(|home| *home != wal::home())
+    }
+
+    fn tend_slot(&mut self) -> Result<(), End> {
+        let Some(state) = &self.config.slot else {
+            if self.config.tables.is_empty() {
+                self.crew.stop_decoder();
+            }
+            if !self.crew.has_decoder() && slot::inspect().is_some_and(|slot| slot.ours) {
+                slot::discard();
+            }
+            return Ok(());
+        };
+        let verdict = match self.config.tables.is_empty() {
+            true => Verdict::GiveUp(None),
+            false => self.slot.judge(state, self.is_away(), self.session.is_some()),
+        };
+        match verdict {
+            Verdict::Keep => {}
+            Verdict::Warn(warning) => {
+                pgrx::warning!("bq_cdc: {warning}");
+                self.store.log("wal_warning", &warning).ok_or(End::Dropped)?;
+            }
+            Verdict::LetGo(before) => self.session.iter_mut().for_each(|session| session.let_go(before)),
+            Verdict::GiveUp(gap) => {
+                if let Some(gap) = &gap {
+                    pgrx::warning!("bq_cdc: {gap}; every table will be copied again");
+                }
+                self.session = None;
+                self.crew.stop_decoder();
+                shared::update(self.database, |entry| entry.delivered = Default::default());
+                self.store.slot_given_up(gap.as_deref()).ok_or(End::Dropped)?;
+                slot::discard();
+                self.slot = SlotKeeper::default();
+                self.reread()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn tend_session(&mut self) -> Result<(), End> {
+        if self.is_away() {
+            self.session = None;
+            return Ok(());
+        }
+        let intent = || Intent { epoch: self.epoch, tables: self.config.tables.clone() };
+        let outcome = match &mut self.session {
+            Some(session) => session.exchange(self.store, &mut self.config, self.epoch),
+            None => {
+                Session::open(self.store, &self.config, intent()).map(|session| self.session = Some(session))
+            }
+        };
+        match outcome {
+            Ok(()) if self.session.as_ref().is_some_and(Session::is_established) => self.link_problem = None,
+            Ok(()) => {}
+            Err(session::Ended::Dropped) => return Err(End::Dropped),
+            Err(session::Ended::Link(error)) => {
+                let was_established = self.session.take().is_some_and(|session| session.is_established());
+                self.link_problem = Some(error.problem());
+                if !was_established {
+                    // A sidecar that turns us away must not be called in a tight loop.
+                    self.publish();
+                    process::sleep(TICK);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn problem(&self) -> Option<Problem> {
+        if self.is_away() {
+            return Some(Problem::new(
+                "paused, because this database was restored, cloned or promoted, and the original may still be writing",
+                "If this server is to take over the BigQuery tables and copy them again, run: SELECT bq_cdc.resume();",
+            ));
+        }
+        self.link_problem.clone().or_else(|| self.crew.problem()).or_else(|| self.slot.problem())
+    }
+
+    fn publish(&mut self) {
+        let problem = self.problem();
+        if problem != self.logged && !self.config.tables.is_empty() {
+            if let Some(problem) = &problem {
+                pgrx::log!(
+                    "bq_cdc in database \"{}\": {}",
+                    text::storable(&self.config.database),
+                    problem.message
+                );
+            }
+            self.logged.clone_from(&problem);
+        }
+        let session = self.session.as_ref().filter(|session| session.is_established());
+        let confirmed = self.config.slot.as_ref().map(|slot| slot.confirmed);
+        let delivered = confirmed.map(|confirmed| session.map_or(confirmed, |s| s.delivered.max(confirmed)));
+        let behind_since =
+            delivered.and_then(|delivered| self.lag.observe(process::now(), wal::flushed(), delivered));
+        shared::update(self.database, |entry| {
+            entry.session = session.map_or(0, |session| session.token);
+            entry.confirmed = confirmed.unwrap_or_default();
+            entry.delivered = delivered.unwrap_or_default();
+            entry.behind_since = behind_since.unwrap_or_default();
+            entry.recorder_problem = Notice::new(problem.as_ref());
+        });
+    }
+}

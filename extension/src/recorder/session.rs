@@ -1,0 +1,126 @@
+//! The recorder's conversation with the sidecar.
+
+use std::time::{Duration, Instant};
+
+use bq_cdc_protocol::TableId;
+use bq_cdc_protocol::message::{FromRecorder, Hello, Intent, Report, Role, Start};
+use bq_cdc_protocol::position::Lsn;
+
+use crate::link::{Link, LinkError};
+use crate::pg::{process, slot};
+use crate::store::{Config, Store};
+
+/// The sidecar reports every second, so this much silence means that it hangs.
+const SILENCE_LIMIT: Duration = Duration::from_secs(10);
+/// The recorder has other duties, and waits no longer than this for the socket.
+const SOCKET_LIMIT: Duration = Duration::from_secs(2);
+
+pub enum Ended {
+    Link(LinkError),
+    /// The extension is gone.
+    Dropped,
+}
+
+impl From<LinkError> for Ended {
+    fn from(error: LinkError) -> Self {
+        Self::Link(error)
+    }
+}
+
+pub struct Session {
+    pub token: u64,
+    pub delivered: Lsn,
+    pub copiers_wanted: Vec<(TableId, usize)>,
+    link: Link,
+    told: Intent,
+    let_go: Option<Lsn>,
+    established: bool,
+    heard_at: Instant,
+    stored_at: Instant,
+}
+
+fn briefly() -> impl FnMut() -> bool {
+    let started = Instant::now();
+    move || started.elapsed() < SOCKET_LIMIT
+}
+
+impl Session {
+    pub fn open(store: Store, config: &Config, intent: Intent) -> Result<Self, Ended> {
+        let mut link = Link::connect(briefly())?;
+        let start = Start {
+            database: config.database.clone(),
+            destination: config.destination.clone(),
+            life: config.slot.as_ref().map(|slot| slot.life),
+            confirmed: config.slot.as_ref().map(|slot| slot.confirmed).unwrap_or_default(),
+            intent: intent.clone(),
+            stored: store.stored().ok_or(Ended::Dropped)?,
+        };
+        let token = (process::now() as u64) << 22 | process::pid() as u64;
+        link.send(&Hello { session: token, role: Role::Recorder(Box::new(start)) }, &[], briefly())?;
+        Ok(Self {
+            token,
+            delivered: Lsn::default(),
+            copiers_wanted: Vec::new(),
+            link,
+            told: intent,
+            let_go: None,
+            established: false,
+            heard_at: Instant::now(),
+            stored_at: Instant::now(),
+        })
+    }
+
+    /// Whether the sidecar has answered, so that other workers can join.
+    pub fn is_established(&self) -> bool {
+        self.established
+    }
+
+    pub fn wait(&self, timeout: Duration) {
+        self.link.wait(timeout);
+    }
+
+    pub fn let_go(&mut self, before: Lsn) {
+        self.let_go = Some(before);
+    }
+
+    /// Tells the sidecar what is new, and stores its report if one has come.
+    pub fn exchange(&mut self, store: Store, config: &mut Config, epoch: u64) -> Result<(), Ended> {
+        if self.told.epoch != epoch || self.told.tables != config.tables {
+            self.told = Intent { epoch, tables: config.tables.clone() };
+            self.link.send(&FromRecorder::Intent(self.told.clone()), &[], briefly())?;
+        }
+        if let Some(before) = self.let_go.take() {
+            self.link.send(&FromRecorder::LetGo(before), &[], briefly())?;
+        }
+        let Some(mut report) = self.link.receive::<Report>()? else {
+            return if self.heard_at.elapsed() > SILENCE_LIMIT {
+                Err(LinkError::Silent.into())
+            } else {
+                Ok(())
+            };
+        };
+        let (delivered, copiers) = (report.delivered, std::mem::take(&mut report.copiers));
+        let moves_slot =
+            config.slot.as_ref().is_some_and(|state| self.is_worth_a_commit(state.confirmed, delivered));
+        if moves_slot || !report.tables.is_empty() {
+            store.record(report).ok_or(Ended::Dropped)?;
+            self.stored_at = Instant::now();
+            config.slot.iter_mut().for_each(|state| state.confirmed = state.confirmed.max(delivered));
+        }
+        (self.delivered, self.copiers_wanted) = (delivered, copiers);
+        (self.established, self.heard_at) = (true, Instant::now());
+        Ok(self.link.send(&FromRecorder::Stored, &[], briefly())?)
+    }
+
+    /// Recording makes WAL, which is then delivered in turn. So progress with no rows in it is
+    /// stored only when it is more than our own commit, or when the slot could free WAL by it.
+    fn is_worth_a_commit(&self, confirmed: Lsn, delivered: Lsn) -> bool {
+        const OWN_COMMIT_BYTES: u64 = 1024;
+        let retained = || slot::inspect().map_or(0, |slot| delivered.since(slot.restart));
+        match delivered.since(confirmed) {
+            0 => false,
+            1..OWN_COMMIT_BYTES => self.stored_at.elapsed() > Duration::from_secs(3) && retained() > 1 << 20,
+            _ => self.stored_at.elapsed() > Duration::from_secs(1),
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! The `bq_cdc.*` settings.
+
+use std::ffi::{CString, OsString};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting};
+
+static SOCKET: GucSetting<Option<CString>> =
+    GucSetting::<Option<CString>>::new(Some(c"/run/bq-cdc/sidecar.sock"));
+static SIDECAR_USER: GucSetting<Option<CString>> = GucSetting::<Option<CString>>::new(Some(c"bq-cdc"));
+static MAX_COPIERS: GucSetting<i32> = GucSetting::<i32>::new(2);
+static COPY_RANGE_BLOCKS: GucSetting<i32> = GucSetting::<i32>::new(16_384);
+static MAX_COPY_STALL_S: GucSetting<i32> = GucSetting::<i32>::new(600);
+static MAX_RETAINED_WAL_MB: GucSetting<i32> = GucSetting::<i32>::new(-1);
+
+pub fn define() {
+    GucRegistry::define_string_guc(
+        c"bq_cdc.socket",
+        c"Path of the sidecar's Unix socket.",
+        c"",
+        &SOCKET,
+        GucContext::Sighup,
+        GucFlags::SUPERUSER_ONLY,
+    );
+    GucRegistry::define_string_guc(
+        c"bq_cdc.sidecar_user",
+        c"Operating-system user that the sidecar runs as.",
+        c"Rows go only to a process of this user, of the server's own user, or of root.",
+        &SIDECAR_USER,
+        GucContext::Sighup,
+        GucFlags::SUPERUSER_ONLY,
+    );
+    let integers = [
+        (c"bq_cdc.max_copiers", c"Copiers that may run at once in a database.", &MAX_COPIERS, 1, GucFlags::empty()),
+        (
+            c"bq_cdc.copy_range_size",
+            c"Size of the pieces that copiers share a table in.",
+            &COPY_RANGE_BLOCKS,
+            1,
+            GucFlags::UNIT_BLOCKS,
+        ),
+        (
+            c"bq_cdc.max_copy_stall",
+            c"How long a copy that makes no progress keeps its snapshot.",
+            &MAX_COPY_STALL_S,
+            1,
+            GucFlags::UNIT_S,
+        ),
+        (
+            c"bq_cdc.max_retained_wal",
+            c"WAL that the slot may retain before lagging tables are copied again; -1 derives it from free space.",
+            &MAX_RETAINED_WAL_MB,
+            -1,
+            GucFlags::UNIT_MB,
+        ),
+    ];
+    for (name, description, setting, least, unit) in integers {
+        GucRegistry::define_int_guc(
+            name,
+            description,
+            c"",
+            setting,
+            least,
+            i32::MAX,
+            GucContext::Sighup,
+            unit,
+        );
+    }
+}
+
+pub fn socket() -> PathBuf {
+    OsString::from_vec(SOCKET.get().unwrap_or_default().into_bytes()).into()
+}
+
+pub fn sidecar_user() -> String {
+    SIDECAR_USER.get().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+pub fn max_copiers() -> usize {
+    MAX_COPIERS.get() as usize
+}
+
+pub fn copy_range_blocks() -> u32 {
+    COPY_RANGE_BLOCKS.get() as u32
+}
+
+pub fn max_copy_stall() -> Duration {
+    Duration::from_secs(MAX_COPY_STALL_S.get() as u64)
+}
+
+/// In bytes, or `None` to derive it from the free space.
+pub fn max_retained_wal() -> Option<u64> {
+    u64::try_from(MAX_RETAINED_WAL_MB.get()).ok().map(|megabytes| megabytes << 20)
+}

@@ -1,0 +1,101 @@
+//! The workers' access to the extension's tables. The SQL is in `sql/30_workers.sql`.
+
+use bq_cdc_protocol::TableId;
+use bq_cdc_protocol::message::{Destination, Report, StoredTable, TableIntent, WriteMode};
+use bq_cdc_protocol::position::Lsn;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::pg::spi::{self, Access};
+use crate::pg::{text, transaction};
+
+#[derive(Deserialize)]
+pub struct Config {
+    pub database: String,
+    pub destination: Option<Destination>,
+    /// The server that may write to the destination.
+    pub home: Option<String>,
+    pub slot: Option<SlotState>,
+    pub tables: Vec<TableIntent>,
+}
+
+#[derive(Clone, Deserialize)]
+pub struct SlotState {
+    pub life: i64,
+    /// The server that created the slot.
+    pub home: String,
+    pub confirmed: Lsn,
+}
+
+#[derive(Deserialize)]
+pub struct SourceTable {
+    pub id: TableId,
+    pub relation: u32,
+    pub write_mode: WriteMode,
+}
+
+/// One installation of the extension. Each call is a transaction, and answers `None` once that
+/// installation has been dropped: a later one numbers its tables from one again.
+#[derive(Clone, Copy)]
+pub struct Store {
+    extension: u32,
+}
+
+impl Store {
+    pub fn open() -> Option<Self> {
+        transaction::run(spi::lock_extension).map(|extension| Self { extension })
+    }
+
+    fn call<T: DeserializeOwned>(
+        self,
+        function: &'static str,
+        access: Access,
+        argument: &impl Serialize,
+    ) -> Option<T> {
+        transaction::run(|| {
+            (spi::lock_extension() == Some(self.extension)).then(|| spi::call(function, access, argument))
+        })
+    }
+
+    pub fn config(self) -> Option<Config> {
+        self.call("_config", Access::Read, &())
+    }
+
+    pub fn source_tables(self) -> Option<Vec<SourceTable>> {
+        self.call("_source_tables", Access::Read, &())
+    }
+
+    pub fn stored(self) -> Option<Vec<StoredTable>> {
+        self.call("_stored", Access::Read, &())
+    }
+
+    pub fn record(self, mut report: Report) -> Option<()> {
+        // These quote BigQuery, whose words need not exist in the database's encoding.
+        for table in &mut report.tables {
+            let problem = table.status.iter_mut().flat_map(|status| &mut status.problem);
+            let texts = problem.flat_map(|problem| [&mut problem.message, &mut problem.hint]);
+            for words in texts.chain(table.events.iter_mut().map(|event| &mut event.detail)) {
+                *words = text::storable(words);
+            }
+        }
+        self.call("_record", Access::Write, &report)
+    }
+
+    pub fn log(self, event: &str, detail: &str) -> Option<()> {
+        self.call("_log", Access::Write, &json!({ "event": event, "detail": detail }))
+    }
+
+    pub fn forget_removed(self) -> Option<()> {
+        self.call("_forget_removed", Access::Write, &())
+    }
+
+    pub fn slot_created(self, home: &str, confirmed: Lsn) -> Option<()> {
+        self.call("_slot_created", Access::Write, &json!({ "home": home, "confirmed": confirmed }))
+    }
+
+    /// `gap` says why changes are lost, if any are.
+    pub fn slot_given_up(self, gap: Option<&str>) -> Option<()> {
+        self.call("_slot_given_up", Access::Write, &gap)
+    }
+}

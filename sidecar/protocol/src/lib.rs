@@ -1,0 +1,15 @@
+//! What the extension and the sidecar say to each other.
+//!
+//! Nothing here does I/O. [`frame`] turns a [`message`] into bytes and back, and [`rows`] is the
+//! format of the row data that follows some messages.
+#![forbid(unsafe_code)]
+
+pub mod frame;
+pub mod message;
+pub mod names;
+pub mod position;
+pub mod rows;
+pub mod schema;
+
+/// The `id` of a row of `bq_cdc.source_tables`. Never reused, so a table added again starts afresh.
+pub type TableId = i64;

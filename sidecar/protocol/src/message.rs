@@ -1,0 +1,269 @@
+//! The three conversations on the socket. Each opens with a [`Hello`] from a worker.
+//!
+//! A *session* is one connection of a database's recorder. The decoder and the copiers join it by
+//! its token, and everything that the sidecar knows of the database ends with it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::TableId;
+use crate::position::{Ctid, Lsn, Position, Snapshot};
+use crate::schema::{Leaf, Makeup, Schema};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hello {
+    pub session: u64,
+    pub role: Role,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Role {
+    /// Then [`FromRecorder`] and [`Report`].
+    Recorder(Box<Start>),
+    /// Then [`FromDecoder`], for the commits from `start` on. The sidecar rewinds by hanging up.
+    Decoder { start: Lsn },
+    /// Then [`Order`] and [`FromCopier`]. `export` names the snapshot that this copier keeps alive.
+    Copier { table: TableId, export: Option<String> },
+}
+
+/// A fault, in words for the person on call.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Problem {
+    pub message: String,
+    pub hint: String,
+}
+
+impl Problem {
+    pub fn new(message: impl fmt::Display, hint: impl Into<String>) -> Self {
+        Self { message: message.to_string(), hint: hint.into() }
+    }
+}
+
+/// What the sidecar needs to take up a database's work.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Start {
+    pub database: String,
+    pub destination: Option<Destination>,
+    /// Counts the slots that this database has had. Positions of different lives cannot be compared.
+    pub life: Option<i64>,
+    /// Everything before this is delivered and recorded.
+    pub confirmed: Lsn,
+    pub intent: Intent,
+    pub stored: Vec<StoredTable>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Destination {
+    pub project: String,
+    pub dataset: String,
+    pub location: Option<String>,
+}
+
+/// What the user has asked for.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Intent {
+    /// Holds every request that was committed before the database's epoch reached this value.
+    pub epoch: u64,
+    pub tables: Vec<TableIntent>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TableIntent {
+    pub id: TableId,
+    pub write_mode: WriteMode,
+    pub bq_name: String,
+    /// Identifies the source table in the labels of its BigQuery tables.
+    pub source: String,
+    pub paused: bool,
+    /// Raised by each call of `bq_cdc.resync`.
+    pub resyncs: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WriteMode {
+    CurrentState,
+    AppendOnly,
+}
+
+impl WriteMode {
+    pub fn name(self) -> &'static str {
+        match self {
+            WriteMode::CurrentState => "current_state",
+            WriteMode::AppendOnly => "append_only",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StoredTable {
+    pub id: TableId,
+    /// The sidecar's own JSON document.
+    pub state: Option<String>,
+    pub lanes: Vec<LaneState>,
+}
+
+/// How far an ordered sequence of rows has got into BigQuery: one row of `bq_cdc.lanes`.
+///
+/// Every row up to `watermark` is there, and so are the `skip` rows after it. Whatever `stream`
+/// holds from `next_offset` on comes after those.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LaneState {
+    pub lane: i64,
+    /// The committed stream; `None` before the first append, and for `current_state`.
+    pub stream_name: Option<String>,
+    pub next_offset: u64,
+    pub watermark: Option<Position>,
+    pub skip: u64,
+    /// Nothing was unanswered when the writer stopped, so the stream ends at `next_offset`.
+    pub settled: bool,
+    /// The lane's copy range is complete.
+    pub done: bool,
+    /// Rows up to `watermark`.
+    pub row_count: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum FromRecorder {
+    Intent(Intent),
+    /// The last report is committed.
+    Stored,
+    /// The slot retains too much: tables that hold it below this position must give up their place.
+    LetGo(Lsn),
+}
+
+/// State to store in one transaction. The sidecar sends the next only after [`FromRecorder::Stored`].
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    /// With this report stored, no commit before this position is needed again.
+    pub delivered: Lsn,
+    pub tables: Vec<TableReport>,
+    /// How many copiers each table could keep busy, for the tables that want any.
+    pub copiers: Vec<(TableId, usize)>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TableReport {
+    pub id: TableId,
+    pub state: Option<String>,
+    pub status: Option<TableStatus>,
+    pub lanes: Vec<LaneState>,
+    pub retired_lanes: Vec<i64>,
+    pub flagged: Vec<Flagged>,
+    pub events: Vec<Event>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TableStatus {
+    pub phase: Phase,
+    pub problem: Option<Problem>,
+    pub copied_rows: u64,
+    /// The share of the copy's blocks that is in BigQuery, from 0 to 1.
+    pub copied_share: f64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    #[default]
+    Pending,
+    Copying,
+    Streaming,
+}
+
+/// Further values that BigQuery could not take as they were.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Flagged {
+    /// Empty if the whole row is meant.
+    pub column_name: String,
+    pub reason: String,
+    pub count: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event {
+    pub event: String,
+    pub detail: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum FromDecoder {
+    /// From here on, changes of exactly these tables are sent.
+    Following(Vec<TableId>),
+    /// The payload is the segments' [`crate::rows`] entries, end to end.
+    Changes {
+        /// With this frame, every commit before this position has been sent.
+        decoded: Lsn,
+        /// The [`Intent::epoch`] that the sidecar must know before it acts on these rows.
+        epoch: u64,
+        segments: Vec<Segment>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Segment {
+    pub table: TableId,
+    pub bytes: u32,
+    pub rows: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Order {
+    /// Answered by [`FromCopier::Began`].
+    Begin,
+    /// Answered by [`FromCopier::LastRow`].
+    FindLastRow {
+        leaves: Vec<Leaf>,
+        under: Export,
+    },
+    /// Rows after `after` and before block `end`; under fresh snapshots if `under` is `None`.
+    /// Answered by any number of [`FromCopier::Rows`], then [`FromCopier::Copied`].
+    Copy {
+        leaf: Leaf,
+        after: Ctid,
+        end: u32,
+        under: Option<Export>,
+    },
+    /// Other copiers are making progress: keep the snapshot.
+    Stay,
+    Leave,
+}
+
+/// A snapshot that a copier keeps alive for the others.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Export {
+    pub name: String,
+    /// Names recur after a restart, so an imported snapshot is compared with this.
+    pub snapshot: Snapshot,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum FromCopier {
+    Began(Box<Began>),
+    LastRow(Option<(u32, Ctid)>),
+    /// The payload is [`crate::rows`] entries: inserts whose ordinal is their [`Ctid`].
+    Rows,
+    /// No row sent is newer than `horizon`.
+    Copied {
+        horizon: Lsn,
+    },
+    /// Someone holds a conflicting lock; ask again.
+    Busy,
+    /// This generation's copy cannot be finished, for the reason given.
+    Void(String),
+    /// The table cannot be copied until someone acts.
+    Failed(Problem),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Began {
+    pub snapshot: Snapshot,
+    /// Set for `append_only`, which is copied under this one snapshot.
+    pub export: Option<String>,
+    pub schema: Schema,
+    pub makeup: Makeup,
+    pub leaves: Vec<Leaf>,
+    /// `bq_cdc.copy_range_size`.
+    pub range_blocks: u32,
+}

@@ -1,0 +1,83 @@
+//! Which names BigQuery accepts, and what becomes of the others.
+
+use unicode_properties::{GeneralCategory, GeneralCategoryGroup, UnicodeGeneralCategory};
+
+/// BigQuery allows 1,024 bytes. The rest is for the suffix of a physical table.
+pub const MAX_TABLE_NAME_BYTES: usize = 900;
+
+/// BigQuery's own, then ours. They are matched ignoring case.
+const RESERVED_PREFIXES: [&str; 11] = [
+    "_table_",
+    "_file_",
+    "_partition",
+    "_row_timestamp",
+    "__root__",
+    "_colidentifier",
+    "_change_sequence_number",
+    "_change_type",
+    "_change_timestamp",
+    "_field_",
+    "_etl_",
+];
+
+fn fits_table(c: char) -> bool {
+    use GeneralCategoryGroup::{Letter, Mark, Number};
+    c == ' '
+        || matches!(c.general_category_group(), Letter | Mark | Number)
+        || matches!(
+            c.general_category(),
+            GeneralCategory::ConnectorPunctuation | GeneralCategory::DashPunctuation
+        )
+}
+
+fn fits_column(c: char) -> bool {
+    fits_table(c) || "&%=+:'<>#|".contains(c)
+}
+
+fn mend(name: &str, fits: fn(char) -> bool) -> String {
+    name.chars().map(|c| if fits(c) { c } else { '_' }).collect()
+}
+
+/// A table of `public` keeps its name, and any other is `schema_table`.
+pub fn table_name(schema: &str, table: &str) -> String {
+    match schema {
+        "public" => mend(table, fits_table),
+        _ => mend(&format!("{schema}_{table}"), fits_table),
+    }
+}
+
+pub fn is_table_name(name: &str) -> bool {
+    (1..=MAX_TABLE_NAME_BYTES).contains(&name.len()) && name.chars().all(fits_table)
+}
+
+/// The name that a column has in BigQuery, unless another column has it already.
+pub fn column_name(name: &str) -> String {
+    let name = mend(name, fits_column);
+    let lower = name.to_lowercase();
+    match RESERVED_PREFIXES.iter().any(|prefix| lower.starts_with(prefix)) {
+        true => format!("pg{name}"),
+        false => name,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn accepted_names_are_kept() {
+        for name in ["id", "Tag", "имя", "注文", "unit price", "2nd", "a-b", "100%"] {
+            assert_eq!(column_name(name), name);
+        }
+        assert_eq!(table_name("public", "заказы 2"), "заказы 2");
+    }
+
+    #[test]
+    fn refused_names_are_mended() {
+        assert_eq!(column_name("a.b`c"), "a_b_c");
+        assert_eq!(column_name("_CHANGE_TYPE"), "pg_CHANGE_TYPE");
+        assert_eq!(column_name(".etl.uuid"), "pg_etl_uuid");
+        assert_eq!(table_name("sales", "q1.orders"), "sales_q1_orders");
+        assert!(!is_table_name("") && !is_table_name("a/b") && !is_table_name(&"é".repeat(451)));
+    }
+}

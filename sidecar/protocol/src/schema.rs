@@ -1,0 +1,109 @@
+//! A source table as Postgres describes it at one moment.
+
+use serde::{Deserialize, Serialize};
+
+/// How a column's values travel. Numbers are little-endian; times count from 2000, as in Postgres.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    Bool,
+    Int2,
+    Int4,
+    Int8,
+    Float4,
+    Float8,
+    /// Postgres's stored form without its length word. `bounds` is the declared precision and scale.
+    Numeric {
+        bounds: Option<(i32, i32)>,
+    },
+    Text,
+    Bytea,
+    Uuid,
+    Date,
+    Time,
+    Timestamp,
+    Timestamptz,
+    /// The text of a `json` or `jsonb` value.
+    Json,
+    /// The array's text output.
+    Array {
+        element: Element,
+        delimiter: u8,
+    },
+    /// The type's text output.
+    Other {
+        type_oid: u32,
+    },
+}
+
+/// What the text of an array's element stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Element {
+    Bool,
+    /// An integer or a float.
+    Number,
+    Json,
+    Text,
+}
+
+impl Kind {
+    /// The size of every value, or `None` if each is preceded by its length.
+    pub fn width(self) -> Option<usize> {
+        match self {
+            Kind::Bool => Some(1),
+            Kind::Int2 => Some(2),
+            Kind::Int4 | Kind::Float4 | Kind::Date => Some(4),
+            Kind::Int8 | Kind::Float8 | Kind::Time | Kind::Timestamp | Kind::Timestamptz => Some(8),
+            Kind::Uuid => Some(16),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Column {
+    /// Identifies the column across renames. A column added later has a higher number.
+    pub attnum: i16,
+    pub name: String,
+    pub kind: Kind,
+    /// The cell that rows older than the column show, if it was added with a constant default.
+    pub missing: Option<Vec<u8>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Schema {
+    /// In the order of a row's cells.
+    pub columns: Vec<Column>,
+    /// The highest attnum ever used, dropped columns included.
+    pub last_attnum: i16,
+    /// Attnums of a unique key that every delete and key change carries; empty if there is none.
+    pub key: Vec<i16>,
+    /// `pg_class.relreplident`.
+    pub identity: char,
+    /// Whether the server guarantees that text is UTF-8.
+    pub utf8: bool,
+}
+
+impl Schema {
+    pub fn column(&self, attnum: i16) -> Option<&Column> {
+        self.columns.iter().find(|column| column.attnum == attnum)
+    }
+}
+
+/// What, beside the columns, decides a table's contents without any row being written.
+///
+/// These change under weak locks, so they are read only at a commit or a snapshot: in the middle
+/// of a long transaction, decoding may show an older state than an earlier commit did.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Makeup {
+    /// OIDs of the relations that hold the rows, in order.
+    pub leaves: Vec<u32>,
+}
+
+/// A relation that holds rows, as a copy's snapshot found it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Leaf {
+    pub oid: u32,
+    /// Its file. After a rewrite, the snapshot sees no rows in the new one and ctids mean nothing.
+    pub file: u32,
+    pub blocks: u32,
+}

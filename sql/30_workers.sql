@@ -1,0 +1,124 @@
+-- What the workers read and write. Each takes and returns one JSON value, and runs with the
+-- search path that the workers pin.
+
+CREATE FUNCTION bq_cdc._lsn(number jsonb) RETURNS pg_lsn
+LANGUAGE sql IMMUTABLE STRICT
+RETURN '0/0'::pg_catalog.pg_lsn + number::pg_catalog.numeric;
+COMMENT ON FUNCTION bq_cdc._lsn IS 'Internal: a WAL position from its number';
+
+CREATE FUNCTION bq_cdc._source_tables(jsonb) RETURNS jsonb LANGUAGE sql STABLE AS $$
+    SELECT coalesce(jsonb_agg(jsonb_build_object(
+        'id', id, 'relation', relation::oid::bigint, 'write_mode', write_mode)), '[]')
+    FROM bq_cdc.source_tables
+$$;
+COMMENT ON FUNCTION bq_cdc._source_tables IS 'Internal: the tables for the decoder and the copiers';
+
+CREATE FUNCTION bq_cdc._config(jsonb) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN jsonb_build_object(
+        'database', current_database(),
+        'destination', (SELECT to_jsonb(d) FROM bq_cdc.destination d),
+        'home', (SELECT home FROM bq_cdc.destination),
+        'slot', (SELECT jsonb_build_object('life', life, 'home', home, 'confirmed', confirmed - '0/0')
+                 FROM bq_cdc.slot_state WHERE alive),
+        'tables', (SELECT coalesce(jsonb_agg(jsonb_build_object(
+                       'id', id, 'write_mode', write_mode, 'bq_name', bq_name, 'paused', paused, 'resyncs', resyncs,
+                       'source', left(encode(sha256(textsend(source_id || added_as)), 'hex'), 32)) ORDER BY id), '[]')
+                   FROM bq_cdc.source_tables, bq_cdc.destination));
+END $$;
+COMMENT ON FUNCTION bq_cdc._config IS 'Internal: what the user has asked for';
+
+CREATE FUNCTION bq_cdc._stored(jsonb) RETURNS jsonb LANGUAGE sql STABLE AS $$
+    SELECT coalesce(jsonb_agg(jsonb_build_object(
+        'id', table_id, 'state', state::text,
+        'lanes', (SELECT coalesce(jsonb_agg(l), '[]') FROM bq_cdc.lanes l WHERE l.table_id = t.table_id))), '[]')
+    FROM bq_cdc.table_state t
+$$;
+COMMENT ON FUNCTION bq_cdc._stored IS 'Internal: the state that the sidecar starts from';
+
+CREATE FUNCTION bq_cdc._log(entry jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    newest bigint;
+BEGIN
+    INSERT INTO bq_cdc.event_log (table_name, event, detail)
+    VALUES ((SELECT added_as FROM bq_cdc.source_tables WHERE id = (entry->'table')::bigint),
+            entry->>'event', entry->>'detail')
+    RETURNING id INTO newest;
+    DELETE FROM bq_cdc.event_log WHERE id <= newest - 1000;
+    RETURN 'null';
+END $$;
+COMMENT ON FUNCTION bq_cdc._log IS 'Internal: adds an event and keeps the last 1,000';
+
+CREATE FUNCTION bq_cdc._record(report jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    t jsonb;
+    reported bigint;
+BEGIN
+    FOR t IN SELECT jsonb_array_elements(report->'tables') LOOP
+        reported := t->'id';
+        CONTINUE WHEN NOT EXISTS (SELECT FROM bq_cdc.source_tables WHERE id = reported);
+        INSERT INTO bq_cdc.table_state (table_id) VALUES (reported) ON CONFLICT DO NOTHING;
+        IF t->>'state' IS NOT NULL THEN
+            UPDATE bq_cdc.table_state SET state = (t->>'state')::jsonb WHERE table_id = reported;
+        END IF;
+        IF t->>'status' IS NOT NULL THEN
+            UPDATE bq_cdc.table_state
+            SET phase = t#>>'{status,phase}',
+                last_error = t#>>'{status,problem,message}',
+                hint = t#>>'{status,problem,hint}',
+                copied_rows = (t#>'{status,copied_rows}')::bigint,
+                copied_share = (t#>'{status,copied_share}')::float8
+            WHERE table_id = reported;
+        END IF;
+        IF t->'lanes' <> '[]' THEN
+            INSERT INTO bq_cdc.lanes
+            SELECT reported, lane, stream_name, next_offset, watermark, skip, settled, done, row_count
+            FROM jsonb_populate_recordset(NULL::bq_cdc.lanes, t->'lanes')
+            ON CONFLICT (table_id, lane) DO UPDATE
+            SET stream_name = excluded.stream_name, next_offset = excluded.next_offset,
+                watermark = excluded.watermark, skip = excluded.skip, settled = excluded.settled,
+                done = excluded.done, row_count = excluded.row_count;
+        END IF;
+        IF t->'retired_lanes' <> '[]' THEN
+            DELETE FROM bq_cdc.lanes WHERE table_id = reported AND t->'retired_lanes' @> to_jsonb(lane);
+        END IF;
+        IF t->'flagged' <> '[]' THEN
+            INSERT INTO bq_cdc.flag_counts AS f
+            SELECT reported, column_name, reason, sum(count), now()
+            FROM jsonb_populate_recordset(NULL::bq_cdc.flag_counts, t->'flagged')
+            GROUP BY column_name, reason
+            ON CONFLICT (table_id, column_name, reason) DO UPDATE
+            SET count = f.count + excluded.count, last_seen = excluded.last_seen;
+        END IF;
+        IF t->'events' <> '[]' THEN
+            PERFORM bq_cdc._log(e || jsonb_build_object('table', reported)) FROM jsonb_array_elements(t->'events') e;
+        END IF;
+    END LOOP;
+    UPDATE bq_cdc.slot_state SET confirmed = bq_cdc._lsn(report->'delivered')
+    WHERE alive AND confirmed < bq_cdc._lsn(report->'delivered');
+    RETURN 'null';
+END $$;
+COMMENT ON FUNCTION bq_cdc._record IS 'Internal: stores a report of the sidecar';
+
+CREATE FUNCTION bq_cdc._forget_removed(jsonb) RETURNS jsonb LANGUAGE sql AS $$
+    DELETE FROM bq_cdc.table_state WHERE table_id NOT IN (SELECT id FROM bq_cdc.source_tables);
+    SELECT 'null'::jsonb;
+$$;
+COMMENT ON FUNCTION bq_cdc._forget_removed IS 'Internal: drops the state of removed tables';
+
+CREATE FUNCTION bq_cdc._slot_created(slot jsonb) RETURNS jsonb LANGUAGE sql AS $$
+    INSERT INTO bq_cdc.slot_state AS s (life, home, alive, confirmed)
+    VALUES (1, slot->>'home', true, bq_cdc._lsn(slot->'confirmed'))
+    ON CONFLICT (only_row) DO UPDATE
+    SET life = s.life + 1, home = excluded.home, alive = true, confirmed = excluded.confirmed;
+    SELECT 'null'::jsonb;
+$$;
+COMMENT ON FUNCTION bq_cdc._slot_created IS 'Internal: begins a life of the slot';
+
+CREATE FUNCTION bq_cdc._slot_given_up(gap jsonb) RETURNS jsonb LANGUAGE sql AS $$
+    UPDATE bq_cdc.slot_state SET alive = false;
+    UPDATE bq_cdc.table_state SET phase = 'pending';
+    SELECT bq_cdc._log(jsonb_build_object('event', 'gap', 'detail', gap)) WHERE gap <> 'null';
+    SELECT 'null'::jsonb;
+$$;
+COMMENT ON FUNCTION bq_cdc._slot_given_up IS 'Internal: ends a life of the slot, with the reason if changes are lost';

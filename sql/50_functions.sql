@@ -1,0 +1,269 @@
+-- The public functions. They only record what is asked, so ROLLBACK undoes them; workers act after the commit.
+
+CREATE FUNCTION bq_cdc._require_preload() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    libraries text[] := array_remove(regexp_split_to_array(
+        replace(current_setting('shared_preload_libraries'), '"', ''), '\s*,\s*'), '') || 'bq_cdc'::text;
+BEGIN
+    IF NOT (bq_cdc._json(bq_cdc._live_bytes())->'preloaded')::boolean THEN
+        RAISE 'bq_cdc is not loaded at server start' USING
+            ERRCODE = 'object_not_in_prerequisite_state',
+            DETAIL = 'Its background workers run only if shared_preload_libraries lists it.',
+            HINT = format('Run this, then restart the server: ALTER SYSTEM SET shared_preload_libraries = %s;',
+                          (SELECT string_agg(quote_literal(l), ', ') FROM unnest(libraries) l));
+    END IF;
+END $$;
+COMMENT ON FUNCTION bq_cdc._require_preload IS 'Internal: raises unless the library is preloaded';
+
+CREATE FUNCTION bq_cdc._require_setup() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    live jsonb := bq_cdc._json(bq_cdc._live_bytes());
+    slots int := current_setting('max_replication_slots');
+    workers int := current_setting('max_worker_processes');
+    others int;
+BEGIN
+    PERFORM bq_cdc._require_preload();
+    IF current_setting('wal_level') <> 'logical' THEN
+        RAISE 'bq_cdc needs wal_level = logical' USING
+            ERRCODE = 'object_not_in_prerequisite_state',
+            DETAIL = format('The server runs with wal_level = %s.', current_setting('wal_level')),
+            HINT = 'Run this, then restart the server: ALTER SYSTEM SET wal_level = logical;';
+    END IF;
+    IF (SELECT count(*) FROM pg_replication_slots WHERE slot_name <> live->>'slot_name') >= slots THEN
+        RAISE 'no replication slot is free for bq_cdc' USING
+            ERRCODE = 'configuration_limit_exceeded',
+            DETAIL = format('bq_cdc needs one slot for this database, and all %s are in use.', slots),
+            HINT = format('Drop an unused slot, or run this and restart the server: '
+                          'ALTER SYSTEM SET max_replication_slots = %s;', slots + 2);
+    END IF;
+    -- Parallel workers and copiers come and go, so they do not count against us.
+    PERFORM pg_stat_clear_snapshot();
+    SELECT count(*) INTO others FROM pg_stat_activity
+    WHERE backend_type NOT IN ('archiver', 'autovacuum launcher', 'autovacuum worker', 'background writer',
+                               'checkpointer', 'client backend', 'io worker', 'parallel worker', 'slotsync worker',
+                               'startup', 'walreceiver', 'walsender', 'walsummarizer', 'walwriter',
+                               'bq_cdc copier', 'bq_cdc launcher')
+      AND NOT (backend_type LIKE 'bq_cdc %' AND datname = current_database());
+    IF others + 4 > workers THEN
+        RAISE 'not enough background workers are free for bq_cdc' USING
+            ERRCODE = 'configuration_limit_exceeded',
+            DETAIL = format('bq_cdc needs a launcher, and three workers for this database. '
+                            'Of the server''s %s, others use %s.', workers, others),
+            HINT = format('Run this, then restart the server: ALTER SYSTEM SET max_worker_processes = %s;',
+                          greatest(workers, others) + 6);
+    END IF;
+    IF NOT EXISTS (SELECT FROM bq_cdc.destination) THEN
+        RAISE 'bq_cdc has no destination' USING
+            ERRCODE = 'object_not_in_prerequisite_state',
+            DETAIL = 'It does not know which BigQuery dataset the tables should go to.',
+            HINT = 'Run: SELECT bq_cdc.set_destination(project => ''my-project'', dataset => ''replica'');';
+    END IF;
+    IF (SELECT datistemplate FROM pg_database WHERE datname = current_database()) THEN
+        RAISE 'bq_cdc does not run in a template database' USING
+            ERRCODE = 'object_not_in_prerequisite_state',
+            DETAIL = 'Its workers would stay connected, and nobody could copy the template.',
+            HINT = format('Run: ALTER DATABASE %I IS_TEMPLATE false;', current_database());
+    END IF;
+END $$;
+COMMENT ON FUNCTION bq_cdc._require_setup IS 'Internal: raises unless the server can replicate this database';
+
+CREATE FUNCTION bq_cdc._id(relation regclass) RETURNS bigint
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    found_id bigint := (SELECT id FROM bq_cdc.source_tables t WHERE t.relation = _id.relation);
+BEGIN
+    IF found_id IS NULL THEN
+        RAISE 'table "%" is not replicated by bq_cdc', relation USING
+            ERRCODE = 'undefined_object',
+            DETAIL = 'It has not been added, or has been removed.',
+            HINT = 'To list the replicated tables, run: SELECT table_name FROM bq_cdc.tables;';
+    END IF;
+    PERFORM bq_cdc._wake_at_commit();
+    RETURN found_id;
+END $$;
+COMMENT ON FUNCTION bq_cdc._id IS 'Internal: the id of a replicated table whose settings are about to change';
+
+CREATE FUNCTION bq_cdc.set_destination(project text, dataset text, location text DEFAULT NULL) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    live jsonb := bq_cdc._json(bq_cdc._live_bytes());
+    before bq_cdc.destination;
+BEGIN
+    PERFORM bq_cdc._require_preload();
+    IF (project ~ '^([a-z0-9.-]{1,63}:)?[a-z]([a-z0-9-]{0,61}[a-z0-9])?$' COLLATE "C") IS NOT TRUE THEN
+        RAISE 'invalid BigQuery project %', quote_nullable(left(project, 100)) USING
+            ERRCODE = 'invalid_parameter_value',
+            DETAIL = 'A project ID has lowercase letters, digits and hyphens, and starts with a letter.',
+            HINT = 'Give the project''s ID, not its name or number: gcloud projects list';
+    END IF;
+    IF (length(dataset) <= 1024 AND dataset ~ '^[A-Za-z0-9_]+$' COLLATE "C") IS NOT TRUE THEN
+        RAISE 'invalid BigQuery dataset %', quote_nullable(left(dataset, 100)) USING
+            ERRCODE = 'invalid_parameter_value',
+            DETAIL = 'A dataset name has 1 to 1,024 ASCII letters, digits and underscores.',
+            HINT = 'Give the name alone, without the project: dataset => ''replica''';
+    END IF;
+    IF location !~ '^[A-Za-z][A-Za-z0-9-]{1,62}$' COLLATE "C" THEN
+        RAISE 'invalid BigQuery location %', quote_literal(left(location, 100)) USING
+            ERRCODE = 'invalid_parameter_value',
+            DETAIL = 'A location is a region or multi-region, such as europe-west1 or US.',
+            HINT = 'Leave it out to use the dataset''s own, or BigQuery''s default for a new one.';
+    END IF;
+
+    LOCK TABLE bq_cdc.destination IN SHARE ROW EXCLUSIVE MODE;
+    SELECT * INTO before FROM bq_cdc.destination;
+    IF NOT FOUND THEN
+        INSERT INTO bq_cdc.destination (project, dataset, location, source_id, home)
+        VALUES (project, dataset, location,
+                (SELECT system_identifier FROM pg_control_system()) || '/' || current_database(), live->>'home');
+    ELSE
+        UPDATE bq_cdc.destination SET project = project, dataset = dataset, location = location;
+        IF (before.project, before.dataset) <> (project, dataset) THEN
+            -- Under new ids, the tables have no state and start from a copy.
+            UPDATE bq_cdc.source_tables SET id = DEFAULT;
+            IF FOUND THEN
+                RAISE NOTICE 'every table will be copied to %.%', project, dataset USING
+                    DETAIL = format('What is in %s.%s stays there.', before.project, before.dataset);
+            END IF;
+        END IF;
+    END IF;
+    PERFORM bq_cdc._wake_at_commit();
+END $$;
+COMMENT ON FUNCTION bq_cdc.set_destination IS 'Names the BigQuery dataset that tables go to; it is created if need be';
+
+CREATE FUNCTION bq_cdc.add_table(relation regclass, write_mode text DEFAULT 'current_state', bq_name text DEFAULT NULL)
+RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    facts jsonb;
+    refusal jsonb;
+    other bq_cdc._named;
+BEGIN
+    IF relation IS NULL OR (write_mode IN ('current_state', 'append_only')) IS NOT TRUE THEN
+        RAISE '%', CASE WHEN relation IS NULL THEN 'no table was given'
+                        ELSE 'invalid write_mode ' || quote_nullable(left(write_mode, 100)) END USING
+            ERRCODE = 'invalid_parameter_value',
+            DETAIL = 'add_table takes a table, and current_state (a live mirror) or append_only (a history).',
+            HINT = format('Run: SELECT bq_cdc.add_table(%L, write_mode => ''current_state'');',
+                          coalesce(relation::text, 'my_table'));
+    END IF;
+    PERFORM bq_cdc._require_setup();
+    -- One caller at a time, so that the checks for clashes below are final.
+    LOCK TABLE bq_cdc.destination IN SHARE ROW EXCLUSIVE MODE;
+
+    facts := bq_cdc._json(bq_cdc._inspect_bytes(relation, convert_to(bq_name, 'UTF8')));
+    SELECT * INTO other FROM bq_cdc._named t WHERE t.relation = relation;
+    IF FOUND AND (other.write_mode, other.bq_name) = (write_mode, coalesce(bq_name, other.bq_name)) THEN
+        RAISE NOTICE 'table "%" is already replicated, skipping', relation;
+        RETURN;
+    ELSIF FOUND THEN
+        RAISE 'cannot change the % of table "%" in place',
+              CASE WHEN other.write_mode = write_mode THEN 'bq_name' ELSE 'write mode' END, relation USING
+            ERRCODE = 'object_not_in_prerequisite_state',
+            DETAIL = format('It is replicated as %s to "%s", and each mode has its own kind of BigQuery table.',
+                            other.write_mode, other.bq_name),
+            HINT = format('Run: SELECT bq_cdc.remove_table(%1$L); '
+                          'SELECT bq_cdc.add_table(%1$L, write_mode => %2$L, bq_name => %3$L);', relation, write_mode,
+                          coalesce(nullif(bq_name, other.bq_name), other.bq_name || '_' || write_mode));
+    END IF;
+
+    refusal := coalesce(nullif(facts->'refusal', 'null'),
+                        CASE write_mode WHEN 'current_state' THEN nullif(facts->'keyless', 'null') END);
+    IF refusal IS NOT NULL THEN
+        RAISE 'cannot replicate table "%"', relation USING
+            ERRCODE = refusal->>'sqlstate', DETAIL = refusal->>'detail', HINT = refusal->>'hint';
+    END IF;
+    bq_name := facts->>'bq_name';
+    SELECT * INTO other FROM bq_cdc._named t WHERE t.bq_name = bq_name;
+    IF FOUND THEN
+        RAISE 'cannot replicate table "%"', relation USING
+            ERRCODE = 'duplicate_object',
+            DETAIL = format('Table "%s" already has the BigQuery name "%s".', other.table_name, bq_name),
+            HINT = format('Run: SELECT bq_cdc.add_table(%L, write_mode => %L, bq_name => %L);',
+                          relation, write_mode, bq_name || '_2');
+    END IF;
+
+    FOR refusal IN SELECT jsonb_array_elements(facts->'warnings') LOOP
+        RAISE WARNING '%', refusal->>'message' USING HINT = refusal->>'hint';
+    END LOOP;
+    INSERT INTO bq_cdc.source_tables (relation, added_as, write_mode, bq_name)
+    VALUES (relation, relation::text, write_mode, bq_name);
+    PERFORM bq_cdc._wake_at_commit();
+END $$;
+COMMENT ON FUNCTION bq_cdc.add_table IS 'Copies a table to BigQuery and keeps it in step, as a mirror or as a history';
+
+CREATE FUNCTION bq_cdc.remove_table(relation regclass) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    target bigint := bq_cdc._id(relation);
+BEGIN
+    DELETE FROM bq_cdc.source_tables WHERE id = target;
+END $$;
+COMMENT ON FUNCTION bq_cdc.remove_table IS 'Stops replicating a table; its data in BigQuery stays';
+
+CREATE FUNCTION bq_cdc.resync(relation regclass) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    target bigint := bq_cdc._id(relation);
+BEGIN
+    UPDATE bq_cdc.source_tables SET resyncs = resyncs + 1 WHERE id = target;
+END $$;
+COMMENT ON FUNCTION bq_cdc.resync IS 'Copies a table again, as a new generation';
+
+CREATE FUNCTION bq_cdc._set_paused(relation regclass, wanted boolean) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    target bigint := CASE WHEN relation IS NOT NULL THEN bq_cdc._id(relation) END;
+BEGIN
+    UPDATE bq_cdc.source_tables SET paused = wanted WHERE id = coalesce(target, id) AND paused <> wanted;
+    PERFORM bq_cdc._wake_at_commit();
+END $$;
+COMMENT ON FUNCTION bq_cdc._set_paused IS 'Internal: pauses or resumes one table or all';
+
+CREATE FUNCTION bq_cdc.pause(relation regclass DEFAULT NULL) RETURNS void
+LANGUAGE sql RETURN bq_cdc._set_paused(relation, true);
+COMMENT ON FUNCTION bq_cdc.pause IS 'Stops sending one table, or all; the slot keeps their changes';
+
+CREATE FUNCTION bq_cdc.resume(relation regclass DEFAULT NULL) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    here text := bq_cdc._json(bq_cdc._live_bytes())->>'home';
+BEGIN
+    IF EXISTS (SELECT FROM bq_cdc.destination WHERE home <> here) THEN
+        IF relation IS NOT NULL THEN
+            RAISE 'cannot resume one table on this server' USING
+                ERRCODE = 'object_not_in_prerequisite_state',
+                DETAIL = 'The database was restored, cloned or promoted, and the original may still be writing.',
+                HINT = 'If this server is to take over every table, run: SELECT bq_cdc.resume();';
+        END IF;
+        PERFORM bq_cdc._require_setup();
+        UPDATE bq_cdc.destination SET home = here;
+        RAISE NOTICE 'this server takes over, and every table will be copied again';
+    END IF;
+    PERFORM bq_cdc._set_paused(relation, false);
+END $$;
+COMMENT ON FUNCTION bq_cdc.resume IS 'Sends one table again, or all; on a restored or promoted server, takes over';
+
+CREATE FUNCTION bq_cdc.wait_for_sync(timeout interval DEFAULT '1 min') RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    awaited jsonb;
+BEGIN
+    IF (timeout BETWEEN '0' AND '7 days') IS NOT TRUE THEN
+        RAISE 'invalid timeout %', quote_nullable(timeout) USING
+            ERRCODE = 'invalid_parameter_value',
+            DETAIL = 'The timeout must be between zero and 7 days.',
+            HINT = 'Run: SELECT bq_cdc.wait_for_sync(timeout => ''1 min'');';
+    END IF;
+    PERFORM bq_cdc._require_preload();
+    awaited := bq_cdc._json(bq_cdc._wait_bytes((extract(epoch FROM timeout) * 1000)::bigint));
+    IF awaited = 'null' THEN
+        RETURN true;
+    END IF;
+    RAISE NOTICE 'BigQuery is not in step after %', timeout USING
+        DETAIL = awaited->>'message', HINT = awaited->>'hint';
+    RETURN false;
+END $$;
+COMMENT ON FUNCTION bq_cdc.wait_for_sync IS 'True once the copies are done and all that is committed so far is in BigQuery; false at the timeout';
