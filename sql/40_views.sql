@@ -12,14 +12,14 @@ SELECT t.table_name,
        t.write_mode,
        p.state,
        t.bq_name,
-       s.state->>'physical' AS bq_table,
+       s.state#>>'{physical,name}' AS bq_table,
        (s.state->>'generation')::bigint AS generation,
        CASE p.phase WHEN 'streaming' THEN 100 WHEN 'copying' THEN trunc(s.copied_share::numeric * 100, 1) ELSE 0 END
            AS progress,
        CASE p.phase WHEN 'pending' THEN 0 ELSE s.copied_rows END AS copied_rows,
        CASE WHEN p.state = 'copying' AND s.copied_share > 0 THEN
            date_trunc('second', (clock_timestamp() - '2000-01-01 00:00+00'
-                                 - (s.state#>>'{copy,snapshot,time}')::bigint * interval '1 microsecond')
+                                 - (s.state#>>'{run,copy,snapshot,time}')::bigint * interval '1 microsecond')
                                 * least((1 - s.copied_share) / s.copied_share, 1e5))
        END AS time_left,
        CASE WHEN t.dropped THEN 'the table was dropped' ELSE s.last_error END AS last_error,

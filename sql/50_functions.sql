@@ -240,6 +240,7 @@ BEGIN
         END IF;
         PERFORM bq_cdc._require_setup();
         UPDATE bq_cdc.destination SET home = here;
+        UPDATE bq_cdc.source_tables SET resyncs = resyncs + 1;
         RAISE NOTICE 'this server takes over, and every table will be copied again';
     END IF;
     PERFORM bq_cdc._set_paused(relation, false);

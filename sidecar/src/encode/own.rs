@@ -1,0 +1,119 @@
+//! The values of bq_cdc's own columns: a row's place in the history, or in a mirror's order of changes.
+
+use bq_cdc_protocol::position::Position;
+use sha2::{Digest, Sha256};
+
+use super::{Change, Stamp, time, value, wire};
+
+/// Field numbers of a history's own columns.
+pub struct History {
+    pub change_type: u32,
+    pub sequence_number: u32,
+    pub sort_keys: u32,
+    pub source_timestamp: u32,
+    pub uuid: u32,
+    pub copy_complete: u32,
+    /// Makes the UUIDs of two tables differ.
+    pub salt: [u8; 16],
+}
+
+/// Field numbers of a mirror's own columns and pseudo-columns.
+pub struct Mirror {
+    pub change_type: u32,
+    pub sequence_number: u32,
+    pub last_attnum: (u32, i16),
+}
+
+#[inline]
+pub fn digest<const N: usize>(bytes: &[u8]) -> [u8; N] {
+    Sha256::digest(bytes).first_chunk().copied().unwrap_or([0; N])
+}
+
+#[inline]
+fn hex(value: u64) -> [u8; 16] {
+    let mut digits = [0; 16];
+    let _ = const_hex::encode_to_slice(value.to_be_bytes(), &mut digits);
+    digits
+}
+
+#[inline]
+fn sections(sections: [u64; 3]) -> [u8; 50] {
+    let mut text = [b'/'; 50];
+    for (room, section) in text.chunks_mut(17).zip(sections) {
+        room[..16].copy_from_slice(&hex(section));
+    }
+    text
+}
+
+impl History {
+    #[inline]
+    pub fn write(&self, out: &mut Vec<u8>, stamp: &Stamp, cells: &[u8]) {
+        let Position { major, ordinal, part } = stamp.position;
+        let position = sections([major, ordinal, part]);
+        let name = match stamp.change {
+            Change::Copied { .. } | Change::Insert => "INSERT",
+            Change::Resync { .. } => "RESYNC",
+            Change::UpdateDelete => "UPDATE-DELETE",
+            Change::UpdateInsert => "UPDATE-INSERT",
+            Change::Delete => "DELETE",
+            Change::Truncate => "TRUNCATE",
+        };
+        wire::bytes(out, self.change_type, name.as_bytes());
+        wire::bytes(out, self.sort_keys, &hex(stamp.generation));
+        let in_copy = if let Change::Copied { last } | Change::Resync { last } = stamp.change {
+            // RESYNC has no hash, and so sorts before the copy that it opens.
+            let hash = if name == "RESYNC" { 0 } else { u64::from_be_bytes(digest(cells)) };
+            let (sequence_number, mut place) = (sections([0, 0, hash]), [0; 55]);
+            place[..5].copy_from_slice(b"copy/");
+            place[5..].copy_from_slice(&position);
+            wire::bytes(out, self.sort_keys, &sequence_number);
+            wire::bytes(out, self.sort_keys, &place);
+            wire::bytes(out, self.sequence_number, &sequence_number);
+            if last {
+                wire::integer(out, self.copy_complete, 1);
+            }
+            true
+        } else {
+            wire::bytes(out, self.sort_keys, &position[..33]);
+            wire::bytes(out, self.sort_keys, &position[34..]);
+            wire::bytes(out, self.sequence_number, &position);
+            false
+        };
+        wire::integer(out, self.source_timestamp, time::since_1970(stamp.time));
+        wire::bytes(out, self.uuid, &self.uuid([stamp.generation, major, ordinal, part], in_copy));
+    }
+
+    /// Depends only on where the row stands, so a retry repeats it and identical rows differ.
+    #[inline]
+    fn uuid(&self, place: [u64; 4], in_copy: bool) -> [u8; 36] {
+        let mut identity = [in_copy.into(); 49];
+        identity[..16].copy_from_slice(&self.salt);
+        identity[16..48].copy_from_slice(place.map(u64::to_be_bytes).as_flattened());
+        let mut bytes: [u8; 16] = digest(&identity);
+        // Version 8, which is for UUIDs of one's own making.
+        (bytes[6], bytes[8]) = (bytes[6] & 0x0F | 0x80, bytes[8] & 0x3F | 0x80);
+        value::uuid(bytes)
+    }
+}
+
+impl Mirror {
+    #[inline]
+    pub fn write(&self, out: &mut Vec<u8>, stamp: &Stamp) {
+        let name =
+            if matches!(stamp.change, Change::Delete | Change::UpdateDelete) { "DELETE" } else { "UPSERT" };
+        wire::bytes(out, self.change_type, name.as_bytes());
+        // A copied row loses to every change. Nobody can query these, so they go without padding.
+        let Position { major, ordinal, part } = match stamp.change {
+            Change::Copied { .. } => Position::default(),
+            _ => stamp.position,
+        };
+        let (mut text, mut length) = ([b'/'; 51], 0);
+        for section in [major, ordinal, part] {
+            let digits = &hex(section)[(section | 1).leading_zeros() as usize / 4..];
+            text[length..][..digits.len()].copy_from_slice(digits);
+            length += digits.len() + 1;
+        }
+        wire::bytes(out, self.sequence_number, &text[..length - 1]);
+        wire::integer(out, self.last_attnum.0, self.last_attnum.1.into());
+    }
+}

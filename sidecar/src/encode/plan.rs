@@ -1,0 +1,216 @@
+//! How rows of one schema are written to one BigQuery table.
+
+use bq_cdc_bigquery::{Descriptor, MAX_REQUEST_BYTES, TableRef, Wire, WireField};
+use bq_cdc_protocol::frame::FrameError;
+use bq_cdc_protocol::message::WriteMode;
+use bq_cdc_protocol::rows::{Cell, Reader};
+use bq_cdc_protocol::schema::{Kind, Schema};
+use serde_json::{Map, json};
+
+use super::own::{self, History, Mirror};
+use super::request::{Request, RequestBuilder, Tally};
+use super::value::{self, Value};
+use super::{Batch, Change, Stamp, wire};
+use crate::layout::{self, Layout};
+
+/// Google advises requests of over a megabyte.
+const REQUEST_BYTES: usize = 2 << 20;
+
+pub(super) struct Planned {
+    kind: Kind,
+    width: Option<usize>,
+    source_name: String,
+    name: String,
+    pub is_key: bool,
+}
+
+enum Own {
+    History(History),
+    Mirror(Mirror),
+}
+
+pub struct Plan {
+    pub table: TableRef,
+    pub descriptor: Descriptor,
+    /// Their field numbers count from one.
+    pub(super) columns: Vec<Planned>,
+    own: Own,
+    pub(super) exact: u32,
+    unchanged: u32,
+    surrogate_key: Option<u32>,
+}
+
+/// Buffers that are used again for each row.
+#[derive(Default)]
+struct Scratch {
+    row: Vec<u8>,
+    text: Vec<u8>,
+    key: Vec<u8>,
+}
+
+impl Plan {
+    /// `None` if the layout has no field for one of the columns.
+    pub fn new(
+        table: TableRef,
+        mode: WriteMode,
+        source: &str,
+        schema: &Schema,
+        layout: &Layout,
+    ) -> Option<Self> {
+        let (mut fields, mut columns) = (Vec::new(), Vec::new());
+        let mut add = |name: &str, wire, repeated| {
+            fields.push(WireField { name: name.into(), wire, repeated });
+            fields.len() as u32
+        };
+        for column in &schema.columns {
+            let field = layout.field(column, mode)?;
+            add(&field.name, field.bq_type.wire(), false);
+            let (kind, is_key) = (column.kind, schema.key.contains(&column.attnum));
+            columns.push(Planned {
+                kind,
+                width: kind.width(),
+                source_name: column.name.clone(),
+                name: field.name.clone(),
+                is_key,
+            });
+        }
+        let own: Vec<_> = layout::own_columns(mode)
+            .iter()
+            .map(|own| (own.name, add(own.name, own.bq_type.wire(), own.repeated)))
+            .collect();
+        let number = |name| own.iter().find(|(own, _)| *own == name).map(|&(_, number)| number);
+        let needs_surrogate = mode == WriteMode::CurrentState && !layout::has_plain_key(schema);
+        let surrogate_key = needs_surrogate.then(|| add(layout::KEY, Wire::String, false));
+        let own = match mode {
+            WriteMode::CurrentState => Own::Mirror(Mirror {
+                change_type: add("_CHANGE_TYPE", Wire::String, false),
+                sequence_number: add("_CHANGE_SEQUENCE_NUMBER", Wire::String, false),
+                last_attnum: (number(layout::LAST_ATTNUM)?, schema.last_attnum),
+            }),
+            WriteMode::AppendOnly => Own::History(History {
+                change_type: number(layout::CHANGE_TYPE)?,
+                sequence_number: number(layout::SEQUENCE_NUMBER)?,
+                sort_keys: number(layout::SORT_KEYS)?,
+                source_timestamp: number(layout::SOURCE_TIMESTAMP)?,
+                uuid: number(layout::UUID)?,
+                copy_complete: number(layout::COPY_COMPLETE)?,
+                salt: own::digest(source.as_bytes()),
+            }),
+        };
+        let (exact, unchanged) = (number(layout::EXACT)?, number(layout::UNCHANGED)?);
+        Some(Self {
+            table,
+            descriptor: Descriptor::new(&fields),
+            columns,
+            own,
+            exact,
+            unchanged,
+            surrogate_key,
+        })
+    }
+
+    pub(super) fn is_mirror(&self) -> bool {
+        matches!(self.own, Own::Mirror(_))
+    }
+
+    /// Cuts the batch into requests by their real size.
+    pub fn encode(&self, batch: &Batch) -> Result<Vec<Request>, FrameError> {
+        let (mut requests, mut scratch) = (Vec::new(), Scratch::default());
+        let mut expected: usize = batch.rows().map(|(_, cells)| cells.len() + 300).sum();
+        let mut builder = RequestBuilder::with_capacity(expected.min(REQUEST_BYTES));
+        for (stamp, cells) in batch.rows() {
+            let mut tally = Tally::default();
+            self.row(stamp, cells, &mut scratch, &mut tally)?;
+            if !builder.is_empty() && builder.len() + scratch.row.len() + 8 > REQUEST_BYTES {
+                let next = RequestBuilder::with_capacity(expected.min(REQUEST_BYTES));
+                requests.push(std::mem::replace(&mut builder, next).finish());
+            }
+            expected -= cells.len() + 300;
+            match scratch.row.len() < MAX_REQUEST_BYTES - 8 {
+                true => builder.push(stamp.position, Some(&scratch.row), tally),
+                false => builder.push_placeholder(stamp.position, self, &scratch.row, "too_large"),
+            }
+        }
+        requests.push(builder.finish());
+        Ok(requests)
+    }
+
+    #[inline]
+    fn row(
+        &self,
+        stamp: &Stamp,
+        cells: &[u8],
+        scratch: &mut Scratch,
+        tally: &mut Tally,
+    ) -> Result<(), FrameError> {
+        let Scratch { row, text, key } = scratch;
+        row.clear();
+        key.clear();
+        // A mirror finds the row to delete by its key alone.
+        let only_key = self.is_mirror() && matches!(stamp.change, Change::Delete | Change::UpdateDelete);
+        let (mut reader, mut exact) = (Reader(cells), Map::new());
+        for (number, column) in (1..).zip(&self.columns).take_while(|_| !cells.is_empty()) {
+            let cell = match reader.cell(column.width)? {
+                _ if only_key && !column.is_key => continue,
+                Cell::Null => continue,
+                Cell::Value(cell) => cell,
+                Cell::Unchanged => {
+                    wire::bytes(row, self.unchanged, column.name.as_bytes());
+                    tally.add(&column.source_name, "unchanged_value_gone", 1);
+                    continue;
+                }
+                Cell::Oversize(bytes) => {
+                    exact.insert(column.name.clone(), json!({ "omitted_bytes": bytes }));
+                    tally.add(&column.source_name, "too_large", 1);
+                    continue;
+                }
+            };
+            let (value, flag) = value::convert(column.kind, cell, text);
+            match value {
+                Value::Null => {}
+                Value::Integer(value) => wire::integer(row, number, value),
+                Value::Float(value) => wire::double(row, number, value),
+                Value::Text(value) => wire::bytes(row, number, value),
+            }
+            if let Some(flag) = flag {
+                tally.add(&column.source_name, flag.reason, 1);
+                exact.insert(column.name.clone(), flag.exact.into());
+            }
+            if column.is_key && self.surrogate_key.is_some() {
+                let start = key.len();
+                key.resize(start + 2 * cell.len() + 1, b'/');
+                let _ = const_hex::encode_to_slice(cell, &mut key[start..][..2 * cell.len()]);
+            }
+        }
+        if !reader.0.is_empty() {
+            return Err(FrameError::Malformed("a row has more cells than its schema has columns"));
+        }
+        if !exact.is_empty() {
+            wire::bytes(row, self.exact, serde_json::Value::Object(exact).to_string().as_bytes());
+        }
+        if let Some(number) = self.surrogate_key {
+            wire::bytes(row, number, key);
+        }
+        match &self.own {
+            Own::History(history) => history.write(row, stamp, cells),
+            Own::Mirror(mirror) => mirror.write(row, stamp),
+        }
+        Ok(())
+    }
+}
+
+/// The values of an image's key columns. `None` if it lacks one.
+pub fn keys_of<'a>(schema: &Schema, image: &'a [u8]) -> Option<Vec<&'a [u8]>> {
+    let (mut reader, mut keys) = (Reader(image), Vec::with_capacity(schema.key.len()));
+    for column in &schema.columns {
+        match reader.cell(column.kind.width()).ok()? {
+            _ if !schema.key.contains(&column.attnum) => continue,
+            Cell::Value(value) => keys.push(value),
+            _ => break,
+        }
+        if keys.len() == schema.key.len() {
+            return Some(keys);
+        }
+    }
+    None
+}

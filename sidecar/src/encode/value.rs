@@ -1,0 +1,153 @@
+//! One Postgres value as BigQuery takes it.
+//!
+//! A value that BigQuery cannot hold, or would round without a word, is *flagged*: a stand-in
+//! goes in its place, and its exact text beside it.
+
+use std::io::Write;
+
+use bq_cdc_bigquery::quote_string;
+use bq_cdc_protocol::rows::{Cell, Reader};
+use bq_cdc_protocol::schema::Kind;
+
+use super::{array, json, numeric, time};
+use crate::layout::Type;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Value<'a> {
+    Null,
+    /// Also a BOOL, a DATE in days and a TIMESTAMP in microseconds since 1970.
+    Integer(i64),
+    Float(f64),
+    /// UTF-8, except for BYTES.
+    Text(&'a [u8]),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Flag {
+    pub reason: &'static str,
+    pub exact: String,
+}
+
+impl Flag {
+    pub fn new(reason: &'static str, exact: &[u8]) -> Option<Box<Self>> {
+        Some(Box::new(Self { reason, exact: String::from_utf8_lossy(exact).into_owned() }))
+    }
+}
+
+pub type Converted<'a> = (Value<'a>, Option<Box<Flag>>);
+
+#[inline(always)]
+fn fixed<const N: usize>(cell: &[u8]) -> [u8; N] {
+    cell.first_chunk().copied().unwrap_or([0; N])
+}
+
+/// `cell` has the kind's width, if it has one. Text that has to be made goes into `scratch`.
+#[inline(always)]
+pub fn convert<'a>(kind: Kind, cell: &'a [u8], scratch: &'a mut Vec<u8>) -> Converted<'a> {
+    scratch.clear();
+    let exact = |value| (value, None);
+    match kind {
+        Kind::Bool => exact(Value::Integer((cell != [0]).into())),
+        Kind::Int2 => exact(Value::Integer(i16::from_le_bytes(fixed(cell)).into())),
+        Kind::Int4 => exact(Value::Integer(i32::from_le_bytes(fixed(cell)).into())),
+        Kind::Int8 => exact(Value::Integer(i64::from_le_bytes(fixed(cell)))),
+        Kind::Float4 => exact(Value::Float(widen(f32::from_le_bytes(fixed(cell)), scratch))),
+        Kind::Float8 => exact(Value::Float(f64::from_le_bytes(fixed(cell)))),
+        Kind::Numeric { .. } => numeric::convert(cell, scratch),
+        Kind::Bytea => exact(Value::Text(cell)),
+        Kind::Uuid => {
+            scratch.extend_from_slice(&uuid(fixed(cell)));
+            exact(Value::Text(scratch))
+        }
+        Kind::Date => time::date(i32::from_le_bytes(fixed(cell))),
+        Kind::Time => time::time(i64::from_le_bytes(fixed(cell)), scratch),
+        Kind::Timestamp => time::datetime(i64::from_le_bytes(fixed(cell)), scratch),
+        Kind::Timestamptz => time::timestamp(i64::from_le_bytes(fixed(cell))),
+        _ if !cell.is_ascii() && str::from_utf8(cell).is_err() => invalid_text(kind, cell, scratch),
+        Kind::Text | Kind::Other { .. } => exact(Value::Text(cell)),
+        Kind::Json => match json::fault(cell) {
+            None => exact(Value::Text(cell)),
+            Some(reason) => (Value::Null, Flag::new(reason, cell)),
+        },
+        Kind::Array { element, delimiter } => array::convert(cell, element, delimiter, scratch),
+    }
+}
+
+/// The double that prints as the float does: 0.1 stays 0.1, and does not become 0.10000000149.
+fn widen(value: f32, scratch: &mut Vec<u8>) -> f64 {
+    let _ = write!(scratch, "{value:e}");
+    str::from_utf8(scratch).ok().and_then(|text| text.parse().ok()).unwrap_or(value.into())
+}
+
+#[cold]
+fn invalid_text<'a>(kind: Kind, cell: &[u8], scratch: &'a mut Vec<u8>) -> Converted<'a> {
+    scratch.extend_from_slice(String::from_utf8_lossy(cell).as_bytes());
+    let stand_in = if Type::of(kind) == Type::String { Value::Text(scratch) } else { Value::Null };
+    (stand_in, Flag::new("invalid_utf8", format!("\\x{}", const_hex::encode(cell)).as_bytes()))
+}
+
+#[inline]
+pub fn uuid(bytes: [u8; 16]) -> [u8; 36] {
+    let (mut digits, mut text) = ([0; 32], [b'-'; 36]);
+    let _ = const_hex::encode_to_slice(bytes, &mut digits);
+    text[..8].copy_from_slice(&digits[..8]);
+    text[9..13].copy_from_slice(&digits[8..12]);
+    text[14..18].copy_from_slice(&digits[12..16]);
+    text[19..23].copy_from_slice(&digits[16..20]);
+    text[24..].copy_from_slice(&digits[20..]);
+    text
+}
+
+/// GoogleSQL for an encoded cell. `None` if it would be flagged, or would bloat a view.
+pub fn literal(kind: Kind, encoded: &[u8]) -> Option<String> {
+    const MAX_BYTES: usize = 2048;
+    let Ok(Cell::Value(cell)) = Reader(encoded).cell(kind.width()) else { return None };
+    let (bq_type, mut scratch) = (Type::of(kind), Vec::new());
+    let (value, None) = convert(kind, cell, &mut scratch) else { return None };
+    let quoted = |text| quote_string(&String::from_utf8_lossy(text));
+    Some(match (value, bq_type) {
+        (Value::Null, _) => return None,
+        (Value::Text(text), _) if text.len() > MAX_BYTES => return None,
+        (Value::Integer(value), Type::Bool) => (value != 0).to_string(),
+        (Value::Integer(days), Type::Date) => format!("DATE_FROM_UNIX_DATE({days})"),
+        (Value::Integer(micros), Type::Timestamp) => format!("TIMESTAMP_MICROS({micros})"),
+        (Value::Integer(value), _) => value.to_string(),
+        (Value::Float(value), _) => format!("CAST('{value:e}' AS FLOAT64)"),
+        (Value::Text(bytes), Type::Bytes) => format!("FROM_HEX('{}')", const_hex::encode(bytes)),
+        (Value::Text(text), Type::Json) => {
+            format!("PARSE_JSON({}, wide_number_mode => 'round')", quoted(text))
+        }
+        (Value::Text(text), _) => format!("CAST({} AS {})", quoted(text), bq_type.name()),
+    })
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+
+    /// The value as text, and the flag's reason and exact text.
+    pub fn shown((value, flag): Converted) -> (String, Option<(&'static str, String)>) {
+        let text = match value {
+            Value::Null => "NULL".into(),
+            Value::Integer(value) => value.to_string(),
+            Value::Float(value) => value.to_string(),
+            Value::Text(text) => String::from_utf8_lossy(text).into_owned(),
+        };
+        (text, flag.map(|flag| (flag.reason, flag.exact)))
+    }
+
+    #[test]
+    fn a_float_keeps_the_digits_that_postgres_prints() {
+        assert_eq!(convert(Kind::Float4, &0.1_f32.to_le_bytes(), &mut Vec::new()).0, Value::Float(0.1));
+        assert_eq!(
+            convert(Kind::Float4, &f32::NEG_INFINITY.to_le_bytes(), &mut Vec::new()).0,
+            Value::Float(f64::NEG_INFINITY)
+        );
+    }
+
+    #[test]
+    fn text_that_is_not_utf8_keeps_its_bytes_in_the_flag() {
+        let converted = shown(convert(Kind::Text, b"caf\xe9", &mut Vec::new()));
+        assert_eq!(converted, ("caf\u{fffd}".into(), Some(("invalid_utf8", "\\x636166e9".into()))));
+    }
+}

@@ -1,0 +1,323 @@
+//! Which BigQuery column holds which source column. No I/O.
+//!
+//! A layout only grows, and a name once given never changes. So it does not matter in which order
+//! the stream, a replay and the copiers meet a table's schemas.
+
+use std::collections::HashSet;
+
+use bq_cdc_bigquery::{Field, Wire};
+use bq_cdc_protocol::message::WriteMode;
+use bq_cdc_protocol::names;
+use bq_cdc_protocol::schema::{Column, Kind, Schema};
+use serde::{Deserialize, Serialize};
+
+const MAX_KEY_COLUMNS: usize = 16;
+const MAX_CLUSTERING_COLUMNS: usize = 4;
+
+pub const CHANGE_TYPE: &str = "_etl_change_type";
+pub const SEQUENCE_NUMBER: &str = "_etl_change_sequence_number";
+pub const SORT_KEYS: &str = "_etl_sort_keys";
+pub const SOURCE_TIMESTAMP: &str = "_etl_source_timestamp";
+pub const UUID: &str = "_etl_uuid";
+pub const COPY_COMPLETE: &str = "_etl_copy_complete";
+pub const EXACT: &str = "_etl_exact";
+pub const UNCHANGED: &str = "_etl_unchanged";
+pub const LAST_ATTNUM: &str = "_etl_last_attnum";
+pub const KEY: &str = "_etl_key";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Type {
+    Bool,
+    Int64,
+    Float64,
+    Numeric,
+    BigNumeric,
+    String,
+    Bytes,
+    Date,
+    Time,
+    DateTime,
+    Timestamp,
+    Json,
+}
+
+impl Type {
+    pub fn of(kind: Kind) -> Self {
+        match kind {
+            Kind::Bool => Type::Bool,
+            Kind::Int2 | Kind::Int4 | Kind::Int8 => Type::Int64,
+            Kind::Float4 | Kind::Float8 => Type::Float64,
+            Kind::Numeric { bounds: Some((precision, scale)) } if scale <= 9 && precision - scale <= 29 => {
+                Type::Numeric
+            }
+            Kind::Numeric { .. } => Type::BigNumeric,
+            Kind::Text | Kind::Uuid | Kind::Other { .. } => Type::String,
+            Kind::Bytea => Type::Bytes,
+            Kind::Date => Type::Date,
+            Kind::Time => Type::Time,
+            Kind::Timestamp => Type::DateTime,
+            Kind::Timestamptz => Type::Timestamp,
+            // BigQuery's ARRAY has no NULL, no NULL elements and one dimension.
+            Kind::Json | Kind::Array { .. } => Type::Json,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Type::Bool => "BOOL",
+            Type::Int64 => "INT64",
+            Type::Float64 => "FLOAT64",
+            Type::Numeric => "NUMERIC",
+            Type::BigNumeric => "BIGNUMERIC",
+            Type::String => "STRING",
+            Type::Bytes => "BYTES",
+            Type::Date => "DATE",
+            Type::Time => "TIME",
+            Type::DateTime => "DATETIME",
+            Type::Timestamp => "TIMESTAMP",
+            Type::Json => "JSON",
+        }
+    }
+
+    pub fn wire(self) -> Wire {
+        match self {
+            Type::Bool => Wire::Bool,
+            Type::Int64 | Type::Timestamp => Wire::Int64,
+            Type::Float64 => Wire::Double,
+            Type::Bytes => Wire::Bytes,
+            Type::Date => Wire::Int32,
+            Type::Numeric | Type::BigNumeric | Type::String | Type::Time | Type::DateTime | Type::Json => {
+                Wire::String
+            }
+        }
+    }
+
+    fn can_cluster(self) -> bool {
+        !matches!(self, Type::Float64 | Type::Bytes | Type::Time | Type::Json)
+    }
+}
+
+/// One of bq_cdc's own columns.
+pub struct Own {
+    pub name: &'static str,
+    pub bq_type: Type,
+    pub repeated: bool,
+}
+
+/// bq_cdc's own columns of a table, in order. A mirror's [`KEY`] is not among them.
+pub fn own_columns(mode: WriteMode) -> Vec<Own> {
+    let specific: &[_] = match mode {
+        WriteMode::CurrentState => &[(LAST_ATTNUM, Type::Int64)],
+        WriteMode::AppendOnly => &[
+            (CHANGE_TYPE, Type::String),
+            (SEQUENCE_NUMBER, Type::String),
+            (SORT_KEYS, Type::String),
+            (SOURCE_TIMESTAMP, Type::Timestamp),
+            (UUID, Type::String),
+            (COPY_COMPLETE, Type::Bool),
+        ],
+    };
+    let all = specific.iter().chain(&[(EXACT, Type::Json), (UNCHANGED, Type::String)]);
+    all.map(|&(name, bq_type)| Own { name, bq_type, repeated: matches!(name, SORT_KEYS | UNCHANGED) })
+        .collect()
+}
+
+/// A source column under one name and type, and its name in BigQuery.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mapped {
+    pub attnum: i16,
+    pub source_name: String,
+    pub bq_type: Type,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layout {
+    /// The physical table's columns.
+    pub fields: Vec<Mapped>,
+    /// A mirror's view's columns. They keep their names from one physical table to the next.
+    pub shown: Vec<Mapped>,
+    /// By attnum, the GoogleSQL for what rows older than the column show.
+    pub defaults: Vec<(i16, String)>,
+}
+
+impl Layout {
+    /// A renamed column stays where it is in a mirror, whose view renames it. A history gets a new one.
+    pub fn field(&self, column: &Column, mode: WriteMode) -> Option<&Mapped> {
+        self.fields.iter().find(|field| {
+            (field.attnum, field.bq_type) == (column.attnum, Type::of(column.kind))
+                && (mode == WriteMode::CurrentState || field.source_name == column.name)
+        })
+    }
+
+    /// Gives each of the schema's columns a field. One in `existing` that has the right name and
+    /// type is taken over: a history outlives the state of a table that is removed and added again.
+    pub fn extend(&mut self, schema: &Schema, mode: WriteMode, existing: &[Field]) {
+        for column in in_naming_order(schema) {
+            if self.field(column, mode).is_some() {
+                continue;
+            }
+            let bq_type = Type::of(column.kind);
+            let clashes = |field: &&Field| field.type_name != bq_type.name();
+            let taken = self
+                .fields
+                .iter()
+                .map(|field| &field.name)
+                .chain(existing.iter().filter(clashes).map(|f| &f.name));
+            let shown = self
+                .shown
+                .iter()
+                .find(|shown| (shown.attnum, &shown.source_name) == (column.attnum, &column.name));
+            let name = free_name(shown.map_or(&column.name, |shown| &shown.name), taken);
+            self.fields.push(Mapped {
+                attnum: column.attnum,
+                source_name: column.name.clone(),
+                bq_type,
+                name,
+            });
+        }
+        self.fields.sort_by_key(|field| field.attnum);
+    }
+
+    /// Makes the view's columns those of the schema.
+    pub fn show(&mut self, schema: &Schema) {
+        let is_current = |shown: &Mapped| {
+            schema.column(shown.attnum).is_some_and(|column| column.name == shown.source_name)
+        };
+        self.shown.retain(is_current);
+        for column in in_naming_order(schema) {
+            let bq_type = Type::of(column.kind);
+            if let Some(shown) = self.shown.iter_mut().find(|shown| shown.attnum == column.attnum) {
+                shown.bq_type = bq_type;
+            } else {
+                let name = free_name(&column.name, self.shown.iter().map(|shown| &shown.name));
+                self.shown.push(Mapped {
+                    attnum: column.attnum,
+                    source_name: column.name.clone(),
+                    bq_type,
+                    name,
+                });
+            }
+        }
+        self.shown.sort_by_key(|shown| shown.attnum);
+    }
+
+    /// The fields of a mirror's key, in the key's order.
+    pub fn key_fields(&self, schema: &Schema) -> Vec<&Mapped> {
+        schema
+            .key
+            .iter()
+            .filter_map(|&attnum| self.field(schema.column(attnum)?, WriteMode::CurrentState))
+            .collect()
+    }
+
+    /// As much of the key as BigQuery can cluster by.
+    pub fn clustering(&self, schema: &Schema) -> Vec<String> {
+        let fields = self.key_fields(schema).into_iter().filter(|field| field.bq_type.can_cluster());
+        fields.take(MAX_CLUSTERING_COLUMNS).map(|field| field.name.clone()).collect()
+    }
+}
+
+/// Whether a mirror's key columns can be BigQuery's primary key as they are. Otherwise [`KEY`] is:
+/// BigQuery refuses some types and wide keys, and a stand-in could make two keys one.
+pub fn has_plain_key(schema: &Schema) -> bool {
+    let is_always_exact = |column: &Column| match column.kind {
+        Kind::Bool | Kind::Int2 | Kind::Int4 | Kind::Int8 | Kind::Uuid | Kind::Bytea => true,
+        Kind::Text | Kind::Other { .. } => schema.utf8,
+        _ => false,
+    };
+    schema.key.len() <= MAX_KEY_COLUMNS
+        && schema.key.iter().filter_map(|&attnum| schema.column(attnum)).all(is_always_exact)
+}
+
+/// Columns whose names need no mending choose first, so that they keep them.
+fn in_naming_order(schema: &Schema) -> Vec<&Column> {
+    let mut columns: Vec<_> = schema.columns.iter().collect();
+    columns.sort_by_cached_key(|column| names::column_name(&column.name) != column.name);
+    columns
+}
+
+/// BigQuery compares column names ignoring case.
+pub fn folded(name: &str) -> String {
+    name.to_uppercase().to_lowercase()
+}
+
+fn free_name<'a>(source_name: &str, taken: impl Iterator<Item = &'a String>) -> String {
+    let (base, taken) =
+        (names::column_name(source_name), taken.map(|name| folded(name)).collect::<HashSet<_>>());
+    let mut candidates =
+        std::iter::once(base.clone()).chain((2..).map(|n| names::column_name(&format!("{base}_{n}"))));
+    candidates.find(|name| !taken.contains(&folded(name))).unwrap_or_default()
+}
+
+#[cfg(test)]
+pub mod tests {
+    use bq_cdc_bigquery::Mode;
+
+    use super::*;
+
+    /// A schema with the first column as its key.
+    pub fn schema(columns: &[(i16, &str, Kind)]) -> Schema {
+        let column = |&(attnum, name, kind): &(i16, &str, Kind)| Column {
+            attnum,
+            name: name.into(),
+            kind,
+            missing: None,
+        };
+        let last_attnum = columns.iter().map(|column| column.0).max().unwrap_or_default();
+        Schema {
+            columns: columns.iter().map(column).collect(),
+            last_attnum,
+            key: vec![1],
+            identity: 'd',
+            utf8: true,
+        }
+    }
+
+    fn names(columns: &[Mapped]) -> Vec<&str> {
+        columns.iter().map(|column| column.name.as_str()).collect()
+    }
+
+    #[test]
+    fn colliding_names_get_suffixes_and_a_new_column_renames_no_old_one() {
+        let mut layout = Layout::default();
+        let first =
+            [(1, "a.b", Kind::Int4), (2, "a_b", Kind::Int4), (3, "Tag", Kind::Text), (4, "tag", Kind::Text)];
+        layout.extend(&schema(&first), WriteMode::AppendOnly, &[]);
+        layout.extend(&schema(&[(5, "tag_2", Kind::Text)]), WriteMode::AppendOnly, &[]);
+        assert_eq!(names(&layout.fields), ["a_b_2", "a_b", "Tag", "tag_2", "tag_2_2"]);
+    }
+
+    #[test]
+    fn a_mirror_shows_a_re_added_column_under_its_name_from_a_new_field() {
+        let mut layout = Layout::default();
+        for columns in
+            [[(1, "id", Kind::Int4), (2, "c", Kind::Int4)], [(1, "key", Kind::Int4), (3, "c", Kind::Int4)]]
+        {
+            layout.show(&schema(&columns));
+            layout.extend(&schema(&columns), WriteMode::CurrentState, &[]);
+        }
+        assert_eq!(names(&layout.fields), ["id", "c", "c_2"]);
+        assert_eq!(names(&layout.shown), ["key", "c"]);
+    }
+
+    #[test]
+    fn a_history_takes_over_existing_fields_only_of_the_same_type() {
+        let existing = [Field::new("id", "INT64", Mode::Nullable), Field::new("C", "INT64", Mode::Nullable)];
+        let mut layout = Layout::default();
+        layout.extend(
+            &schema(&[(1, "id", Kind::Int8), (2, "c", Kind::Text)]),
+            WriteMode::AppendOnly,
+            &existing,
+        );
+        assert_eq!(names(&layout.fields), ["id", "c_2"]);
+    }
+
+    #[test]
+    fn numeric_is_as_wide_as_its_declaration_needs() {
+        let of = |bounds| Type::of(Kind::Numeric { bounds });
+        assert_eq!([of(Some((38, 9))), of(Some((5, -3)))], [Type::Numeric; 2]);
+        assert_eq!([of(Some((30, 0))), of(Some((12, 10))), of(None)], [Type::BigNumeric; 3]);
+    }
+}

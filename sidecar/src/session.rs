@@ -1,0 +1,169 @@
+//! One database's work, for as long as its recorder stays connected.
+//!
+//! Nothing survives a session but what Postgres has stored, so a restart of either side, a crash
+//! and a reconnect all take the same path.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bq_cdc_protocol::TableId;
+use bq_cdc_protocol::message::{Destination, FromRecorder, Intent, Report, Start, StoredTable};
+use bq_cdc_protocol::position::Lsn;
+use parking_lot::Mutex;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
+use tracing::{error, info};
+
+use crate::journal::Journal;
+use crate::link::{Link, LinkError};
+use crate::router::Router;
+use crate::server::Services;
+use crate::table::{self, Dataset};
+
+/// The recorder takes silence for a hung sidecar.
+const HEARTBEAT: Duration = Duration::from_secs(1);
+/// Each report is a commit on the primary, so those that nobody waits for are gathered this long.
+const GATHER: Duration = Duration::from_millis(50);
+
+pub struct Session {
+    pub services: Arc<Services>,
+    pub router: Arc<Router>,
+    pub journal: Arc<Journal>,
+    /// `None` while the database has no slot.
+    pub life: Option<i64>,
+    tables: Mutex<HashMap<TableId, table::Handle>>,
+}
+
+impl Session {
+    pub fn welcome_copier(&self, table: TableId, link: Link, export: Option<String>) {
+        if let Some(handle) = self.tables.lock().get(&table) {
+            handle.welcome_copier(link, export);
+        }
+    }
+}
+
+/// The session's own task: the conversation with the recorder, and the tables' tasks.
+struct Conductor {
+    session: Arc<Session>,
+    dataset: Option<Arc<Dataset>>,
+    stored: HashMap<TableId, StoredTable>,
+    tasks: JoinSet<()>,
+    draining: bool,
+}
+
+impl Drop for Conductor {
+    fn drop(&mut self) {
+        self.session.router.shut();
+        self.session.tables.lock().clear();
+    }
+}
+
+pub async fn run(services: Arc<Services>, token: u64, start: Start, mut link: Link) -> Result<(), LinkError> {
+    info!("Postgres connected with {} tables", start.intent.tables.len());
+    let journal = Arc::new(Journal::default());
+    let router = Arc::new(Router::new(start.confirmed, services.budget.clone(), Arc::clone(&journal.news)));
+    let session = Arc::new(Session { services, router, journal, life: start.life, tables: Mutex::default() });
+    let mut conductor = Conductor {
+        session: Arc::clone(&session),
+        dataset: start.destination.map(|destination: Destination| Arc::new(Dataset::new(destination))),
+        stored: start.stored.into_iter().map(|table| (table.id, table)).collect(),
+        tasks: JoinSet::new(),
+        draining: false,
+    };
+    conductor.apply(start.intent);
+    session.services.register(token, &session);
+    let outcome = conductor.converse(&mut link).await;
+    info!("Postgres disconnected");
+    outcome
+}
+
+/// The last report.
+struct Sent {
+    at: Instant,
+    delivered: Lsn,
+    /// How long Postgres took to store it; `None` until it has.
+    took: Option<Duration>,
+}
+
+impl Conductor {
+    async fn converse(&mut self, link: &mut Link) -> Result<(), LinkError> {
+        let session = Arc::clone(&self.session);
+        let mut draining = session.services.draining.subscribe();
+        let mut sent = self.report(link).await?;
+        loop {
+            let due = self.next_report(&sent);
+            let finished = self.draining && self.tasks.is_empty();
+            if due.is_some_and(|due| finished || due <= Instant::now()) {
+                sent = self.report(link).await?;
+                if finished {
+                    return self.await_stored(link).await;
+                }
+                continue;
+            }
+            tokio::select! {
+                message = link.receive() => match message?.0 {
+                    FromRecorder::Intent(intent) => self.apply(intent),
+                    FromRecorder::LetGo(before) => session.tables.lock().values().for_each(|table| table.let_go(before)),
+                    FromRecorder::Stored => {
+                        session.journal.confirm();
+                        sent.took = Some(sent.at.elapsed());
+                    }
+                },
+                () = session.journal.news.notified(), if due.is_some() => {}
+                () = sleep_until(due.unwrap_or(sent.at)), if due.is_some() => {}
+                Some(ended) = self.tasks.join_next() => if let Some(bug) = ended.err().filter(|error| error.is_panic()) {
+                    error!("starting over after a bug: {bug}");
+                    return Ok(());
+                },
+                _ = draining.wait_for(|&draining| draining), if !self.draining => {
+                    self.draining = true;
+                    session.tables.lock().values().for_each(table::Handle::drain);
+                }
+            }
+        }
+    }
+
+    /// When the next report is due; `None` while the last is not stored.
+    fn next_report(&self, sent: &Sent) -> Option<Instant> {
+        let (took, journal) = (sent.took?, &self.session.journal);
+        let wait = if journal.is_urgent() {
+            Duration::ZERO
+        } else if journal.has_changes() || self.session.router.delivered() != sent.delivered {
+            // However many tables are busy, the recorder works at most a tenth of the time.
+            (took * 10).clamp(GATHER, HEARTBEAT)
+        } else {
+            HEARTBEAT
+        };
+        Some(sent.at + wait)
+    }
+
+    async fn report(&self, link: &mut Link) -> Result<Sent, LinkError> {
+        // Tables write to the journal before they acknowledge. So, read in this order, the report
+        // holds all the progress that lets the slot move to `delivered`.
+        let delivered = self.session.router.delivered();
+        let (tables, copiers) = self.session.journal.take();
+        link.send(&Report { delivered, tables, copiers }).await?;
+        Ok(Sent { at: Instant::now(), delivered, took: None })
+    }
+
+    async fn await_stored(&self, link: &mut Link) -> Result<(), LinkError> {
+        while link.receive::<FromRecorder>().await?.0 != FromRecorder::Stored {}
+        Ok(())
+    }
+
+    fn apply(&mut self, intent: Intent) {
+        let Some(dataset) = self.dataset.as_ref().filter(|_| !self.draining) else { return };
+        let mut tables = self.session.tables.lock();
+        let mut before = std::mem::take(&mut *tables);
+        for wanted in intent.tables {
+            let (id, stored) = (wanted.id, self.stored.remove(&wanted.id));
+            let handle = match before.remove(&id) {
+                Some(handle) => handle.update(wanted),
+                None => table::start(&self.session, dataset, wanted, stored, &mut self.tasks),
+            };
+            tables.insert(id, handle);
+        }
+        self.session.router.set_epoch(intent.epoch);
+    }
+}

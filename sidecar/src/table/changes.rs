@@ -1,0 +1,278 @@
+//! Applies a table's share of the stream: rows go to the lane, and notes to the state.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bq_cdc_protocol::frame::FrameError;
+use bq_cdc_protocol::message::WriteMode;
+use bq_cdc_protocol::position::{Commit, Position, Snapshot};
+use bq_cdc_protocol::rows::{Action, Entry, Note, Reader};
+use bq_cdc_protocol::schema::{Makeup, Schema};
+use bytes::Bytes;
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::state::generation_of;
+use super::target::Target;
+use super::{Table, TableState};
+use crate::encode::{Change, Plan, Stamp, keys_of};
+use crate::failure::Failure;
+use crate::lane::{Scope, Writer};
+use crate::router::{Feed, Parcel};
+
+/// Segments that are done once so many requests are acknowledged.
+struct Receipt {
+    requests: u64,
+    memory: Vec<Option<OwnedSemaphorePermit>>,
+}
+
+pub struct Changes {
+    table: Arc<Table>,
+    target: Arc<Target>,
+    /// `None` until the first generation begins.
+    pub writer: Option<Writer>,
+    /// The generations whose commits are written. A stale mirror has none: it waits for its new copy.
+    handovers: Vec<(u64, Snapshot)>,
+    /// Of the rows that come next.
+    schema: Option<Schema>,
+    plan: Option<Arc<Plan>>,
+    /// The state has changed in a way that BigQuery's objects must follow.
+    misaligned: bool,
+    receipts: VecDeque<Receipt>,
+}
+
+/// The transaction being read, and its generation.
+#[derive(Clone, Copy)]
+struct Within {
+    commit: Commit,
+    generation: u64,
+}
+
+impl Changes {
+    pub async fn open(table: &Arc<Table>, target: &Arc<Target>) -> Result<Self, Failure> {
+        let (writer, handovers, schema, plan, receipts) = Default::default();
+        let (table, target) = (Arc::clone(table), Arc::clone(target));
+        let mut changes =
+            Self { table, target, writer, handovers, schema, plan, misaligned: false, receipts };
+        changes.follow_generation().await?;
+        Ok(changes)
+    }
+
+    /// Takes up a generation that has begun.
+    pub async fn follow_generation(&mut self) -> Result<(), Failure> {
+        let run =
+            self.table.journal.state(|state| state.run.as_ref().map(|run| (run.lane, run.first_generation)));
+        if let (None, Some((lane, first_generation))) = (&self.writer, run) {
+            self.writer = Some(Writer::open(&self.table, lane, Scope::Changes { first_generation }).await?);
+        }
+        self.plan = None;
+        self.read_handovers();
+        Ok(())
+    }
+
+    fn read_handovers(&mut self) {
+        self.handovers = self.table.journal.state(|state| {
+            let run = if self.is_mirror() { state.sound_run() } else { state.run.as_ref() };
+            run.map(|run| run.handovers.clone()).unwrap_or_default()
+        });
+    }
+
+    fn is_mirror(&self) -> bool {
+        self.table.write_mode == WriteMode::CurrentState
+    }
+
+    /// Tells the router which segments are in BigQuery, and frees their memory.
+    pub fn acknowledge(&mut self, feed: &Feed) {
+        let acknowledged = self.writer.as_ref().map_or(0, |writer| writer.counts().1);
+        while let Some(receipt) = self.receipts.pop_front_if(|receipt| receipt.requests <= acknowledged) {
+            feed.acknowledge(receipt.memory.len());
+        }
+    }
+
+    /// Applies segments, in as few requests as their schemas allow.
+    pub async fn apply(&mut self, segments: Vec<Parcel>) -> Result<(), Failure> {
+        self.read_handovers();
+        for segment in &segments {
+            self.read(&segment.entries).await?;
+        }
+        self.send().await?;
+        if std::mem::take(&mut self.misaligned) {
+            // The rows first, so that a view moves to a table that has them.
+            self.drain().await?;
+            self.target.align(false).await?;
+        }
+        let requests = self.writer.as_ref().map_or(0, |writer| writer.counts().0);
+        self.receipts.push_back(Receipt {
+            requests,
+            memory: segments.into_iter().map(|segment| segment.memory).collect(),
+        });
+        Ok(())
+    }
+
+    async fn read(&mut self, entries: &Bytes) -> Result<(), Failure> {
+        let (mut reader, mut within) = (Reader(entries), None);
+        while let Some(entry) = reader.entry()? {
+            // A mirror that has just gone stale takes no more of the transaction.
+            within = within.filter(|_| !self.handovers.is_empty());
+            match (entry, within) {
+                (Entry::Begin(commit), _) => {
+                    within = generation_of(&self.handovers, &commit)
+                        .map(|generation| Within { commit, generation });
+                }
+                (Entry::Row { action, ordinal, old, new }, Some(within)) => {
+                    self.row(within, entries, action, ordinal, [old, new])?
+                }
+                (Entry::Truncate { ordinal }, Some(within)) => {
+                    self.truncate(within, entries, ordinal).await?
+                }
+                (Entry::Note { ordinal, note }, within) => self.note(within, ordinal, note).await?,
+                (Entry::Row { .. } | Entry::Truncate { .. }, None) => {}
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn row(
+        &mut self,
+        within: Within,
+        frame: &Bytes,
+        action: Action,
+        ordinal: u64,
+        [old, new]: [&[u8]; 2],
+    ) -> Result<(), FrameError> {
+        let schema = self.schema.as_ref().ok_or(FrameError::Malformed("a row comes before its schema"))?;
+        let mut has_old = action == Action::Delete || !old.is_empty();
+        if has_old && self.is_mirror() {
+            let Some(old_key) = keys_of(schema, old) else {
+                self.revise(within, |_| {
+                    Err("A row was changed while the replica identity did not cover the key.".into())
+                });
+                return Ok(());
+            };
+            // An upsert replaces the row, so the old one matters only if it had another key.
+            has_old = action == Action::Delete || keys_of(schema, new) != Some(old_key);
+        }
+        let is_update = action == Action::Update;
+        if has_old {
+            self.push(
+                within,
+                if is_update { Change::UpdateDelete } else { Change::Delete },
+                ordinal,
+                frame,
+                old,
+            );
+        }
+        if action != Action::Delete {
+            self.push(
+                within,
+                if is_update { Change::UpdateInsert } else { Change::Insert },
+                ordinal,
+                frame,
+                new,
+            );
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn push(
+        &mut self,
+        Within { commit, generation }: Within,
+        change: Change,
+        ordinal: u64,
+        frame: &Bytes,
+        cells: &[u8],
+    ) {
+        let part = if matches!(change, Change::Insert | Change::UpdateInsert) {
+            Position::NEW
+        } else {
+            Position::OLD
+        };
+        let stamp = Stamp {
+            change,
+            position: Position::change(commit.lsn, ordinal, part),
+            generation,
+            time: commit.time,
+        };
+        if let Some(writer) = &mut self.writer {
+            writer.push(stamp, frame, cells);
+        }
+    }
+
+    async fn truncate(&mut self, within: Within, frame: &Bytes, ordinal: u64) -> Result<(), Failure> {
+        if !self.is_mirror() {
+            self.push(within, Change::Truncate, ordinal, frame, &[]);
+            return Ok(());
+        }
+        // The watermark must pass the earlier rows first, or a replay would put them into the new table.
+        self.send().await?;
+        self.drain().await?;
+        let (at, table) =
+            (Position::change(within.commit.lsn, ordinal, Position::OLD), Arc::clone(&self.table));
+        self.revise(within, |state| state.truncate(&table.bq_name, at));
+        self.plan = None;
+        Ok(())
+    }
+
+    async fn note(&mut self, within: Option<Within>, ordinal: u64, note: Note) -> Result<(), Failure> {
+        let (schema, makeup): (_, Option<Makeup>) = match note {
+            Note::Schema(schema) => (schema, None),
+            Note::Altered(schema, makeup) => (schema, Some(makeup)),
+            Note::Recopy(reason) => {
+                self.send().await?;
+                within.inspect(|&within| self.revise(within, |_| Err(reason)));
+                return Ok(());
+            }
+        };
+        if self.schema.as_ref() != Some(&schema) {
+            self.send().await?;
+            self.plan = None;
+        }
+        if let Some(within) = within {
+            let (at, mode) =
+                (Position::change(within.commit.lsn, ordinal, Position::OLD), self.table.write_mode);
+            self.revise(within, |state| state.describe(mode, at, &schema, makeup.as_ref()));
+        }
+        self.schema = Some(schema);
+        Ok(())
+    }
+
+    /// Changes the state for something that happened in the newest generation, or calls for
+    /// another if `change` gives a reason. What happened in an older one is in the newer copy.
+    fn revise(&mut self, within: Within, change: impl FnOnce(&mut TableState) -> Result<(), String>) {
+        if self.handovers.last().is_none_or(|&(newest, _)| newest != within.generation) {
+            return;
+        }
+        match self.table.journal.edit(change) {
+            Ok(()) => self.misaligned = true,
+            Err(reason) => self.table.recopy(&reason),
+        }
+        self.read_handovers();
+    }
+
+    async fn send(&mut self) -> Result<(), Failure> {
+        let Some(writer) = self.writer.as_mut().filter(|writer| writer.has_rows()) else { return Ok(()) };
+        let plan = match &self.plan {
+            Some(plan) => plan,
+            None => {
+                // A history's TRUNCATE can come before any schema, and has no cells.
+                let stored =
+                    || self.table.journal.state(|state| state.run.as_ref().map(|run| run.schema.clone()));
+                let schema = self
+                    .schema
+                    .clone()
+                    .or_else(stored)
+                    .ok_or(FrameError::Malformed("rows have no schema"))?;
+                self.plan.insert(self.target.plan(&schema).await?)
+            }
+        };
+        writer.send(plan).await
+    }
+
+    pub async fn drain(&mut self) -> Result<(), Failure> {
+        match &mut self.writer {
+            Some(writer) => writer.drain().await,
+            None => Ok(()),
+        }
+    }
+}
