@@ -1,0 +1,92 @@
+"""What the end-to-end tests say again and again."""
+
+from collections import Counter
+
+from harness.wait import until
+
+MODES = ["current_state", "append_only"]
+
+
+def add(stack, table, mode="current_state", sync=True):
+    stack.sql("SELECT bq_cdc.add_table(%s, write_mode => %s)", [table, mode])
+    if sync:
+        stack.sync()
+
+
+def source_columns(row):
+    return {name: value for name, value in row.items() if not name.startswith("_etl_")}
+
+
+def bag(rows):
+    """Rows without their order, and without bq_cdc's own columns."""
+    return Counter(repr(sorted(source_columns(row).items())) for row in rows)
+
+
+def generation(row):
+    return int(row["_etl_sort_keys"][0], 16)
+
+
+def is_copied(row):
+    return row["_etl_sort_keys"][2].startswith("copy/")
+
+
+def changes(history, *columns):
+    """Each row's change type and the given columns."""
+    return [(row["_etl_change_type"], *(row[column] for column in columns)) for row in history]
+
+
+def replay(history, key=("id",)):
+    """The table that a history ends in: its last complete copy, and every change after that."""
+    assert len({row["_etl_uuid"] for row in history}) == len(history), "a row was written twice"
+    start = max((generation(row) for row in history if row["_etl_copy_complete"]), default=0)
+    rows = {}
+    for row in history:
+        if generation(row) < start or (generation(row) > start and is_copied(row)):
+            continue
+        identity = tuple(row[column] for column in key)
+        match row["_etl_change_type"]:
+            case "INSERT":
+                assert identity not in rows, f"{identity} was inserted while it existed"
+                rows[identity] = row
+            case "UPDATE-INSERT":
+                rows[identity] = row
+            case "DELETE" | "UPDATE-DELETE":
+                del rows[identity]
+            case "TRUNCATE":
+                rows.clear()
+    return list(rows.values())
+
+
+def current(stack, table, key=("id",)):
+    """The table's rows as BigQuery has them, in either mode, without running SQL there."""
+    if stack.table(table)["write_mode"] == "append_only":
+        return replay(stack.history(table), key)
+    return stack.physical(table)
+
+
+def assert_in_step(stack, table, key=("id",)):
+    stack.sync()
+    expected, found = bag(stack.rows(f"SELECT * FROM {table}")), bag(current(stack, table, key))
+    missing, extra = list(expected - found), list(found - expected)
+    assert not missing and not extra, f"{len(missing)} missing, {len(extra)} extra: {missing[:3]} {extra[:3]}"
+
+
+def events(stack, event):
+    return [detail for (detail,) in stack.sql("SELECT detail FROM bq_cdc.events WHERE event = %s", [event])]
+
+
+def wait_for_state(stack, table, state):
+    return until(lambda: (row := stack.table(table))["state"] == state and row, f"{table} to be {state}")
+
+
+def wait_for_fault(stack, times=1):
+    """Until the fault that was added last has fired."""
+    until(lambda: stack.emulator.faults()[-1]["fired"] >= times, "the fault to fire")
+
+
+def workers(stack, role):
+    return [pid for (pid,) in stack.sql("SELECT pid FROM pg_stat_activity WHERE backend_type = %s", [f"bq_cdc {role}"])]
+
+
+def slots(stack):
+    return [name for (name,) in stack.sql("SELECT slot_name FROM pg_replication_slots")]
