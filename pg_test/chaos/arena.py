@@ -1,0 +1,150 @@
+"""One stack under load, with the means to disturb it and to check it."""
+
+import re
+import time
+from collections import Counter
+from collections.abc import Iterable
+from random import Random
+from typing import Any
+
+from chaos import audit, oracle, workload
+from chaos.faults import Fault, Faults
+from chaos.kills import Killer, Victim
+from chaos.model import Image, Table, image
+from chaos.tally import ASKED, SKIPPED, Tally
+from harness.stack import Stack
+
+SETTINGS = {
+    **audit.SETTINGS,
+    # Processes die here, not the machine, so what they have written survives.
+    "fsync": "off",
+    "max_worker_processes": 16,
+    "max_prepared_transactions": workload.WRITERS,
+    # A commit that asks for this standby stays written but invisible until it is cancelled.
+    "synchronous_standby_names": "absent",
+    "synchronous_commit": "local",
+    "log_line_prefix": "%m [%p] <%b> ",
+    "bq_cdc.copy_range_size": 4,
+}
+ROUND_TRIP_MS = 10
+
+SERVER_ERROR = re.compile(r"^.*(?:> ERROR|<bq_cdc [^>]*> FATAL): .*$", re.MULTILINE)
+# A worker obeys SIGTERM, or a copier finds that a snapshot has died with the process that kept it.
+CAUSED_BY_A_KILL = re.compile(
+    r"FATAL: .* due to administrator command"
+    r"|copier> ERROR: +(invalid snapshot identifier|snapshot .* does not exist|could not import)"
+)
+RECOVERED = re.compile(r"(\d+) rows were stored but not recorded")
+
+
+class Difference(Exception):
+    """A promise was broken."""
+
+
+class Arena:
+    def __init__(self, stack: Stack, random: Random, tally: Tally) -> None:
+        assert stack.emulator is not None
+        self.stack = stack
+        self.emulator = stack.emulator
+        self.random = random
+        self.tally = tally
+        self.faults = Faults(self.emulator, random, tally.faults)
+        self.killer = Killer(stack, self.faults, random, tally.kills)
+        self.workload = workload.Workload(stack.pg, random)
+        self.tables: list[Table] = []
+        self._last_event = 0
+
+        self.emulator.settings(round_trip_ms=ROUND_TRIP_MS)
+        stack.start()
+        self._audit = audit.Audit(stack)
+        for table in workload.TABLES:
+            stack.sql(workload.create(table))
+            self._audit.watch(table)
+            stack.sql(workload.fill(table))
+
+    def note(self, text: str) -> None:
+        """Keeps a log to read beside the server's and the sidecar's."""
+        now = time.time()
+        with (self.stack.directory / "chaos.log").open("a") as log:
+            print(f"{time.strftime('%T', time.gmtime(now))}.{int(now % 1 * 1000):03} {text}", file=log)
+
+    def add(self, table: Table) -> None:
+        mode = "append_only" if table.is_history else "current_state"
+        self.stack.sql("SELECT bq_cdc.add_table(%s, %s)", [table.name, mode])
+        self.tables.append(table)
+
+    def pick(self, is_history: bool | None = None) -> Table:
+        table = self.random.choice([each for each in self.tables if is_history in (None, each.is_history)])
+        self.note(f"  on {table.name}")
+        return table
+
+    def state(self, table: Table) -> dict[str, Any]:
+        return self.stack.table(table.name)
+
+    def kill(self, victim: Victim, held: Fault | None = None) -> None:
+        window = self.killer.kill(victim, held)
+        self.note(f"  killed {victim.value} in the window '{window.value}', holding {held}")
+
+    def before_replacing(self, table: Table) -> None:
+        """A new copy or a TRUNCATE would wipe out whatever is wrong with a mirror, so it is checked first."""
+        if table.is_history:
+            self.stack.sync()
+            return
+        with self.workload.paused():
+            self.stack.sync()
+            self._check_mirror(table, self.stack.physical(table.name))
+
+    def read_events(self) -> None:
+        """Called often, because the log keeps only its last entries."""
+        events = "SELECT id, table_name, event, detail FROM bq_cdc.event_log WHERE id > %s ORDER BY id"
+        for number, table, event, detail in self.stack.sql(events, [self._last_event]):
+            self._last_event = number
+            self.note(f"    event of {table}: {event}: {detail}")
+            if event == "gap":
+                raise Difference(f"{table}: a gap was recorded: {detail}")
+            if event == "stream_recovered" and (rows := RECOVERED.search(detail)):
+                self.tally.counts[SKIPPED] += int(rows[1])
+                self.tally.counts[ASKED] += detail.startswith("Asked")
+        _raise_any(self.workload.failures())
+
+    def check(self) -> None:
+        """Ends the workload, and compares everything."""
+        stack = self.stack
+        self.workload.stop()
+        self.faults.clear()
+        stack.sync()
+        self.read_events()
+        committed = self._audit.read()
+        errors = [line for line in SERVER_ERROR.findall(stack.pg.log()) if not CAUSED_BY_A_KILL.search(line)]
+        differences = stack.crashes() + errors
+        for table in self.tables:
+            transactions = committed[table.name]
+            if oracle.replay(transactions) != self._source(table):
+                differences.append(f"{table.name}: the audit itself does not add up to the source")
+            if table.is_history:
+                rows, newest = stack.physical(table.name), self.state(table)["generation"]
+                verdict = oracle.check_history(table, transactions, rows, newest)
+                differences += [f"{table.name}: {difference}" for difference in verdict.differences]
+                self.tally.counts += verdict.compared
+        _raise_any(differences)
+        for table in self.tables:
+            if not table.is_history:
+                self._check_mirror(table, stack.physical(table.name))
+                self._check_view(table)
+
+    def _source(self, table: Table) -> Counter[Image]:
+        return Counter(map(image, self.stack.rows(f"SELECT * FROM {table.name}")))
+
+    def _check_mirror(self, table: Table, rows: list[dict[str, Any]]) -> None:
+        _raise_any(f"{table.name}: {each}" for each in oracle.check_rows(table, self._source(table), rows))
+        self.tally.counts["comparisons of a mirror"] += 1
+
+    def _check_view(self, table: Table) -> None:
+        behind = Counter(map(image, self.stack.physical(table.name)))
+        if Counter(map(image, self.stack.mirror(table.name))) != behind:
+            raise Difference(f"{table.name}: the view does not show {self.state(table)['bq_table']}")
+
+
+def _raise_any(differences: Iterable[str]) -> None:
+    if found := list(differences):
+        raise Difference("\n".join(found))
