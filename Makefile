@@ -9,7 +9,7 @@ CARGO_FLAGS := --release --locked --workspace
 BIN := target/venv/bin
 PYTEST := cd pg_test && ../$(BIN)/python -m pytest
 
-.PHONY: help setup build test lint unit e2e test-live demo demo-clean sandbox sandbox-stop bench
+.PHONY: help setup build test lint unit e2e test-live demo demo-clean sandbox sandbox-stop bench chaos
 .NOTPARALLEL:
 
 help: ## List these commands
@@ -20,13 +20,13 @@ setup: ## Install the system and Python packages that are missing
 	@scripts/setup-python
 
 build: setup ## Build the extension, the sidecar and the emulator into target/release
-	cargo build $(CARGO_FLAGS)
+	cargo build $(CARGO_FLAGS) $(BUILD_TARGETS)
 
 demo: build ## Replicate a small shop to the emulator, or to BigQuery if BQ_PROJECT and BQ_DATASET are set
-	@$(BIN)/python pg_test/demo.py run
+	@$(BIN)/python pg_test/demo.py run $(ARGS)
 
-demo-clean: ## Remove the demo's files and, if BQ_PROJECT and BQ_DATASET are set, its tables in BigQuery
-	@if [ -x $(BIN)/python ]; then $(BIN)/python pg_test/demo.py clean; fi
+demo-clean: ## Stop the demo and remove its data; from BigQuery too if BQ_PROJECT and BQ_DATASET are set
+	@if [ -x $(BIN)/python ]; then $(BIN)/python pg_test/demo.py clean $(ARGS); fi
 
 sandbox: build ## Start an empty Postgres, sidecar and emulator in the background; see target/sandbox/env
 	@$(BIN)/python pg_test/sandbox.py start $(ARGS)
@@ -34,7 +34,10 @@ sandbox: build ## Start an empty Postgres, sidecar and emulator in the backgroun
 sandbox-stop: ## Stop the sandbox and remove its data
 	@if [ -x $(BIN)/python ]; then $(BIN)/python pg_test/sandbox.py stop $(ARGS); fi
 
-test: lint unit e2e ## Run lint, unit and e2e
+# The Rust tests turn on extra features of ring and pgrx's dependencies. Building the programs together with
+# them spares a second compilation of everything above those.
+test: BUILD_TARGETS := --lib --bins --tests
+test: lint build unit e2e ## Run lint, unit and e2e
 
 lint: setup ## Check the format, lints and types of Rust, Python and shell
 	cargo fmt --all --check
@@ -50,6 +53,9 @@ e2e: build ## Run the end-to-end tests; ARGS goes to pytest, as in ARGS="-k trun
 
 test-live: build ## Run the tests that need no fault injection against the real project BQ_PROJECT
 	$(PYTEST) --numprocesses 2 --live -m live $(ARGS)
+
+chaos: build ## Kill everything under load and check that nothing is lost or repeated; ARGS="--kills 500 --seed 1"
+	@cd pg_test && ../$(BIN)/python -m chaos $(ARGS)
 
 bench: build ## Measure throughput into target/bench.json; ARGS="--rows 20000 --runs 1" is a quick run
 	@$(BIN)/python pg_test/bench.py $(ARGS)

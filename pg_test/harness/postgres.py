@@ -77,6 +77,10 @@ class Postgres:
 
     def start(self) -> None:
         """Returns once the server accepts connections."""
+        self.launch()
+        self.wait_until_ready()
+
+    def launch(self) -> None:
         if self.running:
             raise RuntimeError("Postgres is already running")
         with self.log_file.open("ab") as log:
@@ -91,6 +95,8 @@ class Postgres:
                 start_new_session=True,
                 **workspace.server_account().switch(),
             )
+
+    def wait_until_ready(self) -> None:
         until(self._ready, "Postgres to start", timeout=120)
 
     def _ready(self) -> bool:

@@ -16,11 +16,24 @@ def _stat(pid: int) -> list[str]:
 
 def alive(pid: int) -> bool:
     """A zombie counts as dead: in a container, nobody may ever reap it."""
-    return _stat(pid)[:1] not in ([], ["Z"], ["X"])
+    return birth(pid) is not None
 
 
 def stopped(pid: int) -> bool:
     return _stat(pid)[:1] == ["T"]
+
+
+def birth(pid: int) -> str | None:
+    """When a live process started. It tells the process from a later one with the same id."""
+    fields = _stat(pid)
+    return fields[19] if fields and fields[0] not in "ZX" else None
+
+
+def program(pid: int) -> str | None:
+    try:
+        return Path(f"/proc/{pid}/comm").read_text().strip() if alive(pid) else None
+    except OSError:
+        return None
 
 
 def _all() -> list[int]:

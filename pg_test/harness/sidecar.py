@@ -47,6 +47,9 @@ class Sidecar:
     def start(self, *extra_args: str) -> None:
         """Returns once the socket accepts connections."""
         self.launch(*extra_args)
+        self.wait_until_listening()
+
+    def wait_until_listening(self) -> None:
         until(self._accepts, "the sidecar to listen")
 
     def launch(self, *extra_args: str) -> None:

@@ -71,9 +71,13 @@ class Stack:
             if destination:
                 self.sql("SELECT bq_cdc.set_destination(%s, %s)", [self.bq.project, self.bq.dataset])
 
-    def close(self) -> None:
+    def disconnect(self) -> None:
+        """Closes the kept connection. The next statement opens a new one."""
         if self._connection is not None:
             self._connection.close()
+
+    def close(self) -> None:
+        self.disconnect()
         self._cleanup.close()
 
     def clone(self, standby: bool = False) -> Postgres:

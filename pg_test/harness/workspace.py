@@ -80,12 +80,16 @@ def new_directory(purpose: str) -> Path:
 
 def environment() -> dict[str, str]:
     """The caller's environment, without what would point a program at another server or at Google."""
-    foreign = ("PG", "GOOGLE_", "GCE_", "CLOUDSDK_", "BQ_")
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+    foreign = ("GOOGLE_", "GCE_", "CLOUDSDK_", "BQ_")
+    kept = {name: text for name, text in os.environ.items() if not (name.startswith(foreign) or _libpq(name))}
     return kept | {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
 
 
 def forget_other_servers() -> None:
     """libpq takes defaults from this process's environment, where a sourced sandbox may have left some."""
-    for name in [name for name in os.environ if name.startswith("PG") and name != "PG_CONFIG"]:
+    for name in [name for name in os.environ if _libpq(name)]:
         del os.environ[name]
+
+
+def _libpq(variable: str) -> bool:
+    return variable.startswith("PG") and variable != "PG_CONFIG"
