@@ -26,7 +26,14 @@ SETTINGS = {
     "log_line_prefix": "%m [%p] <%b> ",
     "bq_cdc.copy_range_size": 4,
 }
-ROUND_TRIP_MS = 10
+# Each round draws how its BigQuery behaves.
+BEHAVIOURS: dict[str, list[object]] = {
+    "round_trip_ms": [5, 10, 30],
+    "second_connection": ["evict", "refuse"],
+    "schema_lag_ms": [0, 200],
+    "denied_after_create_ms": [0, 100],
+    "lost_rows_after_recreate_ms": [60_000],
+}
 
 SERVER_ERROR = re.compile(r"^.*(?:> ERROR|<bq_cdc [^>]*> FATAL): .*$", re.MULTILINE)
 # A worker obeys SIGTERM, or a copier finds that a snapshot has died with the process that kept it.
@@ -54,7 +61,7 @@ class Arena:
         self.tables: list[Table] = []
         self._last_event = 0
 
-        self.emulator.settings(round_trip_ms=ROUND_TRIP_MS)
+        self.emulator.settings(**{name: random.choice(values) for name, values in BEHAVIOURS.items()})
         stack.start()
         self._audit = audit.Audit(stack)
         for table in workload.TABLES:
@@ -85,14 +92,17 @@ class Arena:
         window = self.killer.kill(victim, held)
         self.note(f"  killed {victim.value} in the window '{window.value}', holding {held}")
 
-    def before_replacing(self, table: Table) -> None:
-        """A new copy or a TRUNCATE would wipe out whatever is wrong with a mirror, so it is checked first."""
-        if table.is_history:
-            self.stack.sync()
-            return
+    def settle(self) -> None:
+        """Waits until BigQuery is in step, and compares the mirrors.
+
+        Later changes wipe out what is wrong with a mirror, and a copy or a TRUNCATE all of it. So this is
+        done often, and always before those two.
+        """
+        # Catching up comes first, so that it happens under load.
+        self.stack.sync()
         with self.workload.paused():
             self.stack.sync()
-            self._check_mirror(table, self.stack.physical(table.name))
+            self._check_mirrors()
 
     def read_events(self) -> None:
         """Called often, because the log keeps only its last entries."""
@@ -127,17 +137,21 @@ class Arena:
                 differences += [f"{table.name}: {difference}" for difference in verdict.differences]
                 self.tally.counts += verdict.compared
         _raise_any(differences)
-        for table in self.tables:
-            if not table.is_history:
-                self._check_mirror(table, stack.physical(table.name))
-                self._check_view(table)
+        self._check_mirrors()
+        for table in self._mirrors():
+            self._check_view(table)
+
+    def _mirrors(self) -> list[Table]:
+        return [table for table in self.tables if not table.is_history]
 
     def _source(self, table: Table) -> Counter[Image]:
         return Counter(map(image, self.stack.rows(f"SELECT * FROM {table.name}")))
 
-    def _check_mirror(self, table: Table, rows: list[dict[str, Any]]) -> None:
-        _raise_any(f"{table.name}: {each}" for each in oracle.check_rows(table, self._source(table), rows))
-        self.tally.counts["comparisons of a mirror"] += 1
+    def _check_mirrors(self) -> None:
+        for table in self._mirrors():
+            differences = oracle.check_rows(table, self._source(table), self.stack.physical(table.name))
+            _raise_any(f"{table.name}: {difference}" for difference in differences)
+            self.tally.counts["comparisons of a mirror"] += 1
 
     def _check_view(self, table: Table) -> None:
         behind = Counter(map(image, self.stack.physical(table.name)))

@@ -81,8 +81,8 @@ def _play(arena: Arena, script: Iterator[tuple[scenes.Scene, Victim]]) -> None:
         if arena.random.random() < 0.3:
             # It moves the slot's position on disk and the start of crash recovery.
             arena.stack.sql("CHECKPOINT")
-        if arena.random.random() < 0.7:
-            arena.stack.sync()
+        if arena.random.random() < 0.6:
+            arena.settle()
         arena.faults.clear()
     arena.note("check")
     arena.check()

@@ -94,7 +94,7 @@ def in_stream_rotation(arena: Arena, victim: Victim) -> None:
 def in_table_rotation(arena: Arena, victim: Victim) -> None:
     """A mirror is truncated: a table is made, and then the view moved to it."""
     table = arena.pick(is_history=False)
-    arena.before_replacing(table)
+    arena.settle()
     call = arena.random.choice(["tables.insert", "tables.patch"])
     held = arena.faults.add(call, arena.random.choice(HOLDS), table)
     _truncate(arena, table)
@@ -103,10 +103,32 @@ def in_table_rotation(arena: Arena, victim: Victim) -> None:
 
 def in_copy(arena: Arena, victim: Victim) -> None:
     table = arena.pick()
-    arena.before_replacing(table)
+    arena.settle()
     _resync(arena, table)
     # Every append hangs after the first few, so the copy stops part of the way.
     held = arena.faults.add("append", arena.random.choice(HOLDS), table, arena.random.randint(0, 4), None)
+    _strike(arena, victim, held)
+
+
+def in_resumed_copy(arena: Arena, _: Victim) -> None:
+    """A history's copy outlives the sidecar, and goes on after rows that were never recorded."""
+    table = arena.pick(is_history=True)
+    # With the writers paused, the append that hangs is one of the copy's.
+    with arena.workload.paused():
+        arena.stack.sync()
+        held = arena.faults.add("append", "store_and_hang", table, skip=arena.random.randint(1, 2))
+        _resync(arena, table)
+        arena.faults.wait_for(held)
+    _strike(arena, Victim.SIDECAR, held)
+    arena.stack.sync()
+
+
+def in_generation_switch(arena: Arena, victim: Victim) -> None:
+    """A history is being labelled with its new generation, or a mirror's view moved to it."""
+    table = arena.pick()
+    arena.settle()
+    held = arena.faults.add("tables.patch", arena.random.choice(HOLDS), table)
+    _resync(arena, table)
     _strike(arena, victim, held)
 
 
@@ -130,11 +152,14 @@ def in_schema_change(arena: Arena, victim: Victim) -> None:
 
 
 def after_truncate(arena: Arena, victim: Victim) -> None:
-    table = arena.pick(is_history=True)
+    """Half the time, the table is truncated around the beginning of a copy."""
+    table = arena.pick()
+    arena.settle()
     if arena.random.random() < 0.5:
-        _resync(arena, table)
-    _truncate(arena, arena.pick(), "ROLLBACK")
-    _truncate(arena, table)
+        arena.stack.sql("SELECT bq_cdc.resync(%s)", [table.name])
+    for ending in ["COMMIT", *arena.random.choices(["COMMIT", "ROLLBACK"], k=2)]:
+        time.sleep(arena.random.uniform(0, 0.1))
+        _truncate(arena, table, ending)
     at_random(arena, victim)
 
 
@@ -152,7 +177,7 @@ def _handover(arena: Arena, table: Table) -> None:
     so it is visible but not decoded. One is open. No kill follows, so the copy completes and is compared.
     """
     stack = arena.stack
-    arena.before_replacing(table)
+    arena.settle()
     with stack.pg.connect() as invisible, stack.pg.connect() as still_open:
         still_open.execute(f"BEGIN; {workload.fill(table, 2, 'open')}")
         invisible.execute("SET synchronous_commit = on")
@@ -168,7 +193,7 @@ def _handover(arena: Arena, table: Table) -> None:
             invisible.close()
         still_open.execute("COMMIT")
     arena.tally.counts[HANDOVERS] += 1
-    arena.before_replacing(table)
+    arena.settle()
 
 
 def handover_of_history(arena: Arena, _: Victim) -> None:
@@ -229,6 +254,8 @@ WINDOWS: list[Scene] = [
 REPEATABLE: list[Scene] = [
     *WINDOWS,
     at_random,
+    in_resumed_copy,
+    in_generation_switch,
     with_a_late_append,
     in_schema_change,
     after_truncate,
