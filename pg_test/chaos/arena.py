@@ -36,7 +36,7 @@ BEHAVIOURS: dict[str, list[object]] = {
 }
 
 SERVER_ERROR = re.compile(r"^.*(?:> ERROR|<bq_cdc [^>]*> FATAL): .*$", re.MULTILINE)
-# A worker obeys SIGTERM, or a copier finds that a snapshot has died with the process that kept it.
+# A worker obeys SIGTERM, or a snapshot's keeper dies just as another copier imports it.
 CAUSED_BY_A_KILL = re.compile(
     r"FATAL: .* due to administrator command"
     r"|copier> ERROR: +(invalid snapshot identifier|snapshot .* does not exist|could not import)"
@@ -100,6 +100,8 @@ class Arena:
         """
         # Catching up comes first, so that it happens under load.
         self.stack.sync()
+        # Those that are left would fail our own reading.
+        self.faults.clear()
         with self.workload.paused():
             self.stack.sync()
             self._check_mirrors()
