@@ -3,8 +3,8 @@
 CREATE SCHEMA bq_cdc;
 COMMENT ON SCHEMA bq_cdc IS 'Replication to BigQuery';
 
--- What the user asked for. Only the public functions write these tables, and only workers write
--- the ones further down, so a worker never waits for a row that a user's transaction has locked.
+-- What the user asked for. The public functions write these tables, and workers the ones further
+-- down, so routine work never waits for a row that a user's transaction has locked.
 
 CREATE TABLE bq_cdc.destination (
     only_row  boolean PRIMARY KEY DEFAULT true CHECK (only_row),
@@ -26,6 +26,9 @@ CREATE TABLE bq_cdc.source_tables (
     added_as   text NOT NULL,
     write_mode text NOT NULL CHECK (write_mode IN ('current_state', 'append_only')),
     bq_name    text NOT NULL UNIQUE,
+    -- [{attnum, name, bq_type}], from add_table's column_types.
+    overrides  jsonb NOT NULL,
+    keep_detached boolean NOT NULL,
     paused     boolean NOT NULL DEFAULT false,
     resyncs    bigint NOT NULL DEFAULT 0
 ) WITH (user_catalog_table = true);
@@ -64,11 +67,11 @@ CREATE TABLE bq_cdc.lanes (
     lane        bigint NOT NULL,
     stream_name text,
     next_offset bigint NOT NULL CHECK (next_offset >= 0),
-    watermark   text COLLATE "C",
+    watermark   text COLLATE "C" CHECK (watermark ~ '^[0-9a-f]{16}/[0-9a-f]{16}/[0-9a-f]{16}$'),
     skip        bigint NOT NULL CHECK (skip >= 0),
     settled     boolean NOT NULL,
     done        boolean NOT NULL,
-    row_count   bigint NOT NULL,
+    row_count   bigint NOT NULL CHECK (row_count >= 0),
     PRIMARY KEY (table_id, lane)
 ) WITH (fillfactor = 50);
 COMMENT ON TABLE bq_cdc.lanes IS 'Write streams with their offsets and watermarks';

@@ -4,8 +4,8 @@ CREATE FUNCTION bq_cdc._live_bytes() RETURNS bytea
 LANGUAGE c AS 'MODULE_PATHNAME', 'live_wrapper';
 COMMENT ON FUNCTION bq_cdc._live_bytes IS 'Internal: what the workers publish in shared memory';
 
-CREATE FUNCTION bq_cdc._inspect_bytes(relation oid, bq_name bytea) RETURNS bytea
-LANGUAGE c AS 'MODULE_PATHNAME', 'inspect_wrapper';
+CREATE FUNCTION bq_cdc._inspect_bytes(relation oid, request bytea) RETURNS bytea
+LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'inspect_wrapper';
 COMMENT ON FUNCTION bq_cdc._inspect_bytes IS 'Internal: whether and how a table can be replicated';
 
 CREATE FUNCTION bq_cdc._wait_bytes(timeout_ms bigint) RETURNS bytea

@@ -8,7 +8,9 @@ COMMENT ON FUNCTION bq_cdc._lsn IS 'Internal: a WAL position from its number';
 
 CREATE FUNCTION bq_cdc._source_tables(jsonb) RETURNS jsonb LANGUAGE sql STABLE AS $$
     SELECT coalesce(jsonb_agg(jsonb_build_object(
-        'id', id, 'relation', relation::oid::bigint, 'write_mode', write_mode)), '[]')
+        'id', id, 'relation', relation::oid::bigint, 'write_mode', write_mode,
+        'options', jsonb_build_object('overrides', overrides,
+                                      'keep_detached', keep_detached AND write_mode = 'current_state'))), '[]')
     FROM bq_cdc.source_tables
 $$;
 COMMENT ON FUNCTION bq_cdc._source_tables IS 'Internal: the tables for the decoder and the copiers';
@@ -22,7 +24,8 @@ BEGIN
         'slot', (SELECT jsonb_build_object('life', life, 'home', home, 'confirmed', confirmed - '0/0')
                  FROM bq_cdc.slot_state WHERE alive),
         'tables', (SELECT coalesce(jsonb_agg(jsonb_build_object(
-                       'id', id, 'write_mode', write_mode, 'bq_name', bq_name, 'paused', paused, 'resyncs', resyncs,
+                       'id', id, 'write_mode', write_mode, 'bq_name', bq_name, 'keep_detached', keep_detached,
+                       'paused', paused, 'resyncs', resyncs,
                        'source', left(encode(sha256(textsend(source_id || added_as)), 'hex'), 32)) ORDER BY id), '[]')
                    FROM bq_cdc.source_tables, bq_cdc.destination));
 END $$;
@@ -94,6 +97,9 @@ BEGIN
             PERFORM bq_cdc._log(e || jsonb_build_object('table', reported)) FROM jsonb_array_elements(t->'events') e;
         END IF;
     END LOOP;
+    IF (report->'forked')::boolean THEN
+        UPDATE bq_cdc.destination SET home = home || '/forked' WHERE home NOT LIKE '%/forked';
+    END IF;
     UPDATE bq_cdc.slot_state SET confirmed = bq_cdc._lsn(report->'delivered')
     WHERE alive AND confirmed < bq_cdc._lsn(report->'delivered');
     RETURN 'null';

@@ -51,10 +51,29 @@ SELECT CASE WHEN seen = '{}' THEN 'idle'
        (l->>'lag_bytes')::bigint AS lag_bytes,
        (l->>'lag_micros')::bigint * interval '1 microsecond' AS lag_time,
        (l->>'retained_wal')::bigint AS retained_wal,
-       coalesce(l#>>'{problem,message}', failing.last_error) AS last_error,
-       coalesce(l#>>'{problem,hint}', failing.hint) AS hint
+       coalesce(l#>>'{problem,message}', failing.last_error, l#>>'{warning,message}') AS last_error,
+       coalesce(l#>>'{problem,hint}', failing.hint, l#>>'{warning,hint}') AS hint
 FROM live CROSS JOIN states LEFT JOIN failing ON true;
 COMMENT ON VIEW bq_cdc.status IS 'One row: whether replication works, how far behind it is, and what to do if not';
+
+CREATE VIEW bq_cdc.columns AS
+SELECT t.table_name,
+       m.source_name AS column_name,
+       format_type(a.atttypid, a.atttypmod) AS pg_type,
+       m.name AS bq_name,
+       m.bq_type,
+       a.attnum IS NULL AS historical,
+       (SELECT d->>'literal' FROM jsonb_array_elements(s.state#>'{layout,defaults}') d WHERE (d->'attnum')::int = m.attnum)
+           AS older_rows_show
+FROM bq_cdc._named t
+JOIN bq_cdc.table_state s ON s.table_id = t.id
+CROSS JOIN jsonb_to_recordset(s.state->'layout'->CASE t.write_mode WHEN 'append_only' THEN 'fields' ELSE 'shown' END)
+    AS m (attnum int, source_name text, name text, bq_type text)
+LEFT JOIN pg_catalog.pg_attribute a ON a.attrelid = t.relation AND a.attnum = m.attnum AND NOT a.attisdropped
+    AND (t.write_mode = 'current_state' OR s.state#>'{run,schema,columns}'
+         @> jsonb_build_array(jsonb_build_object('attnum', m.attnum, 'name', m.source_name, 'bq_type', m.bq_type)))
+ORDER BY t.table_name, m.attnum, historical DESC;
+COMMENT ON VIEW bq_cdc.columns IS 'Each column''s name and type in Postgres and in BigQuery';
 
 CREATE VIEW bq_cdc.flagged_values AS
 SELECT t.table_name, nullif(f.column_name, '') AS column_name, f.reason, f.count, f.last_seen
@@ -69,6 +88,8 @@ COMMENT ON VIEW bq_cdc.events IS 'The last 1,000 things that happened, and why';
 CREATE FUNCTION bq_cdc._unready(jsonb) RETURNS jsonb LANGUAGE sql STABLE
 SET search_path = pg_catalog, pg_temp AS $$
     SELECT coalesce(jsonb_agg(format('%s (%s)', table_name, concat_ws(': ', state, last_error))), '[]')
-    FROM bq_cdc.tables WHERE state <> 'streaming'
+    FROM bq_cdc.tables
+    -- A dropped table has nothing more to deliver.
+    WHERE state <> 'streaming' AND table_name NOT IN (SELECT table_name FROM bq_cdc._named WHERE dropped)
 $$;
 COMMENT ON FUNCTION bq_cdc._unready IS 'Internal: the tables that bq_cdc.wait_for_sync is waiting for';

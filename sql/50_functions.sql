@@ -133,8 +133,13 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION bq_cdc.set_destination IS 'Names the BigQuery dataset that tables go to; it is created if need be';
 
-CREATE FUNCTION bq_cdc.add_table(relation regclass, write_mode text DEFAULT 'current_state', bq_name text DEFAULT NULL)
-RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION bq_cdc.add_table(
+    relation regclass,
+    write_mode text DEFAULT 'current_state',
+    bq_name text DEFAULT NULL,
+    column_types jsonb DEFAULT '{}',
+    keep_detached boolean DEFAULT false
+) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     facts jsonb;
@@ -149,16 +154,37 @@ BEGIN
             HINT = format('Run: SELECT bq_cdc.add_table(%L, write_mode => ''current_state'');',
                           coalesce(relation::text, 'my_table'));
     END IF;
+    column_types := coalesce(column_types, '{}');
+    keep_detached := coalesce(keep_detached, false);
+    IF jsonb_typeof(column_types) <> 'object' OR column_types @? 'strict $.* ? (@.type() != "string")' THEN
+        RAISE 'invalid column_types' USING
+            ERRCODE = 'invalid_parameter_value',
+            DETAIL = 'It must be a JSON object that gives columns'' names the names of BigQuery types.',
+            HINT = 'For example: column_types => ''{"ref": "BYTES"}''';
+    ELSIF keep_detached AND (SELECT relkind FROM pg_class WHERE oid = relation) <> 'p' THEN
+        RAISE 'table "%" is not partitioned', relation USING
+            ERRCODE = 'invalid_parameter_value',
+            DETAIL = 'keep_detached keeps the rows of partitions that are detached or dropped.',
+            HINT = format('Run: SELECT bq_cdc.add_table(%L, write_mode => %L);', relation, write_mode);
+    END IF;
     PERFORM bq_cdc._require_setup();
     -- One caller at a time, so that the checks for clashes below are final.
     LOCK TABLE bq_cdc.destination IN SHARE ROW EXCLUSIVE MODE;
 
-    facts := bq_cdc._json(bq_cdc._inspect_bytes(relation, convert_to(bq_name, 'UTF8')));
+    facts := bq_cdc._json(bq_cdc._inspect_bytes(
+        relation, convert_to(jsonb_build_object('bq_name', bq_name, 'column_types', column_types)::text, 'UTF8')));
+    refusal := nullif(facts->'refusal', 'null');
     SELECT * INTO other FROM bq_cdc._named t WHERE t.relation = relation;
-    IF FOUND AND (other.write_mode, other.bq_name) = (write_mode, coalesce(bq_name, other.bq_name)) THEN
+    IF FOUND AND refusal IS NULL AND (other.write_mode, other.bq_name) = (write_mode, coalesce(bq_name, other.bq_name)) THEN
+        IF (other.overrides, other.keep_detached) <> (facts->'overrides', keep_detached) THEN
+            RAISE 'table "%" is already replicated with other options', relation USING
+                ERRCODE = 'object_not_in_prerequisite_state',
+                DETAIL = 'Its column_types or keep_detached cannot change in place.',
+                HINT = format('Run this, then add it again: SELECT bq_cdc.remove_table(%L);', relation);
+        END IF;
         RAISE NOTICE 'table "%" is already replicated, skipping', relation;
         RETURN;
-    ELSIF FOUND THEN
+    ELSIF FOUND AND refusal IS NULL THEN
         RAISE 'cannot change the % of table "%" in place',
               CASE WHEN other.write_mode = write_mode THEN 'bq_name' ELSE 'write mode' END, relation USING
             ERRCODE = 'object_not_in_prerequisite_state',
@@ -169,8 +195,7 @@ BEGIN
                           coalesce(nullif(bq_name, other.bq_name), other.bq_name || '_' || write_mode));
     END IF;
 
-    refusal := coalesce(nullif(facts->'refusal', 'null'),
-                        CASE write_mode WHEN 'current_state' THEN nullif(facts->'keyless', 'null') END);
+    refusal := coalesce(refusal, CASE write_mode WHEN 'current_state' THEN nullif(facts->'keyless', 'null') END);
     IF refusal IS NOT NULL THEN
         RAISE 'cannot replicate table "%"', relation USING
             ERRCODE = refusal->>'sqlstate', DETAIL = refusal->>'detail', HINT = refusal->>'hint';
@@ -188,8 +213,8 @@ BEGIN
     FOR refusal IN SELECT jsonb_array_elements(facts->'warnings') LOOP
         RAISE WARNING '%', refusal->>'message' USING HINT = refusal->>'hint';
     END LOOP;
-    INSERT INTO bq_cdc.source_tables (relation, added_as, write_mode, bq_name)
-    VALUES (relation, relation::text, write_mode, bq_name);
+    INSERT INTO bq_cdc.source_tables (relation, added_as, write_mode, bq_name, overrides, keep_detached)
+    VALUES (relation, relation::text, write_mode, bq_name, facts->'overrides', keep_detached);
     PERFORM bq_cdc._wake_at_commit();
 END $$;
 COMMENT ON FUNCTION bq_cdc.add_table IS 'Copies a table to BigQuery and keeps it in step, as a mirror or as a history';
@@ -217,7 +242,12 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     target bigint := CASE WHEN relation IS NOT NULL THEN bq_cdc._id(relation) END;
 BEGIN
-    UPDATE bq_cdc.source_tables SET paused = wanted WHERE id = coalesce(target, id) AND paused <> wanted;
+    WITH changed AS (
+        UPDATE bq_cdc.source_tables SET paused = wanted WHERE id = coalesce(target, id) AND paused <> wanted
+        RETURNING added_as
+    )
+    INSERT INTO bq_cdc.event_log (table_name, event, detail)
+    SELECT added_as, CASE WHEN wanted THEN 'paused' ELSE 'resumed' END, format('By %s.', session_user) FROM changed;
     PERFORM bq_cdc._wake_at_commit();
 END $$;
 COMMENT ON FUNCTION bq_cdc._set_paused IS 'Internal: pauses or resumes one table or all';
@@ -230,6 +260,7 @@ CREATE FUNCTION bq_cdc.resume(relation regclass DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     here text := bq_cdc._json(bq_cdc._live_bytes())->>'home';
+    lost record;
 BEGIN
     IF EXISTS (SELECT FROM bq_cdc.destination WHERE home <> here) THEN
         IF relation IS NOT NULL THEN
@@ -239,8 +270,21 @@ BEGIN
                 HINT = 'If this server is to take over every table, run: SELECT bq_cdc.resume();';
         END IF;
         PERFORM bq_cdc._require_setup();
+        -- A restored dump has no dropped columns, so its attnums can differ.
+        IF (SELECT split_part(home, '/', 1) <> split_part(here, '/', 1) OR split_part(home, '/', 2) <> split_part(here, '/', 2)
+            FROM bq_cdc.destination) THEN
+            FOR lost IN SELECT t.relation, o->>'name' AS name FROM bq_cdc.source_tables t, jsonb_array_elements(overrides) o
+                        WHERE NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = t.relation AND attname = o->>'name') LOOP
+                RAISE WARNING 'column_types of table "%" names the column "%", which has been renamed or dropped',
+                    lost.relation, lost.name USING HINT = 'To override its type again, remove the table and add it again.';
+            END LOOP;
+            UPDATE bq_cdc.source_tables t SET overrides = (
+                SELECT coalesce(jsonb_agg(o || jsonb_build_object('attnum', attnum) ORDER BY attname COLLATE "C"), '[]')
+                FROM jsonb_array_elements(overrides) o JOIN pg_attribute ON attrelid = t.relation AND attname = o->>'name');
+        END IF;
         UPDATE bq_cdc.destination SET home = here;
         UPDATE bq_cdc.source_tables SET resyncs = resyncs + 1;
+        INSERT INTO bq_cdc.event_log (event, detail) VALUES ('took_over', format('By %s.', session_user));
         RAISE NOTICE 'this server takes over, and every table will be copied again';
     END IF;
     PERFORM bq_cdc._set_paused(relation, false);

@@ -2,12 +2,17 @@
 //!
 //! `add_table`, the decoder and the copiers all ask here, so they cannot disagree.
 
+use std::collections::BTreeMap;
+
 use bq_cdc_protocol::message::Problem;
-use bq_cdc_protocol::schema::{Column, Makeup, Schema};
+use bq_cdc_protocol::names;
+use bq_cdc_protocol::schema::{Column, Kind, Makeup, Schema, TABLEOID};
+use bq_cdc_protocol::types::Type;
 use serde::Serialize;
 
 use crate::pg::relation::{Attribute, Relation};
 use crate::pg::{catalog, row, text};
+use crate::store::{Options, Override};
 
 const WRONG_OBJECT_TYPE: &str = "42809";
 const NOT_IN_PREREQUISITE_STATE: &str = "55000";
@@ -70,33 +75,83 @@ impl Table {
     }
 
     pub fn makeup(&self) -> Makeup {
-        Makeup { leaves: self.leaves.iter().map(Relation::oid).collect() }
+        let (attributes, mut renderings) = (self.root.attributes(), Vec::new());
+        attributes.iter().for_each(|attribute| attribute.add_renderings(&mut renderings));
+        renderings.sort_unstable();
+        renderings.dedup();
+        let comment = |attnum| {
+            // BigQuery's limits on a description.
+            let limit = if attnum == 0 { 16_384 } else { 1024 };
+            Some((attnum, catalog::comment(self.root.oid(), attnum)?.chars().take(limit).collect()))
+        };
+        let attnums = std::iter::once(0).chain(attributes.iter().map(|attribute| attribute.attnum));
+        let leaves = self.leaves.iter().map(Relation::oid).collect();
+        let attachments =
+            if self.root.kind() == b'p' { catalog::attachments(self.root.oid()) } else { Vec::new() };
+        Makeup { leaves, renderings, attachments, comments: attnums.filter_map(comment).collect() }
     }
 
-    pub fn schema(&self) -> Schema {
-        let attributes = self.root.attributes();
+    pub fn schema(&self, options: &Options) -> Schema {
+        let mut columns: Vec<_> =
+            self.root.attributes().iter().map(|attribute| column(attribute, options)).collect();
         // A partitioned table keeps no defaults for old rows itself. Its partitions do.
-        let mut missing: Vec<(String, Vec<u8>)> = Vec::new();
         for leaf in &self.leaves {
-            for attribute in leaf.attributes().into_iter().filter(|attribute| attribute.has_missing) {
-                if missing.iter().all(|(name, _)| *name != attribute.name) {
-                    missing.extend(row::missing_cell(leaf, &attribute).map(|cell| (attribute.name, cell)));
+            for attribute in leaf.attributes().iter().filter(|attribute| attribute.has_missing) {
+                if let Some(column) =
+                    columns.iter_mut().find(|c| c.name == attribute.name && c.missing.is_none())
+                {
+                    column.missing = row::missing_cell(leaf, attribute, column.kind);
                 }
             }
         }
-        let column = |attribute: &Attribute| Column {
-            attnum: attribute.attnum,
-            name: attribute.name.clone(),
-            kind: attribute.kind(),
-            missing: missing.iter().find(|(name, _)| *name == attribute.name).map(|(_, cell)| cell.clone()),
-        };
+        if options.keep_detached {
+            // No user's column can have this name.
+            let name = "tableoid".into();
+            columns.push(Column {
+                attnum: TABLEOID,
+                name,
+                kind: Kind::Int8,
+                bq_type: Type::Int64,
+                missing: None,
+            });
+        }
         Schema {
-            columns: attributes.iter().map(column).collect(),
+            columns,
             last_attnum: self.root.last_attnum(),
             key: self.key().unwrap_or_default(),
             identity: self.root.identity().into(),
             utf8: text::is_utf8(),
         }
+    }
+
+    /// Checks `add_table`'s `column_types`: pairs of a column's name and a BigQuery type's.
+    pub fn overrides(&self, wanted: &BTreeMap<String, String>) -> Result<Vec<Override>, Refusal> {
+        let attributes = self.root.attributes();
+        let refuse = |sqlstate, detail, hint| Refusal { sqlstate, detail, hint };
+        let resolve = |(name, wanted): (&String, &String)| {
+            let Some(attribute) = attributes.iter().find(|attribute| attribute.name == *name) else {
+                let hint = format!(
+                    "Spell it as Postgres stores it. To list the columns, run: \\d {}",
+                    self.root.qualified_name()
+                );
+                return Err(refuse(
+                    "42703",
+                    format!("column_types names the column \"{name}\", which it does not have."),
+                    hint,
+                ));
+            };
+            let choices = Type::choices(attribute.kind());
+            let bq_type = choices.iter().find(|choice| choice.is_named(wanted)).ok_or_else(|| {
+                let names: Vec<_> = choices.iter().map(|choice| choice.name()).collect();
+                refuse(
+                    "42804",
+                    format!("Its column \"{name}\" cannot be {wanted} in BigQuery."),
+                    format!("Choose one of: {}.", names.join(", ")),
+                )
+            })?;
+            Ok(Override { attnum: attribute.attnum, name: name.clone(), bq_type: *bq_type })
+        };
+        wanted.iter().map(resolve).collect()
     }
 
     /// A unique key that is never NULL, never deferred, and logged with every delete and key change.
@@ -160,8 +215,39 @@ impl Table {
                 "Add each of those tables too.",
             ));
         }
+        let columns = self.root.attributes().into_iter().map(|attribute| (attribute.name, true));
+        for (typed, is_column) in columns.chain([(self.root.name(), false)]) {
+            let Some(latin) = names::latin_twin(&typed) else { continue };
+            let subject = if is_column { format!("COLUMN {} ", text::quote(&typed)) } else { String::new() };
+            warnings.push(Problem::new(
+                format!(
+                    "the name \"{typed}\" has a Cyrillic letter that looks Latin, and loads as \"{latin}\""
+                ),
+                format!(
+                    "To mend it here too, run: ALTER TABLE {name} RENAME {subject}TO {};",
+                    text::quote(&latin)
+                ),
+            ));
+        }
         warnings
     }
+}
+
+fn column(attribute: &Attribute, options: &Options) -> Column {
+    let own = attribute.kind();
+    let chosen = options
+        .overrides
+        .iter()
+        .find(|chosen| chosen.attnum == attribute.attnum)
+        .map(|chosen| chosen.bq_type);
+    // The column's type may have changed since the choice was made.
+    let bq_type = chosen.filter(|chosen| Type::choices(own).contains(chosen)).unwrap_or(Type::of(own));
+    let kind = match (own, bq_type) {
+        (Kind::Text, Type::Bytes) => Kind::Bytea,
+        (_, Type::String) if Type::of(own) != Type::String => attribute.as_text(),
+        _ => own,
+    };
+    Column { attnum: attribute.attnum, name: attribute.name.clone(), kind, bq_type, missing: None }
 }
 
 fn names(attributes: &[Attribute], attnums: &[i16]) -> Vec<String> {

@@ -1,18 +1,19 @@
 //! The parts of the SQL functions that SQL cannot do. They run in users' sessions.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::names;
 use pgrx::pg_sys::panic::ErrorReport;
 use pgrx::{PgLogLevel, PgSqlErrorCode};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::describe::{Refusal, Table};
 use crate::pg::relation::Lock;
 use crate::pg::spi::{self, Access};
 use crate::pg::{hooks, process, shared, slot, transaction, wal};
-use crate::store::Config;
+use crate::store::{Config, Override};
 
 #[derive(Serialize)]
 pub struct Live {
@@ -24,6 +25,7 @@ pub struct Live {
     lag_micros: Option<i64>,
     retained_wal: Option<u64>,
     problem: Option<Problem>,
+    warning: Option<Problem>,
 }
 
 pub fn live() -> Live {
@@ -41,6 +43,7 @@ pub fn live() -> Live {
             .map(|_| if entry.behind_since == 0 { 0 } else { process::now() - entry.behind_since }),
         retained_wal: flushed.zip(slot).map(|(flushed, slot)| flushed.since(slot.restart)),
         problem: problem(&entry),
+        warning: entry.warning.get(),
     }
 }
 
@@ -73,16 +76,24 @@ pub struct Inspection {
     keyless: Option<Refusal>,
     warnings: Vec<Problem>,
     bq_name: String,
+    overrides: Vec<Override>,
 }
 
-pub fn inspect(relation: u32, bq_name: Option<&str>) -> Inspection {
+/// The arguments of `add_table` that are checked here.
+#[derive(Default, Deserialize)]
+pub struct Request {
+    bq_name: Option<String>,
+    column_types: BTreeMap<String, String>,
+}
+
+pub fn inspect(relation: u32, Request { bq_name, column_types }: Request) -> Inspection {
     let _lock = Lock::wait_for(relation);
     let table = match Table::open(relation) {
         Ok(table) => table,
         Err(refusal) => return Inspection { refusal: Some(refusal), ..Default::default() },
     };
     let usual = names::table_name(&table.root.schema_name(), &table.root.name());
-    let refusal = bq_name.filter(|name| !names::is_table_name(name)).map(|_| Refusal {
+    let refusal = bq_name.as_ref().filter(|name| !names::is_table_name(name)).map(|_| Refusal {
         sqlstate: "22023",
         detail: format!(
             "bq_name must have 1 to {} bytes of letters, digits, underscores, dashes and spaces.",
@@ -90,8 +101,10 @@ pub fn inspect(relation: u32, bq_name: Option<&str>) -> Inspection {
         ),
         hint: format!("Leave it out, or give another: bq_name => '{usual}'"),
     });
-    let bq_name = bq_name.map_or(usual, String::from);
-    Inspection { refusal, keyless: table.key().err(), warnings: table.warnings(), bq_name }
+    let (overrides, refusal) =
+        table.overrides(&column_types).map_or_else(|bad| (Vec::new(), Some(bad)), |good| (good, refusal));
+    let bq_name = bq_name.unwrap_or(usual);
+    Inspection { refusal, keyless: table.key().err(), warnings: table.warnings(), bq_name, overrides }
 }
 
 /// Waits until everything committed so far is in BigQuery. At the timeout, says what is missing.
@@ -155,7 +168,7 @@ fn awaited(entry: &shared::Database, unready: &[String], behind: u64) -> Problem
         1..=LISTED => unready.join(", "),
         count => format!("{} and {} more tables", unready[..LISTED].join(", "), count - LISTED),
     };
-    match problem(entry) {
+    match problem(entry).or_else(|| entry.warning.get()) {
         Some(cause) => Problem::new(format!("Still waiting for {what}; {}.", cause.message), cause.hint),
         None => Problem::new(format!("Still waiting for {what}."), "Run: SELECT * FROM bq_cdc.tables;"),
     }

@@ -3,6 +3,7 @@
 use bq_cdc_protocol::TableId;
 use bq_cdc_protocol::message::{Destination, Report, StoredTable, TableIntent, WriteMode};
 use bq_cdc_protocol::position::Lsn;
+use bq_cdc_protocol::types::Type;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -33,6 +34,23 @@ pub struct SourceTable {
     pub id: TableId,
     pub relation: u32,
     pub write_mode: WriteMode,
+    pub options: Options,
+}
+
+/// What a user has chosen about a table's columns.
+#[derive(Clone, Default, Deserialize)]
+pub struct Options {
+    pub overrides: Vec<Override>,
+    pub keep_detached: bool,
+}
+
+/// It goes by attnum, and so stays with a column that is renamed.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Override {
+    pub attnum: i16,
+    /// For finding the column again in a restored dump, where attnums may differ.
+    pub name: String,
+    pub bq_type: Type,
 }
 
 /// One installation of the extension. Each call is a transaction, and answers `None` once that

@@ -1,10 +1,12 @@
 """What the end-to-end tests say again and again."""
 
+import json
 from collections import Counter
 
 from harness.wait import until
 
 MODES = ["current_state", "append_only"]
+PAIR = ["mirror", "history"]
 
 
 def add(stack, table, mode="current_state", sync=True):
@@ -85,8 +87,65 @@ def wait_for_fault(stack, times=1):
 
 
 def workers(stack, role):
-    return [pid for (pid,) in stack.sql("SELECT pid FROM pg_stat_activity WHERE backend_type = %s", [f"bq_cdc {role}"])]
+    return [
+        pid
+        for (pid,) in stack.sql(
+            "SELECT pid FROM pg_stat_activity WHERE backend_type = %s", [f"bq_cdc {role}"]
+        )
+    ]
 
 
 def slots(stack):
     return [name for (name,) in stack.sql("SELECT slot_name FROM pg_replication_slots")]
+
+
+def add_pair(stack, definition, **options):
+    """Runs the definition for the tables `mirror` and `history`, and adds each in its mode."""
+    for table, mode in zip(PAIR, MODES, strict=True):
+        stack.sql(definition.replace("{t}", table))
+        arguments = "".join(f", {name} => %({name})s" for name in options)
+        stack.sql(f"SELECT bq_cdc.add_table('{table}', '{mode}'{arguments})", options)
+    stack.sync()
+
+
+def on_pair(stack, statements):
+    """Runs the statements on `mirror` and on `history`, each in one transaction."""
+    for table in PAIR:
+        stack.sql(statements.replace("{t}", table))
+
+
+def generations(stack):
+    stack.sync()
+    return [stack.table(table)["generation"] for table in PAIR]
+
+
+def shown(stack, table):
+    """What a query on a mirror's name returns, by id."""
+    stack.sync()
+    return sorted((source_columns(row) for row in stack.mirror(table)), key=lambda row: row.get("id", 0))
+
+
+def both_ways(stack, columns, rows, column_types=None):
+    """The rows as they arrive in each of four ways: copied and streamed, into a mirror and a history."""
+
+    def insert(table, first_id):
+        for number, row in enumerate(rows, start=first_id):
+            stack.sql(f"INSERT INTO {table} VALUES ({number}{', %s' * len(row)})", row)
+
+    for table, mode in zip(PAIR, MODES, strict=True):
+        stack.sql(f"CREATE TABLE {table} (id int PRIMARY KEY, {columns})")
+        insert(table, 0)
+        stack.sql(
+            "SELECT bq_cdc.add_table(%s, %s, column_types => %s)",
+            [table, mode, json.dumps(column_types or {})],
+        )
+    stack.sync()
+    for table in PAIR:
+        insert(table, len(rows))
+    stack.sync()
+    ways = []
+    for table in PAIR:
+        arrived = sorted(stack.physical(table), key=lambda row: row["id"])
+        assert [row["id"] for row in arrived] == list(range(2 * len(rows)))
+        ways += [arrived[: len(rows)], arrived[len(rows) :]]
+    return ways

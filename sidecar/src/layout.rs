@@ -8,7 +8,8 @@ use std::collections::HashSet;
 use bq_cdc_bigquery::{Field, Wire};
 use bq_cdc_protocol::message::WriteMode;
 use bq_cdc_protocol::names;
-use bq_cdc_protocol::schema::{Column, Kind, Schema};
+use bq_cdc_protocol::schema::{Column, Kind, Schema, TABLEOID};
+use bq_cdc_protocol::types::Type;
 use serde::{Deserialize, Serialize};
 
 const MAX_KEY_COLUMNS: usize = 16;
@@ -25,77 +26,21 @@ pub const UNCHANGED: &str = "_etl_unchanged";
 pub const LAST_ATTNUM: &str = "_etl_last_attnum";
 pub const KEY: &str = "_etl_key";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "UPPERCASE")]
-pub enum Type {
-    Bool,
-    Int64,
-    Float64,
-    Numeric,
-    BigNumeric,
-    String,
-    Bytes,
-    Date,
-    Time,
-    DateTime,
-    Timestamp,
-    Json,
+pub fn wire(bq_type: Type) -> Wire {
+    match bq_type {
+        Type::Bool => Wire::Bool,
+        Type::Int64 | Type::Timestamp => Wire::Int64,
+        Type::Float64 => Wire::Double,
+        Type::Bytes => Wire::Bytes,
+        Type::Date => Wire::Int32,
+        Type::Numeric | Type::BigNumeric | Type::String | Type::Time | Type::DateTime | Type::Json => {
+            Wire::String
+        }
+    }
 }
 
-impl Type {
-    pub fn of(kind: Kind) -> Self {
-        match kind {
-            Kind::Bool => Type::Bool,
-            Kind::Int2 | Kind::Int4 | Kind::Int8 => Type::Int64,
-            Kind::Float4 | Kind::Float8 => Type::Float64,
-            Kind::Numeric { bounds: Some((precision, scale)) } if scale <= 9 && precision - scale <= 29 => {
-                Type::Numeric
-            }
-            Kind::Numeric { .. } => Type::BigNumeric,
-            Kind::Text | Kind::Uuid | Kind::Other { .. } => Type::String,
-            Kind::Bytea => Type::Bytes,
-            Kind::Date => Type::Date,
-            Kind::Time => Type::Time,
-            Kind::Timestamp => Type::DateTime,
-            Kind::Timestamptz => Type::Timestamp,
-            // BigQuery's ARRAY has no NULL, no NULL elements and one dimension.
-            Kind::Json | Kind::Array { .. } => Type::Json,
-        }
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Type::Bool => "BOOL",
-            Type::Int64 => "INT64",
-            Type::Float64 => "FLOAT64",
-            Type::Numeric => "NUMERIC",
-            Type::BigNumeric => "BIGNUMERIC",
-            Type::String => "STRING",
-            Type::Bytes => "BYTES",
-            Type::Date => "DATE",
-            Type::Time => "TIME",
-            Type::DateTime => "DATETIME",
-            Type::Timestamp => "TIMESTAMP",
-            Type::Json => "JSON",
-        }
-    }
-
-    pub fn wire(self) -> Wire {
-        match self {
-            Type::Bool => Wire::Bool,
-            Type::Int64 | Type::Timestamp => Wire::Int64,
-            Type::Float64 => Wire::Double,
-            Type::Bytes => Wire::Bytes,
-            Type::Date => Wire::Int32,
-            Type::Numeric | Type::BigNumeric | Type::String | Type::Time | Type::DateTime | Type::Json => {
-                Wire::String
-            }
-        }
-    }
-
-    fn can_cluster(self) -> bool {
-        !matches!(self, Type::Float64 | Type::Bytes | Type::Time | Type::Json)
-    }
+fn can_cluster(bq_type: Type) -> bool {
+    !matches!(bq_type, Type::Float64 | Type::Bytes | Type::Time | Type::Json)
 }
 
 /// One of bq_cdc's own columns.
@@ -132,22 +77,38 @@ pub struct Mapped {
     pub name: String,
 }
 
+impl Mapped {
+    /// A rename that comes to the same name in BigQuery is none.
+    fn has_name(&self, column: &Column) -> bool {
+        self.source_name == column.name
+            || names::column_name(&self.source_name) == names::column_name(&column.name)
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layout {
     /// The physical table's columns.
     pub fields: Vec<Mapped>,
     /// A mirror's view's columns. They keep their names from one physical table to the next.
     pub shown: Vec<Mapped>,
-    /// By attnum, the GoogleSQL for what rows older than the column show.
-    pub defaults: Vec<(i16, String)>,
+    pub defaults: Vec<Fill>,
+}
+
+/// What rows older than a column show for it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fill {
+    pub attnum: i16,
+    pub bq_type: Type,
+    /// GoogleSQL.
+    pub literal: String,
 }
 
 impl Layout {
     /// A renamed column stays where it is in a mirror, whose view renames it. A history gets a new one.
     pub fn field(&self, column: &Column, mode: WriteMode) -> Option<&Mapped> {
         self.fields.iter().find(|field| {
-            (field.attnum, field.bq_type) == (column.attnum, Type::of(column.kind))
-                && (mode == WriteMode::CurrentState || field.source_name == column.name)
+            (field.attnum, field.bq_type) == (column.attnum, column.bq_type)
+                && (mode == WriteMode::CurrentState || field.has_name(column))
         })
     }
 
@@ -158,17 +119,15 @@ impl Layout {
             if self.field(column, mode).is_some() {
                 continue;
             }
-            let bq_type = Type::of(column.kind);
+            let bq_type = column.bq_type;
             let clashes = |field: &&Field| field.type_name != bq_type.name();
             let taken = self
                 .fields
                 .iter()
                 .map(|field| &field.name)
                 .chain(existing.iter().filter(clashes).map(|f| &f.name));
-            let shown = self
-                .shown
-                .iter()
-                .find(|shown| (shown.attnum, &shown.source_name) == (column.attnum, &column.name));
+            let shown =
+                self.shown.iter().find(|shown| shown.attnum == column.attnum && shown.has_name(column));
             let name = free_name(shown.map_or(&column.name, |shown| &shown.name), taken);
             self.fields.push(Mapped {
                 attnum: column.attnum,
@@ -180,16 +139,24 @@ impl Layout {
         self.fields.sort_by_key(|field| field.attnum);
     }
 
+    /// Notes the names that a history's columns have in Postgres now.
+    pub fn follow_names(&mut self, schema: &Schema) {
+        for field in &mut self.fields {
+            if let Some(column) = schema.column(field.attnum).filter(|column| field.has_name(column)) {
+                field.source_name.clone_from(&column.name);
+            }
+        }
+    }
+
     /// Makes the view's columns those of the schema.
     pub fn show(&mut self, schema: &Schema) {
-        let is_current = |shown: &Mapped| {
-            schema.column(shown.attnum).is_some_and(|column| column.name == shown.source_name)
-        };
+        let is_current =
+            |shown: &Mapped| schema.column(shown.attnum).is_some_and(|column| shown.has_name(column));
         self.shown.retain(is_current);
-        for column in in_naming_order(schema) {
-            let bq_type = Type::of(column.kind);
+        for column in in_naming_order(schema).into_iter().filter(|column| column.attnum != TABLEOID) {
+            let bq_type = column.bq_type;
             if let Some(shown) = self.shown.iter_mut().find(|shown| shown.attnum == column.attnum) {
-                shown.bq_type = bq_type;
+                (shown.bq_type, shown.source_name) = (bq_type, column.name.clone());
             } else {
                 let name = free_name(&column.name, self.shown.iter().map(|shown| &shown.name));
                 self.shown.push(Mapped {
@@ -214,7 +181,7 @@ impl Layout {
 
     /// As much of the key as BigQuery can cluster by.
     pub fn clustering(&self, schema: &Schema) -> Vec<String> {
-        let fields = self.key_fields(schema).into_iter().filter(|field| field.bq_type.can_cluster());
+        let fields = self.key_fields(schema).into_iter().filter(|field| can_cluster(field.bq_type));
         fields.take(MAX_CLUSTERING_COLUMNS).map(|field| field.name.clone()).collect()
     }
 }
@@ -223,7 +190,9 @@ impl Layout {
 /// BigQuery refuses some types and wide keys, and a stand-in could make two keys one.
 pub fn has_plain_key(schema: &Schema) -> bool {
     let is_always_exact = |column: &Column| match column.kind {
-        Kind::Bool | Kind::Int2 | Kind::Int4 | Kind::Int8 | Kind::Uuid | Kind::Bytea => true,
+        Kind::Bool | Kind::Int2 | Kind::Int4 | Kind::Int8 | Kind::Uuid | Kind::Bytea => {
+            column.bq_type != Type::Float64
+        }
         Kind::Text | Kind::Other { .. } => schema.utf8,
         _ => false,
     };
@@ -263,6 +232,7 @@ pub mod tests {
             attnum,
             name: name.into(),
             kind,
+            bq_type: Type::of(kind),
             missing: None,
         };
         let last_attnum = columns.iter().map(|column| column.0).max().unwrap_or_default();
@@ -315,9 +285,13 @@ pub mod tests {
     }
 
     #[test]
-    fn numeric_is_as_wide_as_its_declaration_needs() {
-        let of = |bounds| Type::of(Kind::Numeric { bounds });
-        assert_eq!([of(Some((38, 9))), of(Some((5, -3)))], [Type::Numeric; 2]);
-        assert_eq!([of(Some((30, 0))), of(Some((12, 10))), of(None)], [Type::BigNumeric; 3]);
+    fn mending_a_look_alike_in_postgres_keeps_the_column() {
+        let mut layout = Layout::default();
+        for name in ["pri\u{441}e", "price"] {
+            layout.extend(&schema(&[(1, name, Kind::Int4)]), WriteMode::AppendOnly, &[]);
+            layout.follow_names(&schema(&[(1, name, Kind::Int4)]));
+        }
+        assert_eq!(names(&layout.fields), ["price"]);
+        assert_eq!(layout.fields[0].source_name, "price");
     }
 }

@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bq_cdc_protocol::TableId;
@@ -32,6 +33,10 @@ pub struct Session {
     pub journal: Arc<Journal>,
     /// `None` while the database has no slot.
     pub life: Option<i64>,
+    /// See [`Start::booted`].
+    pub booted: Lsn,
+    /// See [`Report::forked`].
+    pub forked: AtomicBool,
     tables: Mutex<HashMap<TableId, table::Handle>>,
 }
 
@@ -63,7 +68,15 @@ pub async fn run(services: Arc<Services>, token: u64, start: Start, mut link: Li
     info!("Postgres connected with {} tables", start.intent.tables.len());
     let journal = Arc::new(Journal::default());
     let router = Arc::new(Router::new(start.confirmed, services.budget.clone(), Arc::clone(&journal.news)));
-    let session = Arc::new(Session { services, router, journal, life: start.life, tables: Mutex::default() });
+    let session = Arc::new(Session {
+        services,
+        router,
+        journal,
+        life: start.life,
+        booted: start.booted,
+        forked: false.into(),
+        tables: Mutex::default(),
+    });
     let mut conductor = Conductor {
         session: Arc::clone(&session),
         dataset: start.destination.map(|destination: Destination| Arc::new(Dataset::new(destination))),
@@ -143,7 +156,13 @@ impl Conductor {
         // holds all the progress that lets the slot move to `delivered`.
         let delivered = self.session.router.delivered();
         let (tables, copiers) = self.session.journal.take();
-        link.send(&Report { delivered, tables, copiers }).await?;
+        link.send(&Report {
+            delivered,
+            forked: self.session.forked.load(Ordering::Relaxed),
+            tables,
+            copiers,
+        })
+        .await?;
         Ok(Sent { at: Instant::now(), delivered, took: None })
     }
 

@@ -28,7 +28,7 @@ pub fn run(database: u32, table: TableId) {
     let mut reader = Reader::new(&source);
     let last_words = |problem: Problem| {
         let message = match reader::is_importing() {
-            true => FromCopier::Void("Its snapshot was lost.".into()),
+            true => FromCopier::Void(reader::SNAPSHOT_LOST.into()),
             false => FromCopier::Failed(problem),
         };
         let _ = line.send(&message, &[]);
@@ -39,6 +39,7 @@ pub fn run(database: u32, table: TableId) {
 fn serve(line: &Line, reader: &mut Reader) {
     while line.connect(reader.export()).and_then(|()| obey(line, reader)).is_err() {
         line.connection.take();
+        process::housekeeping();
         if reader.export().is_none() {
             return;
         } else if line.is_stalled() {
@@ -56,6 +57,7 @@ fn obey(line: &Line, reader: &mut Reader) -> Result<(), LinkError> {
         let outcome = match line.receive()? {
             Order::Begin => reader.begin(),
             Order::FindLastRow { leaves, under } => reader.find_last_row(&leaves, &under, line),
+            Order::Copy { .. } if reader.export().is_none() && line.is_crowding() => return Ok(()),
             Order::Copy { leaf, after, end, under } => reader.copy(leaf, after, end, under.as_ref(), line),
             Order::Stay => continue,
             Order::Leave => return Ok(()),
@@ -80,6 +82,10 @@ struct Line {
 impl Line {
     fn is_stalled(&self) -> bool {
         self.progress_at.get().elapsed() > settings::max_copy_stall()
+    }
+
+    fn is_crowding(&self) -> bool {
+        shared::read(self.database).crowding == Some(self.table)
     }
 
     fn is_worth_waiting(&self, session: u64) -> bool {

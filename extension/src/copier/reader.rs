@@ -20,14 +20,16 @@ use crate::pg::heap::Scanner;
 use crate::pg::memory::Context;
 use crate::pg::relation::{Lock, Relation};
 use crate::pg::row::{Origin, RowWriter};
-use crate::pg::transaction::{Reading, Transaction};
+use crate::pg::transaction::{self, Reading, Transaction};
 use crate::pg::{catalog, invalidation, process};
 use crate::settings;
-use crate::store::SourceTable;
+use crate::store::{Options, SourceTable};
 
 /// A chunk ends at whichever comes first.
 const CHUNK_BYTES: usize = 1 << 20;
 const CHUNK_BLOCKS: u32 = 1024;
+
+pub const SNAPSHOT_LOST: &str = "Its snapshot was lost.";
 
 pub enum Stop {
     Void(&'static str),
@@ -58,6 +60,7 @@ struct Held {
 pub struct Reader {
     root: u32,
     write_mode: WriteMode,
+    options: Options,
     held: Option<Held>,
     scanner: Scanner,
     scratch: Context,
@@ -66,7 +69,14 @@ pub struct Reader {
 impl Reader {
     pub fn new(source: &SourceTable) -> Self {
         let (root, write_mode) = (source.relation, source.write_mode);
-        Self { root, write_mode, held: None, scanner: Scanner::new(), scratch: Context::new() }
+        Self {
+            root,
+            write_mode,
+            options: source.options.clone(),
+            held: None,
+            scanner: Scanner::new(),
+            scratch: Context::new(),
+        }
     }
 
     /// The snapshot that this copier keeps alive for the others.
@@ -84,14 +94,15 @@ impl Reader {
         let locks: Option<Vec<_>> = leaf_oids.iter().map(|&leaf| Lock::attempt(leaf)).collect();
         let Some(locks) = locks else { return Ok(FromCopier::Busy) };
 
+        let before = Table::open(self.root).map_err(Stop::Refused)?.makeup();
         let reading = transaction.snapshot();
         // From here on the locks must end before the transaction does.
         let locks = (root_lock, locks);
         catalog::refresh();
         let table = Table::open(self.root).map_err(Stop::Refused)?;
         let makeup = table.makeup();
-        if makeup.leaves != leaf_oids {
-            // Attaching a partition does not conflict with our locks.
+        if makeup != before || makeup.leaves != leaf_oids {
+            // Attaching a partition or renaming a label does not conflict with our locks.
             return Ok(FromCopier::Busy);
         } else if self.write_mode == WriteMode::CurrentState {
             table.key().map_err(Stop::Refused)?;
@@ -100,7 +111,7 @@ impl Reader {
         let began = Began {
             snapshot: reading.snapshot.clone(),
             export: (self.write_mode == WriteMode::AppendOnly).then(|| reading.export()),
-            schema: table.schema(),
+            schema: table.schema(&self.options),
             makeup,
             leaves: table.leaves.iter().map(leaf).collect(),
             range_blocks: settings::copy_range_blocks(),
@@ -151,7 +162,8 @@ impl Reader {
         line: &Line,
     ) -> Result<FromCopier, Stop> {
         self.adopt(under)?;
-        let (root, mut entries, mut plan) = (self.root, EntryWriter::default(), None);
+        let (root, options) = (self.root, self.options.clone());
+        let (mut entries, mut plan) = (EntryWriter::default(), None);
         loop {
             let horizon = self.chunk(leaf, line, |scanner, relation, reading| {
                 if invalidation::take().is_some_and(|stale| stale.covers(root) || stale.covers(leaf.oid)) {
@@ -159,7 +171,7 @@ impl Reader {
                 }
                 let writer = match &mut plan {
                     Some(writer) => writer,
-                    None => plan.insert(plan_rows(root, relation, &mut entries)?),
+                    None => plan.insert(plan_rows(root, &options, relation, &mut entries)?),
                 };
                 // Vacuum may have cut off empty blocks.
                 end = end.min(relation.blocks());
@@ -194,6 +206,9 @@ impl Reader {
         if self.held.as_ref().map(|held| &held.name) != under.map(|export| &export.name) {
             self.held = None;
             if let Some(export) = under {
+                if !transaction::is_exported(&export.name) {
+                    return Err(Stop::Void(SNAPSHOT_LOST));
+                }
                 IMPORTING.set(true);
                 let reading = Transaction::begin().import(&export.name);
                 IMPORTING.set(false);
@@ -203,7 +218,7 @@ impl Reader {
         match self.held.as_ref().map(|held| &held.reading.snapshot).zip(under.map(|export| &export.snapshot))
         {
             Some((held, wanted)) if (held.xmax, &held.running) != (wanted.xmax, &wanted.running) => {
-                Err(Stop::Void("Its snapshot was lost."))
+                Err(Stop::Void(SNAPSHOT_LOST))
             }
             _ => Ok(()),
         }
@@ -245,9 +260,14 @@ impl Reader {
 }
 
 /// Plans the leaf's rows under the table's present schema, and tells the sidecar that schema.
-fn plan_rows(root: u32, leaf: &Relation, entries: &mut EntryWriter) -> Result<RowWriter, Stop> {
-    let schema = Table::open(root).map_err(Stop::Refused)?.schema();
-    let writer = RowWriter::new(leaf, schema.columns.iter().map(|column| column.name.as_str()), Origin::Heap);
+fn plan_rows(
+    root: u32,
+    options: &Options,
+    leaf: &Relation,
+    entries: &mut EntryWriter,
+) -> Result<RowWriter, Stop> {
+    let schema = Table::open(root).map_err(Stop::Refused)?.schema(options);
+    let writer = RowWriter::new(leaf, &schema, Origin::Heap);
     entries.note(0, &Note::Schema(schema)).map_err(LinkError::Frame)?;
     writer.ok_or(Stop::Void("Its columns changed during the copy."))
 }

@@ -13,15 +13,18 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::outbox::Outbox;
 use crate::describe::Table;
-use crate::pg::decoding::Output;
+use crate::pg::decoding::{Altered, Output};
 use crate::pg::invalidation::{self, Stale};
 use crate::pg::relation::Relation;
 use crate::pg::row::{Origin, RowWriter, Tuple};
 use crate::pg::{catalog, transaction};
-use crate::store::SourceTable;
+use crate::store::{Options, SourceTable};
 
 struct Followed {
     id: TableId,
+    options: Options,
+    /// The enum labels and composite types that it was last seen to depend on.
+    renderings: Vec<u32>,
     /// As last sent, unless it may have changed since.
     schema: Option<Schema>,
     /// The last transaction that made a re-copy necessary.
@@ -44,17 +47,28 @@ pub struct Tracker {
     touched: Stale,
     commit: Commit,
     ordinal: u64,
+    /// The partitions that were empty when this transaction attached them.
+    fresh: Vec<u32>,
 }
 
 impl Tracker {
     pub fn new(outbox: Outbox) -> Self {
         let (followed, routes, touched, commit) = Default::default();
-        Self { outbox, followed, routes, touched, commit, ordinal: 0 }
+        Self { outbox, followed, routes, touched, commit, ordinal: 0, fresh: Vec::new() }
     }
 
     pub fn follow(&mut self, tables: Vec<SourceTable>) {
         let follow = |table: &SourceTable| {
-            (table.relation, Followed { id: table.id, schema: None, recopied_in: Lsn(0) })
+            (
+                table.relation,
+                Followed {
+                    id: table.id,
+                    options: table.options.clone(),
+                    renderings: Vec::new(),
+                    schema: None,
+                    recopied_in: Lsn(0),
+                },
+            )
         };
         self.followed = tables.iter().map(follow).collect();
         self.routes.clear();
@@ -72,6 +86,7 @@ impl Tracker {
             .filter(|(root, _)| stale.covers(**root))
             .for_each(|(_, table)| table.schema = None);
         self.touched.everything |= stale.everything;
+        self.touched.enums |= stale.enums;
         self.touched.relations.extend(stale.relations);
     }
 
@@ -85,7 +100,11 @@ impl Tracker {
         match note {
             Note::Recopy(_) if table.recopied_in == self.commit.lsn => return,
             Note::Recopy(_) => table.recopied_in = self.commit.lsn,
-            Note::Schema(schema) | Note::Altered(schema, _) => table.schema = Some(schema.clone()),
+            Note::Schema(schema) => table.schema = Some(schema.clone()),
+            Note::Altered { schema, makeup, .. } => {
+                table.schema = Some(schema.clone());
+                table.renderings = makeup.renderings.iter().map(|&(oid, _)| oid).collect();
+            }
         }
         self.outbox.add(table.id, &self.commit, |entries| {
             entries.note(self.ordinal, note).unwrap_or_else(|error| pgrx::error!("{error}"));
@@ -108,11 +127,13 @@ impl Tracker {
         if self.followed.get(&root)?.schema.is_none() {
             // Even a table that has become unfit is described, so that which rows are sent
             // never depends on when this decoder started.
-            self.note(root, &Note::Schema(Table::open_unchecked(root)?.schema()));
+            self.note(
+                root,
+                &Note::Schema(Table::open_unchecked(root)?.schema(&self.followed.get(&root)?.options)),
+            );
         }
         let table = self.followed.get(&root)?;
-        let names = table.schema.as_ref()?.columns.iter().map(|column| column.name.as_str());
-        let Some(writer) = RowWriter::new(leaf, names, Origin::Wal) else {
+        let Some(writer) = RowWriter::new(leaf, table.schema.as_ref()?, Origin::Wal) else {
             pgrx::error!("{} lacks a column of the table that it is a partition of", leaf.qualified_name());
         };
         Some(Route { root, table: table.id, writer })
@@ -132,6 +153,7 @@ impl Output for Tracker {
 
     fn begin(&mut self, commit: Commit) {
         (self.commit, self.ordinal) = (commit, 0);
+        self.fresh.clear();
     }
 
     #[inline]
@@ -162,20 +184,35 @@ impl Output for Tracker {
         self.ordinal += 1;
     }
 
-    fn commit(&mut self, changed_catalog: bool) {
+    fn attached_empty(&mut self, relation: u32) {
+        // Only messages about a relation that exists, so that false ones cannot fill our memory.
+        if !self.fresh.contains(&relation) && Relation::open(relation).is_some() {
+            self.fresh.push(relation);
+        }
+    }
+
+    fn commit(&mut self, altered: Altered) {
         self.take_invalidations();
-        if !changed_catalog {
+        if altered == Altered::Nothing {
             return;
         }
         let touched = std::mem::take(&mut self.touched);
-        let roots: FxHashSet<u32> = match touched.everything {
-            true => self.followed.keys().copied().collect(),
-            false => touched.relations.iter().flat_map(|&relation| self.roots(relation)).collect(),
-        };
+        let everything = touched.everything || altered == Altered::Comments;
+        let depends =
+            |table: &Followed| table.renderings.iter().any(|&oid| touched.enums || touched.covers(oid));
+        let dependents =
+            self.followed.iter().filter(|(_, table)| everything || depends(table)).map(|(&root, _)| root);
+        let roots: FxHashSet<u32> =
+            touched.relations.iter().flat_map(|&relation| self.roots(relation)).chain(dependents).collect();
         for root in roots {
-            let note = match Table::open(root) {
-                Ok(table) => Note::Altered(table.schema(), table.makeup()),
-                Err(refusal) => Note::Recopy(refusal.detail),
+            let note = match (Table::open(root), self.followed.get(&root)) {
+                (Ok(table), Some(Followed { options, .. })) => Note::Altered {
+                    schema: table.schema(options),
+                    makeup: table.makeup(),
+                    fresh: self.fresh.clone(),
+                },
+                (Err(refusal), _) => Note::Recopy(refusal.detail),
+                (_, None) => continue,
             };
             self.note(root, &note);
         }

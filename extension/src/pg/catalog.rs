@@ -2,10 +2,10 @@
 
 use std::ptr::null_mut;
 
-use bq_cdc_protocol::schema::{Element, Kind};
 use pgrx::pg_sys::{self, Oid};
 
 use super::compat::{self, FileId};
+use super::text;
 
 const SHARE: i32 = pg_sys::AccessShareLock as i32;
 
@@ -23,6 +23,12 @@ const BY_PARENT: Lookup = Lookup { index: 2187, key: 2, ..BY_CHILD };
 const CLASS: Lookup = Lookup { catalog: pg_sys::RelationRelationId, index: pg_sys::ClassOidIndexId, key: 1 };
 const INDEXES: Lookup =
     Lookup { catalog: pg_sys::IndexRelationId, index: pg_sys::IndexIndrelidIndexId, key: 2 };
+
+const LABELS: Lookup =
+    Lookup { catalog: pg_sys::EnumRelationId, index: pg_sys::EnumTypIdSortOrderIndexId, key: 2 };
+
+pub(super) const PG_INHERITS: Oid = BY_CHILD.catalog;
+pub(super) const PG_DESCRIPTION: u32 = 2609;
 
 #[repr(C)]
 struct Inherits {
@@ -92,6 +98,22 @@ fn inherits(lookup: Lookup, oid: u32, pick: fn(&Inherits) -> u32) -> Vec<u32> {
 /// Partitions, or inheritance children, one level down.
 pub fn children(relation: u32) -> Vec<u32> {
     inherits(BY_PARENT, relation, |row| row.child)
+}
+
+/// The partitions at every level, each with the transaction that attached it. Freezing keeps that id.
+pub fn attachments(relation: u32) -> Vec<(u32, u32)> {
+    // SAFETY: the look-up is on pg_inherits, and the tuple is alive while it is visited.
+    let children = unsafe {
+        let attachment = |row: &Inherits, tuple: pg_sys::HeapTuple| {
+            (!row.detach_pending)
+                .then(|| (row.child, pg_sys::HeapTupleHeaderGetRawXmin((*tuple).t_data).into()))
+        };
+        scan(BY_PARENT, relation, When::Then, attachment)
+    };
+    let mut all: Vec<_> =
+        children.iter().flat_map(|&(child, _)| attachments(child)).chain(children.iter().copied()).collect();
+    all.sort_unstable();
+    all
 }
 
 /// The relation, then the partitioned tables that it is part of.
@@ -187,69 +209,19 @@ pub fn databases() -> Vec<u32> {
     }
 }
 
-/// The type under any domains, and its modifier.
-pub(super) fn base_type(type_oid: Oid, mut modifier: i32) -> (Oid, i32) {
-    // SAFETY: a catalog look-up.
-    (unsafe { pg_sys::getBaseTypeAndTypmod(type_oid, &mut modifier) }, modifier)
+/// The OID and the text of each label.
+pub(super) fn enum_labels(type_oid: u32) -> Vec<(u32, String)> {
+    let read = |row: &pg_sys::FormData_pg_enum, _| Some((row.oid.to_u32(), row.enumlabel));
+    // SAFETY: the look-up is on pg_enum.
+    let labels = unsafe { scan(LABELS, type_oid, When::Then, read) };
+    labels.iter().map(|(oid, label)| (*oid, text::name(label))).collect()
 }
 
-/// How values of a type travel.
-pub(super) fn kind_of(type_oid: Oid, modifier: i32) -> Kind {
-    let (base, modifier) = base_type(type_oid, modifier);
-    match base {
-        pg_sys::BOOLOID => Kind::Bool,
-        pg_sys::INT2OID => Kind::Int2,
-        pg_sys::INT4OID => Kind::Int4,
-        pg_sys::INT8OID => Kind::Int8,
-        pg_sys::FLOAT4OID => Kind::Float4,
-        pg_sys::FLOAT8OID => Kind::Float8,
-        pg_sys::NUMERICOID => {
-            // Behind an offset of four: the precision, then the scale as eleven signed bits.
-            let packed = modifier - 4;
-            Kind::Numeric {
-                bounds: (packed >= 0).then(|| (packed >> 16, ((packed & 0x7FF) ^ 0x400) - 0x400)),
-            }
-        }
-        pg_sys::TEXTOID | pg_sys::VARCHAROID | pg_sys::BPCHAROID => Kind::Text,
-        pg_sys::BYTEAOID => Kind::Bytea,
-        pg_sys::UUIDOID => Kind::Uuid,
-        pg_sys::DATEOID => Kind::Date,
-        pg_sys::TIMEOID => Kind::Time,
-        pg_sys::TIMESTAMPOID => Kind::Timestamp,
-        pg_sys::TIMESTAMPTZOID => Kind::Timestamptz,
-        pg_sys::JSONOID | pg_sys::JSONBOID => Kind::Json,
-        _ => array_kind(base).unwrap_or(Kind::Other { type_oid: base.to_u32() }),
-    }
-}
-
-fn array_kind(array: Oid) -> Option<Kind> {
-    let (mut delimiter, mut unused) = (0, (0, false, 0, Oid::INVALID, Oid::INVALID));
-    // SAFETY: catalog look-ups that write through the pointers given.
-    let element = unsafe {
-        let element = pg_sys::get_element_type(array);
-        // int2vector and oidvector have elements too, but do not print as arrays.
-        if element == Oid::INVALID || pg_sys::get_array_type(element) != array {
-            return None;
-        }
-        let (length, by_value, alignment, parameter, function) = &mut unused;
-        let output = pg_sys::IOFuncSelector::IOFunc_output;
-        pg_sys::get_type_io_data(
-            element,
-            output,
-            length,
-            by_value,
-            alignment,
-            &mut delimiter,
-            parameter,
-            function,
-        );
-        element
+/// The comment on a column, or with attnum zero on the relation.
+pub fn comment(relation: u32, attnum: i16) -> Option<String> {
+    // SAFETY: a catalog look-up that answers a C string or null.
+    let comment = unsafe {
+        text::string(pg_sys::GetComment(relation.into(), pg_sys::RelationRelationId, attnum.into()))
     };
-    let element = match kind_of(element, -1) {
-        Kind::Bool => Element::Bool,
-        Kind::Int2 | Kind::Int4 | Kind::Int8 | Kind::Float4 | Kind::Float8 => Element::Number,
-        Kind::Json => Element::Json,
-        _ => Element::Text,
-    };
-    Some(Kind::Array { element, delimiter: delimiter as u8 })
+    Some(comment).filter(|comment| !comment.is_empty())
 }

@@ -128,3 +128,30 @@ pub unsafe fn close_files(relation: pg_sys::Relation) {
         }
     }
 }
+
+/// The file of the catalog row that this entry of a transaction's `tuplecids` is about.
+///
+/// # Safety
+/// The change is such an entry.
+pub unsafe fn catalog_file(change: &pg_sys::ReorderBufferChange) -> u32 {
+    // SAFETY: the caller's promise selects this member of the union.
+    file_number(unsafe { &change.data.tuplecid.node })
+}
+
+/// Writes a message that decoding delivers with the current transaction, if that commits.
+pub fn log_message(prefix: &CStr, message: &[u8]) {
+    unsafe extern "C-unwind" {
+        fn LogLogicalMessage(
+            prefix: *const std::ffi::c_char,
+            message: *const u8,
+            size: usize,
+            transactional: bool,
+        ) -> u64;
+    }
+    // SAFETY: both are copied into the WAL. pgrx has no binding, so its boundary for errors is set here.
+    unsafe {
+        pg_sys::ffi::pg_guard_ffi_boundary(|| {
+            LogLogicalMessage(prefix.as_ptr(), message.as_ptr(), message.len(), true)
+        })
+    };
+}

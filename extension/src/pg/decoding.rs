@@ -3,6 +3,7 @@
 //! One context lives as long as the worker, outside any transaction, as in a walsender.
 
 use std::ffi::{CStr, c_char};
+use std::mem::offset_of;
 use std::ptr::null_mut;
 
 use bq_cdc_protocol::position::{Commit, Lsn};
@@ -13,7 +14,7 @@ use pgrx::{PgLogLevel, PgSqlErrorCode, pg_guard};
 
 use super::relation::Relation;
 use super::row::Tuple;
-use super::{compat, process, slot, wal};
+use super::{catalog, compat, process, slot, wal};
 
 // pgrx has no binding for the first, and the reader needs the other two as plain C functions.
 unsafe extern "C-unwind" {
@@ -30,10 +31,24 @@ pub trait Output {
     /// The tuples are the old and the new row.
     fn change(&mut self, relation: &Relation, action: Action, tuples: [Option<Tuple>; 2]);
     fn truncate(&mut self, relations: &[u32]);
-    fn commit(&mut self, changed_catalog: bool);
+    /// The relation had no rows when this transaction made it a partition.
+    fn attached_empty(&mut self, relation: u32);
+    fn commit(&mut self, altered: Altered);
     /// The rest of a record is not on disk yet. Should sleep a little.
     fn idle(&mut self);
 }
+
+/// What a transaction did to the catalog.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Altered {
+    Nothing,
+    /// Only what invalidations tell of.
+    Definitions,
+    /// Comments too, which cause none.
+    Comments,
+}
+
+pub(super) const MESSAGE_PREFIX: &CStr = c"bq_cdc";
 
 fn routine() -> pg_sys::XLogReaderRoutine {
     pg_sys::XLogReaderRoutine {
@@ -182,6 +197,7 @@ pub unsafe extern "C-unwind" fn _PG_output_plugin_init(callbacks: *mut pg_sys::O
     callbacks.begin_cb = Some(on_begin);
     callbacks.change_cb = Some(on_change);
     callbacks.truncate_cb = Some(on_truncate);
+    callbacks.message_cb = Some(on_message);
     callbacks.commit_cb = Some(on_commit);
 }
 
@@ -259,7 +275,46 @@ unsafe extern "C-unwind" fn on_truncate(
 unsafe extern "C-unwind" fn on_commit(context: *mut Context, transaction: *mut Transaction, _lsn: u64) {
     // SAFETY: Postgres keeps the arguments alive during the callback.
     unsafe {
-        let changed_catalog = (*transaction).txn_flags & pg_sys::RBTXN_HAS_CATALOG_CHANGES != 0;
-        with_output(context, |output| output.commit(changed_catalog));
+        let altered = match (*transaction).txn_flags & pg_sys::RBTXN_HAS_CATALOG_CHANGES {
+            0 => Altered::Nothing,
+            _ if wrote_catalog(transaction, catalog::PG_DESCRIPTION) => Altered::Comments,
+            _ => Altered::Definitions,
+        };
+        with_output(context, |output| output.commit(altered));
+    }
+}
+
+/// # Safety
+/// The transaction is being replayed.
+unsafe fn wrote_catalog(transaction: *mut Transaction, catalog: u32) -> bool {
+    let file = Relation::open(catalog).map(|catalog| catalog.file());
+    // SAFETY: the list is circular or zeroed, and has an entry for each catalog row that was written.
+    unsafe {
+        let head = &raw mut (*transaction).tuplecids.head;
+        let nodes = std::iter::successors(Some((*head).next), |&node| node.as_ref().map(|node| node.next));
+        let mut nodes = nodes.take_while(|&node| !node.is_null() && node != head);
+        nodes.any(|node| Some(compat::catalog_file(&*node.byte_sub(offset_of!(Change, node)).cast())) == file)
+    }
+}
+
+/// Any role can write such a message. A false one is about a partition that the same transaction
+/// attaches, so all that it can do is to keep its author's own rows out of BigQuery.
+#[pg_guard]
+unsafe extern "C-unwind" fn on_message(
+    context: *mut Context,
+    _transaction: *mut Transaction,
+    _lsn: u64,
+    transactional: bool,
+    prefix: *const c_char,
+    size: usize,
+    message: *const c_char,
+) {
+    // SAFETY: Postgres passes a C string and `size` bytes.
+    unsafe {
+        if transactional && size == 4 && CStr::from_ptr(prefix) == MESSAGE_PREFIX {
+            with_output(context, |output| {
+                output.attached_empty(u32::from_le_bytes(message.cast::<[u8; 4]>().read()))
+            });
+        }
     }
 }

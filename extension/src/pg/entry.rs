@@ -51,10 +51,10 @@ fn live() -> Vec<u8> {
 }
 
 #[pg_extern]
-fn inspect(relation: pg_sys::Oid, bq_name: Option<&[u8]>) -> Vec<u8> {
+fn inspect(relation: pg_sys::Oid, request: &[u8]) -> Vec<u8> {
     super::spi::to_json(&functions::inspect(
         relation.to_u32(),
-        bq_name.map(String::from_utf8_lossy).as_deref(),
+        serde_json::from_slice(request).unwrap_or_default(),
     ))
 }
 

@@ -1,4 +1,5 @@
-//! What bq_cdc does inside users' sessions: wake the workers after a commit, and make way for DROP.
+//! What bq_cdc does inside users' sessions: wake the workers after a commit, make way for DROP,
+//! and note a new partition that is empty.
 
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -7,7 +8,9 @@ use std::time::{Duration, Instant};
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, ObjectAccessType, Oid, XactEvent};
 
-use super::{process, shared};
+use super::relation::Relation;
+use super::{catalog, compat, decoding, process, shared};
+use crate::describe;
 
 const MAKE_WAY_LIMIT: Duration = Duration::from_secs(10);
 
@@ -44,7 +47,7 @@ unsafe extern "C-unwind" fn on_transaction_end(event: XactEvent::Type, _argument
     match event {
         // By now the commit is visible. A prepared one is noticed by the recorder's polling.
         XactEvent::XACT_EVENT_COMMIT if CHANGED.take() && shared::exists() => {
-            drop(shared::wake(process::database()))
+            shared::wake(process::database());
         }
         XactEvent::XACT_EVENT_ABORT | XactEvent::XACT_EVENT_PREPARE => CHANGED.set(false),
         _ => {}
@@ -63,14 +66,31 @@ unsafe extern "C-unwind" fn on_object_access(
         // SAFETY: passes the arguments on unchanged, behind pgrx's boundary for errors.
         unsafe { pg_sys::ffi::pg_guard_ffi_boundary(|| next(access, class, object, column, argument)) };
     }
+    let is_at_work = || shared::read(process::database()).oid != 0;
     match (access, class) {
+        (ObjectAccessType::OAT_POST_ALTER, catalog::PG_INHERITS) if is_at_work() => {
+            note_if_empty(object.to_u32())
+        }
         (ObjectAccessType::OAT_DROP, pg_sys::DatabaseRelationId) => make_way(object.to_u32()),
-        (ObjectAccessType::OAT_DROP, pg_sys::ExtensionRelationId)
-            if shared::read(process::database()).oid != 0 =>
-        {
+        (ObjectAccessType::OAT_DROP, pg_sys::ExtensionRelationId) if is_at_work() => {
             wake_at_commit();
         }
         _ => {}
+    }
+}
+
+/// Attaching a partition brings rows into a table without any event for them, and so calls for a
+/// new copy. Only now can anyone tell that there were none.
+fn note_if_empty(child: u32) {
+    for leaf in describe::leaf_oids(child).into_iter().filter_map(Relation::open) {
+        if leaf.kind() == b'r'
+            && leaf.persistence() == b'p'
+            && leaf.is_heap()
+            && leaf.is_locked_exclusively()
+            && leaf.blocks() == 0
+        {
+            compat::log_message(decoding::MESSAGE_PREFIX, &leaf.oid().to_le_bytes());
+        }
     }
 }
 

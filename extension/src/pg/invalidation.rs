@@ -13,6 +13,7 @@ use rustc_hash::FxHashSet;
 pub struct Stale {
     pub everything: bool,
     pub relations: FxHashSet<u32>,
+    pub enums: bool,
 }
 
 impl Stale {
@@ -28,8 +29,15 @@ thread_local! {
 
 /// Starts collecting. Call it once in a process.
 pub fn watch() {
-    // SAFETY: the callback lives as long as the process.
-    unsafe { pg_sys::CacheRegisterRelcacheCallback(Some(on_relation), Datum::null()) }
+    // SAFETY: the callbacks live as long as the process.
+    unsafe {
+        pg_sys::CacheRegisterRelcacheCallback(Some(on_relation), Datum::null());
+        pg_sys::CacheRegisterSyscacheCallback(
+            pg_sys::SysCacheIdentifier::ENUMOID as i32,
+            Some(on_enum),
+            Datum::null(),
+        );
+    }
 }
 
 #[inline]
@@ -44,6 +52,12 @@ unsafe extern "C-unwind" fn on_relation(_argument: Datum, relation: Oid) {
         pg_sys::InvalidOid => stale.everything = true,
         relation => drop(stale.relations.insert(relation.to_u32())),
     });
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn on_enum(_argument: Datum, _cache: i32, _hash: u32) {
+    ANY.set(true);
+    STALE.with_borrow_mut(|stale| stale.enums = true);
 }
 
 /// Runs `work`, which reads today's catalog, between stretches of decoding, which read older ones.

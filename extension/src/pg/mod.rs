@@ -21,4 +21,5 @@ pub mod spi;
 pub mod text;
 mod toast;
 pub mod transaction;
+mod types;
 pub mod wal;

@@ -17,14 +17,14 @@ use pgrx::{PgMemoryContexts, PgTryBuilder, pg_guard};
 use super::{compat, shared};
 
 /// Whatever the database or its roles have set, values print and transactions behave like this.
-const PINNED: [(&CStr, &CStr); 17] = [
+/// `lc_monetary` is left alone, since it says what a `money` value is worth.
+const PINNED: [(&CStr, &CStr); 16] = [
     (c"search_path", c"pg_catalog"),
     (c"DateStyle", c"ISO, MDY"),
     (c"IntervalStyle", c"postgres"),
     (c"TimeZone", c"UTC"),
     (c"extra_float_digits", c"1"),
     (c"bytea_output", c"hex"),
-    (c"lc_monetary", c"C"),
     (c"quote_all_identifiers", c"off"),
     (c"default_transaction_isolation", c"read committed"),
     (c"default_transaction_read_only", c"off"),

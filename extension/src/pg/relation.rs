@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use bq_cdc_protocol::schema::Kind;
 use pgrx::pg_sys::{self, Oid};
 
-use super::{catalog, compat, text};
+use super::{compat, text, types};
 
 const SHARE: i32 = pg_sys::AccessShareLock as i32;
 
@@ -49,7 +49,17 @@ pub struct Attribute {
 
 impl Attribute {
     pub fn kind(&self) -> Kind {
-        catalog::kind_of(self.type_oid, self.modifier)
+        types::kind_of(self.type_oid, self.modifier)
+    }
+
+    /// The kind that has the values travel as Postgres's own text.
+    pub fn as_text(&self) -> Kind {
+        Kind::Other { type_oid: types::base_type(self.type_oid, -1).0.to_u32() }
+    }
+
+    /// See [`bq_cdc_protocol::schema::Makeup::renderings`].
+    pub fn add_renderings(&self, found: &mut Vec<(u32, u32)>) {
+        types::renderings(self.type_oid, found);
     }
 }
 
@@ -158,7 +168,12 @@ impl Relation {
         compat::file_number(compat::file_of(unsafe { &mut *self.raw() }))
     }
 
-    /// The caller holds a [`Lock`].
+    pub fn is_locked_exclusively(&self) -> bool {
+        // SAFETY: looks at this process's own locks.
+        unsafe { pg_sys::CheckRelationLockedByMe(self.raw(), pg_sys::AccessExclusiveLock as i32, false) }
+    }
+
+    /// The caller holds a lock.
     pub fn blocks(&self) -> u32 {
         // SAFETY: the entry is open; raises an error for a relation without storage.
         unsafe { pg_sys::RelationGetNumberOfBlocksInFork(self.raw(), pg_sys::ForkNumber::MAIN_FORKNUM) }

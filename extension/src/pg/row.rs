@@ -4,13 +4,13 @@ use std::ffi::CStr;
 use std::marker::PhantomData;
 
 use bq_cdc_protocol::rows::{Action, EntryWriter, MAX_ROW_BYTES};
-use bq_cdc_protocol::schema::Kind;
+use bq_cdc_protocol::schema::{Kind, Schema, TABLEOID};
 use pgrx::pg_sys::{self, Datum};
 use pgrx::varlena;
 
 use super::memory::Context;
 use super::relation::{Attribute, Relation};
-use super::{catalog, text, toast};
+use super::{text, toast, types};
 
 /// Values up to this size are sent however large the row is, so that it keeps its key.
 const ALWAYS_SENT_BYTES: usize = 8192;
@@ -77,6 +77,8 @@ impl Deformed {
 /// The plan for one relation's tuples. It must be made anew when the relation is invalidated.
 pub struct RowWriter {
     slots: Vec<Slot>,
+    /// The relation's OID, if the schema has it as its last column.
+    tableoid: Option<i64>,
     origin: Origin,
     old: Deformed,
     new: Deformed,
@@ -86,19 +88,28 @@ pub struct RowWriter {
 }
 
 impl RowWriter {
-    /// Writes the columns of `leaf` with these names, in this order. `None` if it lacks one.
-    pub fn new<'a>(leaf: &Relation, names: impl Iterator<Item = &'a str>, origin: Origin) -> Option<Self> {
+    /// Writes the schema's columns from `leaf`, which is its table or a partition. `None` if it lacks one.
+    pub fn new(leaf: &Relation, schema: &Schema, origin: Origin) -> Option<Self> {
         let (attributes, functions) = (leaf.attributes(), Context::new());
         let mut unused: Vec<_> = attributes.iter().collect();
-        let slot = |name| {
+        let mut slots = Vec::new();
+        for column in schema.columns.iter().filter(|column| column.attnum != TABLEOID) {
             // Names that are not valid text can look the same here, so each column serves once.
-            let attribute = unused.remove(unused.iter().position(|attribute| attribute.name == name)?);
-            Some(Slot { index: attribute.attnum as usize - 1, method: method(attribute, &functions) })
-        };
+            let attribute = unused.remove(unused.iter().position(|attribute| attribute.name == column.name)?);
+            let (own, kind) = (attribute.kind(), column.kind);
+            if kind != own && kind != attribute.as_text() && (own, kind) != (Kind::Text, Kind::Bytea) {
+                return None;
+            }
+            slots.push(Slot {
+                index: attribute.attnum as usize - 1,
+                method: method(attribute, kind, &functions),
+            });
+        }
+        let tableoid = schema.column(TABLEOID).map(|_| leaf.oid().into());
         let empty = || Deformed { values: Vec::new(), nulls: Vec::new() };
-        let slots = names.map(slot).collect::<Option<_>>()?;
         Some(Self {
             slots,
+            tableoid,
             origin,
             old: empty(),
             new: empty(),
@@ -135,6 +146,7 @@ impl RowWriter {
                             None => out.null(),
                         }
                     }
+                    self.tableoid.inspect(|oid| out.fixed(oid.to_le_bytes()));
                 });
             }
         });
@@ -142,7 +154,7 @@ impl RowWriter {
 }
 
 /// The cell that tuples older than the column show for it, if that is not NULL.
-pub fn missing_cell(leaf: &Relation, attribute: &Attribute) -> Option<Vec<u8>> {
+pub fn missing_cell(leaf: &Relation, attribute: &Attribute, kind: Kind) -> Option<Vec<u8>> {
     let (context, mut out, mut is_null) = (Context::new(), EntryWriter::default(), true);
     // SAFETY: the attribute belongs to the relation. The value lives in a copy of its descriptor,
     // since a catalog look-up may rebuild the original.
@@ -150,14 +162,15 @@ pub fn missing_cell(leaf: &Relation, attribute: &Attribute) -> Option<Vec<u8>> {
         let descriptor = pg_sys::CreateTupleDescCopyConstr(leaf.descriptor());
         let value = pg_sys::getmissingattr(descriptor, attribute.attnum.into(), &mut is_null);
         if !is_null {
-            cell(&mut out, &mut method(attribute, &context), value, Origin::Heap, || None, MAX_ROW_BYTES);
+            cell(&mut out, &mut method(attribute, kind, &context), value, Origin::Heap, || None, 0);
         }
     });
     (!is_null).then(|| out.bytes().to_vec())
 }
 
-fn method(attribute: &Attribute, functions: &Context) -> Method {
-    match attribute.kind() {
+/// `kind` is the attribute's own, or one that its values also are: any as text, and text as bytes.
+fn method(attribute: &Attribute, kind: Kind, functions: &Context) -> Method {
+    match kind {
         Kind::Uuid => Method::Uuid,
         Kind::Text if !text::is_utf8() => Method::Text,
         Kind::Text | Kind::Bytea | Kind::Numeric { .. } => Method::Bytes,
@@ -166,7 +179,7 @@ fn method(attribute: &Attribute, functions: &Context) -> Method {
             // SAFETY: catalog look-ups. The caller keeps the context as long as the method.
             unsafe {
                 pg_sys::getTypeOutputInfo(
-                    catalog::base_type(attribute.type_oid, -1).0,
+                    types::base_type(attribute.type_oid, -1).0,
                     &mut function,
                     &mut toastable,
                 );

@@ -2,11 +2,12 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use bq_cdc_protocol::TableId;
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::position::Lsn;
 use pgrx::{PGRXSharedMemory, PgLwLock, pg_guard, pg_shmem_init, pg_sys};
 
-use super::process;
+use super::{process, wal};
 
 /// How many databases of one cluster can have the extension at work.
 pub const MAX_DATABASES: usize = 64;
@@ -29,8 +30,11 @@ pub struct Database {
     pub confirmed: Lsn,
     /// When the WAL first went past `delivered`; zero if it has not.
     pub behind_since: i64,
+    /// A table that should give up a copier, because another has none.
+    pub crowding: Option<TableId>,
     pub recorder_problem: Notice,
     pub decoder_problem: Notice,
+    pub warning: Notice,
 }
 
 /// An optional [`Problem`], cut to a fixed size.
@@ -61,6 +65,7 @@ impl Notice {
 
 struct Cluster {
     launcher: i32,
+    booted: Lsn,
     databases: [Database; MAX_DATABASES],
 }
 
@@ -73,7 +78,7 @@ static RESERVED: AtomicBool = AtomicBool::new(false);
 
 #[allow(unexpected_cfgs, reason = "the macro names the features of every Postgres version")]
 pub(super) fn reserve() {
-    pg_shmem_init!(CLUSTER = Cluster { launcher: 0, databases: [Database::default(); _] });
+    pg_shmem_init!(CLUSTER = Cluster { launcher: 0, booted: Lsn(0), databases: [Database::default(); _] });
     RESERVED.store(true, Ordering::Relaxed);
 }
 
@@ -123,5 +128,13 @@ pub fn forget(database: u32, epoch: u64) {
 }
 
 pub fn announce_launcher() {
-    CLUSTER.exclusive().launcher = process::pid();
+    let (checkpoint, mut cluster) = (wal::last_checkpoint(), CLUSTER.exclusive());
+    if std::mem::replace(&mut cluster.launcher, process::pid()) == 0 {
+        cluster.booted = checkpoint;
+    }
+}
+
+/// Where the WAL ended when the server last started, since each start begins at a checkpoint.
+pub fn booted() -> Lsn {
+    CLUSTER.share().booted
 }

@@ -100,6 +100,11 @@ unsafe fn bounds(snapshot: pg_sys::Snapshot) -> (u32, Vec<u32>) {
     }
 }
 
+/// Whether a snapshot of this name is on offer. Importing one that is not raises an error.
+pub fn is_exported(name: &str) -> bool {
+    std::path::Path::new("pg_snapshots").join(name).exists()
+}
+
 /// The ids of all transactions that may be running now.
 pub fn running() -> Vec<u32> {
     run(|| {

@@ -1,6 +1,7 @@
 //! The server's WAL and its identity.
 
 use std::os::unix::fs::MetadataExt;
+use std::time::UNIX_EPOCH;
 
 use bq_cdc_protocol::position::Lsn;
 use pgrx::pg_sys;
@@ -17,6 +18,11 @@ pub fn in_recovery() -> bool {
 
 pub fn flushed() -> Lsn {
     Lsn(compat::flushed().0)
+}
+
+pub fn last_checkpoint() -> Lsn {
+    // SAFETY: reads shared memory.
+    Lsn(unsafe { pg_sys::GetRedoRecPtr() })
 }
 
 /// Flushes all that has been written so far, and returns where it ends.
@@ -43,14 +49,17 @@ pub fn log_running_transactions() {
 /// Tells this database on this server from any restored, cloned or promoted copy of it.
 ///
 /// A dump changes the system identifier or the database's OID; a promotion or a point-in-time
-/// restore changes the timeline; a copy of the files changes their inodes.
+/// restore changes the timeline; a copy of the files changes their inodes and birth times.
+/// A snapshot of the whole disk changes none of them.
 pub fn home() -> String {
     let timeline = if in_recovery() { 0 } else { compat::flushed().1 };
     // The server's processes run in the data directory.
-    let inode = std::fs::metadata("PG_VERSION").map_or(0, |file| file.ino());
+    let file = std::fs::metadata("PG_VERSION").ok();
+    let born = file.as_ref().and_then(|file| file.created().ok()?.duration_since(UNIX_EPOCH).ok());
+    let (inode, born) = (file.map_or(0, |file| file.ino()), born.unwrap_or_default().as_millis());
     // SAFETY: reads the control file's copy in shared memory.
     let system = unsafe { pg_sys::GetSystemIdentifier() };
-    format!("{system}/{}/{timeline}/{inode}", process::database())
+    format!("{system}/{}/{timeline}/{inode}/{born}", process::database())
 }
 
 /// Free bytes on the WAL's disk.

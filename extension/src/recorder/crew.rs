@@ -12,14 +12,21 @@ use crate::pg::shared;
 use crate::settings;
 
 /// Between two starts of the same worker.
-const RESTART_DELAY: Duration = Duration::from_millis(100);
+pub const RESTART_DELAY: Duration = Duration::from_millis(50);
 const RESTART_DELAY_AFTER_ERROR: Duration = Duration::from_secs(2);
+const IDLE_LIMIT: Duration = Duration::from_secs(5);
+
+struct Copier {
+    table: TableId,
+    child: Child,
+    wanted_at: Instant,
+}
 
 pub struct Crew {
     database: u32,
     decoder: Option<Child>,
     decoder_started: Option<Instant>,
-    copiers: Vec<(TableId, Child)>,
+    copiers: Vec<Copier>,
     copier_ended: HashMap<TableId, Instant>,
     /// The kind of worker that the server last had no room for.
     unfilled: Option<&'static str>,
@@ -34,9 +41,16 @@ impl Crew {
     /// Forgets the workers that have ended. True if the decoder is one of them.
     pub fn reap(&mut self) -> bool {
         self.copier_ended.retain(|_, at| at.elapsed() < RESTART_DELAY);
-        let ended = self.copiers.extract_if(.., |(_, child)| child.has_ended());
-        self.copier_ended.extend(ended.map(|(table, _)| (table, Instant::now())));
+        let ended = self.copiers.extract_if(.., |copier| copier.child.has_ended());
+        self.copier_ended.extend(ended.map(|copier| (copier.table, Instant::now())));
         self.decoder.take_if(|decoder| decoder.has_ended()).is_some()
+    }
+
+    /// Whether a worker has ended so lately that its successor cannot start yet.
+    pub fn is_short_handed(&self) -> bool {
+        let is_recent = |at: &Instant| at.elapsed() < 2 * RESTART_DELAY;
+        !self.copier_ended.is_empty()
+            || self.decoder.is_none() && self.decoder_started.as_ref().is_some_and(is_recent)
     }
 
     pub fn has_decoder(&self) -> bool {
@@ -52,27 +66,40 @@ impl Crew {
         self.unfilled.map(no_free_worker)
     }
 
-    pub fn staff(&mut self, wants_decoder: bool, copiers_wanted: &[(TableId, usize)]) {
+    /// `session_age` is how long the sidecar has had to say which tables want copiers.
+    pub fn staff(&mut self, wants_decoder: bool, copiers_wanted: &[(TableId, usize)], session_age: Duration) {
         self.unfilled = None;
         if wants_decoder && self.decoder.is_none() {
             self.start_decoder();
         }
-        // A copier for every table before a second one for any.
-        for round in 0..settings::max_copiers() {
-            let mut asking = copiers_wanted.iter().filter(|&&(_, wanted)| wanted > round).peekable();
-            if asking.peek().is_none() {
-                break;
-            }
-            for &(table, _) in asking {
-                let running = self.copiers.iter().filter(|(id, _)| *id == table).count();
-                if running <= round
-                    && !self.copier_ended.contains_key(&table)
-                    && !self.start_copier(table, copiers_wanted)
-                {
-                    return;
-                }
+        for copier in &mut self.copiers {
+            if session_age < IDLE_LIMIT || copiers_wanted.iter().any(|&(table, _)| table == copier.table) {
+                copier.wanted_at = Instant::now();
             }
         }
+        let left_out = self.start_copiers(copiers_wanted).is_some_and(|table| self.count(table) == 0);
+        let crowding =
+            self.copiers.iter().map(|copier| copier.table).find(|&table| left_out && self.count(table) > 1);
+        shared::update(self.database, |entry| entry.crowding = crowding);
+    }
+
+    fn count(&self, table: TableId) -> usize {
+        self.copiers.iter().filter(|copier| copier.table == table).count()
+    }
+
+    /// A copier for every table before a second one for any. Returns the table that there was no room for.
+    fn start_copiers(&mut self, copiers_wanted: &[(TableId, usize)]) -> Option<TableId> {
+        let rounds = copiers_wanted.iter().map(|&(_, wanted)| wanted).max()?.min(settings::max_copiers());
+        let asking = |round| {
+            copiers_wanted
+                .iter()
+                .filter(move |&&(_, wanted)| wanted > round)
+                .map(move |&(table, _)| (round, table))
+        };
+        let is_refused = |&(round, table): &(usize, TableId)| {
+            self.count(table) <= round && !self.copier_ended.contains_key(&table) && !self.start_copier(table)
+        };
+        (0..rounds).flat_map(asking).find(is_refused).map(|(_, table)| table)
     }
 
     fn start_decoder(&mut self) {
@@ -88,17 +115,15 @@ impl Crew {
     }
 
     /// False if there is no room for another.
-    fn start_copier(&mut self, table: TableId, copiers_wanted: &[(TableId, usize)]) -> bool {
+    fn start_copier(&mut self, table: TableId) -> bool {
         if self.copiers.len() >= settings::max_copiers() {
-            // The copier of a failing or paused table waits with its snapshot, but not at others' cost.
-            let is_first = self.copiers.iter().all(|(id, _)| *id != table);
-            let is_idle =
-                |(id, _): &(TableId, Child)| copiers_wanted.iter().all(|(wanting, _)| wanting != id);
-            let Some(idle) = self.copiers.iter().position(is_idle).filter(|_| is_first) else { return false };
-            self.copiers.remove(idle).1.stop();
+            // The copier of a failing or paused table waits with its snapshot, but not for long at others' cost.
+            let idle = self.copiers.iter().position(|copier| copier.wanted_at.elapsed() > IDLE_LIMIT);
+            let Some(idle) = idle.filter(|_| self.count(table) == 0) else { return false };
+            self.copiers.remove(idle).child.stop();
         }
         match Child::start(Role::Copier(table), self.database) {
-            Some(child) => self.copiers.push((table, child)),
+            Some(child) => self.copiers.push(Copier { table, child, wanted_at: Instant::now() }),
             None if self.copiers.is_empty() => self.unfilled = Some("copier"),
             None => return false,
         }

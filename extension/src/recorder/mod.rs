@@ -110,10 +110,11 @@ impl Recorder {
             // Before starting workers: they join the session by its published token.
             self.publish();
             if let Some(session) = self.session.as_ref().filter(|session| session.is_established()) {
-                self.crew.staff(!self.config.tables.is_empty(), &session.copiers_wanted);
+                self.crew.staff(!self.config.tables.is_empty(), &session.copiers_wanted, session.age());
             }
+            let pause = if self.crew.is_short_handed() { crew::RESTART_DELAY / 4 } else { TICK };
             match &self.session {
-                Some(session) => session.wait(TICK),
+                Some(session) => session.wait(pause),
                 None => process::sleep(TICK),
             }
         }
@@ -143,25 +144,24 @@ impl Recorder {
     }
 
     fn tend_slot(&mut self) -> Result<(), End> {
-        let Some(state) = &self.config.slot else {
-            if self.config.tables.is_empty() {
-                self.crew.stop_decoder();
+        let is_needed = !self.config.tables.is_empty();
+        let verdict = match &self.config.slot {
+            Some(state) if is_needed => self.slot.judge(state, self.is_away(), self.session.is_some()),
+            Some(_) => Verdict::GiveUp(None),
+            None if self.crew.has_decoder() && is_needed => self.slot.judge_unfinished(),
+            None if self.crew.has_decoder()
+                || slot::inspect().is_some_and(|slot| slot.ours && !slot.in_use) =>
+            {
+                Verdict::GiveUp(None)
             }
-            if !self.crew.has_decoder() && slot::inspect().is_some_and(|slot| slot.ours) {
-                slot::discard();
-            }
-            return Ok(());
+            None => Verdict::Keep,
         };
-        let verdict = match self.config.tables.is_empty() {
-            true => Verdict::GiveUp(None),
-            false => self.slot.judge(state, self.is_away(), self.session.is_some()),
-        };
+        if let Some(warning) = self.slot.take_news() {
+            pgrx::warning!("bq_cdc: {warning}");
+            self.store.log("wal_warning", &warning).ok_or(End::Dropped)?;
+        }
         match verdict {
             Verdict::Keep => {}
-            Verdict::Warn(warning) => {
-                pgrx::warning!("bq_cdc: {warning}");
-                self.store.log("wal_warning", &warning).ok_or(End::Dropped)?;
-            }
             Verdict::LetGo(before) => self.session.iter_mut().for_each(|session| session.let_go(before)),
             Verdict::GiveUp(gap) => {
                 if let Some(gap) = &gap {
@@ -215,7 +215,7 @@ impl Recorder {
                 "If this server is to take over the BigQuery tables and copy them again, run: SELECT bq_cdc.resume();",
             ));
         }
-        self.link_problem.clone().or_else(|| self.crew.problem()).or_else(|| self.slot.problem())
+        self.link_problem.clone().or_else(|| self.crew.problem())
     }
 
     fn publish(&mut self) {
@@ -241,6 +241,7 @@ impl Recorder {
             entry.delivered = delivered.unwrap_or_default();
             entry.behind_since = behind_since.unwrap_or_default();
             entry.recorder_problem = Notice::new(problem.as_ref());
+            entry.warning = Notice::new(self.slot.warning().as_ref());
         });
     }
 }

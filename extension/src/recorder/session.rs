@@ -7,7 +7,7 @@ use bq_cdc_protocol::message::{FromRecorder, Hello, Intent, Report, Role, Start}
 use bq_cdc_protocol::position::Lsn;
 
 use crate::link::{Link, LinkError};
-use crate::pg::{process, slot};
+use crate::pg::{process, shared, slot};
 use crate::store::{Config, Store};
 
 /// The sidecar reports every second, so this much silence means that it hangs.
@@ -34,7 +34,7 @@ pub struct Session {
     link: Link,
     told: Intent,
     let_go: Option<Lsn>,
-    established: bool,
+    established_at: Option<Instant>,
     heard_at: Instant,
     stored_at: Instant,
 }
@@ -52,6 +52,7 @@ impl Session {
             destination: config.destination.clone(),
             life: config.slot.as_ref().map(|slot| slot.life),
             confirmed: config.slot.as_ref().map(|slot| slot.confirmed).unwrap_or_default(),
+            booted: shared::booted(),
             intent: intent.clone(),
             stored: store.stored().ok_or(Ended::Dropped)?,
         };
@@ -64,7 +65,7 @@ impl Session {
             link,
             told: intent,
             let_go: None,
-            established: false,
+            established_at: None,
             heard_at: Instant::now(),
             stored_at: Instant::now(),
         })
@@ -72,7 +73,11 @@ impl Session {
 
     /// Whether the sidecar has answered, so that other workers can join.
     pub fn is_established(&self) -> bool {
-        self.established
+        self.established_at.is_some()
+    }
+
+    pub fn age(&self) -> Duration {
+        self.established_at.map(|at| at.elapsed()).unwrap_or_default()
     }
 
     pub fn wait(&self, timeout: Duration) {
@@ -102,13 +107,14 @@ impl Session {
         let (delivered, copiers) = (report.delivered, std::mem::take(&mut report.copiers));
         let moves_slot =
             config.slot.as_ref().is_some_and(|state| self.is_worth_a_commit(state.confirmed, delivered));
-        if moves_slot || !report.tables.is_empty() {
+        if moves_slot || report.forked || !report.tables.is_empty() {
             store.record(report).ok_or(Ended::Dropped)?;
             self.stored_at = Instant::now();
             config.slot.iter_mut().for_each(|state| state.confirmed = state.confirmed.max(delivered));
         }
         (self.delivered, self.copiers_wanted) = (delivered, copiers);
-        (self.established, self.heard_at) = (true, Instant::now());
+        self.heard_at = Instant::now();
+        self.established_at.get_or_insert(self.heard_at);
         Ok(self.link.send(&FromRecorder::Stored, &[], briefly())?)
     }
 

@@ -14,11 +14,11 @@ use crate::store::SlotState;
 
 /// How long the slot may stay over its limit while only the lagging tables are let go.
 const GRACE: Duration = Duration::from_secs(30);
+const SLOW_CREATION: Duration = Duration::from_secs(3);
 const PRESS_EVERY: Duration = Duration::from_secs(1);
 
 pub enum Verdict {
     Keep,
-    Warn(String),
     /// Tables that need WAL from before this position must be copied again.
     LetGo(Lsn),
     /// With the reason, if changes are lost by it.
@@ -28,6 +28,8 @@ pub enum Verdict {
 #[derive(Default)]
 pub struct SlotKeeper {
     warning: Option<String>,
+    warned: bool,
+    unfinished_since: Option<Instant>,
     over_since: Option<Instant>,
     pressed_at: Option<Instant>,
 }
@@ -45,26 +47,47 @@ impl SlotKeeper {
         }
     }
 
-    pub fn problem(&self) -> Option<Problem> {
+    /// For a slot that is still waiting for running transactions. It retains WAL like any other,
+    /// but nothing is lost if it starts over.
+    pub fn judge_unfinished(&mut self) -> Verdict {
+        let Some(slot) = slot::inspect().filter(|slot| !slot.invalidated && slot.restart.0 != 0) else {
+            return Verdict::Keep;
+        };
+        self.unfinished_since.get_or_insert_with(Instant::now);
+        let retained = wal::flushed().since(slot.restart);
+        if retained > limit(retained) { Verdict::GiveUp(None) } else { Verdict::Keep }
+    }
+
+    /// Something that needs no mending yet, but may.
+    pub fn warning(&self) -> Option<Problem> {
+        if self.unfinished_since.is_some_and(|since| since.elapsed() > SLOW_CREATION) {
+            return Some(Problem::new(
+                "the replication slot cannot be created until the transactions that were writing have ended",
+                "Look for an old one in pg_stat_activity and pg_prepared_xacts.",
+            ));
+        }
         let hint =
             "Mend or resume the lagging tables, end any long transaction, or raise bq_cdc.max_retained_wal.";
         self.warning.as_ref().map(|warning| Problem::new(warning, hint))
     }
 
+    /// The warning, if it is yet to be logged.
+    pub fn take_news(&mut self) -> Option<String> {
+        self.warning.clone().filter(|_| !std::mem::replace(&mut self.warned, true))
+    }
+
     fn weigh(&mut self, flushed: Lsn, restart: Lsn, has_sidecar: bool) -> Verdict {
         let retained = flushed.since(restart);
-        // Half of what the disk would have free without the slot.
-        let derived = || wal::free_space().map(|free| (free + retained) / 2);
-        let limit = settings::max_retained_wal().or_else(derived).unwrap_or(u64::MAX);
+        let limit = limit(retained);
+        let megabytes = limit >> 20;
         if retained <= limit / 2 {
             *self = Self::default();
             return Verdict::Keep;
         }
-        let megabytes = limit >> 20;
-        if self.warning.is_none() {
-            let warning = format!("the slot retains over half of bq_cdc.max_retained_wal ({megabytes} MB)");
-            return Verdict::Warn(self.warning.insert(warning).clone());
-        }
+        self.unfinished_since = None;
+        self.warning.get_or_insert_with(|| {
+            format!("the slot retains over half of bq_cdc.max_retained_wal ({megabytes} MB)")
+        });
         self.over_since = (retained > limit).then(|| self.over_since.unwrap_or_else(Instant::now));
         if self.over_since.is_some_and(|since| !has_sidecar || since.elapsed() > GRACE) {
             return Verdict::GiveUp(Some(format!(
@@ -81,4 +104,11 @@ impl SlotKeeper {
             None => Verdict::Keep,
         }
     }
+}
+
+/// By default, half of what the WAL's disk would have free without the slot.
+fn limit(retained: u64) -> u64 {
+    settings::max_retained_wal()
+        .or_else(|| wal::free_space().map(|free| (free + retained) / 2))
+        .unwrap_or(u64::MAX)
 }

@@ -80,6 +80,14 @@ impl Field {
     pub fn new(name: &str, type_name: &str, mode: Mode) -> Self {
         Self { name: name.to_owned(), type_name: sql_type(type_name), mode, other: Map::new() }
     }
+
+    pub fn description(&self) -> Option<&str> {
+        self.other.get("description")?.as_str()
+    }
+
+    pub fn set_description(&mut self, description: &str) {
+        self.other.insert("description".into(), description.into());
+    }
 }
 
 fn sql_type(name: &str) -> String {

@@ -10,6 +10,7 @@ pub mod names;
 pub mod position;
 pub mod rows;
 pub mod schema;
+pub mod types;
 
 /// The `id` of a row of `bq_cdc.source_tables`. Never reused, so a table added again starts afresh.
 pub type TableId = i64;

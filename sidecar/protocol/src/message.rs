@@ -49,6 +49,8 @@ pub struct Start {
     pub life: Option<i64>,
     /// Everything before this is delivered and recorded.
     pub confirmed: Lsn,
+    /// Where the WAL ended when the server last started.
+    pub booted: Lsn,
     pub intent: Intent,
     pub stored: Vec<StoredTable>,
 }
@@ -75,6 +77,8 @@ pub struct TableIntent {
     pub bq_name: String,
     /// Identifies the source table in the labels of its BigQuery tables.
     pub source: String,
+    /// A mirror keeps the rows of partitions that leave the table.
+    pub keep_detached: bool,
     pub paused: bool,
     /// Raised by each call of `bq_cdc.resync`.
     pub resyncs: i64,
@@ -138,6 +142,8 @@ pub enum FromRecorder {
 pub struct Report {
     /// With this report stored, no commit before this position is needed again.
     pub delivered: Lsn,
+    /// BigQuery has rows that this server never wrote: it is a disk snapshot, restored or cloned.
+    pub forked: bool,
     pub tables: Vec<TableReport>,
     /// How many copiers each table could keep busy, for the tables that want any.
     pub copiers: Vec<(TableId, usize)>,

@@ -38,11 +38,41 @@ fn mend(name: &str, fits: fn(char) -> bool) -> String {
     name.chars().map(|c| if fits(c) { c } else { '_' }).collect()
 }
 
+/// Cyrillic letters, and the Latin ones that they cannot be told from.
+const LOOK_ALIKES: [&str; 2] = ["аеорсухіјѕАВЕКМНОРСТУХІЈЅ", "aeopcyxijsABEKMHOPCTYXIJS"];
+
+/// The Latin name that was meant, if this is one with a Cyrillic look-alike typed by mistake:
+/// it has no other Cyrillic, and either mixes the two within a word or is mostly Latin.
+pub fn latin_twin(name: &str) -> Option<String> {
+    let is_cyrillic = |c: char| ('\u{400}'..='\u{52F}').contains(&c);
+    let count = |text: &str| {
+        (
+            text.chars().filter(char::is_ascii_alphabetic).count(),
+            text.chars().filter(|&c| is_cyrillic(c)).count(),
+        )
+    };
+    let is_mixed = |word: &str| matches!(count(word), (1.., 1..));
+    let (latin, cyrillic) = count(name);
+    let twin = |c: char| match is_cyrillic(c) {
+        true => {
+            LOOK_ALIKES[0].chars().zip(LOOK_ALIKES[1].chars()).find(|&(from, _)| from == c).map(|(_, to)| to)
+        }
+        false => Some(c),
+    };
+    let is_mistake =
+        cyrillic > 0 && (latin > cyrillic || name.split(|c: char| !c.is_alphabetic()).any(is_mixed));
+    is_mistake.then(|| name.chars().map(twin).collect())?
+}
+
+fn meant(name: &str) -> String {
+    latin_twin(name).unwrap_or_else(|| name.into())
+}
+
 /// A table of `public` keeps its name, and any other is `schema_table`.
 pub fn table_name(schema: &str, table: &str) -> String {
     match schema {
-        "public" => mend(table, fits_table),
-        _ => mend(&format!("{schema}_{table}"), fits_table),
+        "public" => mend(&meant(table), fits_table),
+        _ => mend(&format!("{}_{}", meant(schema), meant(table)), fits_table),
     }
 }
 
@@ -52,7 +82,7 @@ pub fn is_table_name(name: &str) -> bool {
 
 /// The name that a column has in BigQuery, unless another column has it already.
 pub fn column_name(name: &str) -> String {
-    let name = mend(name, fits_column);
+    let name = mend(&meant(name), fits_column);
     let lower = name.to_lowercase();
     match RESERVED_PREFIXES.iter().any(|prefix| lower.starts_with(prefix)) {
         true => format!("pg{name}"),
@@ -70,6 +100,16 @@ mod tests {
             assert_eq!(column_name(name), name);
         }
         assert_eq!(table_name("public", "заказы 2"), "заказы 2");
+    }
+
+    #[test]
+    fn a_cyrillic_look_alike_in_a_latin_name_is_taken_for_a_typo() {
+        assert_eq!(column_name("pri\u{441}e"), "price");
+        assert_eq!(column_name("col_\u{430}"), "col_a");
+        assert_eq!(table_name("public", "\u{43e}rders"), "orders");
+        for name in ["price", "сор", "сор_id", "имя_id", "userимя"] {
+            assert_eq!(latin_twin(name), None, "{name}");
+        }
     }
 
     #[test]

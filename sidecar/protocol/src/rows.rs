@@ -36,7 +36,8 @@ pub enum Note {
     /// The rows that follow have this schema.
     Schema(Schema),
     /// The table at the commit of a transaction that may have altered it.
-    Altered(Schema, Makeup),
+    /// `fresh` lists the partitions that were empty when that transaction attached them.
+    Altered { schema: Schema, makeup: Makeup, fresh: Vec<u32> },
     /// The contents changed without row events, for the reason given.
     Recopy(String),
 }

@@ -2,6 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::types::Type;
+
+/// The attnum of `tableoid`, which a mirror that keeps detached partitions has as a column.
+pub const TABLEOID: i16 = -6;
+
 /// How a column's values travel. Numbers are little-endian; times count from 2000, as in Postgres.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
@@ -9,11 +14,16 @@ pub enum Kind {
     Int2,
     Int4,
     Int8,
+    /// Its text, so that it becomes the double that prints the same: 0.1, not 0.10000000149.
     Float4,
     Float8,
     /// Postgres's stored form without its length word. `bounds` is the declared precision and scale.
     Numeric {
         bounds: Option<(i32, i32)>,
+    },
+    /// A count of the currency's smallest unit, which has `scale` fraction digits.
+    Money {
+        scale: u8,
     },
     Text,
     Bytea,
@@ -51,8 +61,13 @@ impl Kind {
         match self {
             Kind::Bool => Some(1),
             Kind::Int2 => Some(2),
-            Kind::Int4 | Kind::Float4 | Kind::Date => Some(4),
-            Kind::Int8 | Kind::Float8 | Kind::Time | Kind::Timestamp | Kind::Timestamptz => Some(8),
+            Kind::Int4 | Kind::Date => Some(4),
+            Kind::Int8
+            | Kind::Money { .. }
+            | Kind::Float8
+            | Kind::Time
+            | Kind::Timestamp
+            | Kind::Timestamptz => Some(8),
             Kind::Uuid => Some(16),
             _ => None,
         }
@@ -65,6 +80,7 @@ pub struct Column {
     pub attnum: i16,
     pub name: String,
     pub kind: Kind,
+    pub bq_type: Type,
     /// The cell that rows older than the column show, if it was added with a constant default.
     pub missing: Option<Vec<u8>>,
 }
@@ -89,7 +105,7 @@ impl Schema {
     }
 }
 
-/// What, beside the columns, decides a table's contents without any row being written.
+/// What else describes a table, and can change without any row being written.
 ///
 /// These change under weak locks, so they are read only at a commit or a snapshot: in the middle
 /// of a long transaction, decoding may show an older state than an earlier commit did.
@@ -97,6 +113,12 @@ impl Schema {
 pub struct Makeup {
     /// OIDs of the relations that hold the rows, in order.
     pub leaves: Vec<u32>,
+    /// By OID, a digest of each enum label and composite type that shows in the values' text.
+    pub renderings: Vec<(u32, u32)>,
+    /// Each partition at any level, and the transaction that attached it.
+    pub attachments: Vec<(u32, u32)>,
+    /// By attnum, where zero is the table itself.
+    pub comments: Vec<(i16, String)>,
 }
 
 /// A relation that holds rows, as a copy's snapshot found it.

@@ -73,11 +73,13 @@ fn unescape(quoted: &[u8]) -> Option<Cow<'_, [u8]>> {
 
 /// BigQuery keeps a number as a 64-bit integer or a double.
 fn is_exact(number: &str) -> bool {
+    number.parse::<i64>().is_ok() || number.parse::<u64>().is_ok() || fits_double(number)
+}
+
+/// Whether the nearest double prints as this number.
+pub fn fits_double(number: &str) -> bool {
     // A double keeps any 15 digits.
-    if number.len() <= 15 && !number.contains(['e', 'E'])
-        || number.parse::<i64>().is_ok()
-        || number.parse::<u64>().is_ok()
-    {
+    if number.len() <= 15 && !number.contains(['e', 'E']) {
         return true;
     }
     let nearest = number.parse::<f64>().ok().filter(|nearest| nearest.is_finite());

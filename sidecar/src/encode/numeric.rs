@@ -1,17 +1,31 @@
-//! `numeric`, from Postgres's stored form to decimal text.
-//!
-//! The stored form is a header with the sign, the display scale and the weight of the first digit,
-//! then digits in base 10,000, all in 16-bit words of the machine that both processes run on.
+//! Exact numbers: `numeric`, `money` and the integers, by way of their decimal text.
 
+use std::io::Write;
+
+use bq_cdc_protocol::types::Type;
+
+use super::json::fits_double;
 use super::value::{Converted, Flag, Value};
 
-const MAX_FRACTION_DIGITS: usize = 38;
-/// BIGNUMERIC holds everything below this.
-const LIMIT: &[u8] = b"578960446186580977117854925043439539266";
+#[inline(always)]
+pub fn integer(value: i64, bq_type: Type, text: &mut Vec<u8>) -> Converted<'_> {
+    if bq_type == Type::Int64 { (Value::Integer(value), None) } else { scaled(value, 0, bq_type, text) }
+}
 
-/// The column's declaration chose NUMERIC only if every value fits it, so only BIGNUMERIC's
-/// bounds need checking.
-pub fn convert<'a>(stored: &[u8], text: &'a mut Vec<u8>) -> Converted<'a> {
+/// A whole number of units that have `scale` fraction digits.
+pub fn scaled(units: i64, scale: u8, bq_type: Type, text: &mut Vec<u8>) -> Converted<'_> {
+    let (sign, scale) = (if units < 0 { "-" } else { "" }, usize::from(scale));
+    let _ = write!(text, "{sign}{:0width$}", units.unsigned_abs(), width = scale + 1);
+    let point = text.len() - scale;
+    if scale > 0 {
+        text.insert(point, b'.');
+    }
+    fit(text, point, bq_type)
+}
+
+/// A `numeric` as Postgres stores it: a header with the sign, the display scale and the weight of
+/// the first digit, then digits in base 10,000, all in this machine's 16-bit words.
+pub fn stored<'a>(stored: &[u8], bq_type: Type, text: &'a mut Vec<u8>) -> Converted<'a> {
     let (words, _) = stored.as_chunks::<2>();
     let word = |index: usize| words.get(index).map_or(0, |&word| u16::from_ne_bytes(word));
     let header = word(0);
@@ -25,7 +39,6 @@ pub fn convert<'a>(stored: &[u8], text: &'a mut Vec<u8>) -> Converted<'a> {
     if negative {
         text.push(b'-');
     }
-    let start = text.len();
     let leading = if weight < 0 { *b"0000" } else { group(0) };
     text.extend_from_slice(&leading[leading.iter().position(|&digit| digit != b'0').unwrap_or(3)..]);
     (1..=weight).for_each(|place| text.extend_from_slice(&group(place)));
@@ -35,15 +48,46 @@ pub fn convert<'a>(stored: &[u8], text: &'a mut Vec<u8>) -> Converted<'a> {
         (1..=i32::from(scale.div_ceil(4))).for_each(|place| text.extend_from_slice(&group(weight + place)));
         text.truncate(point + 1 + usize::from(scale));
     }
+    fit(text, point, bq_type)
+}
 
-    if (point - start, &text[start..point]) >= (LIMIT.len(), LIMIT) {
+/// `point` is where the text's fraction begins, or its end. A value that is too large becomes
+/// NULL, and one that is too precise is cut short.
+#[inline]
+fn fit(text: &[u8], point: usize, bq_type: Type) -> Converted<'_> {
+    let (limit, fraction_digits): (&[u8], _) = match bq_type {
+        Type::Numeric => (b"100000000000000000000000000000", 9),
+        Type::BigNumeric => (b"578960446186580977117854925043439539266", 38),
+        _ => return fit_binary(str::from_utf8(text).unwrap_or_default(), point, bq_type),
+    };
+    let whole = text[..point].strip_prefix(b"-").unwrap_or(&text[..point]);
+    if (whole.len(), whole) >= (limit.len(), limit) {
         return (Value::Null, Flag::new("out_of_range", text));
     }
-    let (kept, cut) = text.split_at(text.len().min(point + 1 + MAX_FRACTION_DIGITS));
+    let (kept, cut) = text.split_at(text.len().min(point + 1 + fraction_digits));
     (
         Value::Text(kept),
         if cut.iter().all(|&digit| digit == b'0') { None } else { Flag::new("too_precise", text) },
     )
+}
+
+fn fit_binary<'a>(text: &str, point: usize, bq_type: Type) -> Converted<'a> {
+    let held = match bq_type {
+        Type::Int64 => text[..point]
+            .parse()
+            .ok()
+            .map(|whole| (Value::Integer(whole), text[point..].trim_matches(['.', '0']).is_empty())),
+        _ => text
+            .parse()
+            .ok()
+            .filter(|near: &f64| near.is_finite())
+            .map(|near| (Value::Float(near), fits_double(text))),
+    };
+    match held {
+        Some((value, true)) => (value, None),
+        Some((value, false)) => (value, Flag::new("too_precise", text.as_bytes())),
+        None => (Value::Null, Flag::new("out_of_range", text.as_bytes())),
+    }
 }
 
 #[inline(always)]
@@ -66,8 +110,8 @@ mod tests {
     use crate::encode::value::tests::shown;
 
     fn read(words: &[u16]) -> (String, Option<&'static str>) {
-        let stored: Vec<u8> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
-        let (text, flag) = shown(convert(&stored, &mut Vec::new()));
+        let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
+        let (text, flag) = shown(stored(&bytes, Type::BigNumeric, &mut Vec::new()));
         (text, flag.map(|(reason, _)| reason))
     }
 
@@ -77,6 +121,20 @@ mod tests {
         assert_eq!(read(&[0x8000 | 2 << 7 | 1, 1, 2345, 6700]), ("12345.67".into(), None));
         assert_eq!(read(&[0xA000 | 6 << 7 | 0x7E, 1200]), ("-0.000012".into(), None));
         assert_eq!(read(&[0x4000, 2, 7]), ("-700000000".into(), None));
+    }
+
+    #[test]
+    fn a_narrower_type_flags_what_it_cannot_hold() {
+        let read = |units, scale, bq_type| shown(scaled(units, scale, bq_type, &mut Vec::new()));
+        assert_eq!(read(-5, 2, Type::Numeric), ("-0.05".into(), None));
+        assert_eq!(
+            read(1, 10, Type::Numeric),
+            ("0.000000000".into(), Some(("too_precise", "0.0000000001".into())))
+        );
+        assert_eq!(read(-1200, 2, Type::Int64), ("-12".into(), None));
+        assert_eq!(read(1250, 2, Type::Int64), ("12".into(), Some(("too_precise", "12.50".into()))));
+        assert_eq!(read(1250, 2, Type::Float64), ("12.5".into(), None));
+        assert_eq!(read(i64::MAX, 0, Type::Float64).1, Some(("too_precise", i64::MAX.to_string())));
     }
 
     #[test]

@@ -5,6 +5,7 @@ use bq_cdc_protocol::frame::FrameError;
 use bq_cdc_protocol::message::WriteMode;
 use bq_cdc_protocol::rows::{Cell, Reader};
 use bq_cdc_protocol::schema::{Kind, Schema};
+use bq_cdc_protocol::types::Type;
 use serde_json::{Map, json};
 
 use super::own::{self, History, Mirror};
@@ -18,6 +19,7 @@ const REQUEST_BYTES: usize = 2 << 20;
 
 pub(super) struct Planned {
     kind: Kind,
+    bq_type: Type,
     width: Option<usize>,
     source_name: String,
     name: String,
@@ -64,10 +66,11 @@ impl Plan {
         };
         for column in &schema.columns {
             let field = layout.field(column, mode)?;
-            add(&field.name, field.bq_type.wire(), false);
+            add(&field.name, layout::wire(field.bq_type), false);
             let (kind, is_key) = (column.kind, schema.key.contains(&column.attnum));
             columns.push(Planned {
                 kind,
+                bq_type: column.bq_type,
                 width: kind.width(),
                 source_name: column.name.clone(),
                 name: field.name.clone(),
@@ -76,7 +79,7 @@ impl Plan {
         }
         let own: Vec<_> = layout::own_columns(mode)
             .iter()
-            .map(|own| (own.name, add(own.name, own.bq_type.wire(), own.repeated)))
+            .map(|own| (own.name, add(own.name, layout::wire(own.bq_type), own.repeated)))
             .collect();
         let number = |name| own.iter().find(|(own, _)| *own == name).map(|&(_, number)| number);
         let needs_surrogate = mode == WriteMode::CurrentState && !layout::has_plain_key(schema);
@@ -165,7 +168,7 @@ impl Plan {
                     continue;
                 }
             };
-            let (value, flag) = value::convert(column.kind, cell, text);
+            let (value, flag) = value::convert(column.kind, column.bq_type, cell, text);
             match value {
                 Value::Null => {}
                 Value::Integer(value) => wire::integer(row, number, value),

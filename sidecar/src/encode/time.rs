@@ -34,8 +34,9 @@ pub fn time(micros: i64, text: &mut Vec<u8>) -> Converted<'_> {
     (Value::Text(text), if micros < DAY { None } else { Flag::new("out_of_range", b"24:00:00") })
 }
 
-pub fn datetime(micros: i64, text: &mut Vec<u8>) -> Converted<'_> {
-    let (held, flag) = clamp(micros, "");
+/// `zone` is what Postgres prints after such a value.
+pub fn datetime<'a>(micros: i64, zone: &str, text: &'a mut Vec<u8>) -> Converted<'a> {
+    let (held, flag) = clamp(micros, zone);
     let (year, month, day) = civil(held.div_euclid(DAY));
     let [century, year, month, day] = [year / 100, year % 100, month, day].map(pair);
     text.extend_from_slice(&[
@@ -46,8 +47,8 @@ pub fn datetime(micros: i64, text: &mut Vec<u8>) -> Converted<'_> {
 }
 
 #[inline]
-pub fn timestamp<'a>(micros: i64) -> Converted<'a> {
-    let (held, flag) = clamp(micros, "+00");
+pub fn timestamp<'a>(micros: i64, zone: &str) -> Converted<'a> {
+    let (held, flag) = clamp(micros, zone);
     (Value::Integer(since_1970(held)), flag)
 }
 
@@ -139,10 +140,10 @@ mod tests {
         assert_eq!(shown(date(i32::MAX)), ("2932896".into(), Some(("infinite", "infinity".into()))));
         let late = (LAST_DAY + 1) * DAY + 500_000;
         assert_eq!(
-            shown(timestamp(late)),
+            shown(timestamp(late, "+00")),
             ("253402300799999999".into(), flagged("10000-01-01 00:00:00.5+00"))
         );
-        assert_eq!(shown(datetime(-1, &mut Vec::new())), ("1999-12-31 23:59:59.999999".into(), None));
+        assert_eq!(shown(datetime(-1, "", &mut Vec::new())), ("1999-12-31 23:59:59.999999".into(), None));
         assert_eq!(shown(time(DAY, &mut Vec::new())), ("23:59:59.999999".into(), flagged("24:00:00")));
     }
 }

@@ -3,14 +3,12 @@
 //! A value that BigQuery cannot hold, or would round without a word, is *flagged*: a stand-in
 //! goes in its place, and its exact text beside it.
 
-use std::io::Write;
-
 use bq_cdc_bigquery::quote_string;
 use bq_cdc_protocol::rows::{Cell, Reader};
-use bq_cdc_protocol::schema::Kind;
+use bq_cdc_protocol::schema::{Column, Kind};
+use bq_cdc_protocol::types::Type;
 
 use super::{array, json, numeric, time};
-use crate::layout::Type;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Value<'a> {
@@ -43,26 +41,38 @@ fn fixed<const N: usize>(cell: &[u8]) -> [u8; N] {
 
 /// `cell` has the kind's width, if it has one. Text that has to be made goes into `scratch`.
 #[inline(always)]
-pub fn convert<'a>(kind: Kind, cell: &'a [u8], scratch: &'a mut Vec<u8>) -> Converted<'a> {
+pub fn convert<'a>(kind: Kind, bq_type: Type, cell: &'a [u8], scratch: &'a mut Vec<u8>) -> Converted<'a> {
     scratch.clear();
     let exact = |value| (value, None);
     match kind {
         Kind::Bool => exact(Value::Integer((cell != [0]).into())),
-        Kind::Int2 => exact(Value::Integer(i16::from_le_bytes(fixed(cell)).into())),
-        Kind::Int4 => exact(Value::Integer(i32::from_le_bytes(fixed(cell)).into())),
-        Kind::Int8 => exact(Value::Integer(i64::from_le_bytes(fixed(cell)))),
-        Kind::Float4 => exact(Value::Float(widen(f32::from_le_bytes(fixed(cell)), scratch))),
+        Kind::Int2 => numeric::integer(i16::from_le_bytes(fixed(cell)).into(), bq_type, scratch),
+        Kind::Int4 => numeric::integer(i32::from_le_bytes(fixed(cell)).into(), bq_type, scratch),
+        Kind::Int8 => numeric::integer(i64::from_le_bytes(fixed(cell)), bq_type, scratch),
+        Kind::Float4 => match str::from_utf8(cell).map(str::parse) {
+            Ok(Ok(value)) => exact(Value::Float(value)),
+            _ => (Value::Null, Flag::new("not_a_number", cell)),
+        },
         Kind::Float8 => exact(Value::Float(f64::from_le_bytes(fixed(cell)))),
-        Kind::Numeric { .. } => numeric::convert(cell, scratch),
+        Kind::Numeric { .. } => numeric::stored(cell, bq_type, scratch),
+        Kind::Money { scale } => numeric::scaled(i64::from_le_bytes(fixed(cell)), scale, bq_type, scratch),
         Kind::Bytea => exact(Value::Text(cell)),
+        Kind::Uuid if bq_type == Type::Bytes => exact(Value::Text(cell)),
         Kind::Uuid => {
             scratch.extend_from_slice(&uuid(fixed(cell)));
             exact(Value::Text(scratch))
         }
         Kind::Date => time::date(i32::from_le_bytes(fixed(cell))),
         Kind::Time => time::time(i64::from_le_bytes(fixed(cell)), scratch),
-        Kind::Timestamp => time::datetime(i64::from_le_bytes(fixed(cell)), scratch),
-        Kind::Timestamptz => time::timestamp(i64::from_le_bytes(fixed(cell))),
+        Kind::Timestamp | Kind::Timestamptz => {
+            let (micros, zone) =
+                (i64::from_le_bytes(fixed(cell)), if kind == Kind::Timestamp { "" } else { "+00" });
+            if bq_type == Type::DateTime {
+                time::datetime(micros, zone, scratch)
+            } else {
+                time::timestamp(micros, zone)
+            }
+        }
         _ if !cell.is_ascii() && str::from_utf8(cell).is_err() => invalid_text(kind, cell, scratch),
         Kind::Text | Kind::Other { .. } => exact(Value::Text(cell)),
         Kind::Json => match json::fault(cell) {
@@ -71,12 +81,6 @@ pub fn convert<'a>(kind: Kind, cell: &'a [u8], scratch: &'a mut Vec<u8>) -> Conv
         },
         Kind::Array { element, delimiter } => array::convert(cell, element, delimiter, scratch),
     }
-}
-
-/// The double that prints as the float does: 0.1 stays 0.1, and does not become 0.10000000149.
-fn widen(value: f32, scratch: &mut Vec<u8>) -> f64 {
-    let _ = write!(scratch, "{value:e}");
-    str::from_utf8(scratch).ok().and_then(|text| text.parse().ok()).unwrap_or(value.into())
 }
 
 #[cold]
@@ -98,12 +102,12 @@ pub fn uuid(bytes: [u8; 16]) -> [u8; 36] {
     text
 }
 
-/// GoogleSQL for an encoded cell. `None` if it would be flagged, or would bloat a view.
-pub fn literal(kind: Kind, encoded: &[u8]) -> Option<String> {
+/// GoogleSQL for what rows older than the column show. `None` if that would be flagged, or would bloat a view.
+pub fn literal(&Column { kind, bq_type, ref missing, .. }: &Column) -> Option<String> {
     const MAX_BYTES: usize = 2048;
-    let Ok(Cell::Value(cell)) = Reader(encoded).cell(kind.width()) else { return None };
-    let (bq_type, mut scratch) = (Type::of(kind), Vec::new());
-    let (value, None) = convert(kind, cell, &mut scratch) else { return None };
+    let Ok(Cell::Value(cell)) = Reader(missing.as_ref()?).cell(kind.width()) else { return None };
+    let mut scratch = Vec::new();
+    let (value, None) = convert(kind, bq_type, cell, &mut scratch) else { return None };
     let quoted = |text| quote_string(&String::from_utf8_lossy(text));
     Some(match (value, bq_type) {
         (Value::Null, _) => return None,
@@ -137,17 +141,8 @@ pub mod tests {
     }
 
     #[test]
-    fn a_float_keeps_the_digits_that_postgres_prints() {
-        assert_eq!(convert(Kind::Float4, &0.1_f32.to_le_bytes(), &mut Vec::new()).0, Value::Float(0.1));
-        assert_eq!(
-            convert(Kind::Float4, &f32::NEG_INFINITY.to_le_bytes(), &mut Vec::new()).0,
-            Value::Float(f64::NEG_INFINITY)
-        );
-    }
-
-    #[test]
     fn text_that_is_not_utf8_keeps_its_bytes_in_the_flag() {
-        let converted = shown(convert(Kind::Text, b"caf\xe9", &mut Vec::new()));
+        let converted = shown(convert(Kind::Text, Type::String, b"caf\xe9", &mut Vec::new()));
         assert_eq!(converted, ("caf\u{fffd}".into(), Some(("invalid_utf8", "\\x636166e9".into()))));
     }
 }

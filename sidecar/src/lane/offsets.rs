@@ -38,6 +38,8 @@ pub enum Outcome<R> {
     Replace(Vec<usize>),
     /// The stream is not where we believe it is. Start over from the stored state.
     Recover,
+    /// Someone else has written to the stream, so counting its rows would not tell which are ours.
+    Foreign,
 }
 
 struct Flight<R> {
@@ -170,10 +172,12 @@ impl<R> Lane<R> {
 
     /// The connection has ended, or is to be given up. Whatever was on it is in doubt.
     pub fn handle_failure(&mut self, kind: &ErrorKind) -> Outcome<R> {
+        let was_in_doubt = self.flights.front().is_some_and(|flight| flight.in_doubt);
         self.flights.iter_mut().take(self.sent.0).for_each(|flight| flight.in_doubt = true);
         self.sent = (0, 0);
         match kind {
             ErrorKind::RowsRefused(rows) => Outcome::Replace(rows.clone()),
+            ErrorKind::OffsetTaken if !was_in_doubt => Outcome::Foreign,
             ErrorKind::OffsetTaken | ErrorKind::OffsetAhead | ErrorKind::StreamFinalized => Outcome::Recover,
             _ => Outcome::Resend,
         }

@@ -110,7 +110,7 @@ impl Probe {
         match answer.unwrap_or_else(|_| Err(super::writer::silence(&self.table, services))).flatten() {
             Ok(()) => Ok(()),
             Err(error) => match &error.kind {
-                ErrorKind::OffsetTaken | ErrorKind::OffsetAhead => Ok(()),
+                ErrorKind::OffsetTaken | ErrorKind::OffsetAhead | ErrorKind::RowsRefused(_) => Ok(()),
                 kind if is_closed(kind) && append.offset.is_some() => Ok(()),
                 _ => Err(error.into()),
             },

@@ -27,6 +27,7 @@ pub struct Writer {
     /// Rows that are admitted and not yet encoded: those to send, and those that only need their flags counted.
     new: Batch,
     counted: Batch,
+    is_copy: bool,
     /// Of the requests in flight.
     plan: Option<Arc<Plan>>,
     appender: Option<Appender>,
@@ -55,6 +56,7 @@ impl Writer {
             lane,
             new: Batch::default(),
             counted: Batch::default(),
+            is_copy: matches!(scope, Scope::Copy { .. }),
             plan: None,
             appender: None,
             heard_at: now,
@@ -73,6 +75,11 @@ impl Writer {
             Admission::Counted => self.counted.push(stamp, frame, cells),
             Admission::Known => {}
         }
+    }
+
+    /// Forgets the rows that were pushed. Only a mirror may, having no offsets to keep.
+    pub fn discard(&mut self) {
+        self.new = Batch::default();
     }
 
     pub fn has_rows(&self) -> bool {
@@ -96,6 +103,12 @@ impl Writer {
     /// Sends the rows that were pushed, which have the plan's schema. Waits only for room.
     pub async fn send(&mut self, plan: &Arc<Plan>) -> Result<(), Failure> {
         if !self.counted.is_empty() {
+            // A count that reaches commits made since is of rows that this server never had.
+            if !self.is_copy
+                && self.lane.state().watermark.is_some_and(|last| last.major >= self.table.ceiling().0)
+            {
+                return Err(self.table.report_fork());
+            }
             let counted = std::mem::take(&mut self.counted);
             let flagged = self.encode(plan, counted).await?.into_iter().flat_map(|request| request.tally.0);
             self.table.journal.put_lane(self.lane.state(), flagged.collect());
@@ -113,6 +126,9 @@ impl Writer {
             self.appender = None;
         }
         self.plan = Some(Arc::clone(plan));
+        if !self.is_copy {
+            self.table.lift_ceiling();
+        }
         self.claim_stream(&plan.table).await?;
         let new = std::mem::take(&mut self.new);
         for request in self.encode(plan, new).await? {
@@ -138,7 +154,7 @@ impl Writer {
 
     /// Makes sure that the stored state names a history's stream as one that may grow.
     async fn claim_stream(&mut self, table: &TableRef) -> Result<(), Failure> {
-        if self.table.write_mode == WriteMode::CurrentState {
+        if self.table.choices.mode == WriteMode::CurrentState {
             return Ok(());
         } else if self.lane.offset().is_none() {
             let client = &self.table.services().client;
@@ -203,6 +219,7 @@ impl Writer {
                 return Ok(());
             }
             Outcome::Recover => return Err(error.unwrap_or_else(unexpected).into()),
+            Outcome::Foreign => return Err(self.table.report_fork()),
             Outcome::Replace(rows) => {
                 !self.lane.oldest().is_some_and(|request| request.replace_refused(plan, &rows))
             }

@@ -138,7 +138,7 @@ async fn work(
                 None => break,
             },
             Some(copier) = copiers.recv() => copies.welcome(copier),
-            finished = copies.next() => copies.finish_job(finished).await?,
+            finished = copies.next() => copies.finish_job(finished)?,
             Some(()) = async { sleep_until(wake_at?).await; Some(()) } => {}
             Ok(()) = orders.changed() => {}
         }

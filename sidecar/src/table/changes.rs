@@ -7,7 +7,7 @@ use bq_cdc_protocol::frame::FrameError;
 use bq_cdc_protocol::message::WriteMode;
 use bq_cdc_protocol::position::{Commit, Position, Snapshot};
 use bq_cdc_protocol::rows::{Action, Entry, Note, Reader};
-use bq_cdc_protocol::schema::{Makeup, Schema};
+use bq_cdc_protocol::schema::Schema;
 use bytes::Bytes;
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -32,8 +32,12 @@ pub struct Changes {
     pub writer: Option<Writer>,
     /// The generations whose commits are written. A stale mirror has none: it waits for its new copy.
     handovers: Vec<(u64, Snapshot)>,
+    /// A mirror's last TRUNCATE.
+    since: Position,
     /// Of the rows that come next.
     schema: Option<Schema>,
+    /// The schemas in the segments being applied that BigQuery may not have seen.
+    upcoming: Vec<Schema>,
     plan: Option<Arc<Plan>>,
     /// The state has changed in a way that BigQuery's objects must follow.
     misaligned: bool,
@@ -49,10 +53,20 @@ struct Within {
 
 impl Changes {
     pub async fn open(table: &Arc<Table>, target: &Arc<Target>) -> Result<Self, Failure> {
-        let (writer, handovers, schema, plan, receipts) = Default::default();
+        let (writer, handovers, since, schema, upcoming, plan, receipts) = Default::default();
         let (table, target) = (Arc::clone(table), Arc::clone(target));
-        let mut changes =
-            Self { table, target, writer, handovers, schema, plan, misaligned: false, receipts };
+        let mut changes = Self {
+            table,
+            target,
+            writer,
+            handovers,
+            since,
+            schema,
+            upcoming,
+            plan,
+            misaligned: false,
+            receipts,
+        };
         changes.follow_generation().await?;
         Ok(changes)
     }
@@ -70,14 +84,15 @@ impl Changes {
     }
 
     fn read_handovers(&mut self) {
-        self.handovers = self.table.journal.state(|state| {
+        (self.handovers, self.since) = self.table.journal.state(|state| {
             let run = if self.is_mirror() { state.sound_run() } else { state.run.as_ref() };
-            run.map(|run| run.handovers.clone()).unwrap_or_default()
+            let since = state.physical.as_ref().map(|physical| physical.since);
+            (run.map(|run| run.handovers.clone()).unwrap_or_default(), since.unwrap_or_default())
         });
     }
 
     fn is_mirror(&self) -> bool {
-        self.table.write_mode == WriteMode::CurrentState
+        self.table.choices.mode == WriteMode::CurrentState
     }
 
     /// Tells the router which segments are in BigQuery, and frees their memory.
@@ -91,6 +106,7 @@ impl Changes {
     /// Applies segments, in as few requests as their schemas allow.
     pub async fn apply(&mut self, segments: Vec<Parcel>) -> Result<(), Failure> {
         self.read_handovers();
+        self.upcoming = self.schemas_in(&segments)?;
         for segment in &segments {
             self.read(&segment.entries).await?;
         }
@@ -98,7 +114,7 @@ impl Changes {
         if std::mem::take(&mut self.misaligned) {
             // The rows first, so that a view moves to a table that has them.
             self.drain().await?;
-            self.target.align(false).await?;
+            self.target.align().await?;
         }
         let requests = self.writer.as_ref().map_or(0, |writer| writer.counts().0);
         self.receipts.push_back(Receipt {
@@ -106,6 +122,24 @@ impl Changes {
             memory: segments.into_iter().map(|segment| segment.memory).collect(),
         });
         Ok(())
+    }
+
+    fn schemas_in(&self, segments: &[Parcel]) -> Result<Vec<Schema>, FrameError> {
+        let (mut schemas, mut is_written) = (Vec::new(), false);
+        for mut reader in segments.iter().map(|segment| Reader(&segment.entries)) {
+            while let Some(entry) = reader.entry()? {
+                match entry {
+                    Entry::Begin(commit) => is_written = generation_of(&self.handovers, &commit).is_some(),
+                    Entry::Note { note: Note::Schema(schema) | Note::Altered { schema, .. }, .. }
+                        if is_written =>
+                    {
+                        schemas.push(schema)
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Ok(schemas)
     }
 
     async fn read(&mut self, entries: &Bytes) -> Result<(), Failure> {
@@ -194,7 +228,7 @@ impl Changes {
             generation,
             time: commit.time,
         };
-        if let Some(writer) = &mut self.writer {
+        if let Some(writer) = self.writer.as_mut().filter(|_| stamp.position >= self.since) {
             writer.push(stamp, frame, cells);
         }
     }
@@ -204,20 +238,26 @@ impl Changes {
             self.push(within, Change::Truncate, ordinal, frame, &[]);
             return Ok(());
         }
-        // The watermark must pass the earlier rows first, or a replay would put them into the new table.
-        self.send().await?;
-        self.drain().await?;
+        // Earlier rows are moot, unless their partition has been detached since.
+        if self.table.choices.keep_detached {
+            self.send().await?;
+            self.drain().await?;
+        }
         let (at, table) =
             (Position::change(within.commit.lsn, ordinal, Position::OLD), Arc::clone(&self.table));
-        self.revise(within, |state| state.truncate(&table.bq_name, at));
-        self.plan = None;
+        let before = self.since;
+        self.revise(within, |state| state.truncate(&table.choices, at));
+        if self.since != before {
+            self.writer.iter_mut().for_each(Writer::discard);
+            self.plan = None;
+        }
         Ok(())
     }
 
     async fn note(&mut self, within: Option<Within>, ordinal: u64, note: Note) -> Result<(), Failure> {
-        let (schema, makeup): (_, Option<Makeup>) = match note {
-            Note::Schema(schema) => (schema, None),
-            Note::Altered(schema, makeup) => (schema, Some(makeup)),
+        let (schema, makeup, fresh) = match note {
+            Note::Schema(schema) => (schema, None, Vec::new()),
+            Note::Altered { schema, makeup, fresh } => (schema, Some(makeup), fresh),
             Note::Recopy(reason) => {
                 self.send().await?;
                 within.inspect(|&within| self.revise(within, |_| Err(reason)));
@@ -229,9 +269,14 @@ impl Changes {
             self.plan = None;
         }
         if let Some(within) = within {
-            let (at, mode) =
-                (Position::change(within.commit.lsn, ordinal, Position::OLD), self.table.write_mode);
-            self.revise(within, |state| state.describe(mode, at, &schema, makeup.as_ref()));
+            let (at, table) =
+                (Position::change(within.commit.lsn, ordinal, Position::OLD), Arc::clone(&self.table));
+            let described = || table.journal.state(|state| state.run.as_ref().map(|run| run.schema.clone()));
+            let before = described();
+            self.revise(within, |state| {
+                state.describe(&table.choices, at, &schema, makeup.map(|makeup| (makeup, &fresh[..])))
+            });
+            before.zip(described()).inspect(|(old, new)| table.warn_of_look_alikes(old, new));
         }
         self.schema = Some(schema);
         Ok(())
@@ -263,7 +308,7 @@ impl Changes {
                     .clone()
                     .or_else(stored)
                     .ok_or(FrameError::Malformed("rows have no schema"))?;
-                self.plan.insert(self.target.plan(&schema).await?)
+                self.plan.insert(self.target.plan(&schema, &std::mem::take(&mut self.upcoming)).await?)
             }
         };
         writer.send(plan).await

@@ -68,7 +68,7 @@ impl Assignment {
         if with_marker {
             let change = Change::Resync { last: self.copy.last_row.is_none() };
             writer.push(self.stamp(change, Position::default()), &Bytes::new(), &[]);
-            writer.send(&self.target.plan(&self.schema).await?).await?;
+            writer.send(&self.target.plan(&self.schema, &[]).await?).await?;
         }
         let ending = self.copy_range(copier, &mut writer, lane, range).await?;
         writer.finish(matches!(ending, Ending::Done)).await?;
@@ -147,7 +147,7 @@ impl Assignment {
                     if let Err(reason) = drift::check_schema(&self.schema, &schema) {
                         return Ok(Err(reason));
                     }
-                    *plan = Some(self.target.plan(&schema).await?);
+                    *plan = Some(self.target.plan(&schema, &[]).await?);
                 }
                 Entry::Row { ordinal, new, .. } if plan.is_some() => {
                     let position = Position { major: leaf.into(), ordinal, part: Position::NEW };

@@ -10,11 +10,11 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 
-use super::Table;
 use super::copier::{Assignment, Copier, Ending};
 use super::copy_plan::Job;
 use super::state::Beginning;
 use super::target::Target;
+use super::{Table, TableState};
 use crate::failure::Failure;
 use crate::link::LinkError;
 use crate::pace::Backoff;
@@ -23,6 +23,7 @@ use crate::pace::Backoff;
 const SNAPSHOT_LIMIT: Duration = Duration::from_secs(10);
 /// How often to look again at what nothing announces: a lock, or the stream passing the horizon.
 const POLL: Duration = Duration::from_millis(20);
+const REASSURE_EVERY: Duration = Duration::from_millis(250);
 
 type Finished = (Copier, Job, Result<Ending, Failure>);
 
@@ -38,6 +39,8 @@ pub struct Copies {
     /// Nothing is tried before this.
     not_before: Instant,
     backoff: Backoff,
+    /// The copy's rows when an idle keeper was last thought of, and when that was.
+    reassured: (u64, Instant),
     /// When [`Copies::tend`] wants to be called again, whatever else happens.
     pub wake_at: Option<Instant>,
 }
@@ -63,6 +66,7 @@ impl Copies {
             stop: watch::Sender::new(false),
             not_before: Instant::now(),
             backoff: Backoff::new(Duration::from_millis(500), Duration::from_secs(15)),
+            reassured: (0, Instant::now()),
             wake_at: None,
         }
     }
@@ -120,7 +124,23 @@ impl Copies {
         {
             let _ = copier.link.send(&Order::Leave).await;
         }
+        self.reassure_keeper().await;
         Ok(false)
+    }
+
+    /// A keeper without a job of its own would otherwise take the copy for stalled.
+    async fn reassure_keeper(&mut self) {
+        let Some(keeper) = self.idle.first_mut() else { return };
+        let (rows, at) = &mut self.reassured;
+        if at.elapsed() >= REASSURE_EVERY {
+            let copied =
+                self.table.journal.read(|state, lanes| state.copy().map_or(0, |copy| copy.progress(lanes).0));
+            if std::mem::replace(rows, copied) != copied {
+                let _ = keeper.link.send(&Order::Stay).await;
+            }
+            *at = Instant::now();
+        }
+        self.wake_at.get_or_insert(*at + REASSURE_EVERY);
     }
 
     async fn begin(&mut self, mut copier: Copier) -> Result<bool, Failure> {
@@ -146,15 +166,12 @@ impl Copies {
         };
         copier.export.clone_from(&began.export);
         let seen = self.target.seen_generation().await?;
-        let (mode, bq_name, delivered) =
-            (table.write_mode, table.bq_name.as_str(), table.session.router.delivered());
-        let generation = table
-            .journal
-            .edit(|state| state.begin(began, &Beginning { mode, bq_name, life, seen, delivered }));
+        let at = Beginning { life, seen, delivered: table.session.router.delivered() };
+        let generation = table.journal.edit(|state| state.begin(&table.choices, began, &at));
         table.journal.log("copy_started", format!("Generation {generation} began."));
         table.journal.flush().await;
         self.conclude(copier, Ending::Done);
-        self.target.align(false).await?;
+        self.target.align().await?;
         Ok(true)
     }
 
@@ -192,12 +209,8 @@ impl Copies {
         }
     }
 
-    pub async fn finish_job(&mut self, (copier, job, ending): Finished) -> Result<(), Failure> {
+    pub fn finish_job(&mut self, (copier, job, ending): Finished) -> Result<(), Failure> {
         self.running.retain(|running| *running != job);
-        // A keeper without a job of its own would otherwise take the copy for stalled.
-        for keeper in &mut self.idle {
-            let _ = keeper.link.send(&Order::Stay).await;
-        }
         self.conclude(copier, ending?);
         Ok(())
     }
@@ -220,8 +233,9 @@ impl Copies {
     }
 
     async fn complete(&mut self) -> Result<(), Failure> {
-        self.target.align(true).await?;
         let journal = &self.table.journal;
+        journal.edit(TableState::complete_physical);
+        self.target.align().await?;
         let rows = journal.read(|state, lanes| state.copy().map_or(0, |copy| copy.progress(lanes).0));
         journal.edit(|state| {
             state.copied_rows = rows;
@@ -236,7 +250,7 @@ impl Copies {
         self.stop.send_replace(true);
         while !self.tasks.is_empty() {
             let finished = self.next().await;
-            self.finish_job(finished).await?;
+            self.finish_job(finished)?;
         }
         Ok(())
     }

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use bq_cdc_bigquery::{Field, Mode, Table as Object, TableRef, quote_identifier};
+use bq_cdc_bigquery::{Field, Mode, Table as Object, TableRef};
 use bq_cdc_protocol::message::{Problem, WriteMode};
-use bq_cdc_protocol::schema::Schema;
 
-use crate::layout::{self, Layout, folded};
+use super::state::{Run, TableState};
+use super::view;
+use crate::layout::{self, Layout, Mapped, folded};
 
 const SOURCE: &str = "bq_cdc_source";
 const MODE: &str = "bq_cdc_mode";
@@ -42,9 +43,8 @@ impl Owner<'_> {
     }
 
     /// The table that rows are appended to.
-    pub fn physical(self, generation: u64, schema: &Schema, layout: &Layout) -> Object {
-        let source =
-            layout.fields.iter().map(|field| Field::new(&field.name, field.bq_type.name(), Mode::Nullable));
+    pub fn physical(self, generation: u64, run: &Run, layout: &Layout) -> Object {
+        let schema = &run.schema;
         let own = layout::own_columns(self.mode).into_iter();
         let own = own.map(|own| {
             Field::new(
@@ -53,11 +53,8 @@ impl Owner<'_> {
                 if own.repeated { Mode::Repeated } else { Mode::Nullable },
             )
         });
-        let mut table = Object {
-            labels: self.labels(generation),
-            fields: source.chain(own).collect(),
-            ..Default::default()
-        };
+        let mut table = self.object(generation, run, &layout.fields);
+        table.fields.extend(own);
         if self.mode == WriteMode::AppendOnly {
             table.partition_by_day = Some(layout::SOURCE_TIMESTAMP.into());
             return table;
@@ -74,28 +71,35 @@ impl Owner<'_> {
         table
     }
 
-    /// A mirror's view, which carries what a physical table cannot: renames, drops and defaults.
-    pub fn view(self, name: &TableRef, physical: &TableRef, generation: u64, layout: &Layout) -> Object {
-        // No source column can have this name, so it hides none.
-        const ROW: &str = "_etl_row";
-        let mut items = Vec::new();
-        for shown in &layout.shown {
-            let Some(field) = layout.fields.iter().find(|field| field.attnum == shown.attnum) else {
-                continue;
-            };
-            let mut value = format!("{ROW}.{}", quote_identifier(&field.name));
-            if let Some((attnum, default)) =
-                layout.defaults.iter().find(|(attnum, _)| *attnum == shown.attnum)
-            {
-                value = format!("IF({ROW}.{} < {attnum}, {default}, {value})", layout::LAST_ATTNUM);
-            }
-            items.push(format!("{value} AS {}", quote_identifier(&shown.name)));
-        }
-        items.push(format!("{ROW}.{}", layout::EXACT));
-        let mut labels = self.labels(generation);
-        labels.insert(SHOWS.into(), physical.table.strip_prefix(&name.table).unwrap_or_default().into());
-        let sql = format!("SELECT\n  {}\nFROM {} AS {ROW}", items.join(",\n  "), physical.quoted());
-        Object { labels, view: Some(sql), ..Default::default() }
+    /// A mirror's view.
+    pub fn view(
+        self,
+        name: &TableRef,
+        physical: &TableRef,
+        generation: u64,
+        run: &Run,
+        state: &TableState,
+    ) -> Object {
+        let mut object = self.object(generation, run, &state.layout.shown);
+        object
+            .labels
+            .insert(SHOWS.into(), physical.table.strip_prefix(&name.table).unwrap_or_default().into());
+        object.view =
+            Some(view::query(physical, &state.layout, &run.schema.key, &state.predecessors.archives));
+        object
+    }
+
+    /// With the source's comments as descriptions.
+    fn object(self, generation: u64, run: &Run, columns: &[Mapped]) -> Object {
+        let comment =
+            |attnum| run.makeup.comments.iter().find(|comment| comment.0 == attnum).map(|comment| &comment.1);
+        let field = |column: &Mapped| {
+            let mut field = Field::new(&column.name, column.bq_type.name(), Mode::Nullable);
+            comment(column.attnum).inspect(|comment| field.set_description(comment));
+            field
+        };
+        let (labels, fields) = (self.labels(generation), columns.iter().map(field).collect());
+        Object { labels, description: comment(0).cloned(), fields, ..Default::default() }
     }
 }
 
@@ -116,12 +120,27 @@ pub fn shown_table(name: &TableRef, view: &Object) -> Option<String> {
 pub fn patch(name: &TableRef, actual: &Object, wanted: &Object) -> Result<Option<Object>, Problem> {
     let mut patch = Object { etag: actual.etag.clone(), labels: actual.labels.clone(), ..Default::default() };
     patch.labels.extend(wanted.labels.clone());
-    let present: BTreeMap<_, _> = actual.fields.iter().map(|field| (folded(&field.name), field)).collect();
-    let mut added = Vec::new();
-    for field in &wanted.fields {
-        match present.get(&folded(&field.name)) {
-            None => added.push(field.clone()),
-            Some(found) if found.type_name == field.type_name => {}
+    let differs = |wanted: &&str, actual: Option<&str>| *wanted != actual.unwrap_or_default();
+    patch.description = wanted
+        .description
+        .as_deref()
+        .filter(|wanted| differs(wanted, actual.description.as_deref()))
+        .map(String::from);
+    patch.view = wanted.view.clone().filter(|_| wanted.view != actual.view);
+    // A view's columns come from its query, so they can be described only once that is in place.
+    let mut fields = actual.fields.clone();
+    let places: BTreeMap<_, _> =
+        fields.iter().enumerate().map(|(place, field)| (folded(&field.name), place)).collect();
+    for field in wanted.fields.iter().filter(|_| patch.view.is_none()) {
+        match places.get(&folded(&field.name)).map(|&place| &mut fields[place]) {
+            None => fields.extend(wanted.view.is_none().then(|| field.clone())),
+            Some(found) if found.type_name == field.type_name || wanted.view.is_some() => {
+                if let Some(description) =
+                    field.description().filter(|wanted| differs(wanted, found.description()))
+                {
+                    found.set_description(description);
+                }
+            }
             Some(found) => {
                 let message = format!(
                     "column {} of {name} is {}, not {}",
@@ -134,9 +153,9 @@ pub fn patch(name: &TableRef, actual: &Object, wanted: &Object) -> Result<Option
             }
         }
     }
-    if !added.is_empty() {
-        patch.fields = [actual.fields.clone(), added].concat();
+    if fields != actual.fields {
+        patch.fields = fields;
     }
-    patch.view = wanted.view.clone().filter(|_| wanted.view != actual.view);
-    Ok((patch.labels != actual.labels || !patch.fields.is_empty() || patch.view.is_some()).then_some(patch))
+    let unchanged = Object { etag: actual.etag.clone(), labels: actual.labels.clone(), ..Default::default() };
+    Ok((patch != unchanged).then_some(patch))
 }

@@ -1,49 +1,54 @@
 //! Whether a change to a table's definition has changed its contents without any row event. No I/O.
+//!
+//! Each check gives the reason if rows that were written before no longer say what the source holds.
 
-use bq_cdc_protocol::schema::{Kind, Makeup, Schema};
+use bq_cdc_protocol::schema::{Column, Kind, Makeup, Schema};
 
 use crate::encode::literal;
-use crate::layout::Type;
 
-/// Gives the reason if rows written under `old` no longer say what the source holds.
 pub fn check_schema(old: &Schema, new: &Schema) -> Result<(), String> {
     if old.key != new.key {
         return Err("Its key changed.".into());
     } else if old.identity != new.identity {
         return Err("Its replica identity changed.".into());
     }
-    let is_same = |old: Kind, new: Kind| match (old, new) {
+    let is_same = |old: &Column, new: &Column| match (old.kind, new.kind) {
+        _ if old.bq_type != new.bq_type => false,
         // A change that rounds the values also rewrites the table, which the decoder reports.
-        (Kind::Numeric { .. }, Kind::Numeric { .. }) => Type::of(old) == Type::of(new),
-        _ => old == new,
+        (Kind::Numeric { .. }, Kind::Numeric { .. }) => true,
+        (old, new) => old == new,
     };
-    match new
-        .columns
-        .iter()
-        .find(|column| old.column(column.attnum).is_some_and(|was| !is_same(was.kind, column.kind)))
+    match new.columns.iter().find(|column| old.column(column.attnum).is_some_and(|was| !is_same(was, column)))
     {
         Some(column) => Err(format!("The type of column \"{}\" changed.", column.name)),
         None => Ok(()),
     }
 }
 
-pub fn check_makeup(old: &Makeup, new: &Makeup) -> Result<(), String> {
-    match old.leaves == new.leaves {
-        true => Ok(()),
-        false => Err("Its partitions changed.".into()),
+/// `fresh` are the partitions that were empty when they were attached.
+pub fn check_makeup(old: &Makeup, new: &Makeup, fresh: &[u32], keep_detached: bool) -> Result<(), String> {
+    if has_altered(&old.renderings, &new.renderings) {
+        Err("An enum label or a composite type that it uses changed.".into())
+    } else if has_altered(&old.attachments, &new.attachments) {
+        Err("A partition was detached and attached again.".into())
+    } else if new.leaves.iter().any(|leaf| old.leaves.binary_search(leaf).is_err() && !fresh.contains(leaf)) {
+        Err("A partition with rows was attached.".into())
+    } else if !keep_detached && old.leaves.iter().any(|leaf| new.leaves.binary_search(leaf).is_err()) {
+        Err("A partition was detached or dropped.".into())
+    } else {
+        Ok(())
     }
 }
 
-/// For each added column with a constant default, its attnum and what a mirror's older rows show.
-pub fn new_defaults(old: &Schema, new: &Schema) -> Result<Vec<(i16, String)>, String> {
-    let added = new.columns.iter().filter(|column| column.attnum > old.last_attnum);
-    let defaults = added.filter_map(|column| Some((column, literal(column.kind, column.missing.as_ref()?))));
-    defaults
-        .map(|(column, literal)| match literal {
-            Some(literal) => Ok((column.attnum, literal)),
-            None => {
-                Err(format!("Column \"{}\" was added with a default that a view cannot show.", column.name))
-            }
-        })
-        .collect()
+/// Whether an OID that is in both sorted lists has another value in the new one.
+fn has_altered(old: &[(u32, u32)], new: &[(u32, u32)]) -> bool {
+    new.iter()
+        .any(|(oid, now)| old.binary_search_by_key(oid, |was| was.0).is_ok_and(|place| old[place].1 != *now))
+}
+
+/// The columns that were added with a constant default, and that default in GoogleSQL if it has such a form.
+pub fn new_defaults<'a>(old: &Schema, new: &'a Schema) -> Vec<(&'a Column, Option<String>)> {
+    let added =
+        new.columns.iter().filter(|column| column.attnum > old.last_attnum && column.missing.is_some());
+    added.map(|column| (column, literal(column))).collect()
 }

@@ -11,16 +11,23 @@ mod copies;
 mod copy_plan;
 mod definition;
 mod drift;
+mod physical;
 mod state;
 mod target;
+mod view;
 
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bq_cdc_bigquery::TableRef;
 use bq_cdc_protocol::TableId;
-use bq_cdc_protocol::message::{StoredTable, TableIntent, WriteMode};
+use bq_cdc_protocol::message::{Problem, StoredTable, TableIntent, WriteMode};
+use bq_cdc_protocol::names;
 use bq_cdc_protocol::position::Lsn;
+use bq_cdc_protocol::schema::Schema;
+use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
@@ -28,8 +35,10 @@ use tracing::{Instrument, info_span};
 
 use self::copier::Copier;
 use self::definition::Owner;
+use self::state::Choices;
 pub use self::state::TableState;
 pub use self::target::Dataset;
+use crate::failure::Failure;
 use crate::journal::TableJournal;
 use crate::link::Link;
 use crate::pace::RateLimit;
@@ -39,14 +48,13 @@ use crate::session::Session;
 /// What stays the same for as long as a table is replicated.
 pub struct Table {
     id: TableId,
-    pub write_mode: WriteMode,
-    bq_name: String,
+    pub choices: Choices,
     source: String,
     pub journal: TableJournal,
     session: Arc<Session>,
     dataset: Arc<Dataset>,
-    /// Of the object that users query, and of a mirror's physical tables.
-    updates: [RateLimit; 2],
+    /// By the object's name.
+    updates: Mutex<HashMap<String, Arc<RateLimit>>>,
 }
 
 impl Table {
@@ -56,19 +64,65 @@ impl Table {
 
     /// What users query: a mirror's view, or the history itself.
     pub fn public_table(&self) -> TableRef {
-        self.dataset.table(&self.bq_name)
+        self.dataset.table(&self.choices.bq_name)
+    }
+
+    /// No change of this table that BigQuery has can be at or past this: what was sent before the
+    /// server last started was committed before then.
+    pub fn ceiling(&self) -> Lsn {
+        let booted = self.session.booted;
+        if self.journal.state(|state| state.sent_since == booted) { Lsn(u64::MAX) } else { booted }
+    }
+
+    pub fn lift_ceiling(&self) {
+        if self.ceiling() == self.session.booted {
+            self.journal.edit(|state| state.sent_since = self.session.booted);
+        }
+    }
+
+    /// Has the recorder pause the database until a user says that this server is to take over.
+    pub fn report_fork(&self) -> Failure {
+        self.session.forked.store(true, Ordering::Relaxed);
+        let message = format!("{} has rows that this server did not write", self.public_table());
+        Problem::new(message, "If this server is to take over, run: SELECT bq_cdc.resume();").into()
     }
 
     fn owner(&self) -> Owner<'_> {
-        Owner { source: &self.source, mode: self.write_mode }
+        Owner { source: &self.source, mode: self.choices.mode }
     }
 
-    fn updates(&self, name: &str) -> &RateLimit {
-        &self.updates[usize::from(name != self.bq_name)]
+    /// BigQuery's limit on changes to one object, which is higher for a partitioned table.
+    fn updates(&self, name: &str) -> Arc<RateLimit> {
+        let calls = if self.choices.mode == WriteMode::AppendOnly { 50 } else { 5 };
+        let mut updates = self.updates.lock();
+        updates.retain(|other, _| {
+            other == name || *other == self.choices.bq_name || name == self.choices.bq_name
+        });
+        Arc::clone(
+            updates
+                .entry(name.into())
+                .or_insert_with(|| Arc::new(RateLimit::new(calls, Duration::from_secs(10)))),
+        )
     }
 
     fn reach(&self) -> Lsn {
         self.session.router.reach(self.id)
+    }
+
+    /// `add_table` warns of the columns that it finds. This is for those that come later.
+    fn warn_of_look_alikes(&self, old: &Schema, new: &Schema) {
+        for column in
+            new.columns.iter().filter(|column| old.columns.iter().all(|old| old.name != column.name))
+        {
+            let (typed, Some(latin)) = (&column.name, names::latin_twin(&column.name)) else { continue };
+            let [typed, latin] = [typed, &latin].map(|name| format!("\"{}\"", name.replace('"', "\"\"")));
+            let detail =
+                format!("The name {typed} has a Cyrillic letter that looks Latin, and loads as {latin}.");
+            self.journal.log(
+                "look_alike",
+                format!("{detail} To mend it: ALTER TABLE ... RENAME COLUMN {typed} TO {latin};"),
+            );
+        }
     }
 
     /// Calls for a new generation.
@@ -110,13 +164,16 @@ pub fn start(
     let state = TableState::from_json(json.as_deref(), &lanes);
     let table = Arc::new(Table {
         id: intent.id,
-        write_mode: intent.write_mode,
-        bq_name: intent.bq_name.clone(),
+        choices: Choices {
+            mode: intent.write_mode,
+            bq_name: intent.bq_name.clone(),
+            keep_detached: intent.keep_detached,
+        },
         source: intent.source.clone(),
         journal: session.journal.open(intent.id, state.clone().unwrap_or_default(), lanes),
         session: Arc::clone(session),
         dataset: Arc::clone(dataset),
-        updates: [(); 2].map(|()| RateLimit::new(5, Duration::from_secs(10))),
+        updates: Mutex::default(),
     });
     session.router.add(intent.id);
     let ((copiers, arrivals), orders) = (unbounded_channel(), watch::Sender::default());

@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use super::copy_plan::CopyPlan;
 use super::drift;
-use crate::layout::Layout;
+use super::physical::{Physical, Predecessors};
+use crate::layout::{Fill, Layout};
 
 /// Raised when a release stores what an earlier one would misread.
 const FORMAT: u32 = 1;
@@ -28,12 +29,13 @@ pub struct TableState {
     /// The last that began.
     pub generation: Option<u64>,
     pub physical: Option<Physical>,
-    /// A mirror's earlier physical tables, to delete once the view has left them.
-    pub retired: Vec<String>,
+    pub predecessors: Predecessors,
     pub layout: Layout,
     pub run: Option<Run>,
     /// Of the last complete copy.
     pub copied_rows: u64,
+    /// The last start of the server after which changes were sent, by its WAL position.
+    pub sent_since: Lsn,
     next_lane: i64,
 }
 
@@ -42,16 +44,6 @@ struct Document<T> {
     format: u32,
     #[serde(flatten)]
     state: T,
-}
-
-/// The BigQuery table that rows are appended to.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Physical {
-    pub name: String,
-    /// The TRUNCATE that it dates from.
-    pub since: Position,
-    /// If it is missing while this is set, someone has deleted it.
-    pub created: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -64,7 +56,7 @@ pub struct Run {
     pub handovers: Vec<(u64, Snapshot)>,
     /// The table as of `described_at` in the newest generation.
     pub schema: Schema,
-    makeup: Makeup,
+    pub makeup: Makeup,
     described_at: Position,
     /// Why the newest generation no longer matches the source.
     pub stale: Option<String>,
@@ -72,10 +64,15 @@ pub struct Run {
     pub copy: Option<CopyPlan>,
 }
 
-/// Who is beginning a generation.
-pub struct Beginning<'a> {
+/// What a user has chosen for a table.
+pub struct Choices {
     pub mode: WriteMode,
-    pub bq_name: &'a str,
+    pub bq_name: String,
+    pub keep_detached: bool,
+}
+
+/// When a generation begins.
+pub struct Beginning {
     pub life: i64,
     /// The highest generation that BigQuery has seen. Ours can be behind, after a restore.
     pub seen: Option<u64>,
@@ -86,13 +83,6 @@ pub struct Beginning<'a> {
 /// The generation that a commit belongs to: the newest whose copy lacks it.
 pub fn generation_of(handovers: &[(u64, Snapshot)], commit: &Commit) -> Option<u64> {
     handovers.iter().rev().find(|(_, snapshot)| !snapshot.contains(commit)).map(|&(generation, _)| generation)
-}
-
-/// BigQuery loses rows that are sent to a table soon after its name is reused, so names hold a
-/// position. A replay comes to the same name.
-fn physical_name(bq_name: &str, generation: u64, lsn: u64, ordinal: Option<u64>) -> String {
-    let ordinal = ordinal.map(|ordinal| format!("_{ordinal:x}")).unwrap_or_default();
-    format!("{bq_name}__g{generation}_{lsn:x}{ordinal}")
 }
 
 impl TableState {
@@ -153,8 +143,8 @@ impl TableState {
     }
 
     /// Returns the new generation's number.
-    pub fn begin(&mut self, began: Began, by: &Beginning) -> u64 {
-        let generation = self.generation.max(by.seen).map_or(0, |last| last + 1);
+    pub fn begin(&mut self, choices: &Choices, mut began: Began, at: &Beginning) -> u64 {
+        let generation = self.generation.max(at.seen).map_or(0, |last| last + 1);
         let earlier = self.run.take();
         let (lane, first_generation) = match &earlier {
             Some(run) => (run.lane, run.first_generation),
@@ -162,32 +152,27 @@ impl TableState {
         };
         let copy = CopyPlan::new(&began, generation, self.next_lane + 1);
         self.next_lane = copy.lanes_end();
+        earlier.iter().for_each(|run| blank_removed_comments(&run.makeup, &mut began.makeup));
 
         let mut handovers = earlier.map(|run| run.handovers).unwrap_or_default();
-        match by.mode {
+        match choices.mode {
             WriteMode::AppendOnly => {
-                let behind_us = handovers.iter().rposition(|(_, snapshot)| snapshot.wal_end <= by.delivered);
+                let behind_us = handovers.iter().rposition(|(_, snapshot)| snapshot.wal_end <= at.delivered);
                 handovers.drain(..behind_us.unwrap_or_default());
-                self.physical.get_or_insert(Physical {
-                    name: by.bq_name.into(),
-                    since: Position::default(),
-                    created: false,
-                });
+                self.physical.get_or_insert(Physical { name: choices.bq_name.clone(), ..Default::default() });
             }
             WriteMode::CurrentState => {
                 handovers.clear();
+                let name =
+                    Physical::mirror_name(&choices.bq_name, generation, began.snapshot.wal_end.0, None);
+                self.replace_physical(Physical { name, ..Default::default() });
                 self.layout.fields.clear();
-                self.replace_physical(
-                    physical_name(by.bq_name, generation, began.snapshot.wal_end.0, None),
-                    Position::default(),
-                );
-                self.layout.show(&began.schema);
             }
         }
         handovers.push((generation, began.snapshot));
         self.layout.defaults.clear();
         self.run = Some(Run {
-            life: by.life,
+            life: at.life,
             lane,
             first_generation,
             handovers,
@@ -198,50 +183,91 @@ impl TableState {
             copy: Some(copy),
         });
         (self.generation, self.takes_over) = (Some(generation), false);
+        self.follow_run(choices);
         generation
     }
 
-    fn replace_physical(&mut self, name: String, since: Position) {
-        self.retired
-            .extend(self.physical.replace(Physical { name, since, created: false }).map(|old| old.name));
+    /// Brings what derives from the run's description up to date.
+    fn follow_run(&mut self, choices: &Choices) {
+        let Some(run) = &self.run else { return };
+        match choices.mode {
+            WriteMode::AppendOnly => self.layout.follow_names(&run.schema),
+            WriteMode::CurrentState => {
+                self.layout.show(&run.schema);
+                self.physical
+                    .iter_mut()
+                    .filter(|_| choices.keep_detached)
+                    .for_each(|now| now.add_leaves(&run.makeup.leaves));
+            }
+        }
+    }
+
+    fn replace_physical(&mut self, new: Physical) {
+        if let Some(old) = self.physical.replace(new) {
+            self.predecessors.add(old, &self.layout);
+        }
+    }
+
+    /// The physical table has all the rows that its copy or its TRUNCATE gave it.
+    pub fn complete_physical(&mut self) {
+        if let Some(physical) = &mut self.physical {
+            physical.complete = true;
+            self.predecessors.supersede(&physical.leaves);
+        }
     }
 
     /// A mirror's source was truncated in the newest generation. Gives the reason if it needs another.
-    pub fn truncate(&mut self, bq_name: &str, at: Position) -> Result<(), String> {
-        let Some(generation) =
-            self.generation.filter(|_| self.physical.as_ref().is_some_and(|now| now.since < at))
-        else {
-            return Ok(());
-        };
+    pub fn truncate(&mut self, choices: &Choices, at: Position) -> Result<(), String> {
+        let is_new = self.physical.as_ref().is_some_and(|now| now.since < at);
+        let Some(generation) = self.generation.filter(|_| is_new) else { return Ok(()) };
         if self.copy().is_some() {
             return Err("It was truncated during the copy.".into());
         }
-        self.replace_physical(physical_name(bq_name, generation, at.major, Some(at.ordinal)), at);
+        let name = Physical::mirror_name(&choices.bq_name, generation, at.major, Some(at.ordinal));
+        self.replace_physical(Physical { name, since: at, ..Default::default() });
+        self.follow_run(choices);
+        self.complete_physical();
         Ok(())
     }
 
-    /// The source looked like this at a position of the newest generation. Gives the reason if it needs another.
+    /// The source looked like this at a position of the newest generation. Gives the reason if it
+    /// needs another. `settled` is known only at a commit: its makeup, and its fresh partitions.
     pub fn describe(
         &mut self,
-        mode: WriteMode,
+        choices: &Choices,
         at: Position,
         schema: &Schema,
-        makeup: Option<&Makeup>,
+        settled: Option<(Makeup, &[u32])>,
     ) -> Result<(), String> {
         let Some(run) = self.run.as_mut().filter(|run| run.stale.is_none() && run.described_at <= at) else {
             return Ok(());
         };
+        let (mut makeup, fresh) = settled.unwrap_or_else(|| (run.makeup.clone(), &[]));
         drift::check_schema(&run.schema, schema)?;
-        makeup.map_or(Ok(()), |makeup| drift::check_makeup(&run.makeup, makeup))?;
-        if run.schema == *schema && makeup.is_none_or(|makeup| run.makeup == *makeup) {
+        drift::check_makeup(&run.makeup, &makeup, fresh, choices.keep_detached)?;
+        blank_removed_comments(&run.makeup, &mut makeup);
+        if (&run.schema, &run.makeup) == (schema, &makeup) {
             return Ok(());
         }
-        if mode == WriteMode::CurrentState {
-            self.layout.defaults.extend(drift::new_defaults(&run.schema, schema)?);
-            self.layout.show(schema);
+        for (column, literal) in drift::new_defaults(&run.schema, schema) {
+            let literal = literal.ok_or_else(|| {
+                format!("Column \"{}\" was added with a default that a view cannot show.", column.name)
+            })?;
+            let fill = Fill { attnum: column.attnum, bq_type: column.bq_type, literal };
+            let archives = self.predecessors.archives.iter_mut().map(|archive| &mut archive.layout);
+            archives.chain([&mut self.layout]).for_each(|layout| layout.defaults.push(fill.clone()));
         }
-        (run.schema, run.described_at) = (schema.clone(), at);
-        run.makeup = makeup.unwrap_or(&run.makeup).clone();
+        (run.schema, run.makeup, run.described_at) = (schema.clone(), makeup, at);
+        self.follow_run(choices);
         Ok(())
+    }
+}
+
+/// A comment that is removed must clear its description. Descriptions that were never ours stay.
+fn blank_removed_comments(old: &Makeup, new: &mut Makeup) {
+    for &(attnum, _) in &old.comments {
+        if let Err(place) = new.comments.binary_search_by_key(&attnum, |comment| comment.0) {
+            new.comments.insert(place, (attnum, String::new()));
+        }
     }
 }

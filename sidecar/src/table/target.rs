@@ -85,16 +85,33 @@ impl Target {
             table.journal.edit(|state| (state.run, state.physical) = (None, None));
             table.journal.log("gap", format!("The BigQuery table {} was deleted.", physical.name));
         }
-        target.align(false).await?;
+        for archive in table.journal.state(|state| state.predecessors.archives.clone()) {
+            if target.fetch(&mut *target.known.lock().await, &archive.name).await?.is_none() {
+                table
+                    .journal
+                    .edit(|state| state.predecessors.archives.retain(|kept| kept.name != archive.name));
+                table.journal.log(
+                    "gap",
+                    format!(
+                        "The BigQuery table {}, with rows of detached partitions, was deleted.",
+                        archive.name
+                    ),
+                );
+            }
+        }
+        target.align().await?;
         Ok(target)
     }
 
     /// The highest generation that BigQuery has seen. Refuses to go on behind another server.
     pub async fn seen_generation(&self) -> Result<Option<u64>, Failure> {
         let mut known = self.known.lock().await;
-        known.remove(&self.table.bq_name);
-        let seen =
-            self.fetch(&mut known, &self.table.bq_name).await?.as_ref().and_then(definition::generation);
+        known.remove(&self.table.choices.bq_name);
+        let seen = self
+            .fetch(&mut known, &self.table.choices.bq_name)
+            .await?
+            .as_ref()
+            .and_then(definition::generation);
         if self
             .table
             .journal
@@ -111,29 +128,30 @@ impl Target {
         Ok(seen)
     }
 
-    /// How to write rows of this schema. The table has their columns when this returns.
-    pub async fn plan(&self, schema: &Schema) -> Result<Arc<Plan>, Failure> {
-        let table = &self.table;
-        let state = self.align_physical(&mut *self.known.lock().await, Some(schema)).await?;
+    /// How to write rows of this schema. The table has their columns when this returns, and also
+    /// those of the `upcoming` schemas, since BigQuery allows few changes to a table in a row.
+    pub async fn plan(&self, schema: &Schema, upcoming: &[Schema]) -> Result<Arc<Plan>, Failure> {
+        let (table, schemas) = (&self.table, std::iter::once(schema).chain(upcoming).collect());
+        let state = self.align_physical(&mut *self.known.lock().await, schemas).await?;
         let physical =
             state.and_then(|state| Some((table.dataset.table(&state.physical?.name), state.layout)));
         let plan = physical
-            .and_then(|(name, layout)| Plan::new(name, table.write_mode, &table.source, schema, &layout));
+            .and_then(|(name, layout)| Plan::new(name, table.choices.mode, &table.source, schema, &layout));
         Ok(Arc::new(plan.ok_or_else(|| {
             Problem::new("the table was reset while rows were on their way", "It starts over.")
         })?))
     }
 
     /// Creates or patches the physical table and a mirror's view. While a copy runs, the view
-    /// stays on what it showed before, if anything, until that copy is `complete`.
-    pub async fn align(&self, complete: bool) -> Result<(), Failure> {
+    /// stays on what it showed before, if anything.
+    pub async fn align(&self) -> Result<(), Failure> {
         let mut known = self.known.lock().await;
         if self.table.journal.state(|state| state.sound_run().is_none()) {
             return Ok(());
         }
-        let state = self.align_physical(&mut known, None).await?;
-        match state.filter(|_| self.table.write_mode == WriteMode::CurrentState) {
-            Some(state) => self.align_view(&mut known, &state, complete).await,
+        let state = self.align_physical(&mut known, Vec::new()).await?;
+        match state.filter(|_| self.table.choices.mode == WriteMode::CurrentState) {
+            Some(state) => self.align_view(&mut known, &state).await,
             None => Ok(()),
         }
     }
@@ -142,18 +160,18 @@ impl Target {
     async fn align_physical(
         &self,
         known: &mut Known,
-        schema: Option<&Schema>,
+        schemas: Vec<&Schema>,
     ) -> Result<Option<TableState>, Failure> {
         let (table, journal) = (&self.table, &self.table.journal);
         let Some(physical) = journal.state(|state| state.physical.clone()) else { return Ok(None) };
         let actual = self.fetch(known, &physical.name).await?;
         let existing = actual
             .as_ref()
-            .filter(|_| table.write_mode == WriteMode::AppendOnly)
+            .filter(|_| table.choices.mode == WriteMode::AppendOnly)
             .map_or(&[][..], |actual| &actual.fields);
         let state = journal.edit(|state| {
-            for schema in state.run.iter().map(|run| &run.schema).chain(schema) {
-                state.layout.extend(schema, table.write_mode, existing);
+            for schema in state.run.iter().map(|run| &run.schema).chain(schemas) {
+                state.layout.extend(schema, table.choices.mode, existing);
             }
             state.clone()
         });
@@ -162,7 +180,7 @@ impl Target {
             let message = format!("the BigQuery table {} was deleted", physical.name);
             return Err(Problem::new(message, "It is made and copied again.").into());
         }
-        let wanted = table.owner().physical(generation, &run.schema, &state.layout);
+        let wanted = table.owner().physical(generation, run, &state.layout);
         self.put(known, &physical.name, &wanted).await?;
         if !physical.created {
             journal.edit(|state| state.physical.iter_mut().for_each(|physical| physical.created = true));
@@ -171,33 +189,44 @@ impl Target {
         Ok(Some(state))
     }
 
-    async fn align_view(&self, known: &mut Known, state: &TableState, complete: bool) -> Result<(), Failure> {
-        let Some((physical, generation)) = state.physical.as_ref().zip(state.generation) else {
+    async fn align_view(&self, known: &mut Known, state: &TableState) -> Result<(), Failure> {
+        let (Some(physical), Some(generation), Some(run)) = (&state.physical, state.generation, &state.run)
+        else {
             return Ok(());
         };
         let (table, name) = (&self.table, self.table.public_table());
         let view = self.fetch(known, &name.table).await?;
         let mut shown = view.and_then(|view| definition::shown_table(&name, &view));
-        if complete || state.copy().is_none() || shown.as_ref().is_none_or(|shown| *shown == physical.name) {
-            // It may be from before the table was added, and so unknown to the state.
-            if let Some(old) = shown.replace(physical.name.clone()).filter(|old| *old != physical.name) {
-                table
-                    .journal
-                    .edit(|state| state.retired.extend((!state.retired.contains(&old)).then_some(old)));
+        if physical.complete || shown.as_ref().is_none_or(|shown| *shown == physical.name) {
+            // It may be from before the table was added or restored, and so unknown to the state.
+            match shown
+                .replace(physical.name.clone())
+                .filter(|old| *old != physical.name && !state.predecessors.knows(old))
+            {
+                Some(old) if table.choices.keep_detached => {
+                    table.journal.log(
+                        "kept",
+                        format!(
+                            "The view no longer shows {old}, which may hold rows of detached partitions."
+                        ),
+                    );
+                }
+                Some(old) => table.journal.edit(|state| state.predecessors.retired.push(old)),
+                None => {}
             }
             let wanted =
-                table.owner().view(&name, &table.dataset.table(&physical.name), generation, &state.layout);
+                table.owner().view(&name, &table.dataset.table(&physical.name), generation, run, state);
             self.put(known, &name.table, &wanted).await?;
         }
         for old in table
             .journal
-            .state(|state| state.retired.clone())
+            .state(|state| state.predecessors.retired.clone())
             .iter()
             .filter(|&old| Some(old) != shown.as_ref())
         {
             let name = table.dataset.table(old);
             persist(|| table.services().client.delete_table(&name)).await?;
-            table.journal.edit(|state| state.retired.retain(|retired| retired != old));
+            table.journal.edit(|state| state.predecessors.retired.retain(|retired| retired != old));
             known.remove(old);
         }
         Ok(())
@@ -216,7 +245,7 @@ impl Target {
     /// Makes the object serve as `wanted`. After each write it is read again, which also settles
     /// a write whose answer was lost and one that raced with someone else's.
     async fn put(&self, known: &mut Known, name: &str, wanted: &Object) -> Result<(), Failure> {
-        const MAX_WRITES: usize = 4;
+        const MAX_WRITES: usize = 6;
         let (table, reference) = (&self.table, self.table.dataset.table(name));
         let (services, client) = (table.services(), &table.services().client);
         for _ in 0..MAX_WRITES {

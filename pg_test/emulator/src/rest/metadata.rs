@@ -104,9 +104,17 @@ pub async fn edit_table(
     request: &Request,
     replace: bool,
 ) -> ApiResult<Json> {
-    let is_view = emulator.catalog.lock().table(id)?.definition().view.is_some();
-    if is_view && request.body["view"].is_null() && !request.body["schema"].is_null() {
-        return Err(ApiError::unsupported("setting the schema of a view"));
+    let definition = emulator.catalog.lock().table(id)?.definition();
+    if definition.view.is_some() && !request.body["schema"].is_null() && request.body["view"].is_null() {
+        let shape = |fields: &Json| -> ApiResult<Vec<_>> {
+            let shape = |field: schema::Field| (field.is(schema::Mode::Nullable), field.name, field.kind);
+            Ok(schema::from_json(fields)?.into_iter().map(shape).collect())
+        };
+        let is_same =
+            shape(&request.body["schema"]["fields"])? == shape(&schema::to_json(&definition.fields))?;
+        require(is_same, || {
+            format!("Provided Schema does not match Table {id}. Only descriptions can be set on a view")
+        })?;
     }
     let body = with_view_schema(emulator, id, &request.body).await?;
     let edit = Edit { body: &body, replace, if_match: request.if_match.as_deref() };
