@@ -32,7 +32,7 @@ from support import (
 
 from harness.wait import until
 
-# What a mirror may send again: the range in flight, and the one before it if that was not yet recorded.
+# In rows, rounded up.
 TWO_RANGES = 500
 
 
@@ -118,8 +118,9 @@ def test_changes_stream_during_the_copy_and_win_over_copied_rows(stack, mode):
 def test_a_copy_goes_on_where_it_stopped(stack, mode, victim):
     stack.emulator.inject("append", STORE_AND_HANG, skip=5)
     add(stack, "t", mode, sync=False)
-    wait_for_fault(stack)
-    until(lambda: 0 < appended(stack) - stack.table("t")["copied_rows"] < TWO_RANGES, "the progress")
+    in_a_range = stack.value("SELECT count(*) FROM t WHERE ctid < '(4,0)'")
+    until(lambda: appended(stack) == 6 * in_a_range, "six ranges to be stored")
+    until(lambda: stack.table("t")["copied_rows"] == 5 * in_a_range, "five of them to be recorded")
     if victim == "sidecar":
         stack.sidecar.kill()
         stack.sidecar.start()
@@ -130,7 +131,7 @@ def test_a_copy_goes_on_where_it_stopped(stack, mode, victim):
         stack.sql("SELECT bq_cdc.resume('t')")
     assert_in_step(stack, "t")
     assert (stack.table("t")["generation"], stack.table("t")["copied_rows"]) == (0, ROWS)
-    assert appended(stack) <= ROWS + (TWO_RANGES if mode == "current_state" else 0)
+    assert appended(stack) <= ROWS + (in_a_range if mode == "current_state" else 0)
 
 
 @pytest.mark.parametrize("appends", [0, 1, 3], ids=["marker", "first_range", "later_range"])

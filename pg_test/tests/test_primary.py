@@ -1,6 +1,7 @@
 """bq_cdc fills no disk, blocks no statement and holds up no shutdown."""
 
 import re
+import signal
 
 import pytest
 from faults import (
@@ -10,6 +11,7 @@ from faults import (
     PATIENT,
     appended,
     fill,
+    freeze_asleep,
     invisible_commit,
     peak_memory,
     wait_for_error,
@@ -18,6 +20,7 @@ from faults import (
 )
 from support import MODES, add, assert_in_step, events, slots, wait_for_fault, wait_for_state
 
+from harness import processes
 from harness.wait import until
 
 MB = 1 << 20
@@ -193,11 +196,13 @@ def test_a_hung_sidecar_holds_up_no_statement_and_no_shutdown(make_stack, phase)
     """
     until(lambda: stack.value(is_blocked, [sender]), "the worker to wait for the socket")
 
-    stack.sql("SET statement_timeout = '5 s'")
+    # The recorder would soon end the session, and so free the worker and any lock that it held.
+    recorder = freeze_asleep(stack, "bq_cdc recorder")
+    stack.sql("SET statement_timeout = '30 s'")
     stack.sql("ALTER TABLE t ADD note text; DELETE FROM t WHERE id < 0; INSERT INTO t VALUES (0, 'a', 'b')")
     stack.sql("TRUNCATE t; INSERT INTO t VALUES (1, 'a', 'b')")
-    stack.pg.stop("fast", timeout=8)
-    stack.pg.start()
+    processes.send(recorder, signal.SIGCONT)
+    stack.pg.restart("fast")
     wait_for_error(stack, "the sidecar does not answer")
     stack.emulator.clear_faults()
     stack.sidecar.thaw()
