@@ -87,7 +87,10 @@ COMMENT ON VIEW bq_cdc.events IS 'The last 1,000 things that happened, and why';
 
 CREATE FUNCTION bq_cdc._unready(jsonb) RETURNS jsonb LANGUAGE sql STABLE
 SET search_path = pg_catalog, pg_temp AS $$
-    SELECT coalesce(jsonb_agg(format('%s (%s)', table_name, concat_ws(': ', state, last_error))), '[]')
+    SELECT coalesce(jsonb_agg(format('%s (%s)',
+        -- There, a name need not be valid text.
+        CASE current_setting('server_encoding') WHEN 'SQL_ASCII' THEN bq_name ELSE table_name END,
+        concat_ws(': ', state, last_error))), '[]')
     FROM bq_cdc.tables
     -- A dropped table has nothing more to deliver.
     WHERE state <> 'streaming' AND table_name NOT IN (SELECT table_name FROM bq_cdc._named WHERE dropped)

@@ -88,7 +88,14 @@ impl Table {
         let leaves = self.leaves.iter().map(Relation::oid).collect();
         let attachments =
             if self.root.kind() == b'p' { catalog::attachments(self.root.oid()) } else { Vec::new() };
-        Makeup { leaves, renderings, attachments, comments: attnums.filter_map(comment).collect() }
+        Makeup {
+            leaves,
+            files: self.leaves.iter().map(Relation::file).collect(),
+            last_attnum: self.root.last_attnum(),
+            renderings,
+            attachments,
+            comments: attnums.filter_map(comment).collect(),
+        }
     }
 
     pub fn schema(&self, options: &Options) -> Schema {
@@ -162,10 +169,7 @@ impl Table {
         let mut first_uncovered = None;
         for index in indexes.iter().filter(|index| index.immediate && index.attnums.iter().all(not_null)) {
             let key = names(&attributes, &index.attnums);
-            let covers = |leaf: &&Relation| {
-                logged_columns(leaf).is_none_or(|logged| key.iter().all(|k| logged.contains(k)))
-            };
-            match self.leaves.iter().find(|leaf| !covers(leaf)) {
+            match self.leaves.iter().find(|leaf| !logs(leaf, &key)) {
                 None => return Ok(index.attnums.clone()),
                 Some(leaf) => {
                     first_uncovered = first_uncovered.or(Some((leaf.qualified_name(), index.primary)))
@@ -256,6 +260,11 @@ fn names(attributes: &[Attribute], attnums: &[i16]) -> Vec<String> {
         .filter(|attribute| attnums.contains(&attribute.attnum))
         .map(|a| a.name.clone())
         .collect()
+}
+
+/// Whether the relation's deletes log these columns.
+pub fn logs(leaf: &Relation, columns: &[String]) -> bool {
+    logged_columns(leaf).is_none_or(|logged| columns.iter().all(|column| logged.contains(column)))
 }
 
 /// The columns of the old row that a delete logs; `None` if that is all of them.

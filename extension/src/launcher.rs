@@ -24,7 +24,7 @@ pub fn no_free_worker(role: &str) -> Problem {
 pub fn run() {
     process::begin(Role::Launcher, 0);
     shared::announce_launcher();
-    let mut visited = HashSet::new();
+    let (mut visited, mut visited_at) = (HashSet::new(), Instant::now());
     let mut recorders: HashMap<u32, (Option<Child>, Instant)> = HashMap::new();
     loop {
         process::housekeeping();
@@ -33,11 +33,12 @@ pub fn run() {
 
         // One at a time, so that a cluster with many databases does not run out of workers.
         let is_starting = |&database: &u32| !shared::read(database).has_extension;
-        if !shared::wanted().iter().any(is_starting)
+        if (visited_at.elapsed() > RESTART_DELAY || !shared::wanted().iter().any(is_starting))
             && let Some(&database) = databases.iter().find(|database| !visited.contains(*database))
             && shared::wake(database)
         {
             visited.insert(database);
+            visited_at = Instant::now();
         }
 
         let wanted = shared::wanted();

@@ -1,7 +1,7 @@
 """TOASTed values, generated columns and rows too large for a request."""
 
 import pytest
-from support import PAIR, add_pair, assert_in_step, both_ways, changes, on_pair
+from support import PAIR, add, add_pair, assert_in_step, both_ways, changes, on_pair
 
 pytestmark = pytest.mark.live
 
@@ -89,3 +89,16 @@ def test_a_row_that_outgrows_a_request_when_encoded_keeps_its_place(stack):
             (None, {"_etl_row": "too_large"}),
             (["b"], None),
         ]
+
+
+def test_a_value_that_vacuum_full_moves_into_its_row_is_not_lost(stack):
+    noise = "(SELECT string_agg(md5(g::text), '') FROM generate_series(1, 45) g)"
+    stack.sql(
+        f"CREATE TABLE t (id int PRIMARY KEY, a text, b text); INSERT INTO t VALUES (1, {noise}, {noise})"
+    )
+    add(stack, "t")
+    stack.sql("SELECT bq_cdc.pause(); UPDATE t SET b = 'short'")
+    stack.sql("VACUUM FULL t")
+    stack.sql("SELECT bq_cdc.resume()")
+    assert_in_step(stack, "t")
+    assert stack.table("t")["generation"] == 1

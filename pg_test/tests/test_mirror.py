@@ -3,6 +3,8 @@
 import pytest
 from support import add, assert_in_step, bag, source_columns
 
+from harness.wait import until
+
 pytestmark = pytest.mark.live
 
 
@@ -108,3 +110,11 @@ def test_removing_a_table_keeps_its_data_and_adding_it_again_catches_up(stack):
     add(stack, "t")
     assert view(stack, "t") == [{"id": 2}]
     assert stack.bq.tables() == ["t", stack.table("t")["bq_table"]]
+
+
+def test_a_deleted_view_is_made_again_with_no_write_and_no_copy(stack):
+    stack.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
+    add(stack, "t")
+    stack.bq.delete("t")
+    until(lambda: stack.bq.table("t"), "the view to come back")
+    assert (view(stack, "t"), stack.table("t")["generation"]) == ([{"id": 1}], 0)

@@ -50,6 +50,14 @@ def test_new_and_empty_partitions_and_moving_rows_copy_nothing(stack):
         ALTER TABLE {t}_2 ATTACH PARTITION {t}_2b FOR VALUES FROM (20) TO (30)""",
         "ALTER TABLE {t} DETACH PARTITION {t}_2; INSERT INTO {t}_2 VALUES (16)",
         "ALTER TABLE {t} DETACH PARTITION {t}_1 CONCURRENTLY",
+        """CREATE TABLE {t}_3 (LIKE {t}) PARTITION BY RANGE (id);
+        CREATE TABLE {t}_3a PARTITION OF {t}_3 DEFAULT;
+        INSERT INTO {t}_3 VALUES (35, 2);
+        ALTER TABLE {t} ATTACH PARTITION {t}_3 FOR VALUES FROM (30) TO (40)""",
+        """CREATE TABLE {t}_3 PARTITION OF {t} DEFAULT; INSERT INTO {t} VALUES (35, 2);
+        ALTER TABLE {t} DETACH PARTITION {t}_3""",
+        """ALTER TABLE {t}_1 REPLICA IDENTITY NOTHING; UPDATE {t} SET id = 6 WHERE id = 5;
+        ALTER TABLE {t}_1 REPLICA IDENTITY DEFAULT""",
         "DROP TABLE {t}_2a",
         "TRUNCATE {t}_1",
         "TRUNCATE {t}_2",
@@ -85,10 +93,24 @@ def test_keep_detached_keeps_pruned_rows_through_later_copies_and_truncates(stac
 
     stack.sql("INSERT INTO mirror VALUES (16); TRUNCATE mirror; INSERT INTO mirror VALUES (17)")
     stack.sql(
-        "CREATE TABLE again PARTITION OF mirror FOR VALUES FROM (0) TO (10); INSERT INTO mirror VALUES (5, 'back')"
+        "CREATE TABLE again PARTITION OF mirror FOR VALUES FROM (0) TO (10);"
+        " INSERT INTO mirror VALUES (5, 'back')"
     )
     assert [(row["id"], row["v"]) for row in shown(stack, "mirror")] == [(5, "back"), (6, "1"), (17, None)]
     assert len([name for name in stack.bq.tables() if name.startswith("mirror__g")]) == 2
+
+    stack.sql("DROP TABLE again")
+    stack.sync()
+    stack.sql("SELECT bq_cdc.resync('mirror')")
+    assert [(row["id"], row["v"]) for row in shown(stack, "mirror")] == [(5, "back"), (6, "1"), (17, None)]
+    assert events(stack, "gap") == []
+
+
+def test_a_partition_that_leaves_while_a_copy_is_due_is_recorded_as_a_gap(stack):
+    add_pair(stack, TREE, keep_detached=True)
+    stack.sql("TRUNCATE mirror_2; INSERT INTO mirror VALUES (6, 1); DROP TABLE mirror_1")
+    assert 5 in ids(stack)
+    assert len(events(stack, "gap")) == 1
 
 
 def test_keep_detached_never_deletes_a_table_that_it_knows_nothing_of(stack):

@@ -63,7 +63,8 @@ def test_drops_renames_and_a_re_added_name_in_the_middle_of_a_transaction(stack)
         stack,
         """INSERT INTO {t} VALUES (2, 8); ALTER TABLE {t} RENAME id TO key; INSERT INTO {t} VALUES (3, 9);
         ALTER TABLE {t} DROP c, ADD c text; INSERT INTO {t} VALUES (4, 'new'); DELETE FROM {t} WHERE key = 2;
-        ALTER TABLE {t} ALTER c SET DEFAULT 'd', ADD n int NOT NULL DEFAULT 0; ALTER TABLE {t} ALTER n DROP NOT NULL;
+        ALTER TABLE {t} ALTER c SET DEFAULT 'd', ADD n int NOT NULL DEFAULT 0;
+        ALTER TABLE {t} ALTER n DROP NOT NULL;
         INSERT INTO {t} VALUES (5, 'e', NULL)""",
     )
     assert bag(shown(stack, "mirror")) == bag(stack.rows("SELECT * FROM mirror"))
@@ -95,6 +96,7 @@ def test_two_columns_can_swap_names(stack):
         "ALTER TABLE {t} ALTER c TYPE bigint; UPDATE {t} SET c = 1e12",
         "ALTER TABLE {t} ADD r float8 DEFAULT random()",
         "ALTER TABLE {t} ADD s serial",
+        "ALTER TABLE {t} ADD d int DEFAULT 5; CLUSTER {t} USING {t}_pkey",
         "ALTER TABLE {t} ADD big text DEFAULT repeat('x', 20000)",
         "ALTER TABLE {t} DROP CONSTRAINT {t}_pkey, ADD PRIMARY KEY (id, c); UPDATE {t} SET c = 8",
         "ALTER TABLE {t} REPLICA IDENTITY FULL; UPDATE {t} SET c = 8",
@@ -150,10 +152,25 @@ def test_a_change_to_a_type_that_shows_in_the_values_starts_a_generation(stack, 
 
 
 @pytest.mark.live
+def test_a_label_renamed_under_an_open_writer_arrives_renamed(stack):
+    stack.sql("CREATE TYPE level AS ENUM ('low')")
+    add_pair(stack, "CREATE TABLE {t} (id int PRIMARY KEY, l level)")
+    with stack.pg.connect() as writer:
+        writer.execute("BEGIN; INSERT INTO mirror VALUES (1, 'low'); INSERT INTO history VALUES (1, 'low')")
+        stack.sql("ALTER TYPE level RENAME VALUE 'low' TO 'minor'")
+        until(lambda: len(events(stack, "recopy")) == len(PAIR), "the rename to be noticed")
+        assert stack.value("SELECT bq_cdc.wait_for_sync('1 s')") is False
+        writer.execute("COMMIT")
+    for table in PAIR:
+        assert_in_step(stack, table)
+
+
+@pytest.mark.live
 def test_what_leaves_the_values_alone_copies_nothing(stack):
     add_pair(
         stack,
-        "CREATE TABLE {t} (id int PRIMARY KEY, s varchar(3), n numeric(5, 2)); INSERT INTO {t} VALUES (1, 'a')",
+        "CREATE TABLE {t} (id int PRIMARY KEY, s varchar(3), n numeric(5, 2));"
+        " INSERT INTO {t} VALUES (1, 'a')",
     )
     for change in [
         "VACUUM FULL {t}",
@@ -175,7 +192,8 @@ def test_what_leaves_the_values_alone_copies_nothing(stack):
 @pytest.mark.live
 def test_a_mirror_that_loses_its_key_stops_with_the_reason_and_heals(stack):
     stack.sql(
-        "CREATE TABLE t (id int PRIMARY KEY, code text NOT NULL UNIQUE); INSERT INTO t VALUES (1, 'a'), (2, 'b'), (3, 'c')"
+        "CREATE TABLE t (id int PRIMARY KEY, code text NOT NULL UNIQUE);"
+        " INSERT INTO t VALUES (1, 'a'), (2, 'b'), (3, 'c')"
     )
     add(stack, "t")
     stack.sql("ALTER TABLE t REPLICA IDENTITY NOTHING; DELETE FROM t WHERE id = 1")
@@ -192,7 +210,8 @@ def test_a_renamed_table_goes_on_under_its_name_and_one_swapped_in_is_not_follow
     add_pair(stack, BASIC)
     stack.sql("CREATE SCHEMA attic; ALTER TABLE mirror RENAME TO old; ALTER TABLE old SET SCHEMA attic")
     stack.sql(
-        "CREATE TABLE mirror (LIKE attic.old); INSERT INTO mirror VALUES (9); INSERT INTO attic.old VALUES (2)"
+        "CREATE TABLE mirror (LIKE attic.old); INSERT INTO mirror VALUES (9);"
+        " INSERT INTO attic.old VALUES (2)"
     )
     assert [row["id"] for row in shown(stack, "attic.old")] == [1, 2]
     assert stack.table("attic.old")["bq_name"] == "mirror"
@@ -230,7 +249,8 @@ def test_ddl_by_a_role_that_cannot_see_bq_cdc_goes_through(stack):
     stack.sql("CREATE TABLE t (id int PRIMARY KEY) PARTITION BY LIST (id); ALTER TABLE t OWNER TO owner")
     add(stack, "t")
     stack.sql(
-        "SET LOCAL ROLE owner; ALTER TABLE t ADD v int; CREATE TABLE p PARTITION OF t DEFAULT; INSERT INTO t VALUES (1)"
+        "SET LOCAL ROLE owner; ALTER TABLE t ADD v int; CREATE TABLE p PARTITION OF t DEFAULT;"
+        " INSERT INTO t VALUES (1)"
     )
     assert shown(stack, "t") == [{"id": 1, "v": None}]
     stack.sql("SET LOCAL ROLE owner; DROP TABLE t")
@@ -260,7 +280,8 @@ def test_a_crash_in_the_middle_of_a_schema_change_loses_nothing(stack, table, ef
     stack.emulator.inject("tables.patch", {"kind": effect}, table=table)
     on_pair(
         stack,
-        """INSERT INTO {t} VALUES (2, 8); ALTER TABLE {t} RENAME id TO key; ALTER TABLE {t} ADD d int DEFAULT 1;
+        """INSERT INTO {t} VALUES (2, 8); ALTER TABLE {t} RENAME id TO key;
+        ALTER TABLE {t} ADD d int DEFAULT 1;
         INSERT INTO {t} VALUES (3, 9, 2)""",
     )
     wait_for_fault(stack)

@@ -1,4 +1,4 @@
-"""Missing set-up and tables that cannot be replicated: a proper error, a hint that works, nothing half done."""
+"""Missing set-up and unfit tables: a proper error, a hint that works, and nothing half done."""
 
 import re
 

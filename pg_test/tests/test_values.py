@@ -220,3 +220,15 @@ def test_a_key_may_have_more_columns_than_bigquery_allows(stack):
     stack.sql("UPDATE t SET v = 3, k16 = 3 WHERE v = 2")
     stack.sync()
     assert sorted((row["v"], row["k16"]) for row in stack.physical("t")) == [(1, 1), (3, 3)]
+
+
+def test_bytes_that_an_encoding_does_not_define_stop_nothing(make_stack):
+    stack = make_stack(initdb_args=["--encoding=WIN1252", "--locale=C"])
+    # As UTF-8, these two bytes would be a letter.
+    stack.sql(r"CREATE TABLE t (s text PRIMARY KEY); INSERT INTO t VALUES (E'\303\201')")
+    stack.sql(r"COMMENT ON TABLE t IS E'x\235'")
+    add(stack, "t")
+    assert [(row["s"], row["_etl_exact"]) for row in stack.physical("t")] == [
+        ("\ufffd\ufffd", {"s": "\\xc381"})
+    ]
+    assert stack.bq.table("t")["description"] == "x?"

@@ -115,6 +115,7 @@ impl Layout {
     /// Gives each of the schema's columns a field. One in `existing` that has the right name and
     /// type is taken over: a history outlives the state of a table that is removed and added again.
     pub fn extend(&mut self, schema: &Schema, mode: WriteMode, existing: &[Field]) {
+        let is_taking_over = self.fields.is_empty();
         for column in in_naming_order(schema) {
             if self.field(column, mode).is_some() {
                 continue;
@@ -128,7 +129,12 @@ impl Layout {
                 .chain(existing.iter().filter(clashes).map(|f| &f.name));
             let shown =
                 self.shown.iter().find(|shown| shown.attnum == column.attnum && shown.has_name(column));
-            let name = free_name(shown.map_or(&column.name, |shown| &shown.name), taken);
+            let earlier = if is_taking_over && !existing.is_empty() {
+                predecessors(column, schema, existing)
+            } else {
+                Vec::new()
+            };
+            let name = free_name(shown.map_or(&column.name, |shown| &shown.name), taken.chain(earlier));
             self.fields.push(Mapped {
                 attnum: column.attnum,
                 source_name: column.name.clone(),
@@ -200,6 +206,27 @@ pub fn has_plain_key(schema: &Schema) -> bool {
         && schema.key.iter().filter_map(|&attnum| schema.column(attnum)).all(is_always_exact)
 }
 
+/// Of the fields `name`, `name_2`, `name_3` and so on, all but the last: they belonged to earlier
+/// columns of that name. Nothing can be told where a suffix is another present column's.
+fn predecessors<'a>(column: &Column, schema: &Schema, existing: &'a [Field]) -> Vec<&'a String> {
+    let base = names::column_name(&column.name);
+    let others = schema.columns.iter().filter(|other| other.attnum != column.attnum);
+    let others: HashSet<_> = others.map(|other| folded(&names::column_name(&other.name))).collect();
+    let find = |name: String| {
+        existing
+            .iter()
+            .map(|field| &field.name)
+            .find(|found| **found == name && !others.contains(&folded(found)))
+    };
+    let mut lineage: Vec<_> = candidates(&base).map_while(find).collect();
+    lineage.pop();
+    lineage
+}
+
+fn candidates(base: &str) -> impl Iterator<Item = String> {
+    std::iter::once(base.into()).chain((2..).map(move |n| names::column_name(&format!("{base}_{n}"))))
+}
+
 /// Columns whose names need no mending choose first, so that they keep them.
 fn in_naming_order(schema: &Schema) -> Vec<&Column> {
     let mut columns: Vec<_> = schema.columns.iter().collect();
@@ -213,11 +240,10 @@ pub fn folded(name: &str) -> String {
 }
 
 fn free_name<'a>(source_name: &str, taken: impl Iterator<Item = &'a String>) -> String {
-    let (base, taken) =
-        (names::column_name(source_name), taken.map(|name| folded(name)).collect::<HashSet<_>>());
-    let mut candidates =
-        std::iter::once(base.clone()).chain((2..).map(|n| names::column_name(&format!("{base}_{n}"))));
-    candidates.find(|name| !taken.contains(&folded(name))).unwrap_or_default()
+    let taken: HashSet<_> = taken.map(|name| folded(name)).collect();
+    candidates(&names::column_name(source_name))
+        .find(|name| !taken.contains(&folded(name)))
+        .unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -282,6 +308,17 @@ pub mod tests {
             &existing,
         );
         assert_eq!(names(&layout.fields), ["id", "c_2"]);
+    }
+
+    #[test]
+    fn a_history_takes_over_the_last_field_of_a_name_that_was_used_twice() {
+        let existing =
+            ["v", "old", "v_2", "Tag", "tag_2"].map(|name| Field::new(name, "STRING", Mode::Nullable));
+        let columns =
+            [(1, "old", Kind::Text), (2, "v", Kind::Text), (3, "Tag", Kind::Text), (4, "tag", Kind::Text)];
+        let mut layout = Layout::default();
+        layout.extend(&schema(&columns), WriteMode::AppendOnly, &existing);
+        assert_eq!(names(&layout.fields), ["old", "v_2", "Tag", "tag_2"]);
     }
 
     #[test]

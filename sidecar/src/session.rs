@@ -41,6 +41,10 @@ pub struct Session {
 }
 
 impl Session {
+    pub fn table_count(&self) -> usize {
+        self.tables.lock().len()
+    }
+
     pub fn welcome_copier(&self, table: TableId, link: Link, export: Option<String>) {
         if let Some(handle) = self.tables.lock().get(&table) {
             handle.welcome_copier(link, export);

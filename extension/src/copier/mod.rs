@@ -55,7 +55,7 @@ fn serve(line: &Line, reader: &mut Reader) {
 fn obey(line: &Line, reader: &mut Reader) -> Result<(), LinkError> {
     loop {
         let outcome = match line.receive()? {
-            Order::Begin => reader.begin(),
+            Order::Begin { is_repair } => reader.begin(is_repair),
             Order::FindLastRow { leaves, under } => reader.find_last_row(&leaves, &under, line),
             Order::Copy { .. } if reader.export().is_none() && line.is_crowding() => return Ok(()),
             Order::Copy { leaf, after, end, under } => reader.copy(leaf, after, end, under.as_ref(), line),

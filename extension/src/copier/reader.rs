@@ -62,6 +62,8 @@ pub struct Reader {
     write_mode: WriteMode,
     options: Options,
     held: Option<Held>,
+    /// The transactions that were running when a generation was first asked for, and still are.
+    writers: Option<Vec<u32>>,
     scanner: Scanner,
     scratch: Context,
 }
@@ -74,6 +76,7 @@ impl Reader {
             write_mode,
             options: source.options.clone(),
             held: None,
+            writers: None,
             scanner: Scanner::new(),
             scratch: Context::new(),
         }
@@ -85,8 +88,11 @@ impl Reader {
     }
 
     /// Takes a generation's snapshot, and describes the table as that sees it.
-    pub fn begin(&mut self) -> Result<FromCopier, Stop> {
+    pub fn begin(&mut self, is_repair: bool) -> Result<FromCopier, Stop> {
         self.held = None;
+        let writers = self.writers.get_or_insert_with(transaction::running);
+        writers.retain(|&xid| !transaction::has_finished(xid));
+        let must_wait = is_repair && !writers.is_empty();
         let transaction = Transaction::begin();
         let Some(root_lock) = Lock::attempt(self.root) else { return Ok(FromCopier::Busy) };
         catalog::refresh();
@@ -95,6 +101,11 @@ impl Reader {
         let Some(locks) = locks else { return Ok(FromCopier::Busy) };
 
         let before = Table::open(self.root).map_err(Stop::Refused)?.makeup();
+        if must_wait && !before.renderings.is_empty() {
+            // A type changes under no lock on its tables. Rows that were written before, and are
+            // not yet committed, would be decoded with the old labels after the new copy.
+            return Ok(FromCopier::Busy);
+        }
         let reading = transaction.snapshot();
         // From here on the locks must end before the transaction does.
         let locks = (root_lock, locks);
@@ -117,6 +128,7 @@ impl Reader {
             range_blocks: settings::copy_range_blocks(),
         };
         drop((table, locks));
+        self.writers = None;
         self.held = began.export.clone().map(|name| Held { reading, name, is_keeper: true });
         Ok(FromCopier::Began(Box::new(began)))
     }

@@ -6,22 +6,24 @@
 use std::time::Duration;
 
 use bq_cdc_protocol::TableId;
+use bq_cdc_protocol::message::WriteMode;
 use bq_cdc_protocol::position::{Commit, Lsn};
 use bq_cdc_protocol::rows::{Action, Note};
 use bq_cdc_protocol::schema::Schema;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::outbox::Outbox;
-use crate::describe::Table;
+use crate::describe::{self, Table};
 use crate::pg::decoding::{Altered, Output};
 use crate::pg::invalidation::{self, Stale};
 use crate::pg::relation::Relation;
 use crate::pg::row::{Origin, RowWriter, Tuple};
-use crate::pg::{catalog, transaction};
+use crate::pg::{catalog, toast, transaction};
 use crate::store::{Options, SourceTable};
 
 struct Followed {
     id: TableId,
+    is_mirror: bool,
     options: Options,
     /// The enum labels and composite types that it was last seen to depend on.
     renderings: Vec<u32>,
@@ -47,14 +49,16 @@ pub struct Tracker {
     touched: Stale,
     commit: Commit,
     ordinal: u64,
-    /// The partitions that were empty when this transaction attached them.
+    /// The partitions that were empty when this transaction last attached them.
     fresh: Vec<u32>,
+    /// Those of them that it then wrote to, with the tables that got the rows.
+    filled: Vec<(u32, u32)>,
 }
 
 impl Tracker {
     pub fn new(outbox: Outbox) -> Self {
         let (followed, routes, touched, commit) = Default::default();
-        Self { outbox, followed, routes, touched, commit, ordinal: 0, fresh: Vec::new() }
+        Self { outbox, followed, routes, touched, commit, ordinal: 0, fresh: Vec::new(), filled: Vec::new() }
     }
 
     pub fn follow(&mut self, tables: Vec<SourceTable>) {
@@ -63,6 +67,7 @@ impl Tracker {
                 table.relation,
                 Followed {
                     id: table.id,
+                    is_mirror: table.write_mode == WriteMode::CurrentState,
                     options: table.options.clone(),
                     renderings: Vec::new(),
                     schema: None,
@@ -123,6 +128,24 @@ impl Tracker {
         roots.into_iter().filter_map(|root| self.plan_route(leaf, root)).collect()
     }
 
+    /// For what a transaction may do to a partition and undo before the table is next described.
+    fn check_partition(&mut self, leaf: &Relation, root: u32) {
+        if self.fresh.contains(&leaf.oid()) {
+            self.filled.push((leaf.oid(), root));
+        }
+        let schema = self.followed.get(&root).and_then(|table| table.schema.as_ref());
+        let key = schema.map(|schema| schema.key.iter().filter_map(|&attnum| schema.column(attnum)));
+        if !describe::logs(
+            leaf,
+            &key.into_iter().flatten().map(|column| column.name.clone()).collect::<Vec<_>>(),
+        ) {
+            self.note(
+                root,
+                &Note::Recopy("The replica identity of a partition did not cover the key.".into()),
+            );
+        }
+    }
+
     fn plan_route(&mut self, leaf: &Relation, root: u32) -> Option<Route> {
         if self.followed.get(&root)?.schema.is_none() {
             // Even a table that has become unfit is described, so that which rows are sent
@@ -131,6 +154,9 @@ impl Tracker {
                 root,
                 &Note::Schema(Table::open_unchecked(root)?.schema(&self.followed.get(&root)?.options)),
             );
+        }
+        if leaf.oid() != root {
+            self.check_partition(leaf, root);
         }
         let table = self.followed.get(&root)?;
         let Some(writer) = RowWriter::new(leaf, table.schema.as_ref()?, Origin::Wal) else {
@@ -154,6 +180,7 @@ impl Output for Tracker {
     fn begin(&mut self, commit: Commit) {
         (self.commit, self.ordinal) = (commit, 0);
         self.fresh.clear();
+        self.filled.clear();
     }
 
     #[inline]
@@ -167,6 +194,16 @@ impl Output for Tracker {
             let write =
                 |entries: &mut _| route.writer.write(entries, relation, (action, self.ordinal), tuples);
             self.outbox.add(route.table, &self.commit, write);
+        }
+        if toast::take_lost() {
+            // A history has the value in an earlier row.
+            let is_mirror = |root: &u32| self.followed.get(root).is_some_and(|table| table.is_mirror);
+            for root in self.roots(relation.oid()).into_iter().filter(is_mirror).collect::<Vec<_>>() {
+                self.note(
+                    root,
+                    &Note::Recopy("A rewrite moved a large value before its update was read.".into()),
+                );
+            }
         }
         self.ordinal += 1;
     }
@@ -184,9 +221,10 @@ impl Output for Tracker {
         self.ordinal += 1;
     }
 
-    fn attached_empty(&mut self, relation: u32) {
-        // Only messages about a relation that exists, so that false ones cannot fill our memory.
-        if !self.fresh.contains(&relation) && Relation::open(relation).is_some() {
+    fn attached(&mut self, relation: u32, was_empty: bool) {
+        self.fresh.retain(|&fresh| fresh != relation);
+        // Only a relation that exists, so that false messages cannot fill our memory.
+        if was_empty && Relation::open(relation).is_some() {
             self.fresh.push(relation);
         }
     }
@@ -195,6 +233,11 @@ impl Output for Tracker {
         self.take_invalidations();
         if altered == Altered::Nothing {
             return;
+        }
+        for (leaf, root) in std::mem::take(&mut self.filled) {
+            if !self.roots(leaf).contains(&root) {
+                self.note(root, &Note::Recopy("A partition came and went in one transaction.".into()));
+            }
         }
         let touched = std::mem::take(&mut self.touched);
         let everything = touched.everything || altered == Altered::Comments;

@@ -31,8 +31,8 @@ pub trait Output {
     /// The tuples are the old and the new row.
     fn change(&mut self, relation: &Relation, action: Action, tuples: [Option<Tuple>; 2]);
     fn truncate(&mut self, relations: &[u32]);
-    /// The relation had no rows when this transaction made it a partition.
-    fn attached_empty(&mut self, relation: u32);
+    /// This transaction made the relation, or a table that it is part of, a partition.
+    fn attached(&mut self, relation: u32, was_empty: bool);
     fn commit(&mut self, altered: Altered);
     /// The rest of a record is not on disk yet. Should sleep a little.
     fn idle(&mut self);
@@ -48,7 +48,12 @@ pub enum Altered {
     Comments,
 }
 
-pub(super) const MESSAGE_PREFIX: &CStr = c"bq_cdc";
+const MESSAGE_PREFIX: &CStr = c"bq_cdc";
+
+/// Has [`Output::attached`] called when the current transaction is decoded.
+pub(super) fn log_attachment(relation: u32, is_empty: bool) {
+    compat::log_message(MESSAGE_PREFIX, &[&relation.to_le_bytes()[..], &[is_empty.into()]].concat());
+}
 
 fn routine() -> pg_sys::XLogReaderRoutine {
     pg_sys::XLogReaderRoutine {
@@ -311,10 +316,9 @@ unsafe extern "C-unwind" fn on_message(
 ) {
     // SAFETY: Postgres passes a C string and `size` bytes.
     unsafe {
-        if transactional && size == 4 && CStr::from_ptr(prefix) == MESSAGE_PREFIX {
-            with_output(context, |output| {
-                output.attached_empty(u32::from_le_bytes(message.cast::<[u8; 4]>().read()))
-            });
+        if transactional && size == 5 && CStr::from_ptr(prefix) == MESSAGE_PREFIX {
+            let [relation @ .., was_empty] = message.cast::<[u8; 5]>().read();
+            with_output(context, |output| output.attached(u32::from_le_bytes(relation), was_empty != 0));
         }
     }
 }

@@ -1,5 +1,5 @@
 //! What bq_cdc does inside users' sessions: wake the workers after a commit, make way for DROP,
-//! and note a new partition that is empty.
+//! and note whether a new partition is empty.
 
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -9,7 +9,7 @@ use pgrx::pg_guard;
 use pgrx::pg_sys::{self, ObjectAccessType, Oid, XactEvent};
 
 use super::relation::Relation;
-use super::{catalog, compat, decoding, process, shared};
+use super::{catalog, decoding, process, shared};
 use crate::describe;
 
 const MAKE_WAY_LIMIT: Duration = Duration::from_secs(10);
@@ -69,7 +69,7 @@ unsafe extern "C-unwind" fn on_object_access(
     let is_at_work = || shared::read(process::database()).oid != 0;
     match (access, class) {
         (ObjectAccessType::OAT_POST_ALTER, catalog::PG_INHERITS) if is_at_work() => {
-            note_if_empty(object.to_u32())
+            note_attachment(object.to_u32())
         }
         (ObjectAccessType::OAT_DROP, pg_sys::DatabaseRelationId) => make_way(object.to_u32()),
         (ObjectAccessType::OAT_DROP, pg_sys::ExtensionRelationId) if is_at_work() => {
@@ -81,15 +81,10 @@ unsafe extern "C-unwind" fn on_object_access(
 
 /// Attaching a partition brings rows into a table without any event for them, and so calls for a
 /// new copy. Only now can anyone tell that there were none.
-fn note_if_empty(child: u32) {
+fn note_attachment(child: u32) {
     for leaf in describe::leaf_oids(child).into_iter().filter_map(Relation::open) {
-        if leaf.kind() == b'r'
-            && leaf.persistence() == b'p'
-            && leaf.is_heap()
-            && leaf.is_locked_exclusively()
-            && leaf.blocks() == 0
-        {
-            compat::log_message(decoding::MESSAGE_PREFIX, &leaf.oid().to_le_bytes());
+        if leaf.kind() == b'r' && leaf.persistence() == b'p' && leaf.is_heap() {
+            decoding::log_attachment(leaf.oid(), leaf.is_locked_exclusively() && leaf.blocks() == 0);
         }
     }
 }

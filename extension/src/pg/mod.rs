@@ -19,7 +19,7 @@ pub mod shared;
 pub mod slot;
 pub mod spi;
 pub mod text;
-mod toast;
+pub mod toast;
 pub mod transaction;
 mod types;
 pub mod wal;

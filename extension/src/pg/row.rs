@@ -249,11 +249,9 @@ unsafe fn costly_cell(
         match method {
             Method::Output(function, _) => {
                 let printed = CStr::from_ptr(pg_sys::OutputFunctionCall(&mut **function, value));
-                sized(out, &text::to_utf8(printed.to_bytes()), limit);
+                converted(out, printed.to_bytes(), limit);
             }
-            Method::Text => {
-                sized(out, &text::to_utf8(varlena::varlena_to_byte_slice(value.cast_mut_ptr())), limit)
-            }
+            Method::Text => converted(out, varlena::varlena_to_byte_slice(value.cast_mut_ptr()), limit),
             _ => sized(out, varlena::varlena_to_byte_slice(value.cast_mut_ptr()), limit),
         }
     }
@@ -272,6 +270,14 @@ unsafe fn is_plain(value: *const pg_sys::varlena) -> bool {
 #[inline(always)]
 fn fits(out: &EntryWriter, size: usize, limit: usize) -> bool {
     size <= ALWAYS_SENT_BYTES || out.bytes().len() + size <= limit
+}
+
+fn converted(out: &mut EntryWriter, value: &[u8], limit: usize) {
+    match text::to_utf8(value) {
+        Some(text) => sized(out, &text, limit),
+        None if fits(out, value.len(), limit) => out.untranslatable(value),
+        None => out.oversize(value.len()),
+    }
 }
 
 #[inline(always)]

@@ -17,17 +17,17 @@ pub fn is_utf8() -> bool {
     encoding() == UTF8
 }
 
-/// The text in UTF-8, or as it is if it has no translation. Needs a transaction.
-pub fn to_utf8(text: &[u8]) -> Cow<'_, [u8]> {
+/// The text in UTF-8; `None` if it has no translation. SQL_ASCII passes as it is. Needs a transaction.
+pub fn to_utf8(text: &[u8]) -> Option<Cow<'_, [u8]>> {
     thread_local!(static CONVERSION: OnceCell<pg_sys::Oid> = const { OnceCell::new() });
     if text.is_ascii() || is_utf8() {
-        return text.into();
+        return Some(text.into());
     }
     // SAFETY: a catalog look-up.
     let function = CONVERSION
         .with(|f| *f.get_or_init(|| unsafe { pg_sys::FindDefaultConversionProc(encoding(), UTF8) }));
     if function == pg_sys::InvalidOid {
-        return text.into();
+        return Some(text.into());
     }
     let mut converted = vec![0_u8; text.len() * pg_sys::MAX_CONVERSION_GROWTH as usize + 1];
     // SAFETY: the buffer has room for the worst case and a terminator; the source is only read.
@@ -46,10 +46,10 @@ pub fn to_utf8(text: &[u8]) -> Cow<'_, [u8]> {
         )
     };
     if consumed as usize != text.len() {
-        return text.into();
+        return None;
     }
     converted.truncate(converted.iter().position(|&byte| byte == 0).unwrap_or_default());
-    converted.into()
+    Some(converted.into())
 }
 
 /// Makes text from outside safe to store or log in any encoding.
@@ -65,7 +65,12 @@ pub(super) unsafe fn string(text: *const c_char) -> String {
         return String::new();
     }
     // SAFETY: the caller's promise.
-    String::from_utf8_lossy(&to_utf8(unsafe { CStr::from_ptr(text) }.to_bytes())).into_owned()
+    let text = unsafe { CStr::from_ptr(text) }.to_bytes();
+    match to_utf8(text) {
+        Some(converted) => String::from_utf8_lossy(&converted).into_owned(),
+        // It will be stored in the database again, whose encoding may lack U+FFFD.
+        None => storable(&String::from_utf8_lossy(text)),
+    }
 }
 
 pub(super) fn name(name: &pg_sys::NameData) -> String {

@@ -2,10 +2,12 @@
 //!
 //! A TOASTed value never changes, so whatever is found under its id is exact, however late we
 //! look. Two things make Postgres's own detoasting useless here. It raises an error once a
-//! reader has pruned the chunks; here a missing chunk means that a later change has replaced the
-//! value. And it opens the file that the catalog named at the time, which VACUUM FULL has since
+//! reader has pruned the chunks; here the value is simply gone, because a later change has
+//! replaced it. And it opens the file that the catalog named at the time, which VACUUM FULL has since
 //! emptied; here the old cache entries are pointed at today's files, where the ids are the same.
+//! That rewrite may also have moved the value into its row, and then no later change need come.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use pgrx::pg_sys::{self, Datum};
@@ -29,8 +31,25 @@ pub(super) unsafe fn pointer(value: Datum) -> Option<pg_sys::varatt_external> {
     }
 }
 
+thread_local!(static LOST: Cell<bool> = const { Cell::new(false) });
+
+/// Whether, since the last call, a value was missing from a table that has been rewritten.
+#[inline]
+pub fn take_lost() -> bool {
+    LOST.take()
+}
+
 /// The value as it was stored, perhaps compressed, in the current memory context.
 pub(super) fn fetch(pointer: &pg_sys::varatt_external) -> Option<Datum> {
+    let (table, found) = (pointer.va_toastrelid.to_u32(), find(pointer));
+    let file_now = || catalog::present_file(table).map(|file| compat::file_number(&file));
+    if found.is_none() && file_now() != Relation::open(table).map(|then| then.file()) {
+        LOST.set(true);
+    }
+    found
+}
+
+fn find(pointer: &pg_sys::varatt_external) -> Option<Datum> {
     let table_oid = pointer.va_toastrelid.to_u32();
     let (_locks, index_oid) = loop {
         if let Some(table_lock) = Lock::attempt(table_oid) {

@@ -24,6 +24,7 @@ use crate::pg::{slot, text, transaction, wal};
 use crate::store::{Config, Store};
 
 const TICK: Duration = Duration::from_millis(200);
+const RECONNECT_EVERY: Duration = Duration::from_millis(100);
 /// Changes that nobody announces, such as a prepared transaction's, are found by reading again.
 const REREAD_EVERY: Duration = Duration::from_secs(1);
 
@@ -115,7 +116,7 @@ impl Recorder {
             let pause = if self.crew.is_short_handed() { crew::RESTART_DELAY / 4 } else { TICK };
             match &self.session {
                 Some(session) => session.wait(pause),
-                None => process::sleep(TICK),
+                None => process::sleep(RECONNECT_EVERY),
             }
         }
     }
@@ -196,13 +197,7 @@ impl Recorder {
             Ok(()) => {}
             Err(session::Ended::Dropped) => return Err(End::Dropped),
             Err(session::Ended::Link(error)) => {
-                let was_established = self.session.take().is_some_and(|session| session.is_established());
-                self.link_problem = Some(error.problem());
-                if !was_established {
-                    // A sidecar that turns us away must not be called in a tight loop.
-                    self.publish();
-                    process::sleep(TICK);
-                }
+                (self.session, self.link_problem) = (None, Some(error.problem()))
             }
         }
         Ok(())

@@ -216,8 +216,10 @@ pub struct Segment {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Order {
-    /// Answered by [`FromCopier::Began`].
-    Begin,
+    /// Answered by [`FromCopier::Began`]. `is_repair` if it replaces a generation that went stale.
+    Begin {
+        is_repair: bool,
+    },
     /// Answered by [`FromCopier::LastRow`].
     FindLastRow {
         leaves: Vec<Leaf>,

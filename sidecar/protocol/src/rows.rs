@@ -21,6 +21,7 @@ const NULL: u8 = 0;
 const VALUE: u8 = 1;
 const UNCHANGED: u8 = 2;
 const OVERSIZE: u8 = 3;
+const UNTRANSLATABLE: u8 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
@@ -71,6 +72,8 @@ pub enum Cell<'a> {
     Unchanged,
     /// A value of this many bytes, which did not fit [`MAX_ROW_BYTES`].
     Oversize(u32),
+    /// Text in the database's encoding that has no equivalent in UTF-8.
+    Untranslatable(&'a [u8]),
 }
 
 /// Appends entries to a buffer. A row is [`Self::row`], then exactly two [`Self::image`]s.
@@ -138,6 +141,11 @@ impl EntryWriter {
         self.bytes.extend_from_slice(value);
     }
 
+    pub fn untranslatable(&mut self, text: &[u8]) {
+        self.bytes.push(UNTRANSLATABLE);
+        self.image(|writer| writer.bytes.extend_from_slice(text));
+    }
+
     pub fn unchanged(&mut self) {
         self.bytes.push(UNCHANGED);
     }
@@ -193,6 +201,7 @@ impl<'a> Reader<'a> {
             ([VALUE], Some(width)) => self.take(width).map(Cell::Value),
             ([VALUE], None) => self.sized().map(Cell::Value),
             ([NULL], _) => Ok(Cell::Null),
+            ([UNTRANSLATABLE], _) => self.sized().map(Cell::Untranslatable),
             ([UNCHANGED], _) => Ok(Cell::Unchanged),
             ([OVERSIZE], _) => Ok(Cell::Oversize(u32::from_le_bytes(self.array()?))),
             _ => Err(FrameError::Malformed("unknown kind of cell")),

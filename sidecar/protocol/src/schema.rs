@@ -113,6 +113,9 @@ impl Schema {
 pub struct Makeup {
     /// OIDs of the relations that hold the rows, in order.
     pub leaves: Vec<u32>,
+    /// Their files.
+    pub files: Vec<u32>,
+    pub last_attnum: i16,
     /// By OID, a digest of each enum label and composite type that shows in the values' text.
     pub renderings: Vec<(u32, u32)>,
     /// Each partition at any level, and the transaction that attached it.

@@ -153,10 +153,11 @@ impl Plan {
         let only_key = self.is_mirror() && matches!(stamp.change, Change::Delete | Change::UpdateDelete);
         let (mut reader, mut exact) = (Reader(cells), Map::new());
         for (number, column) in (1..).zip(&self.columns).take_while(|_| !cells.is_empty()) {
-            let cell = match reader.cell(column.width)? {
+            let (cell, (value, flag)) = match reader.cell(column.width)? {
                 _ if only_key && !column.is_key => continue,
                 Cell::Null => continue,
-                Cell::Value(cell) => cell,
+                Cell::Value(cell) => (cell, value::convert(column.kind, column.bq_type, cell, text)),
+                Cell::Untranslatable(cell) => (cell, value::untranslatable(column.kind, cell, text)),
                 Cell::Unchanged => {
                     wire::bytes(row, self.unchanged, column.name.as_bytes());
                     tally.add(&column.source_name, "unchanged_value_gone", 1);
@@ -168,7 +169,6 @@ impl Plan {
                     continue;
                 }
             };
-            let (value, flag) = value::convert(column.kind, column.bq_type, cell, text);
             match value {
                 Value::Null => {}
                 Value::Integer(value) => wire::integer(row, number, value),
@@ -208,7 +208,7 @@ pub fn keys_of<'a>(schema: &Schema, image: &'a [u8]) -> Option<Vec<&'a [u8]>> {
     for column in &schema.columns {
         match reader.cell(column.kind.width()).ok()? {
             _ if !schema.key.contains(&column.attnum) => continue,
-            Cell::Value(value) => keys.push(value),
+            Cell::Value(value) | Cell::Untranslatable(value) => keys.push(value),
             _ => break,
         }
         if keys.len() == schema.key.len() {

@@ -73,7 +73,9 @@ pub fn convert<'a>(kind: Kind, bq_type: Type, cell: &'a [u8], scratch: &'a mut V
                 time::timestamp(micros, zone)
             }
         }
-        _ if !cell.is_ascii() && str::from_utf8(cell).is_err() => invalid_text(kind, cell, scratch),
+        _ if !cell.is_ascii() && str::from_utf8(cell).is_err() => {
+            invalid_text(kind, cell, &String::from_utf8_lossy(cell), scratch)
+        }
         Kind::Text | Kind::Other { .. } => exact(Value::Text(cell)),
         Kind::Json => match json::fault(cell) {
             None => exact(Value::Text(cell)),
@@ -83,9 +85,17 @@ pub fn convert<'a>(kind: Kind, bq_type: Type, cell: &'a [u8], scratch: &'a mut V
     }
 }
 
+/// Text of another encoding. What of it happens to be UTF-8 means something else there.
 #[cold]
-fn invalid_text<'a>(kind: Kind, cell: &[u8], scratch: &'a mut Vec<u8>) -> Converted<'a> {
-    scratch.extend_from_slice(String::from_utf8_lossy(cell).as_bytes());
+pub fn untranslatable<'a>(kind: Kind, cell: &[u8], scratch: &'a mut Vec<u8>) -> Converted<'a> {
+    let readable =
+        cell.iter().map(|&byte| if byte.is_ascii() { byte.into() } else { char::REPLACEMENT_CHARACTER });
+    invalid_text(kind, cell, &readable.collect::<String>(), scratch)
+}
+
+#[cold]
+fn invalid_text<'a>(kind: Kind, cell: &[u8], readable: &str, scratch: &'a mut Vec<u8>) -> Converted<'a> {
+    readable.as_bytes().clone_into(scratch);
     let stand_in = if Type::of(kind) == Type::String { Value::Text(scratch) } else { Value::Null };
     (stand_in, Flag::new("invalid_utf8", format!("\\x{}", const_hex::encode(cell)).as_bytes()))
 }

@@ -7,7 +7,7 @@
 //!
 //! - After a crash the stream is finalized, which also shuts out any writer that is still alive.
 //!   Its rows past the stored offset are added to `skip`, and the replay passes over that many.
-//! - The skip stays in the state until those rows have come by, so a second crash adds to it.
+//! - The skip stays in the state until those rows have come by, so a second crash keeps it.
 //! - A stream's name is stored before its first append, so no stream with rows is ever unknown.
 //!
 //! A mirror's lane has no offsets. Sending a row twice is harmless there, because of its sequence number.

@@ -11,6 +11,7 @@ use bq_cdc_protocol::TableId;
 use bq_cdc_protocol::message::LaneState;
 use bq_cdc_protocol::position::{Lsn, Position};
 use fastrand::Rng;
+use serde::Serialize;
 
 use super::offsets::{Admission, Lane, Outcome};
 use crate::ledger::Ledger;
@@ -57,10 +58,10 @@ struct Task {
 }
 
 /// What happened across all schedules, so that a fault that never strikes is noticed.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize)]
 struct Coverage {
     skipped_rows: u64,
-    skips_added_to: u64,
+    skips_inherited: u64,
     counted_by_query: u64,
     identical_resends: u64,
     fenced_writes: u64,
@@ -137,8 +138,8 @@ impl<'a> World<'a> {
 
     fn start_task(&mut self, table: usize, faulty: bool) {
         let mut lane = Lane::new(self.journal[table].clone());
+        self.coverage.skips_inherited += u64::from(lane.state().skip > 0);
         if let Some(stream) = lane.unsettled_stream().and(Self::stream_of(lane.state())) {
-            self.coverage.skips_added_to += u64::from(lane.state().skip > 0);
             let was_finalized = std::mem::replace(&mut self.streams[stream].finalized, true);
             if faulty && self.rng.u8(..8) == 0 {
                 return;
@@ -344,25 +345,8 @@ fn no_schedule_of_faults_loses_or_repeats_a_row() {
     for seed in 0..SCHEDULES {
         assert!(World::new(seed, Sabotage::None, &mut coverage).run(), "seed {seed}");
     }
-    let Coverage {
-        skipped_rows,
-        skips_added_to,
-        counted_by_query,
-        identical_resends,
-        fenced_writes,
-        settled_resumes,
-        replays,
-    } = coverage;
-    let counts = [
-        skipped_rows,
-        skips_added_to,
-        counted_by_query,
-        identical_resends,
-        fenced_writes,
-        settled_resumes,
-        replays,
-    ];
-    assert!(counts.iter().all(|&count| count >= 20), "{coverage:?}");
+    let counts = serde_json::to_value(&coverage).unwrap();
+    assert!(counts.as_object().unwrap().values().all(|count| count.as_u64() >= Some(100)), "{coverage:?}");
 }
 
 #[test]

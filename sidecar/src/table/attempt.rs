@@ -1,5 +1,6 @@
 //! A table's attempts: getting ready, working, and waiting to try again.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -124,6 +125,8 @@ async fn work(
     orders: &mut watch::Receiver<Orders>,
     copiers: &mut UnboundedReceiver<Copier>,
 ) -> Result<(), Failure> {
+    let target = Arc::clone(&changes.target);
+    let mut deletion = pin!(target.await_deletion());
     loop {
         changes.acknowledge(feed);
         if copies.tend().await? {
@@ -141,6 +144,7 @@ async fn work(
             finished = copies.next() => copies.finish_job(finished)?,
             Some(()) = async { sleep_until(wake_at?).await; Some(()) } => {}
             Ok(()) = orders.changed() => {}
+            failure = &mut deletion => return Err(failure),
         }
     }
     copies.stop().await?;

@@ -27,7 +27,7 @@ struct Receipt {
 
 pub struct Changes {
     table: Arc<Table>,
-    target: Arc<Target>,
+    pub target: Arc<Target>,
     /// `None` until the first generation begins.
     pub writer: Option<Writer>,
     /// The generations whose commits are written. A stale mirror has none: it waits for its new copy.

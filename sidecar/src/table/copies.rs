@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bq_cdc_protocol::message::{FromCopier, Order};
+use bq_cdc_protocol::message::{FromCopier, Order, WriteMode};
 use bq_cdc_protocol::position::Lsn;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -12,7 +12,7 @@ use tracing::Instrument;
 
 use super::copier::{Assignment, Copier, Ending};
 use super::copy_plan::Job;
-use super::state::Beginning;
+use super::state::{Beginning, Run};
 use super::target::Target;
 use super::{Table, TableState};
 use crate::failure::Failure;
@@ -147,7 +147,10 @@ impl Copies {
         let table = Arc::clone(&self.table);
         let Some(life) = table.session.life else { return Ok(false) };
         let ask = async {
-            copier.link.send(&Order::Begin).await?;
+            copier
+                .link
+                .send(&Order::Begin { is_repair: table.journal.state(|state| state.run.is_some()) })
+                .await?;
             copier.link.receive().await
         };
         let received = timeout(SNAPSHOT_LIMIT, ask).await.unwrap_or(Err(LinkError::Closed));
@@ -167,6 +170,15 @@ impl Copies {
         copier.export.clone_from(&began.export);
         let seen = self.target.seen_generation().await?;
         let at = Beginning { life, seen, delivered: table.session.router.delivered() };
+        let has_left =
+            |run: &Run| run.makeup.leaves.iter().any(|leaf| began.makeup.leaves.binary_search(leaf).is_err());
+        let keeps = table.choices.keep_detached && table.choices.mode == WriteMode::CurrentState;
+        if keeps && table.journal.state(|state| state.run.as_ref().is_some_and(has_left)) {
+            table.journal.log(
+                "gap",
+                "A partition left while a new copy was due, so its last changes may not be kept.",
+            );
+        }
         let generation = table.journal.edit(|state| state.begin(&table.choices, began, &at));
         table.journal.log("copy_started", format!("Generation {generation} began."));
         table.journal.flush().await;

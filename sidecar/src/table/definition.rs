@@ -38,7 +38,8 @@ impl Owner<'_> {
             (Some(_), _) => "holds another table, or this table of another database",
             (None, _) => "was not made by bq_cdc",
         };
-        let hint = "Delete it in BigQuery, or remove the table here and add it with another bq_name.";
+        let hint = "Remove the table here and add it with another bq_name, or delete that one in BigQuery. \
+                    A table that was renamed must be added again under its old name.";
         Err(Problem::new(format!("the BigQuery table {name} {fault}"), hint))
     }
 

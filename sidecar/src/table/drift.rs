@@ -27,6 +27,8 @@ pub fn check_schema(old: &Schema, new: &Schema) -> Result<(), String> {
 
 /// `fresh` are the partitions that were empty when they were attached.
 pub fn check_makeup(old: &Makeup, new: &Makeup, fresh: &[u32], keep_detached: bool) -> Result<(), String> {
+    let files =
+        |makeup: &Makeup| makeup.leaves.iter().copied().zip(makeup.files.iter().copied()).collect::<Vec<_>>();
     if has_altered(&old.renderings, &new.renderings) {
         Err("An enum label or a composite type that it uses changed.".into())
     } else if has_altered(&old.attachments, &new.attachments) {
@@ -35,6 +37,9 @@ pub fn check_makeup(old: &Makeup, new: &Makeup, fresh: &[u32], keep_detached: bo
         Err("A partition with rows was attached.".into())
     } else if !keep_detached && old.leaves.iter().any(|leaf| new.leaves.binary_search(leaf).is_err()) {
         Err("A partition was detached or dropped.".into())
+    } else if old.last_attnum != new.last_attnum && has_altered(&files(old), &files(new)) {
+        // CLUSTER writes an added column's default into the rows, and forgets that there was one.
+        Err("It gained a column and a new file in one transaction.".into())
     } else {
         Ok(())
     }

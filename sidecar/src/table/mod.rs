@@ -9,8 +9,10 @@ mod changes;
 mod copier;
 mod copies;
 mod copy_plan;
+mod dataset;
 mod definition;
 mod drift;
+mod objects;
 mod physical;
 mod state;
 mod target;
@@ -34,10 +36,11 @@ use tokio::task::{AbortHandle, JoinSet};
 use tracing::{Instrument, info_span};
 
 use self::copier::Copier;
+pub use self::dataset::Dataset;
 use self::definition::Owner;
 use self::state::Choices;
 pub use self::state::TableState;
-pub use self::target::Dataset;
+
 use crate::failure::Failure;
 use crate::journal::TableJournal;
 use crate::link::Link;

@@ -18,6 +18,8 @@ use crate::layout::{Fill, Layout};
 
 /// Raised when a release stores what an earlier one would misread.
 const FORMAT: u32 = 1;
+/// A view's whole query may have 256K characters.
+const MAX_DEFAULTS_BYTES: usize = 16 << 10;
 
 /// Stored as JSON in `bq_cdc.table_state`, where the views read some of it by name.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -250,7 +252,8 @@ impl TableState {
             return Ok(());
         }
         for (column, literal) in drift::new_defaults(&run.schema, schema) {
-            let literal = literal.ok_or_else(|| {
+            let used: usize = self.layout.defaults.iter().map(|fill| fill.literal.len()).sum();
+            let literal = literal.filter(|_| used < MAX_DEFAULTS_BYTES).ok_or_else(|| {
                 format!("Column \"{}\" was added with a default that a view cannot show.", column.name)
             })?;
             let fill = Fill { attnum: column.attnum, bq_type: column.bq_type, literal };

@@ -16,29 +16,42 @@ const NEWER: &str = "_etl_newer";
 
 /// `key` is the attnums of the table's key.
 pub fn query(physical: &TableRef, layout: &Layout, key: &[i16], archives: &[Archive]) -> String {
+    let named = |name: &str| TableRef { table: name.into(), ..physical.clone() };
     let mut parts = vec![select(physical, layout, &layout.shown)];
-    for archive in archives {
-        let Some(tableoid) = field(&archive.layout, TABLEOID) else { continue };
-        let table = TableRef { table: archive.name.clone(), ..physical.clone() };
-        let leaves: Vec<_> = archive.leaves.iter().map(u32::to_string).collect();
-        let mut part = select(&table, &archive.layout, &layout.shown);
-        part += &format!("\nWHERE {} IN ({})", cell(ROW, tableoid), leaves.join(", "));
-        // A row that has come back into the table replaces the kept one.
-        let same = |&attnum: &i16| {
-            let (old, new) = field(&archive.layout, attnum).zip(field(layout, attnum))?;
-            (old.bq_type == new.bq_type && new.bq_type != Type::Json)
-                .then(|| format!("{} = {}", cell(ROW, old), cell(NEWER, new)))
-        };
-        if let Some(same) = key.iter().map(same).collect::<Option<Vec<_>>>() {
-            part += &format!(
-                "\n  AND NOT EXISTS (SELECT 1 FROM {} AS {NEWER} WHERE {})",
-                physical.quoted(),
-                same.join(" AND ")
-            );
+    for (age, archive) in archives.iter().enumerate() {
+        let Some(is_kept) = is_kept(ROW, archive) else { continue };
+        let mut part = select(&named(&archive.name), &archive.layout, &layout.shown);
+        part += &format!("\nWHERE {is_kept}");
+        // A row whose key has come back replaces the kept one.
+        let later = archives[age + 1..]
+            .iter()
+            .map(|later| (named(&later.name), &later.layout, self::is_kept(NEWER, later)));
+        for (table, newer, is_kept) in later.chain([(physical.clone(), layout, None)]) {
+            if let Some(same) =
+                key.iter().map(|&attnum| is_same(attnum, &archive.layout, newer)).collect::<Option<Vec<_>>>()
+            {
+                let condition = same.into_iter().chain(is_kept).collect::<Vec<_>>().join(" AND ");
+                part += &format!(
+                    "\n  AND NOT EXISTS (SELECT 1 FROM {} AS {NEWER} WHERE {condition})",
+                    table.quoted()
+                );
+            }
         }
         parts.push(part);
     }
     parts.join("\nUNION ALL\n")
+}
+
+fn is_kept(row: &str, archive: &Archive) -> Option<String> {
+    let leaves: Vec<_> = archive.leaves.iter().map(u32::to_string).collect();
+    Some(format!("{} IN ({})", cell(row, field(&archive.layout, TABLEOID)?), leaves.join(", ")))
+}
+
+/// `None` if the column cannot be compared.
+fn is_same(attnum: i16, older: &Layout, newer: &Layout) -> Option<String> {
+    let (old, new) = field(older, attnum).zip(field(newer, attnum))?;
+    (old.bq_type == new.bq_type && new.bq_type != Type::Json)
+        .then(|| format!("{} = {}", cell(ROW, old), cell(NEWER, new)))
 }
 
 fn field(layout: &Layout, attnum: i16) -> Option<&Mapped> {

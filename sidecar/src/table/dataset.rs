@@ -1,0 +1,54 @@
+//! The dataset that a session's tables go to.
+
+use bq_cdc_bigquery::{Client, ErrorKind, TableRef};
+use bq_cdc_protocol::message::{Destination, Problem};
+use tokio::sync::{Mutex, OnceCell};
+
+use crate::failure::{Failure, persist};
+
+pub struct Dataset {
+    destination: Destination,
+    located: OnceCell<()>,
+    creating: Mutex<()>,
+}
+
+impl Dataset {
+    pub fn new(destination: Destination) -> Self {
+        Self { destination, located: OnceCell::new(), creating: Mutex::default() }
+    }
+
+    pub fn table(&self, name: &str) -> TableRef {
+        TableRef {
+            project: self.destination.project.clone(),
+            dataset: self.destination.dataset.clone(),
+            table: name.into(),
+        }
+    }
+
+    /// A user who names a location relies on the data staying there.
+    pub(super) async fn check_location(&self, client: &Client) -> Result<(), Failure> {
+        let Destination { project, dataset, location: Some(wanted) } = &self.destination else {
+            return Ok(());
+        };
+        let check = async || match persist(|| client.get_dataset(project, dataset)).await? {
+            Some(found) if !found.location.eq_ignore_ascii_case(wanted) => Err(Failure::from(Problem::new(
+                format!("the dataset {project}.{dataset} is in {}, not in {wanted}", found.location),
+                "Call bq_cdc.set_destination with that location, or with another dataset.",
+            ))),
+            _ => Ok(()),
+        };
+        self.located.get_or_try_init(check).await.copied()
+    }
+
+    pub(super) async fn create(&self, client: &Client) -> Result<(), Failure> {
+        let (_alone, Destination { project, dataset, location }) =
+            (self.creating.lock().await, &self.destination);
+        if persist(|| client.get_dataset(project, dataset)).await?.is_some() {
+            return Ok(());
+        }
+        match persist(|| client.insert_dataset(project, dataset, location.as_deref())).await {
+            Err(error) if error.kind != ErrorKind::AlreadyExists => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+}
