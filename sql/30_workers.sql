@@ -27,7 +27,7 @@ BEGIN
                        'id', id, 'write_mode', write_mode, 'bq_name', bq_name, 'keep_detached', keep_detached,
                        'paused', paused, 'resyncs', resyncs,
                        'source', left(encode(sha256(textsend(source_id || added_as)), 'hex'), 32)) ORDER BY id), '[]')
-                   FROM bq_cdc.source_tables, bq_cdc.destination));
+                   FROM bq_cdc.source_tables, (SELECT source_id FROM bq_cdc.destination LIMIT 1) d));
 END $$;
 COMMENT ON FUNCTION bq_cdc._config IS 'Internal: what the user has asked for';
 

@@ -7,7 +7,10 @@ LEFT JOIN pg_catalog.pg_class c ON c.oid = t.relation;
 COMMENT ON VIEW bq_cdc._named IS 'Internal: the source tables under their present names';
 
 CREATE VIEW bq_cdc.tables AS
-WITH live AS MATERIALIZED (SELECT bq_cdc._json(bq_cdc._live_bytes())->>'home' AS home)
+-- A subquery, since the planner would take a join with this one row for hundreds, and compile the plan.
+WITH server AS MATERIALIZED (
+    SELECT (SELECT home FROM bq_cdc.destination) <> bq_cdc._json(bq_cdc._live_bytes())->>'home' AS is_away
+)
 SELECT t.table_name,
        t.write_mode,
        p.state,
@@ -26,11 +29,10 @@ SELECT t.table_name,
        CASE WHEN t.dropped THEN format('Its data in BigQuery stays. Run: SELECT bq_cdc.remove_table(%s);', t.relation::oid)
             ELSE s.hint END AS hint
 FROM bq_cdc._named t
-CROSS JOIN bq_cdc.destination d
-CROSS JOIN live
+CROSS JOIN server
 LEFT JOIN bq_cdc.table_state s ON s.table_id = t.id,
 LATERAL (SELECT CASE WHEN (s.state->>'resyncs')::bigint >= t.resyncs THEN s.phase ELSE 'pending' END) AS asked (phase),
-LATERAL (SELECT asked.phase, CASE WHEN t.paused OR d.home <> live.home THEN 'paused'
+LATERAL (SELECT asked.phase, CASE WHEN t.paused OR is_away THEN 'paused'
                                   WHEN t.dropped OR s.last_error IS NOT NULL THEN 'error'
                                   ELSE asked.phase END) AS p (phase, state)
 ORDER BY t.table_name;
@@ -86,7 +88,7 @@ SELECT at, table_name, event, detail FROM bq_cdc.event_log ORDER BY id;
 COMMENT ON VIEW bq_cdc.events IS 'The last 1,000 things that happened, and why';
 
 CREATE FUNCTION bq_cdc._unready(jsonb) RETURNS jsonb LANGUAGE sql STABLE
-SET search_path = pg_catalog, pg_temp AS $$
+SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     SELECT coalesce(jsonb_agg(format('%s (%s)',
         -- There, a name need not be valid text.
         CASE current_setting('server_encoding') WHEN 'SQL_ASCII' THEN bq_name ELSE table_name END,
