@@ -1,5 +1,6 @@
 """Missing set-up and unfit tables: a proper error, a hint that works, and nothing half done."""
 
+import os
 import re
 
 import psycopg
@@ -221,3 +222,10 @@ def test_monitors_read_the_views_and_others_nothing(stack):
     for role, statement in [("watcher", "SELECT bq_cdc.remove_table('t')"), ("plain", "TABLE bq_cdc.status")]:
         with pytest.raises(psycopg.errors.InsufficientPrivilege):
             stack.sql(f"SET LOCAL ROLE {role}; {statement}")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="the server and the sidecar must run as different users")
+def test_the_sidecar_refuses_a_server_of_another_user(make_stack):
+    stack = make_stack(sidecar_args=["--postgres-user", "4242"])
+    until(lambda: "refused a connection from user" in stack.sidecar.log(), "the refusal")
+    assert stack.status()["sidecar"] == "disconnected"
