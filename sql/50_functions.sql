@@ -31,6 +31,12 @@ BEGIN
             DETAIL = format('The server runs with wal_level = %s.', current_setting('wal_level')),
             HINT = 'Run this, then restart the server: ALTER SYSTEM SET wal_level = logical;';
     END IF;
+    IF live->>'crowded_out' IS NOT NULL THEN
+        RAISE 'too many databases have bq_cdc' USING
+            ERRCODE = 'program_limit_exceeded',
+            DETAIL = format('It works in up to %s databases of a cluster.', live->>'crowded_out'),
+            HINT = 'Run this in a database that does not need it: DROP EXTENSION bq_cdc;';
+    END IF;
     IF (SELECT count(*) FROM pg_replication_slots WHERE slot_name <> live->>'slot_name') >= slots THEN
         RAISE 'no replication slot is free for bq_cdc' USING
             ERRCODE = 'configuration_limit_exceeded',

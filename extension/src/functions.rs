@@ -18,6 +18,8 @@ use crate::store::{Config, Override};
 #[derive(Serialize)]
 pub struct Live {
     preloaded: bool,
+    /// The limit on databases, if others have used it up.
+    crowded_out: Option<usize>,
     home: String,
     slot_name: String,
     sidecar: &'static str,
@@ -35,6 +37,7 @@ pub fn live() -> Live {
     let slot = slot::inspect().filter(|slot| !slot.invalidated && slot.restart.0 != 0);
     Live {
         preloaded: shared::exists(),
+        crowded_out: (entry.oid == 0 && shared::is_full()).then_some(shared::MAX_DATABASES),
         home: wal::home(),
         slot_name: slot::name(),
         sidecar: if entry.session == 0 { "disconnected" } else { "connected" },

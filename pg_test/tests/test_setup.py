@@ -1,5 +1,6 @@
 """Missing set-up and unfit tables: a proper error, a hint that works, and nothing half done."""
 
+import contextlib
 import os
 import re
 
@@ -47,6 +48,27 @@ def test_the_hint_mends_a_server_that_is_not_set_up(make_stack, settings, sqlsta
     stack.pg.restart()
     stack.sql("SELECT bq_cdc.set_destination(%s, %s)", [stack.bq.project, stack.bq.dataset])
     add(stack, "t")
+
+
+def test_a_database_past_the_limit_is_refused_until_another_makes_room(make_stack):
+    stack = make_stack({"max_worker_processes": 80}, extension=False)
+    for number in range(64):
+        stack.sql(f"CREATE DATABASE d{number} STRATEGY file_copy")
+        with stack.pg.connect(f"d{number}") as connection:
+            connection.execute("CREATE EXTENSION bq_cdc")
+    until(lambda: stack.sidecar.log().count("Postgres connected") >= 64, "every database's recorder")
+    stack.sql("CREATE EXTENSION bq_cdc; CREATE TABLE t (id int PRIMARY KEY)")
+    stack.sql("SELECT bq_cdc.set_destination(%s, %s)", [stack.bq.project, stack.bq.dataset])
+    assert refusal(stack, "SELECT bq_cdc.add_table('t')").sqlstate == "54000"
+
+    stack.sql("DROP DATABASE d0")
+
+    def is_accepted():
+        with contextlib.suppress(psycopg.errors.ProgramLimitExceeded):
+            return stack.sql("SELECT bq_cdc.add_table('t')")
+
+    until(is_accepted, "this database's turn")
+    stack.sync(20)
 
 
 def test_a_table_needs_a_destination(make_stack):

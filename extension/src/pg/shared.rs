@@ -97,6 +97,10 @@ pub fn update(database: u32, change: impl FnOnce(&mut Database)) {
     CLUSTER.exclusive().databases.iter_mut().find(|entry| entry.oid == database).map(change);
 }
 
+pub fn is_full() -> bool {
+    exists() && CLUSTER.share().databases.iter().all(|entry| entry.has_extension)
+}
+
 /// The databases that should have a recorder.
 pub fn wanted() -> Vec<u32> {
     CLUSTER.share().databases.iter().map(|entry| entry.oid).filter(|&oid| oid != 0).collect()
