@@ -129,15 +129,6 @@ pub unsafe fn close_files(relation: pg_sys::Relation) {
     }
 }
 
-/// The file of the catalog row that this entry of a transaction's `tuplecids` is about.
-///
-/// # Safety
-/// The change is such an entry.
-pub unsafe fn catalog_file(change: &pg_sys::ReorderBufferChange) -> u32 {
-    // SAFETY: the caller's promise selects this member of the union.
-    file_number(unsafe { &change.data.tuplecid.node })
-}
-
 /// Writes a message that decoding delivers with the current transaction, if that commits.
 pub fn log_message(prefix: &CStr, message: &[u8]) {
     unsafe extern "C-unwind" {

@@ -3,7 +3,6 @@
 //! One context lives as long as the worker, outside any transaction, as in a walsender.
 
 use std::ffi::{CStr, c_char};
-use std::mem::offset_of;
 use std::ptr::null_mut;
 
 use bq_cdc_protocol::position::{Commit, Lsn};
@@ -293,12 +292,18 @@ unsafe extern "C-unwind" fn on_commit(context: *mut Context, transaction: *mut T
 /// The transaction is being replayed.
 unsafe fn wrote_catalog(transaction: *mut Transaction, catalog: u32) -> bool {
     let file = Relation::open(catalog).map(|catalog| catalog.file());
-    // SAFETY: the list is circular or zeroed, and has an entry for each catalog row that was written.
+    // SAFETY: the table is null, or has an entry for each catalog row that was written, which starts
+    // with that row's file. The scan runs to its end. The list of the same rows will not do: the
+    // size of its nodes differs between minor versions.
     unsafe {
-        let head = &raw mut (*transaction).tuplecids.head;
-        let nodes = std::iter::successors(Some((*head).next), |&node| node.as_ref().map(|node| node.next));
-        let mut nodes = nodes.take_while(|&node| !node.is_null() && node != head);
-        nodes.any(|node| Some(compat::catalog_file(&*node.byte_sub(offset_of!(Change, node)).cast())) == file)
+        let (rows, mut scan) = ((*transaction).tuplecid_hash, pg_sys::HASH_SEQ_STATUS::default());
+        if rows.is_null() {
+            return false;
+        }
+        pg_sys::hash_seq_init(&mut scan, rows);
+        let files =
+            std::iter::from_fn(|| pg_sys::hash_seq_search(&mut scan).cast::<compat::FileId>().as_ref());
+        files.filter(|written| Some(compat::file_number(written)) == file).count() > 0
     }
 }
 
