@@ -75,20 +75,21 @@ def with_a_late_append(arena: Arena, victim: Victim) -> None:
     arena.stack.sync()
 
 
-def in_finalize(arena: Arena, victim: Victim) -> None:
+def _in_recovery(arena: Arena, victim: Victim, call: str) -> None:
+    """Strikes while the emulator holds this call of a history's recovery."""
     table = arena.pick(is_history=True)
     _leave_rows_unrecorded(arena, table)
-    held = arena.faults.add("finalize", arena.random.choice(HOLDS), table)
+    held = arena.faults.add(call, arena.random.choice(HOLDS), table)
     arena.killer.revive()
     _strike(arena, victim, held)
+
+
+def in_finalize(arena: Arena, victim: Victim) -> None:
+    _in_recovery(arena, victim, "finalize")
 
 
 def in_stream_rotation(arena: Arena, victim: Victim) -> None:
-    table = arena.pick(is_history=True)
-    _leave_rows_unrecorded(arena, table)
-    held = arena.faults.add("create_stream", arena.random.choice(HOLDS), table)
-    arena.killer.revive()
-    _strike(arena, victim, held)
+    _in_recovery(arena, victim, "create_stream")
 
 
 def in_table_rotation(arena: Arena, victim: Victim) -> None:

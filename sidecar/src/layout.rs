@@ -78,6 +78,10 @@ pub struct Mapped {
 }
 
 impl Mapped {
+    fn new(column: &Column, name: String) -> Self {
+        Self { attnum: column.attnum, source_name: column.name.clone(), bq_type: column.bq_type, name }
+    }
+
     /// A rename that comes to the same name in BigQuery is none.
     fn has_name(&self, column: &Column) -> bool {
         self.source_name == column.name
@@ -120,8 +124,7 @@ impl Layout {
             if self.field(column, mode).is_some() {
                 continue;
             }
-            let bq_type = column.bq_type;
-            let clashes = |field: &&Field| field.type_name != bq_type.name();
+            let clashes = |field: &&Field| field.type_name != column.bq_type.name();
             let taken = self
                 .fields
                 .iter()
@@ -135,12 +138,7 @@ impl Layout {
                 Vec::new()
             };
             let name = free_name(shown.map_or(&column.name, |shown| &shown.name), taken.chain(earlier));
-            self.fields.push(Mapped {
-                attnum: column.attnum,
-                source_name: column.name.clone(),
-                bq_type,
-                name,
-            });
+            self.fields.push(Mapped::new(column, name));
         }
         self.fields.sort_by_key(|field| field.attnum);
     }
@@ -160,17 +158,11 @@ impl Layout {
             |shown: &Mapped| schema.column(shown.attnum).is_some_and(|column| shown.has_name(column));
         self.shown.retain(is_current);
         for column in in_naming_order(schema).into_iter().filter(|column| column.attnum != TABLEOID) {
-            let bq_type = column.bq_type;
             if let Some(shown) = self.shown.iter_mut().find(|shown| shown.attnum == column.attnum) {
-                (shown.bq_type, shown.source_name) = (bq_type, column.name.clone());
+                (shown.bq_type, shown.source_name) = (column.bq_type, column.name.clone());
             } else {
                 let name = free_name(&column.name, self.shown.iter().map(|shown| &shown.name));
-                self.shown.push(Mapped {
-                    attnum: column.attnum,
-                    source_name: column.name.clone(),
-                    bq_type,
-                    name,
-                });
+                self.shown.push(Mapped::new(column, name));
             }
         }
         self.shown.sort_by_key(|shown| shown.attnum);

@@ -54,6 +54,11 @@ enum Need {
     Nothing,
 }
 
+/// The rows of the running copy that BigQuery has.
+fn copied_rows(table: &Table) -> u64 {
+    table.journal.read(|state, lanes| state.copy().map_or(0, |copy| copy.progress(lanes).0))
+}
+
 impl Copies {
     pub fn new(table: &Arc<Table>, target: &Arc<Target>) -> Self {
         Self {
@@ -133,8 +138,7 @@ impl Copies {
         let Some(keeper) = self.idle.first_mut() else { return };
         let (rows, at) = &mut self.reassured;
         if at.elapsed() >= REASSURE_EVERY {
-            let copied =
-                self.table.journal.read(|state, lanes| state.copy().map_or(0, |copy| copy.progress(lanes).0));
+            let copied = copied_rows(&self.table);
             if std::mem::replace(rows, copied) != copied {
                 let _ = keeper.link.send(&Order::Stay).await;
             }
@@ -248,7 +252,7 @@ impl Copies {
         let journal = &self.table.journal;
         journal.edit(TableState::complete_physical);
         self.target.align().await?;
-        let rows = journal.read(|state, lanes| state.copy().map_or(0, |copy| copy.progress(lanes).0));
+        let rows = copied_rows(&self.table);
         journal.edit(|state| {
             state.copied_rows = rows;
             state.run.iter_mut().for_each(|run| run.copy = None);
