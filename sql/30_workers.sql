@@ -52,60 +52,6 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION bq_cdc._log IS 'Internal: adds an event and keeps the last 1,000';
 
-CREATE FUNCTION bq_cdc._record(report jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
-DECLARE
-    t jsonb;
-    reported bigint;
-BEGIN
-    FOR t IN SELECT jsonb_array_elements(report->'tables') LOOP
-        reported := t->'id';
-        CONTINUE WHEN NOT EXISTS (SELECT FROM bq_cdc.source_tables WHERE id = reported);
-        INSERT INTO bq_cdc.table_state (table_id) VALUES (reported) ON CONFLICT DO NOTHING;
-        IF t->>'state' IS NOT NULL THEN
-            UPDATE bq_cdc.table_state SET state = (t->>'state')::jsonb WHERE table_id = reported;
-        END IF;
-        IF t->>'status' IS NOT NULL THEN
-            UPDATE bq_cdc.table_state
-            SET phase = t#>>'{status,phase}',
-                last_error = t#>>'{status,problem,message}',
-                hint = t#>>'{status,problem,hint}',
-                copied_rows = (t#>'{status,copied_rows}')::bigint,
-                copied_share = (t#>'{status,copied_share}')::float8
-            WHERE table_id = reported;
-        END IF;
-        IF t->'lanes' <> '[]' THEN
-            INSERT INTO bq_cdc.lanes
-            SELECT reported, lane, stream_name, next_offset, watermark, skip, settled, done, row_count
-            FROM jsonb_populate_recordset(NULL::bq_cdc.lanes, t->'lanes')
-            ON CONFLICT (table_id, lane) DO UPDATE
-            SET stream_name = excluded.stream_name, next_offset = excluded.next_offset,
-                watermark = excluded.watermark, skip = excluded.skip, settled = excluded.settled,
-                done = excluded.done, row_count = excluded.row_count;
-        END IF;
-        IF t->'retired_lanes' <> '[]' THEN
-            DELETE FROM bq_cdc.lanes WHERE table_id = reported AND t->'retired_lanes' @> to_jsonb(lane);
-        END IF;
-        IF t->'flagged' <> '[]' THEN
-            INSERT INTO bq_cdc.flag_counts AS f
-            SELECT reported, column_name, reason, sum(count), now()
-            FROM jsonb_populate_recordset(NULL::bq_cdc.flag_counts, t->'flagged')
-            GROUP BY column_name, reason
-            ON CONFLICT (table_id, column_name, reason) DO UPDATE
-            SET count = f.count + excluded.count, last_seen = excluded.last_seen;
-        END IF;
-        IF t->'events' <> '[]' THEN
-            PERFORM bq_cdc._log(e || jsonb_build_object('table', reported)) FROM jsonb_array_elements(t->'events') e;
-        END IF;
-    END LOOP;
-    IF (report->'forked')::boolean THEN
-        UPDATE bq_cdc.destination SET home = home || '/forked' WHERE home NOT LIKE '%/forked';
-    END IF;
-    UPDATE bq_cdc.slot_state SET confirmed = bq_cdc._lsn(report->'delivered')
-    WHERE alive AND confirmed < bq_cdc._lsn(report->'delivered');
-    RETURN 'null';
-END $$;
-COMMENT ON FUNCTION bq_cdc._record IS 'Internal: stores a report of the sidecar';
-
 CREATE FUNCTION bq_cdc._forget_removed(jsonb) RETURNS jsonb LANGUAGE sql AS $$
     DELETE FROM bq_cdc.table_state WHERE table_id NOT IN (SELECT id FROM bq_cdc.source_tables);
     SELECT 'null'::jsonb;

@@ -4,14 +4,17 @@
 //! the [`copier`]s. They decide as little as they can: generations, offsets and retries are the
 //! sidecar's business. Only [`pg`] touches Postgres's memory; everything else is safe Rust.
 
+mod caller;
 mod copier;
 mod decoder;
 mod describe;
 mod functions;
 mod launcher;
 mod link;
+mod live;
 #[allow(unsafe_code)]
 mod pg;
 mod recorder;
 mod settings;
 mod store;
+mod wait;

@@ -1,6 +1,7 @@
 //! The workers' access to the extension's tables. The SQL is in `sql/30_workers.sql`.
 
 use bq_cdc_protocol::TableId;
+use bq_cdc_protocol::intent::{Intent, Removal};
 use bq_cdc_protocol::message::{Destination, Report, StoredTable, TableIntent, WriteMode};
 use bq_cdc_protocol::position::Lsn;
 use bq_cdc_protocol::types::Type;
@@ -19,6 +20,14 @@ pub struct Config {
     pub home: Option<String>,
     pub slot: Option<SlotState>,
     pub tables: Vec<TableIntent>,
+    #[serde(default)]
+    pub removals: Vec<Removal>,
+}
+
+impl Config {
+    pub fn intent(&self, epoch: u64) -> Intent {
+        Intent { epoch, tables: self.tables.clone(), removals: self.removals.clone() }
+    }
 }
 
 #[derive(Clone, Deserialize)]
@@ -65,7 +74,7 @@ impl Store {
         transaction::run(spi::lock_extension).map(|extension| Self { extension })
     }
 
-    fn call<T: DeserializeOwned>(
+    pub fn call<T: DeserializeOwned>(
         self,
         function: &'static str,
         access: Access,
@@ -97,6 +106,7 @@ impl Store {
                 *words = text::storable(words);
             }
         }
+        report.events.iter_mut().for_each(|event| event.detail = text::storable(&event.detail));
         self.call("_record", Access::Write, &report)
     }
 

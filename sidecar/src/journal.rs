@@ -8,10 +8,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use bq_cdc_protocol::TableId;
-use bq_cdc_protocol::message::{Event, Flagged, LaneState, Problem, TableReport, TableStatus};
+use bq_cdc_protocol::message::{Event, LaneState, Problem, Report, TableReport, TableStatus, Totals};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
+use crate::encode::Tally;
 use crate::table::TableState;
 
 #[derive(Default)]
@@ -24,6 +25,9 @@ struct Record {
     state_changed: bool,
     changed_lanes: BTreeSet<i64>,
     pending: TableReport,
+    /// Since the session began.
+    totals: Totals,
+    flagged: u64,
 }
 
 impl Record {
@@ -45,6 +49,8 @@ struct Records {
     tables: HashMap<TableId, Record>,
     changed: BTreeSet<TableId>,
     copiers: BTreeMap<TableId, usize>,
+    removed: Vec<TableId>,
+    events: Vec<Event>,
     /// Someone is waiting for the next report.
     urgent: bool,
     taken: u64,
@@ -79,17 +85,39 @@ impl Journal {
         !self.records.lock().changed.is_empty()
     }
 
+    /// An event that belongs to no table.
+    pub fn log(&self, event: &str, detail: impl Into<String>) {
+        let detail = detail.into();
+        tracing::info!(event, ?detail);
+        self.announce(|records| records.events.push(Event { event: event.into(), detail }));
+    }
+
+    /// A removed table's objects are gone from BigQuery.
+    pub fn removed(&self, id: TableId) {
+        self.announce(|records| records.removed.push(id));
+    }
+
+    fn announce(&self, change: impl FnOnce(&mut Records)) {
+        let mut records = self.records.lock();
+        change(&mut records);
+        records.urgent = true;
+        self.news.notify_one();
+    }
+
     /// The changes since the last call, and the copiers that each table wants.
-    pub fn take(&self) -> (Vec<TableReport>, Vec<(TableId, usize)>) {
+    pub fn take(&self) -> Report {
         let records = &mut *self.records.lock();
         (records.urgent, records.taken) = (false, records.taken + 1);
         let changed = std::mem::take(&mut records.changed).into_iter();
         let reports = changed.filter_map(|id| Some(records.tables.get_mut(&id)?.report(id)));
         let has_news = |report: &TableReport| *report != TableReport { id: report.id, ..Default::default() };
-        (
-            reports.filter(has_news).collect(),
-            records.copiers.iter().map(|(&id, &wanted)| (id, wanted)).collect(),
-        )
+        Report {
+            tables: reports.filter(has_news).collect(),
+            copiers: records.copiers.iter().map(|(&id, &wanted)| (id, wanted)).collect(),
+            removed: std::mem::take(&mut records.removed),
+            events: std::mem::take(&mut records.events),
+            ..Default::default()
+        }
     }
 
     /// Postgres has committed the last report.
@@ -117,6 +145,23 @@ impl TableJournal {
         self.read(|state, _| read(state))
     }
 
+    fn record<T: Default>(&self, read: impl FnOnce(&Record) -> T) -> T {
+        self.journal.records.lock().tables.get(&self.id).map(read).unwrap_or_default()
+    }
+
+    pub fn problem(&self) -> Option<Problem> {
+        self.record(|record| record.problem.clone())
+    }
+
+    pub fn status(&self) -> TableStatus {
+        self.record(|record| record.state.status(&record.lanes, record.problem.clone()))
+    }
+
+    /// What BigQuery has acknowledged since the session began, and how many values of it were flagged.
+    pub fn totals(&self) -> (Totals, u64) {
+        self.record(|record| (record.totals, record.flagged))
+    }
+
     fn change<T>(&self, change: impl FnOnce(&mut Record) -> T) -> T {
         let mut records = self.journal.records.lock();
         records.changed.insert(self.id);
@@ -140,14 +185,17 @@ impl TableJournal {
         self.read(|_, lanes| lanes.get(&lane).cloned()).unwrap_or(LaneState { lane, ..Default::default() })
     }
 
-    /// Stores a lane's progress together with the flags of the rows that it has passed.
-    pub fn put_lane(&self, lane: &LaneState, flagged: Vec<Flagged>) {
+    /// Stores a lane's progress together with the counts of the rows that it has passed.
+    pub fn put_lane(&self, lane: &LaneState, Tally { flagged, totals }: Tally) {
         self.change(|record| {
             if record.state.has_lane(lane.lane) {
                 record.changed_lanes.insert(lane.lane);
                 record.lanes.insert(lane.lane, lane.clone());
             }
+            record.flagged += flagged.iter().map(|flagged| flagged.count).sum::<u64>();
+            record.totals += totals;
             record.pending.flagged.extend(flagged);
+            record.pending.totals += totals;
         });
     }
 

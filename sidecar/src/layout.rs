@@ -53,7 +53,7 @@ pub struct Own {
 /// bq_cdc's own columns of a table, in order. A mirror's [`KEY`] is not among them.
 pub fn own_columns(mode: WriteMode) -> Vec<Own> {
     let specific: &[_] = match mode {
-        WriteMode::CurrentState => &[(LAST_ATTNUM, Type::Int64)],
+        WriteMode::CurrentState => &[],
         WriteMode::AppendOnly => &[
             (CHANGE_TYPE, Type::String),
             (SEQUENCE_NUMBER, Type::String),
@@ -63,7 +63,8 @@ pub fn own_columns(mode: WriteMode) -> Vec<Own> {
             (COPY_COMPLETE, Type::Bool),
         ],
     };
-    let all = specific.iter().chain(&[(EXACT, Type::Json), (UNCHANGED, Type::String)]);
+    let all =
+        specific.iter().chain(&[(LAST_ATTNUM, Type::Int64), (EXACT, Type::Json), (UNCHANGED, Type::String)]);
     all.map(|&(name, bq_type)| Own { name, bq_type, repeated: matches!(name, SORT_KEYS | UNCHANGED) })
         .collect()
 }

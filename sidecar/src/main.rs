@@ -6,6 +6,8 @@
 //! process goes back to Postgres through the [`journal`].
 #![forbid(unsafe_code)]
 
+mod check;
+mod compact;
 mod encode;
 mod failure;
 mod journal;
@@ -19,6 +21,7 @@ mod router;
 mod server;
 mod session;
 mod table;
+mod verify;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;

@@ -50,6 +50,9 @@ pub struct Options {
     /// Threads that convert rows [default: one for each core, up to 8]
     #[arg(long, env = "BQ_CDC_ENCODER_THREADS", value_name = "N", value_parser = value_parser!(u16).range(1..=256))]
     pub encoder_threads: Option<u16>,
+
+    #[command(flatten)]
+    pub compaction: crate::compact::Options,
 }
 
 fn socket_mode(text: &str) -> Result<u32, &'static str> {

@@ -113,6 +113,14 @@ impl Router {
         self.epoch.send_replace(None);
     }
 
+    pub fn is_shut(&self) -> bool {
+        self.epoch.borrow().is_none()
+    }
+
+    pub async fn await_shut(&self) {
+        let _ = self.epoch.subscribe().wait_for(Option::is_none).await;
+    }
+
     /// The table's segments from where it stopped. It has one feed at a time.
     pub fn attach(self: &Arc<Self>, table: TableId) -> Feed {
         let (sender, items) = unbounded_channel();

@@ -24,6 +24,7 @@ use crate::options::Options;
 use crate::pace::RateLimit;
 use crate::router::Budget;
 use crate::session::{self, Session};
+use crate::{check, compact, table, verify};
 
 const HELLO_LIMIT: Duration = Duration::from_secs(10);
 const DRAIN_LIMIT: Duration = Duration::from_secs(10);
@@ -35,6 +36,7 @@ pub struct Services {
     pub budget: Budget,
     pub request_timeout: Duration,
     pub table_creations: RateLimit,
+    pub compactions: compact::Pool,
     /// Turns true when the process is asked to stop.
     pub draining: watch::Sender<bool>,
     sessions: Mutex<HashMap<u64, Weak<Session>>>,
@@ -59,9 +61,14 @@ impl Services {
             budget: Budget::new(options.memory_mb),
             request_timeout: options.request_timeout,
             table_creations: RateLimit::new(10, Duration::from_secs(1)),
+            compactions: compact::Pool::new(&options.compaction),
             draining: watch::Sender::new(false),
             sessions: Mutex::default(),
         })
+    }
+
+    pub fn sessions(&self) -> Vec<Arc<Session>> {
+        self.sessions.lock().values().filter_map(Weak::upgrade).filter(|session| session.is_live()).collect()
     }
 
     /// Lets the session's decoder and copiers find it.
@@ -165,6 +172,7 @@ async fn introduce(stream: UnixStream, services: Arc<Services>) -> Result<(), Li
     };
     let (link, hello) = timeout(HELLO_LIMIT, greet).await.map_err(|_| LinkError::Closed)??;
     let session = services.sessions.lock().get(&hello.session).and_then(Weak::upgrade);
+    let session = session.filter(|session| session.is_live());
     match (hello.role, session) {
         (Role::Recorder(start), _) => {
             let span = info_span!("session", database = ?start.database);
@@ -172,6 +180,10 @@ async fn introduce(stream: UnixStream, services: Arc<Services>) -> Result<(), Li
         }
         (Role::Decoder { start }, Some(session)) => return session.router.serve(link, start).await,
         (Role::Copier { table, export }, Some(session)) => session.welcome_copier(table, link, export),
+        (Role::Check, _) => return check::serve(services, link).await,
+        (Role::Verify, Some(session)) => return verify::serve(session, link).await,
+        (Role::Compact, Some(session)) => return compact::serve(session, link).await,
+        (Role::Poll, Some(session)) => return table::poll::serve(session, link).await,
         (_, None) => debug!("a worker asked for a session that has ended"),
     }
     Ok(())

@@ -3,7 +3,7 @@
 //! Nothing survives a session but what Postgres has stored, so a restart of either side, a crash
 //! and a reconnect all take the same path.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -11,16 +11,17 @@ use std::time::Duration;
 use bq_cdc_protocol::TableId;
 use bq_cdc_protocol::message::{Destination, FromRecorder, Intent, Report, Start, StoredTable};
 use bq_cdc_protocol::position::Lsn;
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
-use tracing::{error, info};
+use tracing::{Instrument, error, info};
 
 use crate::journal::Journal;
 use crate::link::{Link, LinkError};
 use crate::router::Router;
 use crate::server::Services;
-use crate::table::{self, Dataset};
+use crate::table::{self, Dataset, Table};
 
 /// The recorder takes silence for a hung sidecar.
 const HEARTBEAT: Duration = Duration::from_secs(1);
@@ -28,6 +29,7 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 const GATHER: Duration = Duration::from_millis(50);
 
 pub struct Session {
+    pub database: String,
     pub services: Arc<Services>,
     pub router: Arc<Router>,
     pub journal: Arc<Journal>,
@@ -41,6 +43,23 @@ pub struct Session {
 }
 
 impl Session {
+    pub fn is_live(&self) -> bool {
+        !self.router.is_shut()
+    }
+
+    /// Waits until the recorder has gone. Nothing is stored after that.
+    pub async fn ended(&self) {
+        self.router.await_shut().await;
+    }
+
+    pub fn table(&self, id: TableId) -> Option<Arc<Table>> {
+        self.tables.lock().get(&id).map(table::Handle::table)
+    }
+
+    pub fn tables(&self) -> Vec<Arc<Table>> {
+        self.tables.lock().values().map(table::Handle::table).collect()
+    }
+
     pub fn table_count(&self) -> usize {
         self.tables.lock().len()
     }
@@ -58,6 +77,9 @@ struct Conductor {
     dataset: Option<Arc<Dataset>>,
     stored: HashMap<TableId, StoredTable>,
     tasks: JoinSet<()>,
+    /// The removals that have been started.
+    removing: HashSet<TableId>,
+    removals: JoinSet<TableId>,
     draining: bool,
 }
 
@@ -73,6 +95,7 @@ pub async fn run(services: Arc<Services>, token: u64, start: Start, mut link: Li
     let journal = Arc::new(Journal::default());
     let router = Arc::new(Router::new(start.confirmed, services.budget.clone(), Arc::clone(&journal.news)));
     let session = Arc::new(Session {
+        database: start.database,
         services,
         router,
         journal,
@@ -86,6 +109,8 @@ pub async fn run(services: Arc<Services>, token: u64, start: Start, mut link: Li
         dataset: start.destination.map(|destination: Destination| Arc::new(Dataset::new(destination))),
         stored: start.stored.into_iter().map(|table| (table.id, table)).collect(),
         tasks: JoinSet::new(),
+        removing: HashSet::new(),
+        removals: JoinSet::new(),
         draining: false,
     };
     conductor.apply(start.intent);
@@ -133,6 +158,7 @@ impl Conductor {
                     error!("starting over after a bug: {bug}");
                     return Ok(());
                 },
+                Some(Ok(id)) = self.removals.join_next() => session.journal.removed(id),
                 _ = draining.wait_for(|&draining| draining), if !self.draining => {
                     self.draining = true;
                     session.tables.lock().values().for_each(table::Handle::drain);
@@ -159,14 +185,8 @@ impl Conductor {
         // Tables write to the journal before they acknowledge. So, read in this order, the report
         // holds all the progress that lets the slot move to `delivered`.
         let delivered = self.session.router.delivered();
-        let (tables, copiers) = self.session.journal.take();
-        link.send(&Report {
-            delivered,
-            forked: self.session.forked.load(Ordering::Relaxed),
-            tables,
-            copiers,
-        })
-        .await?;
+        let forked = self.session.forked.load(Ordering::Relaxed);
+        link.send(&Report { delivered, forked, ..self.session.journal.take() }).await?;
         Ok(Sent { at: Instant::now(), delivered, took: None })
     }
 
@@ -183,9 +203,21 @@ impl Conductor {
             let (id, stored) = (wanted.id, self.stored.remove(&wanted.id));
             let handle = match before.remove(&id) {
                 Some(handle) => handle.update(wanted),
+                // Its objects would be deleted under it. The next intent comes when they are gone.
+                None if intent.removals.iter().any(|removal| removal.bq_name == wanted.bq_name) => {
+                    self.stored.extend(stored.map(|stored| (id, stored)));
+                    continue;
+                }
                 None => table::start(&self.session, dataset, wanted, stored, &mut self.tasks),
             };
             tables.insert(id, handle);
+        }
+        // Ends the tasks of removed tables.
+        drop(before);
+        for removal in intent.removals.into_iter().filter(|removal| self.removing.insert(removal.id)) {
+            let (id, session, dataset) = (removal.id, Arc::clone(&self.session), Arc::clone(dataset));
+            self.removals
+                .spawn(table::removal::remove(session, dataset, removal).map(move |()| id).in_current_span());
         }
         self.session.router.set_epoch(intent.epoch);
     }

@@ -47,7 +47,7 @@ pub extern "C-unwind" fn bq_cdc_copier(database: Datum) {
 
 #[pg_extern]
 fn live() -> Vec<u8> {
-    super::spi::to_json(&functions::live())
+    super::spi::to_json(&crate::live::live())
 }
 
 #[pg_extern]
@@ -60,7 +60,7 @@ fn inspect(relation: pg_sys::Oid, request: &[u8]) -> Vec<u8> {
 
 #[pg_extern]
 fn wait(timeout_ms: i64) -> Vec<u8> {
-    super::spi::to_json(&functions::wait(std::time::Duration::from_millis(timeout_ms.unsigned_abs())))
+    super::spi::to_json(&crate::wait::wait(std::time::Duration::from_millis(timeout_ms.unsigned_abs())))
 }
 
 #[pg_extern]

@@ -12,7 +12,7 @@ mod slot_keeper;
 
 use std::time::{Duration, Instant};
 
-use bq_cdc_protocol::message::{Intent, Problem};
+use bq_cdc_protocol::message::Problem;
 
 use self::crew::Crew;
 use self::lag::Lag;
@@ -185,12 +185,10 @@ impl Recorder {
             self.session = None;
             return Ok(());
         }
-        let intent = || Intent { epoch: self.epoch, tables: self.config.tables.clone() };
         let outcome = match &mut self.session {
             Some(session) => session.exchange(self.store, &mut self.config, self.epoch),
-            None => {
-                Session::open(self.store, &self.config, intent()).map(|session| self.session = Some(session))
-            }
+            None => Session::open(self.store, &self.config, self.config.intent(self.epoch))
+                .map(|session| self.session = Some(session)),
         };
         match outcome {
             Ok(()) if self.session.as_ref().is_some_and(Session::is_established) => self.link_problem = None,

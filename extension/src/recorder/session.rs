@@ -80,6 +80,11 @@ impl Session {
         self.established_at.map(|at| at.elapsed()).unwrap_or_default()
     }
 
+    /// How long ago the sidecar last reported.
+    pub fn silence(&self) -> Duration {
+        self.heard_at.elapsed()
+    }
+
     pub fn wait(&self, timeout: Duration) {
         self.link.wait(timeout);
     }
@@ -90,8 +95,10 @@ impl Session {
 
     /// Tells the sidecar what is new, and stores its report if one has come.
     pub fn exchange(&mut self, store: Store, config: &mut Config, epoch: u64) -> Result<(), Ended> {
-        if self.told.epoch != epoch || self.told.tables != config.tables {
-            self.told = Intent { epoch, tables: config.tables.clone() };
+        if self.told.epoch != epoch
+            || (&self.told.tables, &self.told.removals) != (&config.tables, &config.removals)
+        {
+            self.told = config.intent(epoch);
             self.link.send(&FromRecorder::Intent(self.told.clone()), &[], briefly())?;
         }
         if let Some(before) = self.let_go.take() {
@@ -107,7 +114,8 @@ impl Session {
         let (delivered, copiers) = (report.delivered, std::mem::take(&mut report.copiers));
         let moves_slot =
             config.slot.as_ref().is_some_and(|state| self.is_worth_a_commit(state.confirmed, delivered));
-        if moves_slot || report.forked || !report.tables.is_empty() {
+        if moves_slot || report != (Report { delivered, ..Default::default() }) {
+            config.removals.retain(|removal| !report.removed.contains(&removal.id));
             store.record(report).ok_or(Ended::Dropped)?;
             self.stored_at = Instant::now();
             config.slot.iter_mut().for_each(|state| state.confirmed = state.confirmed.max(delivered));

@@ -4,13 +4,18 @@
 //! format of the row data that follows some messages.
 #![forbid(unsafe_code)]
 
+pub mod check;
+pub mod compact;
 pub mod frame;
+pub mod intent;
 pub mod message;
 pub mod names;
+pub mod poll;
 pub mod position;
 pub mod rows;
 pub mod schema;
 pub mod types;
+pub mod verify;
 
 /// The `id` of a row of `bq_cdc.source_tables`. Never reused, so a table added again starts afresh.
 pub type TableId = i64;

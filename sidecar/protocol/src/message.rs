@@ -1,4 +1,4 @@
-//! The three conversations on the socket. Each opens with a [`Hello`] from a worker.
+//! The workers' conversations on the socket. Every conversation opens with a [`Hello`] from Postgres.
 //!
 //! A *session* is one connection of a database's recorder. The decoder and the copiers join it by
 //! its token, and everything that the sidecar knows of the database ends with it.
@@ -8,6 +8,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::TableId;
+pub use crate::intent::{Intent, TableIntent, WriteMode};
 use crate::position::{Ctid, Lsn, Position, Snapshot};
 use crate::schema::{Leaf, Makeup, Schema};
 
@@ -25,6 +26,14 @@ pub enum Role {
     Decoder { start: Lsn },
     /// Then [`Order`] and [`FromCopier`]. `export` names the snapshot that this copier keeps alive.
     Copier { table: TableId, export: Option<String> },
+    /// A user's session, with the messages of [`crate::check`]. It needs no session of the recorder.
+    Check,
+    /// A user's session, with the messages of [`crate::verify`].
+    Verify,
+    /// A user's session, with the messages of [`crate::compact`].
+    Compact,
+    /// A user's session, with the messages of [`crate::poll`].
+    Poll,
 }
 
 /// A fault, in words for the person on call.
@@ -60,44 +69,6 @@ pub struct Destination {
     pub project: String,
     pub dataset: String,
     pub location: Option<String>,
-}
-
-/// What the user has asked for.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Intent {
-    /// Holds every request that was committed before the database's epoch reached this value.
-    pub epoch: u64,
-    pub tables: Vec<TableIntent>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct TableIntent {
-    pub id: TableId,
-    pub write_mode: WriteMode,
-    pub bq_name: String,
-    /// Identifies the source table in the labels of its BigQuery tables.
-    pub source: String,
-    /// A mirror keeps the rows of partitions that leave the table.
-    pub keep_detached: bool,
-    pub paused: bool,
-    /// Raised by each call of `bq_cdc.resync`.
-    pub resyncs: i64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum WriteMode {
-    CurrentState,
-    AppendOnly,
-}
-
-impl WriteMode {
-    pub fn name(self) -> &'static str {
-        match self {
-            WriteMode::CurrentState => "current_state",
-            WriteMode::AppendOnly => "append_only",
-        }
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -147,6 +118,10 @@ pub struct Report {
     pub tables: Vec<TableReport>,
     /// How many copiers each table could keep busy, for the tables that want any.
     pub copiers: Vec<(TableId, usize)>,
+    /// The [`Intent::removals`] that are done.
+    pub removed: Vec<TableId>,
+    /// Those that belong to no table.
+    pub events: Vec<Event>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -158,6 +133,32 @@ pub struct TableReport {
     pub retired_lanes: Vec<i64>,
     pub flagged: Vec<Flagged>,
     pub events: Vec<Event>,
+    /// Since the last report.
+    pub totals: Totals,
+}
+
+/// What BigQuery has acknowledged. The counts are of the source's changes, without copied rows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Totals {
+    pub inserts: u64,
+    pub updates: u64,
+    pub deletes: u64,
+    pub truncates: u64,
+    /// Of all rows as they were sent, before any compression.
+    pub bytes: u64,
+    /// The newest commit with a row among them, and its time in microseconds since 2000.
+    pub last_commit: Option<(Lsn, i64)>,
+}
+
+impl std::ops::AddAssign for Totals {
+    fn add_assign(&mut self, other: Self) {
+        self.inserts += other.inserts;
+        self.updates += other.updates;
+        self.deletes += other.deletes;
+        self.truncates += other.truncates;
+        self.bytes += other.bytes;
+        self.last_commit = self.last_commit.max(other.last_commit);
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

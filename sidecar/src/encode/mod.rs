@@ -16,7 +16,7 @@ use bytes::Bytes;
 
 pub use self::plan::{Plan, keys_of};
 pub use self::pool::Encoders;
-pub use self::request::Request;
+pub use self::request::{Request, Tally};
 pub use self::value::literal;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -21,7 +21,6 @@ pub struct History {
 pub struct Mirror {
     pub change_type: u32,
     pub sequence_number: u32,
-    pub last_attnum: (u32, i16),
 }
 
 #[inline]
@@ -114,6 +113,5 @@ impl Mirror {
             length += digits.len() + 1;
         }
         wire::bytes(out, self.sequence_number, &text[..length - 1]);
-        wire::integer(out, self.last_attnum.0, self.last_attnum.1.into());
     }
 }

@@ -39,6 +39,8 @@ pub struct Plan {
     own: Own,
     pub(super) exact: u32,
     unchanged: u32,
+    /// The field, and the schema's value for it.
+    last_attnum: (u32, i16),
     surrogate_key: Option<u32>,
 }
 
@@ -88,7 +90,6 @@ impl Plan {
             WriteMode::CurrentState => Own::Mirror(Mirror {
                 change_type: add("_CHANGE_TYPE", Wire::String, false),
                 sequence_number: add("_CHANGE_SEQUENCE_NUMBER", Wire::String, false),
-                last_attnum: (number(layout::LAST_ATTNUM)?, schema.last_attnum),
             }),
             WriteMode::AppendOnly => Own::History(History {
                 change_type: number(layout::CHANGE_TYPE)?,
@@ -108,6 +109,7 @@ impl Plan {
             own,
             exact,
             unchanged,
+            last_attnum: (number(layout::LAST_ATTNUM)?, schema.last_attnum),
             surrogate_key,
         })
     }
@@ -129,6 +131,7 @@ impl Plan {
                 requests.push(std::mem::replace(&mut builder, next).finish());
             }
             expected -= cells.len() + 300;
+            builder.tally.count(stamp);
             match scratch.row.len() < MAX_REQUEST_BYTES - 8 {
                 true => builder.push(stamp.position, Some(&scratch.row), tally),
                 false => builder.push_placeholder(stamp.position, self, &scratch.row, "too_large"),
@@ -194,6 +197,7 @@ impl Plan {
         if let Some(number) = self.surrogate_key {
             wire::bytes(row, number, key);
         }
+        wire::integer(row, self.last_attnum.0, self.last_attnum.1.into());
         match &self.own {
             Own::History(history) => history.write(row, stamp, cells),
             Own::Mirror(mirror) => mirror.write(row, stamp),

@@ -1,25 +1,51 @@
 //! The rows of one append, and what becomes of a row that BigQuery will not take.
 
-use bq_cdc_protocol::message::Flagged;
-use bq_cdc_protocol::position::Position;
+use bq_cdc_protocol::message::{Flagged, Totals};
+use bq_cdc_protocol::position::{Lsn, Position};
 use bytes::Bytes;
 
 use super::plan::Plan;
-use super::wire;
+use super::{Change, Stamp, wire};
 
 /// The field of `ProtoRows` that holds the rows.
 const ROWS: u32 = 1;
 
-/// Counts of flagged values by column and reason.
+/// What some rows add to a table's counts.
 #[derive(Clone, Debug, Default)]
-pub struct Tally(pub Vec<Flagged>);
+pub struct Tally {
+    pub flagged: Vec<Flagged>,
+    pub totals: Totals,
+}
 
 impl Tally {
     #[cold]
     pub fn add(&mut self, column: &str, reason: &str, count: u64) {
-        match self.0.iter_mut().find(|flagged| flagged.column_name == column && flagged.reason == reason) {
+        match self
+            .flagged
+            .iter_mut()
+            .find(|flagged| flagged.column_name == column && flagged.reason == reason)
+        {
             Some(flagged) => flagged.count += count,
-            None => self.0.push(Flagged { column_name: column.into(), reason: reason.into(), count }),
+            None => self.flagged.push(Flagged { column_name: column.into(), reason: reason.into(), count }),
+        }
+    }
+
+    #[inline]
+    pub fn count(&mut self, stamp: &Stamp) {
+        match stamp.change {
+            Change::Copied { .. } | Change::Resync { .. } | Change::UpdateDelete => return,
+            Change::Insert => self.totals.inserts += 1,
+            Change::UpdateInsert => self.totals.updates += 1,
+            Change::Delete => self.totals.deletes += 1,
+            Change::Truncate => self.totals.truncates += 1,
+        }
+        self.totals.last_commit = Some((Lsn(stamp.position.major), stamp.time));
+    }
+
+    pub fn merge(&mut self, other: Tally) {
+        self.totals += other.totals;
+        for flagged in other.flagged {
+            self.add(&flagged.column_name, &flagged.reason, flagged.count);
         }
     }
 }
@@ -57,7 +83,7 @@ pub(super) struct RequestBuilder {
     rows: Vec<u8>,
     count: u64,
     last: Position,
-    tally: Tally,
+    pub tally: Tally,
 }
 
 impl RequestBuilder {
@@ -79,7 +105,7 @@ impl RequestBuilder {
             wire::bytes(&mut self.rows, ROWS, row);
         }
         (self.count, self.last) = (self.count + 1, position);
-        for flagged in tally.0 {
+        for flagged in tally.flagged {
             self.tally.add(&flagged.column_name, &flagged.reason, flagged.count);
         }
     }
@@ -105,7 +131,8 @@ impl RequestBuilder {
         self.push(position, (!is_dropped).then_some(&placeholder), Tally::default());
     }
 
-    pub fn finish(self) -> Request {
+    pub fn finish(mut self) -> Request {
+        self.tally.totals.bytes = self.rows.len() as u64;
         Request { rows: self.rows.into(), count: self.count, last: self.last, tally: self.tally }
     }
 }

@@ -11,3 +11,6 @@ mod writer;
 
 pub use self::recovery::{Probe, Scope};
 pub use self::writer::Writer;
+
+#[derive(Default)]
+pub struct Streams {}

@@ -58,7 +58,7 @@ pub async fn recover<R>(table: &Table, lane: &mut Lane<R>, scope: Scope) -> Resu
     table
         .journal
         .log("stream_recovered", format!("{how} {stream}: {skip} rows were stored but not recorded."));
-    table.journal.put_lane(lane.state(), Vec::new());
+    table.journal.put_lane(lane.state(), Default::default());
     // The count may be impossible to get a second time.
     table.journal.flush().await;
     Ok(())

@@ -10,7 +10,7 @@ use tracing::debug;
 
 use super::offsets::{Admission, Lane, Outcome};
 use super::recovery::{self, Append, Probe, Scope};
-use crate::encode::{Batch, Plan, Request, Stamp};
+use crate::encode::{Batch, Plan, Request, Stamp, Tally};
 use crate::failure::{Failure, PATIENCE, QUICK_RETRIES, persist};
 use crate::pace::Backoff;
 use crate::server::Services;
@@ -110,8 +110,9 @@ impl Writer {
                 return Err(self.table.report_fork());
             }
             let counted = std::mem::take(&mut self.counted);
-            let flagged = self.encode(plan, counted).await?.into_iter().flat_map(|request| request.tally.0);
-            self.table.journal.put_lane(self.lane.state(), flagged.collect());
+            let mut tally = Tally::default();
+            self.encode(plan, counted).await?.into_iter().for_each(|request| tally.merge(request.tally));
+            self.table.journal.put_lane(self.lane.state(), tally);
         }
         if self.new.is_empty() {
             return Ok(());
@@ -166,7 +167,7 @@ impl Writer {
         } else if !self.lane.unsettle() {
             return Ok(());
         }
-        self.table.journal.put_lane(self.lane.state(), Vec::new());
+        self.table.journal.put_lane(self.lane.state(), Tally::default());
         self.table.journal.flush().await;
         Ok(())
     }
@@ -213,7 +214,7 @@ impl Writer {
         };
         let gives_up = match outcome {
             Outcome::Stored(request) => {
-                self.table.journal.put_lane(self.lane.state(), request.tally.0);
+                self.table.journal.put_lane(self.lane.state(), request.tally);
                 (self.acknowledged, self.progress_at) = (self.acknowledged + 1, Instant::now());
                 self.backoff.reset();
                 return Ok(());
@@ -265,7 +266,7 @@ impl Writer {
         self.drain().await?;
         self.lane.settle(done);
         if self.table.journal.lane(self.lane.state().lane) != *self.lane.state() {
-            self.table.journal.put_lane(self.lane.state(), Vec::new());
+            self.table.journal.put_lane(self.lane.state(), Tally::default());
         }
         Ok(())
     }

@@ -54,7 +54,9 @@ pub(super) async fn supervise(
                 probe = None;
                 table.journal.set_problem(None);
                 let mut feed = feed.take().unwrap_or_else(|| table.session.router.attach(table.id));
-                let outcome = work(changes, &mut copies, &mut feed, &mut orders, &mut copiers).await;
+                let outcome =
+                    work(changes, &mut copies, &mut feed, &mut orders, &mut copiers, current.placements)
+                        .await;
                 drop(feed);
                 copies.abandon().await;
                 outcome
@@ -124,10 +126,15 @@ async fn work(
     feed: &mut Feed,
     orders: &mut watch::Receiver<Orders>,
     copiers: &mut UnboundedReceiver<Copier>,
+    mut placed: u64,
 ) -> Result<(), Failure> {
     let target = Arc::clone(&changes.target);
     let mut deletion = pin!(target.await_deletion());
     loop {
+        let placements = orders.borrow().placements;
+        if std::mem::replace(&mut placed, placements) != placements {
+            target.align().await?;
+        }
         changes.acknowledge(feed);
         if copies.tend().await? {
             changes.follow_generation().await?;

@@ -14,6 +14,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::state::generation_of;
 use super::target::Target;
 use super::{Table, TableState};
+use crate::compact;
 use crate::encode::{Change, Plan, Stamp, keys_of};
 use crate::failure::Failure;
 use crate::lane::{Scope, Writer};
@@ -42,6 +43,7 @@ pub struct Changes {
     /// The state has changed in a way that BigQuery's objects must follow.
     misaligned: bool,
     receipts: VecDeque<Receipt>,
+    written: compact::Written,
 }
 
 /// The transaction being read, and its generation.
@@ -66,6 +68,7 @@ impl Changes {
             plan,
             misaligned: false,
             receipts,
+            written: Default::default(),
         };
         changes.follow_generation().await?;
         Ok(changes)
@@ -115,6 +118,9 @@ impl Changes {
             // The rows first, so that a view moves to a table that has them.
             self.drain().await?;
             self.target.align().await?;
+        }
+        if !self.is_mirror() {
+            compact::note(&self.table, std::mem::take(&mut self.written));
         }
         let requests = self.writer.as_ref().map_or(0, |writer| writer.counts().0);
         self.receipts.push_back(Receipt {
@@ -228,6 +234,9 @@ impl Changes {
             generation,
             time: commit.time,
         };
+        if !self.is_mirror() {
+            self.written.add(generation, &commit, change == Change::Truncate);
+        }
         if let Some(writer) = self.writer.as_mut().filter(|_| stamp.position >= self.since) {
             writer.push(stamp, frame, cells);
         }

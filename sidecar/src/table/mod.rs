@@ -14,6 +14,8 @@ mod definition;
 mod drift;
 mod objects;
 mod physical;
+pub mod poll;
+pub mod removal;
 mod state;
 mod target;
 mod view;
@@ -29,6 +31,7 @@ use bq_cdc_protocol::message::{Problem, StoredTable, TableIntent, WriteMode};
 use bq_cdc_protocol::names;
 use bq_cdc_protocol::position::Lsn;
 use bq_cdc_protocol::schema::Schema;
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::sync::watch;
@@ -43,19 +46,26 @@ pub use self::state::TableState;
 
 use crate::failure::Failure;
 use crate::journal::TableJournal;
+use crate::lane::Streams;
 use crate::link::Link;
 use crate::pace::RateLimit;
 use crate::server::Services;
 use crate::session::Session;
+use crate::verify::Taps;
 
 /// What stays the same for as long as a table is replicated.
 pub struct Table {
-    id: TableId,
+    pub id: TableId,
     pub choices: Choices,
-    source: String,
+    /// With the options that can change in place.
+    pub intent: watch::Sender<TableIntent>,
+    pub source: String,
     pub journal: TableJournal,
-    session: Arc<Session>,
-    dataset: Arc<Dataset>,
+    pub session: Arc<Session>,
+    pub dataset: Arc<Dataset>,
+    pub streams: Streams,
+    pub taps: Taps,
+    pub compactor: crate::compact::Compactor,
     /// By the object's name.
     updates: Mutex<HashMap<String, Arc<RateLimit>>>,
 }
@@ -63,6 +73,10 @@ pub struct Table {
 impl Table {
     pub fn services(&self) -> &Services {
         &self.session.services
+    }
+
+    pub fn intent(&self) -> TableIntent {
+        self.intent.borrow().clone()
     }
 
     /// What users query: a mirror's view, or the history itself.
@@ -108,7 +122,8 @@ impl Table {
         )
     }
 
-    fn reach(&self) -> Lsn {
+    /// BigQuery has all the commits of this table before this position, on every lane.
+    pub fn reach(&self) -> Lsn {
         self.session.router.reach(self.id)
     }
 
@@ -142,6 +157,8 @@ struct Orders {
     paused: bool,
     draining: bool,
     resyncs: i64,
+    /// Raised when the table's placement changes.
+    placements: u64,
     /// The table must not hold the slot before this.
     let_go: Lsn,
 }
@@ -172,13 +189,19 @@ pub fn start(
             bq_name: intent.bq_name.clone(),
             keep_detached: intent.keep_detached,
         },
+        intent: watch::Sender::new(intent.clone()),
         source: intent.source.clone(),
         journal: session.journal.open(intent.id, state.clone().unwrap_or_default(), lanes),
         session: Arc::clone(session),
         dataset: Arc::clone(dataset),
+        streams: Streams::default(),
+        taps: Taps::default(),
+        compactor: Default::default(),
         updates: Mutex::default(),
     });
-    session.router.add(intent.id);
+    if intent.polling.is_none() {
+        session.router.add(intent.id);
+    }
     let ((copiers, arrivals), orders) = (unbounded_channel(), watch::Sender::default());
     let mut handle = Handle { table: Arc::clone(&table), orders, copiers, task: None };
     let _entered = span.enter();
@@ -186,13 +209,25 @@ pub fn start(
         table.journal.set_problem(Some(problem));
         return handle;
     }
-    // Positions of another life of the slot mean nothing in this one.
-    table.journal.edit(|state| state.run.take_if(|run| Some(run.life) != session.life));
-    handle.apply(&intent);
-    // At once, so that a table that is ready in time needs no replay.
-    let feed = (!intent.paused).then(|| session.router.attach(intent.id));
-    let task = attempt::supervise(table, feed, handle.orders.subscribe(), arrivals);
-    handle.task = Some(tasks.spawn(task.instrument(span.clone())));
+    let orders = handle.orders.subscribe();
+    let task = if intent.polling.is_some() {
+        handle.apply(&intent);
+        poll::supervise(Arc::clone(&table), orders, arrivals).boxed()
+    } else {
+        // Positions of another life of the slot mean nothing in this one.
+        table.journal.edit(|state| state.run.take_if(|run| Some(run.life) != session.life));
+        handle.apply(&intent);
+        // At once, so that a table that is ready in time needs no replay.
+        let feed = (!intent.paused).then(|| session.router.attach(intent.id));
+        attempt::supervise(Arc::clone(&table), feed, orders, arrivals).boxed()
+    };
+    let both = async move {
+        tokio::select! {
+            () = task => {}
+            never = crate::compact::run(table) => match never {},
+        }
+    };
+    handle.task = Some(tasks.spawn(both.instrument(span.clone())));
     handle
 }
 
@@ -204,8 +239,17 @@ impl Handle {
         self
     }
 
-    fn apply(&self, &TableIntent { paused, resyncs, .. }: &TableIntent) {
+    pub fn table(&self) -> Arc<Table> {
+        Arc::clone(&self.table)
+    }
+
+    fn apply(&self, intent @ &TableIntent { paused, resyncs, .. }: &TableIntent) {
         let table = &self.table;
+        if table.intent() != *intent
+            && table.intent.send_replace(intent.clone()).placement != intent.placement
+        {
+            self.order(|orders| orders.placements += 1);
+        }
         table.session.router.set_halted(table.id, paused);
         if table.journal.state(|state| state.resyncs < resyncs) {
             table.recopy("bq_cdc.resync was called.");

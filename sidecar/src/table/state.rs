@@ -39,6 +39,8 @@ pub struct TableState {
     /// The last start of the server after which changes were sent, by its WAL position.
     pub sent_since: Lsn,
     next_lane: i64,
+    pub poll: super::poll::State,
+    pub compaction: crate::compact::State,
 }
 
 #[derive(Serialize, Deserialize)]

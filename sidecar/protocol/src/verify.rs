@@ -1,0 +1,1 @@
+//! The conversations of `bq_cdc.verify` and `bq_cdc.preview`.

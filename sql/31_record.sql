@@ -1,0 +1,70 @@
+-- One statement for each kind of news, since a report can hold a thousand tables.
+CREATE FUNCTION bq_cdc._record(report jsonb) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    reported jsonb := report->'tables';
+BEGIN
+    INSERT INTO bq_cdc.table_state (table_id)
+    SELECT id FROM jsonb_to_recordset(reported) AS t (id bigint)
+    WHERE EXISTS (SELECT FROM bq_cdc.source_tables s WHERE s.id = t.id OFFSET 0)
+    ON CONFLICT DO NOTHING;
+
+    UPDATE bq_cdc.table_state s
+    SET state = coalesce(t.state::jsonb, s.state),
+        phase = coalesce(status->>'phase', s.phase),
+        last_error = CASE WHEN status IS NULL THEN s.last_error ELSE status#>>'{problem,message}' END,
+        hint = CASE WHEN status IS NULL THEN s.hint ELSE status#>>'{problem,hint}' END,
+        copied_rows = coalesce((status->'copied_rows')::bigint, s.copied_rows),
+        copied_share = coalesce((status->'copied_share')::float8, s.copied_share),
+        inserts = s.inserts + (totals->'inserts')::bigint,
+        updates = s.updates + (totals->'updates')::bigint,
+        deletes = s.deletes + (totals->'deletes')::bigint,
+        truncates = s.truncates + (totals->'truncates')::bigint,
+        bytes_sent = s.bytes_sent + (totals->'bytes')::bigint,
+        last_commit_lsn = greatest(s.last_commit_lsn, bq_cdc._lsn(totals#>'{last_commit,0}')),
+        last_commit_time = greatest(s.last_commit_time, timestamptz '2000-01-01 00:00+00'
+                                    + (totals#>'{last_commit,1}')::bigint * interval '1 microsecond')
+    FROM jsonb_to_recordset(reported) AS t (id bigint, state text, status jsonb, totals jsonb)
+    WHERE s.table_id = t.id;
+
+    INSERT INTO bq_cdc.lanes
+    SELECT t.id, lane, stream_name, next_offset, watermark, skip, settled, done, row_count
+    FROM jsonb_to_recordset(reported) AS t (id bigint, lanes jsonb), jsonb_populate_recordset(NULL::bq_cdc.lanes, t.lanes)
+    WHERE EXISTS (SELECT FROM bq_cdc.table_state s WHERE s.table_id = t.id OFFSET 0)
+    ON CONFLICT (table_id, lane) DO UPDATE
+    SET stream_name = excluded.stream_name, next_offset = excluded.next_offset, watermark = excluded.watermark,
+        skip = excluded.skip, settled = excluded.settled, done = excluded.done, row_count = excluded.row_count;
+
+    IF reported @? '$[*].retired_lanes[0]' THEN
+        DELETE FROM bq_cdc.lanes l USING jsonb_to_recordset(reported) AS t (id bigint, retired_lanes bigint[])
+        WHERE l.table_id = t.id AND l.lane = ANY (t.retired_lanes);
+    END IF;
+    IF reported @? '$[*].flagged[0]' THEN
+        INSERT INTO bq_cdc.flag_counts AS f
+        SELECT t.id, column_name, reason, sum(count), now()
+        FROM jsonb_to_recordset(reported) AS t (id bigint, flagged jsonb),
+             jsonb_populate_recordset(NULL::bq_cdc.flag_counts, t.flagged)
+        WHERE t.id IN (SELECT table_id FROM bq_cdc.table_state)
+        GROUP BY t.id, column_name, reason
+        ON CONFLICT (table_id, column_name, reason) DO UPDATE
+        SET count = f.count + excluded.count, last_seen = excluded.last_seen;
+    END IF;
+    IF reported @? '$[*].events[0]' THEN
+        PERFORM bq_cdc._log(e || jsonb_build_object('table', t.id))
+        FROM jsonb_to_recordset(reported) AS t (id bigint, events jsonb), jsonb_array_elements(t.events) e
+        WHERE EXISTS (SELECT FROM bq_cdc.source_tables s WHERE s.id = t.id OFFSET 0);
+    END IF;
+    IF report->'events' <> '[]' THEN
+        PERFORM bq_cdc._log(e) FROM jsonb_array_elements(report->'events') e;
+    END IF;
+    IF report->'removed' <> '[]' THEN
+        DELETE FROM bq_cdc.removals WHERE report->'removed' @> to_jsonb(id);
+    END IF;
+    IF (report->'forked')::boolean THEN
+        UPDATE bq_cdc.destination SET home = home || '/forked' WHERE home NOT LIKE '%/forked';
+    END IF;
+    UPDATE bq_cdc.slot_state SET confirmed = bq_cdc._lsn(report->'delivered')
+    WHERE alive AND confirmed < bq_cdc._lsn(report->'delivered');
+    RETURN 'null';
+END $$;
+COMMENT ON FUNCTION bq_cdc._record IS 'Internal: stores a report of the sidecar';
