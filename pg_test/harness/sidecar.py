@@ -25,6 +25,8 @@ class Sidecar:
             **env,
             "BQ_CDC_SOCKET": str(self.socket),
             "BQ_CDC_POSTGRES_USER": str(workspace.server_account().uid),
+            # Many sidecars may run at once, and only one could have the default port.
+            "BQ_CDC_METRICS_ADDRESS": "off",
             "NO_COLOR": "1",
         }
         self._arguments = arguments

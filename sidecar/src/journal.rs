@@ -88,7 +88,7 @@ impl Journal {
     /// An event that belongs to no table.
     pub fn log(&self, event: &str, detail: impl Into<String>) {
         let detail = detail.into();
-        tracing::info!(event, ?detail);
+        tracing::info!(event, detail);
         self.announce(|records| records.events.push(Event { event: event.into(), detail }));
     }
 
@@ -201,7 +201,7 @@ impl TableJournal {
 
     pub fn log(&self, event: &str, detail: impl Into<String>) {
         let detail = detail.into();
-        tracing::info!(event, ?detail);
+        tracing::info!(event, detail);
         self.change(|record| record.pending.events.push(Event { event: event.into(), detail }));
     }
 

@@ -15,6 +15,7 @@ mod lane;
 mod layout;
 mod ledger;
 mod link;
+mod monitor;
 mod options;
 mod pace;
 mod router;
@@ -23,11 +24,13 @@ mod session;
 mod table;
 mod verify;
 
-use std::io::IsTerminal;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
-use tracing_subscriber::EnvFilter;
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
+
+use crate::options::Options;
 
 /// Frames and requests are large and short-lived, which the system allocator maps afresh each time.
 #[global_allocator]
@@ -35,16 +38,29 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let options = options::Options::parse();
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("warn,bq_cdc=info"));
-    let logs =
-        tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
-    logs.with_ansi(std::io::stderr().is_terminal()).init();
-    match server::run(options).await {
+    let options = Options::parse();
+    monitor::start_logging(&options.monitoring);
+    let outcome = if options.print_manual || options.print_completions.is_some() {
+        print_documentation(options.print_completions).map_err(|error| format!("cannot print: {error}"))
+    } else {
+        server::run(options).await.map_err(|problem| format!("{}. {}", problem.message, problem.hint))
+    };
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
-        Err(problem) => {
-            tracing::error!("{}. {}", problem.message, problem.hint);
+        Err(message) => {
+            tracing::error!("{message}");
             ExitCode::FAILURE
         }
     }
+}
+
+/// A shell's completions, or else the manual page.
+fn print_documentation(shell: Option<Shell>) -> io::Result<()> {
+    // Gathered first, because the generator of completions panics if it cannot write.
+    let (mut command, mut text) = (Options::command(), Vec::new());
+    match shell {
+        Some(shell) => clap_complete::generate(shell, &mut command, env!("CARGO_BIN_NAME"), &mut text),
+        None => clap_mangen::Man::new(command).render(&mut text)?,
+    }
+    io::stdout().write_all(&text)
 }

@@ -53,6 +53,17 @@ pub struct Options {
 
     #[command(flatten)]
     pub compaction: crate::compact::Options,
+
+    #[command(flatten)]
+    pub monitoring: crate::monitor::Options,
+
+    /// Print the manual page, and exit
+    #[arg(long, hide = true)]
+    pub print_manual: bool,
+
+    /// Print a shell's completions, and exit
+    #[arg(long, hide = true, value_name = "SHELL")]
+    pub print_completions: Option<clap_complete::Shell>,
 }
 
 fn socket_mode(text: &str) -> Result<u32, &'static str> {

@@ -24,7 +24,7 @@ use crate::options::Options;
 use crate::pace::RateLimit;
 use crate::router::Budget;
 use crate::session::{self, Session};
-use crate::{check, compact, table, verify};
+use crate::{check, compact, monitor, table, verify};
 
 const HELLO_LIMIT: Duration = Duration::from_secs(10);
 const DRAIN_LIMIT: Duration = Duration::from_secs(10);
@@ -37,6 +37,7 @@ pub struct Services {
     pub request_timeout: Duration,
     pub table_creations: RateLimit,
     pub compactions: compact::Pool,
+    pub metrics: monitor::Metrics,
     /// Turns true when the process is asked to stop.
     pub draining: watch::Sender<bool>,
     sessions: Mutex<HashMap<u64, Weak<Session>>>,
@@ -62,6 +63,7 @@ impl Services {
             request_timeout: options.request_timeout,
             table_creations: RateLimit::new(10, Duration::from_secs(1)),
             compactions: compact::Pool::new(&options.compaction),
+            metrics: monitor::Metrics::default(),
             draining: watch::Sender::new(false),
             sessions: Mutex::default(),
         })
@@ -85,6 +87,7 @@ pub async fn run(options: Options) -> Result<(), Problem> {
     let mut terminate = signal(SignalKind::terminate()).map_err(no_signals)?;
     let mut interrupt = signal(SignalKind::interrupt()).map_err(no_signals)?;
     let services = Arc::new(Services::new(&options)?);
+    monitor::start(&options.monitoring, &services).await?;
     let listener = listen(&options.socket, options.socket_mode).await?;
     info!("bq-cdc-sidecar {} is listening on {}", env!("CARGO_PKG_VERSION"), options.socket.display());
 
@@ -175,7 +178,7 @@ async fn introduce(stream: UnixStream, services: Arc<Services>) -> Result<(), Li
     let session = session.filter(|session| session.is_live());
     match (hello.role, session) {
         (Role::Recorder(start), _) => {
-            let span = info_span!("session", database = ?start.database);
+            let span = info_span!("session", database = start.database.as_str());
             return session::run(services, hello.session, *start, link).instrument(span).await;
         }
         (Role::Decoder { start }, Some(session)) => return session.router.serve(link, start).await,

@@ -19,6 +19,7 @@ use tracing::{Instrument, error, info};
 
 use crate::journal::Journal;
 use crate::link::{Link, LinkError};
+use crate::monitor::LastWord;
 use crate::router::Router;
 use crate::server::Services;
 use crate::table::{self, Dataset, Table};
@@ -39,6 +40,7 @@ pub struct Session {
     pub booted: Lsn,
     /// See [`Report::forked`].
     pub forked: AtomicBool,
+    pub last_word: LastWord,
     tables: Mutex<HashMap<TableId, table::Handle>>,
 }
 
@@ -102,6 +104,7 @@ pub async fn run(services: Arc<Services>, token: u64, start: Start, mut link: Li
         life: start.life,
         booted: start.booted,
         forked: false.into(),
+        last_word: LastWord::default(),
         tables: Mutex::default(),
     });
     let mut conductor = Conductor {
@@ -147,6 +150,7 @@ impl Conductor {
                 message = link.receive() => match message?.0 {
                     FromRecorder::Intent(intent) => self.apply(intent),
                     FromRecorder::LetGo(before) => session.tables.lock().values().for_each(|table| table.let_go(before)),
+                    FromRecorder::Standing(standing) => session.last_word.note(standing),
                     FromRecorder::Stored => {
                         session.journal.confirm();
                         sent.took = Some(sent.at.elapsed());

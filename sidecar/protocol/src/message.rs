@@ -4,6 +4,7 @@
 //! its token, and everything that the sidecar knows of the database ends with it.
 
 use std::fmt;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -106,6 +107,17 @@ pub enum FromRecorder {
     Stored,
     /// The slot retains too much: tables that hold it below this position must give up their place.
     LetGo(Lsn),
+    Standing(Standing),
+}
+
+/// What `bq_cdc.status` says, for the sidecar's metrics. The amounts are unknown without a slot.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Standing {
+    pub lag: Option<Duration>,
+    pub lag_bytes: Option<u64>,
+    pub retained_wal: Option<u64>,
+    /// A worker fails or hangs.
+    pub has_problem: bool,
 }
 
 /// State to store in one transaction. The sidecar sends the next only after [`FromRecorder::Stored`].
