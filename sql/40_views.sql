@@ -1,3 +1,5 @@
+-- The views. Each public one is kept narrow enough for a terminal, with any long text last.
+
 CREATE VIEW bq_cdc._named AS
 SELECT t.*,
        c.oid IS NULL AS dropped,
@@ -6,60 +8,79 @@ FROM bq_cdc.source_tables t
 LEFT JOIN pg_catalog.pg_class c ON c.oid = t.relation;
 COMMENT ON VIEW bq_cdc._named IS 'Internal: the source tables under their present names';
 
-CREATE VIEW bq_cdc.tables AS
--- A subquery, since the planner would take a join with this one row for hundreds, and compile the plan.
-WITH server AS MATERIALIZED (
-    SELECT (SELECT home FROM bq_cdc.destination) <> bq_cdc._json(bq_cdc._live_bytes())->>'home' AS is_away
-)
-SELECT t.table_name,
-       t.write_mode,
-       p.state,
-       t.bq_name,
+CREATE VIEW bq_cdc._tables AS
+WITH live AS MATERIALIZED (SELECT bq_cdc._json(bq_cdc._live_bytes()) AS l),
+     -- A subquery, since the planner would take a join with this one row for hundreds, and compile the plan.
+     server AS MATERIALIZED (
+        SELECT (SELECT home FROM bq_cdc.destination) <> l->>'home' AS is_away,
+               CASE WHEN (l->'outage')::boolean THEN l->'problem' END AS outage,
+               jsonb_path_query_array(l, '$.workers[*] ? (@.problem.type() == "object")') AS hung
+        FROM live)
+SELECT t.id, t.relation, t.table_name, t.write_mode, t.bq_name, t.dropped,
+       -- Whatever the sidecar and the workers that all tables share are doing.
+       own.state AS own_state,
+       own.problem->>'message' AS own_error,
+       CASE WHEN own.state <> 'paused' AND outage IS NOT NULL THEN 'error' ELSE own.state END AS state,
        s.state#>>'{physical,name}' AS bq_table,
        (s.state->>'generation')::bigint AS generation,
-       CASE p.phase WHEN 'streaming' THEN 100 WHEN 'copying' THEN trunc(s.copied_share::numeric * 100, 1) ELSE 0 END
+       CASE phase.asked WHEN 'streaming' THEN 100 WHEN 'copying' THEN trunc(s.copied_share::numeric * 100, 1) ELSE 0 END
            AS progress,
-       CASE p.phase WHEN 'pending' THEN 0 ELSE s.copied_rows END AS copied_rows,
-       CASE WHEN p.state = 'copying' AND s.copied_share > 0 THEN
+       CASE phase.asked WHEN 'pending' THEN 0 ELSE s.copied_rows END AS copied_rows,
+       CASE WHEN own.state = 'copying' AND outage IS NULL AND s.copied_share > 0 THEN
            date_trunc('second', (clock_timestamp() - '2000-01-01 00:00+00'
                                  - (s.state#>>'{run,copy,snapshot,time}')::bigint * interval '1 microsecond')
                                 * least((1 - s.copied_share) / s.copied_share, 1e5))
        END AS time_left,
-       CASE WHEN t.dropped THEN 'the table was dropped' ELSE s.last_error END AS last_error,
-       CASE WHEN t.dropped THEN format('Its data in BigQuery stays. Run: SELECT bq_cdc.remove_table(%s);', t.relation::oid)
-            ELSE s.hint END AS hint
+       coalesce(own.problem, outage)->>'message' AS last_error,
+       coalesce(own.problem, outage)->>'hint' AS hint
 FROM bq_cdc._named t
 CROSS JOIN server
 LEFT JOIN bq_cdc.table_state s ON s.table_id = t.id,
-LATERAL (SELECT CASE WHEN (s.state->>'resyncs')::bigint >= t.resyncs THEN s.phase ELSE 'pending' END) AS asked (phase),
-LATERAL (SELECT asked.phase, CASE WHEN t.paused OR is_away THEN 'paused'
-                                  WHEN t.dropped OR s.last_error IS NOT NULL THEN 'error'
-                                  ELSE asked.phase END) AS p (phase, state)
-ORDER BY t.table_name;
+LATERAL (SELECT CASE WHEN (s.state->>'resyncs')::bigint >= t.resyncs THEN s.phase ELSE 'pending' END) AS phase (asked),
+LATERAL (SELECT CASE
+    WHEN t.dropped THEN jsonb_build_object(
+        'message', 'the table was dropped',
+        'hint', format('Its data in BigQuery stays. Run: SELECT bq_cdc.remove_table(%s);', t.relation::oid))
+    WHEN s.last_error IS NOT NULL THEN jsonb_build_object('message', s.last_error, 'hint', s.hint)
+    WHEN hung <> '[]' THEN
+        jsonb_path_query_first(hung, '$[*] ? (@.table_id == $id).problem', jsonb_build_object('id', t.id))
+    END OFFSET 0) AS fault (problem),
+LATERAL (SELECT fault.problem, CASE WHEN t.paused OR is_away THEN 'paused'
+                                    WHEN fault.problem IS NOT NULL THEN 'error'
+                                    ELSE phase.asked END) AS own (problem, state);
+COMMENT ON VIEW bq_cdc._tables IS 'Internal: all that the views say of a table';
+
+CREATE VIEW bq_cdc.tables AS
+SELECT table_name, write_mode, state, bq_name, bq_table, progress, last_error, hint FROM bq_cdc._tables ORDER BY 1;
 COMMENT ON VIEW bq_cdc.tables IS 'Each replicated table: its state, its names in BigQuery, the progress of its copy, its last error';
 
-CREATE VIEW bq_cdc.status AS
-WITH live AS MATERIALIZED (SELECT bq_cdc._json(bq_cdc._live_bytes()) AS l),
-     states AS (SELECT coalesce(array_agg(DISTINCT state), '{}') AS seen FROM bq_cdc.tables),
-     failing AS (SELECT table_name || ': ' || last_error AS last_error, hint
-                 FROM bq_cdc.tables WHERE state = 'error' LIMIT 1)
-SELECT CASE WHEN seen = '{}' THEN 'idle'
-            WHEN seen = '{paused}' THEN 'paused'
-            WHEN l->>'problem' IS NOT NULL OR 'error' = ANY (seen) THEN 'error'
-            WHEN seen && '{pending,copying}' THEN 'copying'
-            ELSE 'streaming'
-       END AS state,
-       l->>'sidecar' AS sidecar,
-       (l->>'lag_bytes')::bigint AS lag_bytes,
-       (l->>'lag_micros')::bigint * interval '1 microsecond' AS lag_time,
-       (l->>'retained_wal')::bigint AS retained_wal,
-       coalesce(l#>>'{problem,message}', failing.last_error, l#>>'{warning,message}') AS last_error,
-       coalesce(l#>>'{problem,hint}', failing.hint, l#>>'{warning,hint}') AS hint
-FROM live CROSS JOIN states LEFT JOIN failing ON true;
-COMMENT ON VIEW bq_cdc.status IS 'One row: whether replication works, how far behind it is, and what to do if not';
+CREATE VIEW bq_cdc.copies AS
+SELECT table_name, generation, progress, copied_rows, time_left FROM bq_cdc._tables ORDER BY 1;
+COMMENT ON VIEW bq_cdc.copies IS 'Each table''s newest copy: how far it is, and how long the rest may take';
 
-CREATE VIEW bq_cdc.columns AS
+CREATE VIEW bq_cdc.deliveries AS
+SELECT t.table_name, t.state, s.last_commit_lsn, date_trunc('second', s.last_commit_time) AS last_commit_time
+FROM bq_cdc._tables t LEFT JOIN bq_cdc.table_state s ON s.table_id = t.id
+ORDER BY 1;
+COMMENT ON VIEW bq_cdc.deliveries IS 'Each table''s state, and the last of its commits that BigQuery has acknowledged';
+
+CREATE VIEW bq_cdc.traffic AS
+SELECT t.table_name, coalesce(s.inserts, 0) AS inserts, coalesce(s.updates, 0) AS updates,
+       coalesce(s.deletes, 0) AS deletes, coalesce(s.truncates, 0) AS truncates, coalesce(s.bytes_sent, 0) AS bytes_sent
+FROM bq_cdc._named t LEFT JOIN bq_cdc.table_state s ON s.table_id = t.id
+ORDER BY 1;
+COMMENT ON VIEW bq_cdc.traffic IS 'Each table''s changes that BigQuery has acknowledged, by kind, and the bytes of all its rows';
+
+CREATE VIEW bq_cdc.workers AS
+SELECT w.name AS worker, w.pid, CASE WHEN w.problem IS NULL THEN 'running' ELSE 'unresponsive' END AS state, t.table_name
+FROM jsonb_to_recordset(bq_cdc._json(bq_cdc._live_bytes())->'workers') AS w (name text, pid int, table_id bigint, problem jsonb)
+LEFT JOIN bq_cdc._named t ON t.id = w.table_id
+ORDER BY 1 DESC, 4, 2;
+COMMENT ON VIEW bq_cdc.workers IS 'This database''s background workers, and the table that each copier reads';
+
+CREATE VIEW bq_cdc._columns AS
 SELECT t.table_name,
+       m.attnum,
        m.source_name AS column_name,
        format_type(a.atttypid, a.atttypmod) AS pg_type,
        m.name AS bq_name,
@@ -73,28 +94,27 @@ CROSS JOIN jsonb_to_recordset(s.state->'layout'->CASE t.write_mode WHEN 'append_
     AS m (attnum int, source_name text, name text, bq_type text)
 LEFT JOIN pg_catalog.pg_attribute a ON a.attrelid = t.relation AND a.attnum = m.attnum AND NOT a.attisdropped
     AND (t.write_mode = 'current_state' OR s.state#>'{run,schema,columns}'
-         @> jsonb_build_array(jsonb_build_object('attnum', m.attnum, 'name', m.source_name, 'bq_type', m.bq_type)))
-ORDER BY t.table_name, m.attnum, historical DESC;
+         @> jsonb_build_array(jsonb_build_object('attnum', m.attnum, 'name', m.source_name, 'bq_type', m.bq_type)));
+COMMENT ON VIEW bq_cdc._columns IS 'Internal: all that the views say of a column';
+
+CREATE VIEW bq_cdc.columns AS
+SELECT table_name, column_name,
+       replace(replace(pg_type, ' without time zone', ''), 'timestamp with time zone', 'timestamptz') AS pg_type,
+       bq_name, bq_type
+FROM bq_cdc._columns WHERE NOT historical ORDER BY table_name, attnum;
 COMMENT ON VIEW bq_cdc.columns IS 'Each column''s name and type in Postgres and in BigQuery';
 
+CREATE VIEW bq_cdc.column_history AS
+SELECT table_name, column_name, bq_name, historical, older_rows_show
+FROM bq_cdc._columns WHERE historical OR older_rows_show IS NOT NULL ORDER BY table_name, attnum, historical DESC;
+COMMENT ON VIEW bq_cdc.column_history IS 'Columns that only BigQuery still has, and those that were added with a default';
+
 CREATE VIEW bq_cdc.flagged_values AS
-SELECT t.table_name, nullif(f.column_name, '') AS column_name, f.reason, f.count, f.last_seen
+SELECT t.table_name, nullif(f.column_name, '') AS column_name, f.reason, f.count, date_trunc('second', f.last_seen) AS last_seen
 FROM bq_cdc.flag_counts f JOIN bq_cdc._named t ON t.id = f.table_id
 ORDER BY 1, 2, 3;
 COMMENT ON VIEW bq_cdc.flagged_values IS 'Values and rows that BigQuery could not take as they were, by table, column and reason';
 
 CREATE VIEW bq_cdc.events AS
-SELECT at, table_name, event, detail FROM bq_cdc.event_log ORDER BY id;
+SELECT date_trunc('second', at) AS at, table_name, event, detail FROM bq_cdc.event_log ORDER BY id;
 COMMENT ON VIEW bq_cdc.events IS 'The last 1,000 things that happened, and why';
-
-CREATE FUNCTION bq_cdc._unready(jsonb) RETURNS jsonb LANGUAGE sql STABLE
-SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-    SELECT coalesce(jsonb_agg(format('%s (%s)',
-        -- There, a name need not be valid text.
-        CASE current_setting('server_encoding') WHEN 'SQL_ASCII' THEN bq_name ELSE table_name END,
-        concat_ws(': ', state, last_error))), '[]')
-    FROM bq_cdc.tables
-    -- A dropped table has nothing more to deliver.
-    WHERE state <> 'streaming' AND table_name NOT IN (SELECT table_name FROM bq_cdc._named WHERE dropped)
-$$;
-COMMENT ON FUNCTION bq_cdc._unready IS 'Internal: the tables that bq_cdc.wait_for_sync is waiting for';

@@ -1,5 +1,23 @@
+CREATE FUNCTION bq_cdc._unready(question jsonb) RETURNS jsonb LANGUAGE sql STABLE
+SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    -- There, a name need not be valid text.
+    WITH server AS (SELECT current_setting('server_encoding') = 'SQL_ASCII' AS is_raw),
+         -- A dropped table has nothing more to deliver.
+         awaited (name, state, detail) AS (
+            SELECT CASE WHEN is_raw THEN bq_name ELSE table_name END, own_state,
+                   coalesce(': ' || own_error, CASE own_state WHEN 'copying' THEN format(', %s%%', progress) END)
+            FROM bq_cdc._tables, server WHERE NOT dropped)
+    SELECT jsonb_build_object(
+        'replicated', (SELECT count(*) FROM bq_cdc.source_tables),
+        'expected', count(*),
+        'unready', coalesce(jsonb_agg(format('%s (%s%s)', name, state, detail) ORDER BY state = 'pending', name)
+                                FILTER (WHERE state <> 'streaming'), '[]'))
+    FROM awaited
+$$;
+COMMENT ON FUNCTION bq_cdc._unready IS 'Internal: the tables that bq_cdc.wait_for_sync is waiting for';
+
 CREATE FUNCTION bq_cdc.wait_for_sync(timeout interval DEFAULT '1 min') RETURNS boolean
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     awaited jsonb;
 BEGIN

@@ -38,6 +38,8 @@ class Stack:
     ) -> None:
         self.directory = directory
         self.notices: list[Diagnostic] = []
+        # Those of `wait_for_sync` on its way, which depend on the machine's speed.
+        self.progress: list[Diagnostic] = []
         self.emulator: Emulator | None = None
         self._connection: Connection | None = None
         self._clones: list[Postgres] = []
@@ -103,9 +105,13 @@ class Stack:
         # A statement is never sent twice, so a dead connection has to be noticed beforehand.
         if self._connection is None or not _usable(self._connection):
             self._connection = until(self._try_connect, "Postgres to accept a connection")
-            # A diagnostic is valid only during the call, but its copy lasts.
-            self._connection.add_notice_handler(lambda notice: self.notices.append(copy.copy(notice)))
+            self._connection.add_notice_handler(self._keep)
         return self._connection
+
+    def _keep(self, notice: Diagnostic) -> None:
+        is_progress = (notice.message_primary or "").startswith("waiting for BigQuery: ")
+        # A diagnostic is valid only during the call, but its copy lasts.
+        (self.progress if is_progress else self.notices).append(copy.copy(notice))
 
     def _try_connect(self) -> Connection | None:
         try:
@@ -151,12 +157,15 @@ class Stack:
             raise TimeoutError("\n".join(lines))
 
     def status(self) -> Row:
-        return self.row("SELECT * FROM bq_cdc.status")
+        """The row of `bq_cdc.status`, with the hint for its error."""
+        return self.row("SELECT * FROM bq_cdc._status")
 
     def table(self, name: str) -> Row:
+        """The table's row of `bq_cdc.tables` and of `bq_cdc.copies`, as of one moment."""
         # The view qualifies a name or not depending on the search path, and still lists a dropped table.
         return self.row(
-            "SELECT * FROM bq_cdc.tables"
+            "SELECT table_name, write_mode, state, bq_name, bq_table, progress, last_error, hint,"
+            " generation, copied_rows, time_left FROM bq_cdc._tables"
             " WHERE table_name IN (%(name)s, 'public.' || %(name)s, to_regclass(%(name)s)::text)",
             {"name": name},
         )

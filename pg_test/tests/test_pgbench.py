@@ -39,7 +39,8 @@ def test_bigquery_equals_postgres_after_pgbench(stack, mode, kills):
     history = stack.history("pgbench_history")
     assert bag(history) == bag(stack.rows("SELECT * FROM pgbench_history"))
     assert {is_copied(row) for row in history} == {True, False}
-    assert stack.sql("SELECT DISTINCT state, generation FROM bq_cdc.tables") == [("streaming", 0)]
+    states = "SELECT DISTINCT state, generation FROM bq_cdc.tables JOIN bq_cdc.copies USING (table_name)"
+    assert stack.sql(states) == [("streaming", 0)]
 
 
 def test_appends_are_pipelined(stack):

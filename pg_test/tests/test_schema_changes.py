@@ -51,7 +51,9 @@ def test_a_constant_default_shows_on_old_rows_with_no_copy_and_no_write(stack):
     )
     assert shown(stack, "mirror") == [old_row, {**old_row, "id": 2, "flag": False, "ratio": None}]
     assert changes(stack.history("history"), "flag") == [("INSERT", None), ("INSERT", False)]
-    older = "SELECT older_rows_show FROM bq_cdc.columns WHERE table_name = 'history' AND column_name = 'flag'"
+    older = (
+        "SELECT older_rows_show FROM bq_cdc.column_history WHERE (table_name, bq_name) = ('history', 'flag')"
+    )
     assert stack.value(older) == "true"
     assert generations(stack) == [0, 0]
 
@@ -76,7 +78,7 @@ def test_drops_renames_and_a_re_added_name_in_the_middle_of_a_transaction(stack)
         ("DELETE", None, 2, None, None),
         ("INSERT", None, 5, None, "e"),
     ]
-    historical = stack.sql("SELECT bq_name FROM bq_cdc.columns WHERE historical")
+    historical = stack.sql("SELECT bq_name FROM bq_cdc.column_history WHERE historical")
     assert (historical, generations(stack)) == ([("id",), ("c",)], [0, 0])
 
 

@@ -3,7 +3,7 @@
 use pgrx::pg_sys::{self, Datum};
 use pgrx::{pg_extern, pg_guard};
 
-use super::{compat, hooks, process, shared};
+use super::{compat, hooks, process, pulse, shared};
 use crate::{copier, decoder, functions, launcher, recorder, settings};
 
 pgrx::pg_module_magic!();
@@ -17,6 +17,7 @@ pub extern "C-unwind" fn _PG_init() {
     settings::define();
     compat::reserve_setting_prefix(c"bq_cdc");
     shared::reserve();
+    pulse::reserve();
     hooks::install();
     process::register_launcher();
 }

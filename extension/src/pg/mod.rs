@@ -13,6 +13,7 @@ pub mod hooks;
 pub mod invalidation;
 pub mod memory;
 pub mod process;
+pub mod pulse;
 pub mod relation;
 pub mod row;
 pub mod shared;

@@ -14,7 +14,7 @@ use pgrx::pg_sys::panic::CaughtError;
 use pgrx::pg_sys::{self, Datum};
 use pgrx::{PgMemoryContexts, PgTryBuilder, pg_guard};
 
-use super::{compat, shared};
+use super::{compat, pulse, shared};
 
 /// Whatever the database or its roles have set, values print and transactions behave like this.
 /// `lc_monetary` is left alone, since it says what a `money` value is worth.
@@ -48,20 +48,25 @@ pub enum Role {
 }
 
 impl Role {
+    /// Its name, and the table that it works on.
+    pub fn describe(self) -> (&'static str, Option<TableId>) {
+        match self {
+            Role::Launcher => ("launcher", None),
+            Role::Recorder => ("recorder", None),
+            Role::Decoder => ("decoder", None),
+            Role::Copier(table) => ("copier", Some(table)),
+        }
+    }
+
     fn builder(self, database: u32) -> BackgroundWorkerBuilder {
-        let (name, table) = match self {
-            Role::Launcher => ("launcher", 0),
-            Role::Recorder => ("recorder", 0),
-            Role::Decoder => ("decoder", 0),
-            Role::Copier(table) => ("copier", table),
-        };
+        let (name, table) = self.describe();
         BackgroundWorkerBuilder::new(&format!("bq_cdc {name}"))
             .set_library("bq_cdc")
             .set_function(&format!("bq_cdc_{name}"))
             .enable_spi_access()
             .set_start_time(BgWorkerStartTime::RecoveryFinished)
             .set_argument(Some(Datum::from(database)))
-            .set_extra(&table.to_string())
+            .set_extra(&table.unwrap_or_default().to_string())
     }
 }
 
@@ -93,6 +98,7 @@ pub fn begin(role: Role, database: u32) {
         pg_sys::on_shmem_exit(Some(leave), Datum::null());
         // Before connecting, so that DROP DATABASE knows whom to wait for.
         announce(role, database, pid());
+        pulse::begin(role, database);
         pg_sys::BackgroundWorkerInitializeConnectionByOid(database.into(), pg_sys::InvalidOid, 0);
         pg_sys::pgstat_report_appname((*pg_sys::MyBgworkerEntry).bgw_type.as_ptr());
     }
@@ -127,6 +133,7 @@ unsafe extern "C-unwind" fn leave(_code: i32, _argument: Datum) {
     if let Some((role, database)) = IDENTITY.get() {
         announce(role, database, 0);
     }
+    pulse::end();
 }
 
 /// Ends this worker without an error, from however deep inside Postgres.
@@ -256,7 +263,9 @@ pub fn sleep(timeout: Duration) {
     wait(Socket::None, timeout);
 }
 
+/// Also a worker's sign of life.
 pub fn check_interrupts() {
+    pulse::beat();
     pg_sys::check_for_interrupts!();
 }
 

@@ -28,8 +28,11 @@ pub struct Database {
     pub delivered: Lsn,
     /// `delivered` as last committed. The slot may follow it this far.
     pub confirmed: Lsn,
-    /// When the WAL first went past `delivered`; zero if it has not.
+    /// When the WAL first went past `delivered`, or else when it was last seen not to have.
     pub behind_since: i64,
+    /// When the recorder last found nothing wrong, or else when the entry was made.
+    pub well_at: i64,
+    pub sidecar_is_silent: bool,
     /// A table that should give up a copier, because another has none.
     pub crowding: Option<TableId>,
     pub recorder_problem: Notice,
@@ -114,7 +117,9 @@ pub fn wake(database: u32) -> bool {
     let place = |oid| cluster.databases.iter().position(|entry| entry.oid == oid);
     let Some(index) = place(database).or_else(|| place(0)) else { return false };
     let entry = &mut cluster.databases[index];
-    entry.oid = database;
+    if entry.oid == 0 {
+        (entry.oid, entry.well_at) = (database, process::now());
+    }
     entry.epoch += 1;
     let sleepers = [if entry.recorder == 0 { launcher } else { entry.recorder }, entry.decoder];
     drop(cluster);

@@ -18,8 +18,11 @@ use self::crew::Crew;
 use self::lag::Lag;
 use self::session::Session;
 use self::slot_keeper::{SlotKeeper, Verdict};
+use crate::link::LinkError;
+use crate::live::SILENCE_MICROS;
 use crate::pg::process::{self, Role};
 use crate::pg::shared::{self, Notice};
+use crate::pg::spi::Access;
 use crate::pg::{slot, text, transaction, wal};
 use crate::store::{Config, Store};
 
@@ -76,8 +79,12 @@ struct Recorder {
 
 impl Recorder {
     fn new(database: u32, store: Store) -> Result<Self, End> {
-        let epoch = shared::read(database).epoch;
+        let shared::Database { epoch, delivered, behind_since, .. } = shared::read(database);
         store.forget_removed().ok_or(End::Dropped)?;
+        let behind_since = match delivered.0 {
+            0 => store.call("_behind_since", Access::Read, &()).ok_or(End::Dropped)?,
+            _ => Some(behind_since),
+        };
         Ok(Self {
             database,
             store,
@@ -88,7 +95,7 @@ impl Recorder {
             link_problem: None,
             crew: Crew::new(database),
             slot: SlotKeeper::default(),
-            lag: Lag::default(),
+            lag: Lag::resume(wal::flushed(), behind_since),
             logged: None,
         })
     }
@@ -110,6 +117,9 @@ impl Recorder {
             self.tend_session()?;
             // Before starting workers: they join the session by its published token.
             self.publish();
+            if let Some(oldest) = self.lag.take_mark(process::now()) {
+                self.store.call::<()>("_mark_lag", Access::Write, &oldest).ok_or(End::Dropped)?;
+            }
             if let Some(session) = self.session.as_ref().filter(|session| session.is_established()) {
                 self.crew.staff(!self.config.tables.is_empty(), &session.copiers_wanted, session.age());
             }
@@ -208,7 +218,12 @@ impl Recorder {
                 "If this server is to take over the BigQuery tables and copy them again, run: SELECT bq_cdc.resume();",
             ));
         }
-        self.link_problem.clone().or_else(|| self.crew.problem())
+        let silence = self.sidecar_is_silent().then(|| LinkError::Silent.problem());
+        silence.or_else(|| self.link_problem.clone()).or_else(|| self.crew.problem())
+    }
+
+    fn sidecar_is_silent(&self) -> bool {
+        self.session.as_ref().is_some_and(|session| session.silence().as_micros() > SILENCE_MICROS as u128)
     }
 
     fn publish(&mut self) {
@@ -225,14 +240,27 @@ impl Recorder {
         }
         let session = self.session.as_ref().filter(|session| session.is_established());
         let confirmed = self.config.slot.as_ref().map(|slot| slot.confirmed);
-        let delivered = confirmed.map(|confirmed| session.map_or(confirmed, |s| s.delivered.max(confirmed)));
-        let behind_since =
-            delivered.and_then(|delivered| self.lag.observe(process::now(), wal::flushed(), delivered));
+        // What has been delivered stays so when the sidecar goes away.
+        let known =
+            shared::read(self.database).delivered.max(session.map(|s| s.delivered).unwrap_or_default());
+        let (delivered, now) = (confirmed.map(|confirmed| confirmed.max(known)), process::now());
+        let behind_since = match delivered {
+            Some(delivered) => self.lag.observe(now, wal::flushed(), delivered),
+            None => {
+                self.lag = Lag::default();
+                None
+            }
+        };
+        let sidecar_is_silent = self.sidecar_is_silent();
         shared::update(self.database, |entry| {
             entry.session = session.map_or(0, |session| session.token);
             entry.confirmed = confirmed.unwrap_or_default();
             entry.delivered = delivered.unwrap_or_default();
-            entry.behind_since = behind_since.unwrap_or_default();
+            entry.behind_since = behind_since.unwrap_or(now);
+            entry.sidecar_is_silent = sidecar_is_silent;
+            if problem.is_none() && entry.decoder_problem.get().is_none() {
+                entry.well_at = now;
+            }
             entry.recorder_problem = Notice::new(problem.as_ref());
             entry.warning = Notice::new(self.slot.warning().as_ref());
         });

@@ -1,0 +1,104 @@
+-- How replication stands as a whole, and what is wrong.
+
+CREATE TABLE bq_cdc.lag_mark (
+    only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
+    -- The WAL had reached this position at this time, in microseconds since 2000.
+    position pg_lsn NOT NULL,
+    at       bigint NOT NULL
+);
+COMMENT ON TABLE bq_cdc.lag_mark IS 'The oldest WAL that had to wait, so that a restart does not reset the lag';
+
+CREATE FUNCTION bq_cdc._mark_lag(sample jsonb) RETURNS jsonb LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    INSERT INTO bq_cdc.lag_mark (position, at) VALUES (bq_cdc._lsn(sample->'position'), (sample->'at')::bigint)
+    ON CONFLICT (only_row) DO UPDATE SET position = excluded.position, at = excluded.at;
+    SELECT 'null'::jsonb;
+$$;
+COMMENT ON FUNCTION bq_cdc._mark_lag IS 'Internal: stores since when WAL has been waiting';
+
+CREATE FUNCTION bq_cdc._behind_since(jsonb) RETURNS jsonb LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT coalesce((SELECT to_jsonb(at) FROM bq_cdc.lag_mark, bq_cdc.slot_state WHERE alive AND position > confirmed), 'null')
+$$;
+COMMENT ON FUNCTION bq_cdc._behind_since IS 'Internal: the stored time, if that WAL is still waiting';
+
+CREATE VIEW bq_cdc._status AS
+WITH live AS MATERIALIZED (SELECT bq_cdc._json(bq_cdc._live_bytes()) AS l),
+     known AS MATERIALIZED (SELECT table_name, own_state, own_error, hint FROM bq_cdc._tables),
+     states AS (SELECT coalesce(array_agg(DISTINCT own_state), '{}') AS seen FROM known),
+     failing AS (SELECT table_name || ': ' || message AS message, hint
+                 FROM (SELECT 1, table_name, own_error, hint FROM known WHERE own_state = 'error')
+                     AS f (rank, table_name, message, hint)
+                 ORDER BY rank, table_name LIMIT 1)
+SELECT CASE WHEN seen = '{}' THEN 'idle'
+            WHEN seen = '{paused}' THEN 'paused'
+            WHEN l->>'problem' IS NOT NULL OR 'error' = ANY (seen) THEN 'error'
+            WHEN seen && '{pending,copying}' THEN 'copying'
+            ELSE 'streaming'
+       END AS state,
+       l->>'sidecar' AS sidecar,
+       (l->>'lag_bytes')::bigint AS lag_bytes,
+       (l->>'lag_micros')::bigint / 1000 * interval '1 millisecond' AS lag_time,
+       (l->>'retained_wal')::bigint AS retained_wal,
+       coalesce(l#>>'{problem,message}', failing.message, l#>>'{warning,message}') AS last_error,
+       coalesce(l#>>'{problem,hint}', failing.hint, l#>>'{warning,hint}') AS hint
+FROM live CROSS JOIN states LEFT JOIN failing ON true;
+COMMENT ON VIEW bq_cdc._status IS 'Internal: the status, with the hint for its error';
+
+CREATE VIEW bq_cdc.status AS
+SELECT state, sidecar, lag_bytes, lag_time, retained_wal, last_error FROM bq_cdc._status;
+COMMENT ON VIEW bq_cdc.status IS 'One row: whether replication works, and how far behind it is';
+
+-- Causes come before their effects: `kind` is the order.
+CREATE VIEW bq_cdc._problems (kind, severity, subject, problem, hint) AS
+WITH live AS MATERIALIZED (SELECT bq_cdc._json(bq_cdc._live_bytes()) AS l),
+     known AS MATERIALIZED (SELECT * FROM bq_cdc._tables)
+SELECT 1, CASE WHEN EXISTS (SELECT FROM known) THEN 'error' ELSE 'warning' END, 'all tables',
+       l#>>'{problem,message}', l#>>'{problem,hint}'
+FROM live WHERE l->>'problem' IS NOT NULL
+UNION ALL
+SELECT 2, 'error', table_name, own_error, hint FROM known WHERE own_state = 'error'
+UNION ALL
+SELECT 4, 'warning', 'replication slot', l#>>'{warning,message}', l#>>'{warning,hint}'
+FROM live WHERE l->>'warning' IS NOT NULL
+UNION ALL
+SELECT 5, 'warning', table_name, 'the table is paused, and the slot keeps the WAL since its next change',
+       format('Run: SELECT bq_cdc.resume(%L);', relation)
+FROM bq_cdc._named WHERE paused AND NOT dropped
+UNION ALL
+SELECT 6, 'warning', t.table_name,
+       format('its copy waits for an exclusive lock that %s holds', coalesce('process ' || k.pid, 'a prepared transaction')),
+       'Let that transaction end, or end it.'
+FROM known t JOIN pg_catalog.pg_locks k ON k.relation = t.relation AND k.granted AND k.mode = 'AccessExclusiveLock'
+    AND k.database = (SELECT oid FROM pg_catalog.pg_database WHERE datname = current_database())
+WHERE t.own_state IN ('pending', 'copying')
+UNION ALL
+SELECT 7, 'warning', 'all tables',
+       format('the oldest change that BigQuery lacks is %s old, with %s of WAL behind it',
+              (l->>'lag_micros')::bigint / 1000000 * interval '1 second', pg_size_pretty((l->>'lag_bytes')::bigint)),
+       'Mend what is listed before this. Otherwise a large transaction or a backlog is going out: watch bq_cdc.status.'
+FROM live WHERE (l->>'lag_micros')::bigint > 60e6
+UNION ALL
+SELECT 10, 'warning', table_name,
+       format('BigQuery did not take whole rows as they were (%s): %s so far, the last at %s', reason, count, last_seen),
+       'See bq_cdc.flagged_values. Change those rows in the source so that they fit.'
+FROM bq_cdc.flagged_values WHERE column_name IS NULL AND last_seen > clock_timestamp() - interval '1 day';
+COMMENT ON VIEW bq_cdc._problems IS 'Internal: the problems, each with its kind';
+
+CREATE VIEW bq_cdc.problems AS
+SELECT severity, subject, problem, hint FROM bq_cdc._problems ORDER BY kind, subject;
+COMMENT ON VIEW bq_cdc.problems IS 'A row for each thing that is wrong, causes first; empty when all is well';
+
+CREATE VIEW bq_cdc.diagnosis AS
+WITH found AS MATERIALIZED (
+        SELECT *, row_number() OVER (PARTITION BY kind ORDER BY subject) AS nth, count(*) OVER (PARTITION BY kind) AS alike
+        FROM bq_cdc._problems),
+     paragraphs (kind, nth, part, words) AS (
+        SELECT kind, nth, 1, format('%s: %s: %s', upper(severity COLLATE "C"), subject, problem) FROM found WHERE nth <= 5
+        UNION ALL SELECT kind, nth, 2, 'HINT: ' || hint FROM found WHERE nth <= 5
+        UNION ALL SELECT kind, nth, 1, format('bq_cdc.problems has %s more of this kind.', alike - 5) FROM found WHERE nth = 6
+        UNION ALL SELECT 0, 0, 1, 'Nothing is wrong.' WHERE NOT EXISTS (SELECT FROM found))
+-- A row for each line, so that psql adds no marks to a command that is to be pasted.
+SELECT CASE WHEN (part, number) = (1, 1) THEN '' ELSE '  ' END || line[1] AS diagnosis
+FROM paragraphs, regexp_matches(regexp_replace(words, '\s+', ' ', 'g'), '\S.{0,73}(?=\s|$)|\S{74}', 'g')
+    WITH ORDINALITY AS wrapped (line, number)
+ORDER BY kind, nth, part, number;
+COMMENT ON VIEW bq_cdc.diagnosis IS 'What is wrong and what to do, as text to read';
