@@ -31,7 +31,7 @@ class Installation:
             raise SetupError("The extension is not built. Run: make build")
         answer = subprocess.check_output([pg_config, "--bindir", "--pkglibdir", "--sharedir"], text=True)
         trees = [Path(line) for line in answer.splitlines()]
-        self._prefix = workspace.root() / f"build-{_fingerprint(trees[0] / 'postgres')}"
+        self._prefix = workspace.root() / f"build-{_fingerprint(trees[0] / 'postgres', trees[1])}"
         common = os.path.commonpath(trees)
         copies = [self._prefix / tree.relative_to(common) for tree in trees]
         self.bin_dir, self.lib_dir, self.share_dir = copies
@@ -86,8 +86,9 @@ def installation() -> Installation:
     return Installation()
 
 
-def _fingerprint(server: Path) -> str:
-    inputs = [server, LIBRARY, INSTALLER, CHECKOUT / "Cargo.toml", *sorted((CHECKOUT / "sql").iterdir())]
+def _fingerprint(*system: Path) -> str:
+    """The library directory changes when the system gains an extension."""
+    inputs = [*system, LIBRARY, INSTALLER, CHECKOUT / "Cargo.toml", *sorted((CHECKOUT / "sql").iterdir())]
     facts = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in inputs]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:8]
 

@@ -40,6 +40,7 @@ pub struct Session {
     pub booted: Lsn,
     /// See [`Report::forked`].
     pub forked: AtomicBool,
+    pub demands: table::poll::Demands,
     pub last_word: LastWord,
     tables: Mutex<HashMap<TableId, table::Handle>>,
 }
@@ -104,6 +105,7 @@ pub async fn run(services: Arc<Services>, token: u64, start: Start, mut link: Li
         life: start.life,
         booted: start.booted,
         forked: false.into(),
+        demands: Default::default(),
         last_word: LastWord::default(),
         tables: Mutex::default(),
     });
