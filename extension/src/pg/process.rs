@@ -105,7 +105,8 @@ pub fn begin(role: Role, database: u32) {
     super::transaction::run(|| PINNED.iter().for_each(|(name, value)| pin(name, value)));
 }
 
-fn pin(name: &CStr, value: &CStr) {
+/// Sets a setting for the rest of this process's life.
+pub fn pin(name: &CStr, value: &CStr) {
     // SAFETY: both strings are copied. Settings that this server does not have are passed over.
     unsafe {
         if !pg_sys::GetConfigOption(name.as_ptr(), true, false).is_null() {
@@ -133,6 +134,11 @@ unsafe extern "C-unwind" fn leave(_code: i32, _argument: Datum) {
     if let Some((role, database)) = IDENTITY.get() {
         announce(role, database, 0);
     }
+    pulse::end();
+}
+
+/// For a worker that runs a user's query, which may be silent for long without hanging.
+pub fn stop_pulse() {
     pulse::end();
 }
 
@@ -181,6 +187,20 @@ impl Child {
     pub fn has_ended(&self) -> bool {
         // SAFETY: the handle lives as long as `self`.
         unsafe { pg_sys::GetBackgroundWorkerPid(self.0, &mut 0) == pg_sys::BgwHandleStatus::BGWH_STOPPED }
+    }
+
+    /// `None` before it has started and after it has ended.
+    pub fn pid(&self) -> Option<i32> {
+        let mut pid = 0;
+        // SAFETY: the handle lives as long as `self`.
+        let status = unsafe { pg_sys::GetBackgroundWorkerPid(self.0, &mut pid) };
+        (status == pg_sys::BgwHandleStatus::BGWH_STARTED).then_some(pid)
+    }
+
+    /// Tells the worker to end, without waiting for that.
+    pub fn terminate(&self) {
+        // SAFETY: the handle lives as long as `self`.
+        unsafe { pg_sys::TerminateBackgroundWorker(self.0) }
     }
 
     /// Ends the worker and waits until it has gone.

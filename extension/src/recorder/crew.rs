@@ -4,12 +4,14 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use bq_cdc_protocol::TableId;
-use bq_cdc_protocol::message::Problem;
+use bq_cdc_protocol::message::{Problem, TableIntent};
 
+use super::readers::Readers;
 use crate::launcher::no_free_worker;
 use crate::pg::process::{Child, Role};
 use crate::pg::shared;
 use crate::settings;
+use crate::store::Store;
 
 /// Between two starts of the same worker.
 pub const RESTART_DELAY: Duration = Duration::from_millis(50);
@@ -28,18 +30,29 @@ pub struct Crew {
     decoder_started: Option<Instant>,
     copiers: Vec<Copier>,
     copier_ended: HashMap<TableId, Instant>,
+    readers: Readers,
     /// The kind of worker that the server last had no room for.
     unfilled: Option<&'static str>,
 }
 
 impl Crew {
-    pub fn new(database: u32) -> Self {
+    pub fn new(database: u32, store: Store) -> Self {
         let (copiers, copier_ended) = Default::default();
-        Self { database, decoder: None, decoder_started: None, copiers, copier_ended, unfilled: None }
+        let readers = Readers::new(database, store);
+        Self {
+            database,
+            decoder: None,
+            decoder_started: None,
+            copiers,
+            copier_ended,
+            readers,
+            unfilled: None,
+        }
     }
 
     /// Forgets the workers that have ended. True if the decoder is one of them.
     pub fn reap(&mut self) -> bool {
+        self.readers.watch();
         self.copier_ended.retain(|_, at| at.elapsed() < RESTART_DELAY);
         let ended = self.copiers.extract_if(.., |copier| copier.child.has_ended());
         self.copier_ended.extend(ended.map(|copier| (copier.table, Instant::now())));
@@ -67,20 +80,26 @@ impl Crew {
     }
 
     /// `session_age` is how long the sidecar has had to say which tables want copiers.
-    pub fn staff(&mut self, wants_decoder: bool, copiers_wanted: &[(TableId, usize)], session_age: Duration) {
+    pub fn staff(&mut self, tables: &[TableIntent], wanted: &[(TableId, usize)], session_age: Duration) {
         self.unfilled = None;
-        if wants_decoder && self.decoder.is_none() {
+        if tables.iter().any(|table| table.polling.is_none()) && self.decoder.is_none() {
             self.start_decoder();
         }
+        let is_polled = |id| tables.iter().any(|table| table.id == id && table.polling.is_some());
+        let (reads, copiers_wanted): (Vec<_>, Vec<_>) =
+            wanted.iter().partition(|&&(table, _)| is_polled(table));
         for copier in &mut self.copiers {
             if session_age < IDLE_LIMIT || copiers_wanted.iter().any(|&(table, _)| table == copier.table) {
                 copier.wanted_at = Instant::now();
             }
         }
-        let left_out = self.start_copiers(copiers_wanted).is_some_and(|table| self.count(table) == 0);
+        let left_out = self.start_copiers(&copiers_wanted).is_some_and(|table| self.count(table) == 0);
         let crowding =
             self.copiers.iter().map(|copier| copier.table).find(|&table| left_out && self.count(table) > 1);
         shared::update(self.database, |entry| entry.crowding = crowding);
+        if !self.readers.staff(&reads.iter().map(|&(table, _)| table).collect::<Vec<_>>()) {
+            self.unfilled = Some("copier");
+        }
     }
 
     fn count(&self, table: TableId) -> usize {

@@ -7,6 +7,7 @@
 
 mod crew;
 mod lag;
+mod readers;
 mod session;
 mod slot_keeper;
 
@@ -93,7 +94,7 @@ impl Recorder {
             read_at: Instant::now(),
             session: None,
             link_problem: None,
-            crew: Crew::new(database),
+            crew: Crew::new(database, store),
             slot: SlotKeeper::default(),
             lag: Lag::resume(wal::flushed(), behind_since),
             logged: None,
@@ -121,7 +122,7 @@ impl Recorder {
                 self.store.call::<()>("_mark_lag", Access::Write, &oldest).ok_or(End::Dropped)?;
             }
             if let Some(session) = self.session.as_ref().filter(|session| session.is_established()) {
-                self.crew.staff(!self.config.tables.is_empty(), &session.copiers_wanted, session.age());
+                self.crew.staff(&self.config.tables, &session.copiers_wanted, session.age());
             }
             let pause = if self.crew.is_short_handed() { crew::RESTART_DELAY / 4 } else { TICK };
             match &self.session {
@@ -155,7 +156,7 @@ impl Recorder {
     }
 
     fn tend_slot(&mut self) -> Result<(), End> {
-        let is_needed = !self.config.tables.is_empty();
+        let is_needed = self.config.tables.iter().any(|table| table.polling.is_none());
         let verdict = match &self.config.slot {
             Some(state) if is_needed => self.slot.judge(state, self.is_away(), self.session.is_some()),
             Some(_) => Verdict::GiveUp(None),
