@@ -31,7 +31,9 @@ COMMENT ON TABLE bq_cdc.table_state IS 'Each table''s generations, column mappin
 
 CREATE TABLE bq_cdc.lanes (
     table_id    bigint NOT NULL REFERENCES bq_cdc.table_state ON DELETE CASCADE,
+    -- A hundred times the number of its track, plus its place among the track's lanes.
     lane        bigint NOT NULL,
+    width       integer NOT NULL CHECK (width BETWEEN 1 AND 64),
     stream_name text,
     next_offset bigint NOT NULL CHECK (next_offset >= 0),
     watermark   text COLLATE "C" CHECK (watermark ~ '^[0-9a-f]{16}/[0-9a-f]{16}/[0-9a-f]{16}$'),

@@ -28,12 +28,13 @@ BEGIN
     WHERE s.table_id = t.id;
 
     INSERT INTO bq_cdc.lanes
-    SELECT t.id, lane, stream_name, next_offset, watermark, skip, settled, done, row_count
+    SELECT t.id, lane, width, stream_name, next_offset, watermark, skip, settled, done, row_count
     FROM jsonb_to_recordset(reported) AS t (id bigint, lanes jsonb), jsonb_populate_recordset(NULL::bq_cdc.lanes, t.lanes)
     WHERE EXISTS (SELECT FROM bq_cdc.table_state s WHERE s.table_id = t.id OFFSET 0)
     ON CONFLICT (table_id, lane) DO UPDATE
-    SET stream_name = excluded.stream_name, next_offset = excluded.next_offset, watermark = excluded.watermark,
-        skip = excluded.skip, settled = excluded.settled, done = excluded.done, row_count = excluded.row_count;
+    SET width = excluded.width, stream_name = excluded.stream_name, next_offset = excluded.next_offset,
+        watermark = excluded.watermark, skip = excluded.skip, settled = excluded.settled, done = excluded.done,
+        row_count = excluded.row_count;
 
     IF reported @? '$[*].retired_lanes[0]' THEN
         DELETE FROM bq_cdc.lanes l USING jsonb_to_recordset(reported) AS t (id bigint, retired_lanes bigint[])

@@ -9,10 +9,12 @@ use std::sync::Arc;
 
 use bq_cdc_protocol::TableId;
 use bq_cdc_protocol::message::{Event, LaneState, Problem, Report, TableReport, TableStatus, Totals};
+use bq_cdc_protocol::position::Lsn;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use crate::encode::Tally;
+use crate::lane::track::{self, track_of};
 use crate::table::TableState;
 
 #[derive(Default)]
@@ -20,6 +22,8 @@ struct Record {
     state: TableState,
     lanes: BTreeMap<i64, LaneState>,
     problem: Option<Problem>,
+    /// The commit that the problem is about, if it is about one.
+    obstacle: Option<Lsn>,
     /// The status that Postgres has.
     reported: Option<TableStatus>,
     state_changed: bool,
@@ -31,6 +35,21 @@ struct Record {
 }
 
 impl Record {
+    fn count(&mut self, Tally { flagged, totals }: Tally) {
+        self.flagged += flagged.iter().map(|flagged| flagged.count).sum::<u64>();
+        self.totals += totals;
+        self.pending.flagged.extend(flagged);
+        self.pending.totals += totals;
+    }
+
+    fn put(&mut self, lane: &LaneState) {
+        if self.state.has_lane(track_of(lane.lane)) && self.lanes.get(&lane.lane) != Some(lane) {
+            self.changed_lanes.insert(lane.lane);
+            self.lanes.insert(lane.lane, lane.clone());
+            self.pending.retired_lanes.retain(|&retired| retired != lane.lane);
+        }
+    }
+
     fn report(&mut self, id: TableId) -> TableReport {
         let status = self.state.status(&self.lanes, self.problem.clone());
         let changed_lanes = std::mem::take(&mut self.changed_lanes);
@@ -175,28 +194,36 @@ impl TableJournal {
             let before = record.state.clone();
             let result = edit(&mut record.state);
             record.state_changed |= record.state != before;
-            let retired = record.lanes.extract_if(.., |&lane, _| !record.state.has_lane(lane));
+            let retired = record.lanes.extract_if(.., |&lane, _| !record.state.has_lane(track_of(lane)));
             record.pending.retired_lanes.extend(retired.map(|(lane, _)| lane));
             result
         })
     }
 
-    pub fn lane(&self, lane: i64) -> LaneState {
-        self.read(|_, lanes| lanes.get(&lane).cloned()).unwrap_or(LaneState { lane, ..Default::default() })
+    /// Replaces all the lanes of a track at once.
+    pub fn put_track(&self, lanes: &[LaneState]) {
+        let (Some(first), Some(last)) = (lanes.first(), lanes.last()) else { return };
+        self.change(|record| {
+            let all = track::lanes(&record.lanes, track_of(first.lane)).map(|lane| lane.lane);
+            for gone in all.filter(|&lane| lane > last.lane).collect::<Vec<_>>() {
+                record.lanes.remove(&gone);
+                record.pending.retired_lanes.push(gone);
+            }
+            lanes.iter().for_each(|lane| record.put(lane));
+        });
     }
 
     /// Stores a lane's progress together with the counts of the rows that it has passed.
-    pub fn put_lane(&self, lane: &LaneState, Tally { flagged, totals }: Tally) {
+    pub fn put_lane(&self, lane: &LaneState, tally: Tally) {
         self.change(|record| {
-            if record.state.has_lane(lane.lane) {
-                record.changed_lanes.insert(lane.lane);
-                record.lanes.insert(lane.lane, lane.clone());
-            }
-            record.flagged += flagged.iter().map(|flagged| flagged.count).sum::<u64>();
-            record.totals += totals;
-            record.pending.flagged.extend(flagged);
-            record.pending.totals += totals;
+            record.put(lane);
+            record.count(tally);
         });
+    }
+
+    /// For what takes no lane.
+    pub fn count(&self, tally: Tally) {
+        self.change(|record| record.count(tally));
     }
 
     pub fn log(&self, event: &str, detail: impl Into<String>) {
@@ -207,12 +234,24 @@ impl TableJournal {
 
     /// Shows a problem in `bq_cdc.tables`, or that it is over. The first of a spell is also an event.
     pub fn set_problem(&self, problem: Option<Problem>) {
+        if problem.is_none() && self.obstacle().is_some() {
+            return;
+        }
         let message = problem.as_ref().map(|problem| problem.message.clone());
         match (self.change(|record| std::mem::replace(&mut record.problem, problem)), message) {
             (None, Some(message)) => self.log("error", message),
             (Some(_), None) => self.log("recovered", "The last error is over."),
             _ => {}
         }
+    }
+
+    /// A commit that the table could not pass. While there is one, its problem is not over.
+    pub fn obstacle(&self) -> Option<Lsn> {
+        self.record(|record| record.obstacle)
+    }
+
+    pub fn set_obstacle(&self, commit: Option<Lsn>) {
+        self.change(|record| record.obstacle = commit);
     }
 
     pub fn want_copiers(&self, wanted: usize) {

@@ -6,6 +6,7 @@
 //! process goes back to Postgres through the [`journal`].
 #![forbid(unsafe_code)]
 
+mod budget;
 mod check;
 mod compact;
 mod encode;

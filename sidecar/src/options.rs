@@ -42,10 +42,22 @@ pub struct Options {
     #[arg(long, env = "BQ_CDC_REQUEST_TIMEOUT", value_name = "SECONDS", default_value = "30", value_parser = seconds)]
     pub request_timeout: Duration,
 
-    /// Memory for changes that BigQuery has not acknowledged yet
+    /// Memory for the rows of all tables that BigQuery has not acknowledged yet
     #[arg(long, env = "BQ_CDC_MEMORY_MB", value_name = "MB", default_value_t = 32)]
     #[arg(value_parser = value_parser!(u32).range(1..=65_536))]
     pub memory_mb: u32,
+
+    /// Connections that each table writes on, however quiet it is
+    #[arg(long, env = "BQ_CDC_MIN_LANES", value_name = "N", default_value_t = 1, value_parser = lanes())]
+    pub min_lanes: u16,
+
+    /// Connections that a busy table may spread over, for its changes and for each copier
+    #[arg(long, env = "BQ_CDC_MAX_LANES", value_name = "N", default_value_t = 16, value_parser = lanes())]
+    pub max_lanes: u16,
+
+    /// Compress rows on their way to BigQuery, which costs CPU and pays on a slow network
+    #[arg(long, env = "BQ_CDC_GZIP", value_parser = clap::builder::BoolishValueParser::new())]
+    pub gzip: bool,
 
     /// Threads that convert rows [default: one for each core, up to 8]
     #[arg(long, env = "BQ_CDC_ENCODER_THREADS", value_name = "N", value_parser = value_parser!(u16).range(1..=256))]
@@ -64,6 +76,10 @@ pub struct Options {
     /// Print a shell's completions, and exit
     #[arg(long, hide = true, value_name = "SHELL")]
     pub print_completions: Option<clap_complete::Shell>,
+}
+
+fn lanes() -> clap::builder::RangedI64ValueParser<u16> {
+    value_parser!(u16).range(1..=i64::from(crate::lane::track::MAX_WIDTH))
 }
 
 fn socket_mode(text: &str) -> Result<u32, &'static str> {

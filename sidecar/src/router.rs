@@ -12,29 +12,11 @@ use bq_cdc_protocol::position::Lsn;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{Notify, watch};
 
+use crate::budget::{Budget, Memory};
 use crate::ledger::Ledger;
 use crate::link::{Link, LinkError};
-
-/// Memory for changes between the socket and BigQuery's acknowledgement, counted in kilobytes.
-#[derive(Clone)]
-pub struct Budget {
-    free: Arc<Semaphore>,
-    total: u32,
-}
-
-impl Budget {
-    pub fn new(megabytes: u32) -> Self {
-        Self { free: Arc::new(Semaphore::new(megabytes as usize * 1024)), total: megabytes * 1024 }
-    }
-
-    async fn reserve(&self, segment: &Segment) -> Option<OwnedSemaphorePermit> {
-        // An encoded row is larger by our own columns. One that exceeds the budget passes alone.
-        let kilobytes = (segment.bytes / 1024 + segment.rows / 4 + 1).min(self.total);
-        Arc::clone(&self.free).acquire_many_owned(kilobytes).await.ok()
-    }
-}
 
 pub enum Item {
     /// Every commit that a snapshot taken from now on does not contain will arrive.
@@ -45,7 +27,7 @@ pub enum Item {
 pub struct Parcel {
     pub entries: Bytes,
     /// To keep until the rows are acknowledged.
-    pub memory: Option<OwnedSemaphorePermit>,
+    pub memory: Option<Memory>,
 }
 
 struct Routes {
@@ -111,6 +93,11 @@ impl Router {
 
     pub fn shut(&self) {
         self.epoch.send_replace(None);
+    }
+
+    /// Whether the user's requests are applied up to this epoch.
+    pub fn has_applied(&self, epoch: u64) -> bool {
+        *self.epoch.borrow() >= Some(epoch)
     }
 
     pub fn is_shut(&self) -> bool {
@@ -202,9 +189,15 @@ impl Router {
             return Err(FrameError::Malformed("the segments do not add up to the payload"));
         }
         for segment in segments {
-            let entries = payload.split_to(segment.bytes as usize);
-            let is_open = self.routes.lock().ledger.is_open(segment.table);
-            let memory = if is_open { self.budget.reserve(segment).await } else { None };
+            let mut entries = payload.split_to(segment.bytes as usize);
+            let mut memory = None;
+            if self.routes.lock().ledger.is_open(segment.table) {
+                memory = Some(self.budget.for_changes(entries.len(), segment.rows as usize).await);
+                // Or a slow table's few rows would keep whole frames in memory.
+                if segments.len() > 1 {
+                    entries = Bytes::copy_from_slice(&entries);
+                }
+            }
             let mut routes = self.routes.lock();
             if routes.ledger.enter(segment.table) {
                 routes

@@ -18,11 +18,12 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::{Instrument, debug, info, info_span, warn};
 
+use crate::budget::Budget;
 use crate::encode::Encoders;
+use crate::lane::Allowance;
 use crate::link::{Link, LinkError};
 use crate::options::Options;
 use crate::pace::RateLimit;
-use crate::router::Budget;
 use crate::session::{self, Session};
 use crate::{check, compact, monitor, table, verify};
 
@@ -34,6 +35,7 @@ pub struct Services {
     pub client: Client,
     pub encoders: Encoders,
     pub budget: Budget,
+    pub lanes: Allowance,
     pub request_timeout: Duration,
     pub table_creations: RateLimit,
     pub compactions: compact::Pool,
@@ -51,7 +53,14 @@ impl Services {
             credentials_file: options.credentials_file.clone(),
             ca_file: options.ca_file.clone(),
             timeout: options.request_timeout,
+            gzip: options.gzip,
         };
+        if options.min_lanes > options.max_lanes {
+            return Err(Problem::new(
+                "--min-lanes is above --max-lanes",
+                "Lower the one or raise the other.",
+            ));
+        }
         let cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get().min(8));
         Ok(Self {
             client: Client::new(settings)
@@ -60,6 +69,7 @@ impl Services {
                 |error| Problem::new(format!("cannot start a thread: {error}"), "Lower --encoder-threads."),
             )?,
             budget: Budget::new(options.memory_mb),
+            lanes: Allowance::new(options.min_lanes..=options.max_lanes),
             request_timeout: options.request_timeout,
             table_creations: RateLimit::new(10, Duration::from_secs(1)),
             compactions: compact::Pool::new(&options.compaction),

@@ -105,6 +105,7 @@ impl Tracker {
         match note {
             Note::Recopy(_) if table.recopied_in == self.commit.lsn => return,
             Note::Recopy(_) => table.recopied_in = self.commit.lsn,
+            Note::Stop(_) => {}
             Note::Schema(schema) => table.schema = Some(schema.clone()),
             Note::Altered { schema, makeup, .. } => {
                 table.schema = Some(schema.clone());

@@ -7,6 +7,7 @@ use http::HeaderMap;
 use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout_at};
 
+use crate::multiplex::DefaultCalls;
 use crate::pool::Pool;
 use crate::settings::{parse_endpoint, read_roots};
 use crate::tokens::Tokens;
@@ -34,6 +35,8 @@ pub(crate) struct Shared {
     /// Apart from `appends`, so that a short call never queues behind megabytes of rows.
     pub unary: Pool,
     pub appends: Pool,
+    pub default_calls: DefaultCalls,
+    pub gzip: bool,
 }
 
 impl Client {
@@ -64,6 +67,8 @@ impl Client {
             rest_root: format!("{}/bigquery/v2", rest_url.as_str().trim_end_matches('/')),
             unary: Pool::new(endpoint.clone(), 1),
             appends: Pool::new(endpoint, APPEND_CONNECTIONS),
+            default_calls: DefaultCalls::default(),
+            gzip: settings.gzip,
         };
         Ok(Client { shared: Arc::new(shared) })
     }

@@ -6,11 +6,14 @@
 #![forbid(unsafe_code)]
 
 mod append;
+mod call;
 mod catalog;
 mod client;
 mod credentials;
 mod descriptor;
 mod error;
+mod multiplex;
+mod outgoing;
 mod pool;
 mod proto;
 mod query;

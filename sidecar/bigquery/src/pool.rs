@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use tokio::sync::watch;
-use tonic::client::Grpc;
+use tonic::client::{Grpc, GrpcService};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 use url::Url;
 
@@ -89,11 +89,19 @@ impl Pool {
     }
 }
 
+/// A client on a connection's channel, ready for one call.
+pub(crate) async fn grpc<S>(service: S) -> Result<Grpc<S>, Error>
+where
+    S: GrpcService<tonic::body::Body, Error = tonic::transport::Error>,
+{
+    let mut grpc = Grpc::new(service).max_decoding_message_size(MAX_ANSWER_BYTES);
+    grpc.ready().await.map_err(|error| Error::new(ErrorKind::Transient, causes(&error)))?;
+    Ok(grpc)
+}
+
 impl Connection {
-    pub async fn grpc(&self) -> Result<Grpc<Channel>, Error> {
-        let mut grpc = Grpc::new(self.channel.clone()).max_decoding_message_size(MAX_ANSWER_BYTES);
-        grpc.ready().await.map_err(|error| Error::new(ErrorKind::Transient, causes(&error)))?;
-        Ok(grpc)
+    pub fn channel(&self) -> Channel {
+        self.channel.clone()
     }
 
     /// Gives the connection no new calls. For when one was abandoned: the connection may be dead,

@@ -45,8 +45,11 @@ pub struct AppendRowsRequest {
     pub write_stream: String,
     #[prost(message, optional, tag = "2")]
     pub offset: Option<Offset>,
-    #[prost(message, optional, tag = "4")]
-    pub proto_rows: Option<ProtoData>,
+}
+
+impl AppendRowsRequest {
+    /// The field of its [`ProtoData`], which is written by hand.
+    pub const PROTO_ROWS: u32 = 4;
 }
 
 /// An `Int64Value`, which is the same on the wire for any offset that a stream can reach.
@@ -60,9 +63,11 @@ pub struct Offset {
 pub struct ProtoData {
     #[prost(message, optional, tag = "1")]
     pub writer_schema: Option<ProtoSchema>,
-    /// An encoded `ProtoRows`.
-    #[prost(bytes = "bytes", tag = "2")]
-    pub rows: Bytes,
+}
+
+impl ProtoData {
+    /// The field of its `ProtoRows`, which is written by hand.
+    pub const ROWS: u32 = 2;
 }
 
 #[derive(Message)]

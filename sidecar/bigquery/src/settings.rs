@@ -24,6 +24,8 @@ pub struct Settings {
     pub ca_file: Option<PathBuf>,
     /// Bounds each REST request, unary call, token fetch and connect.
     pub timeout: Duration,
+    /// Compresses append requests.
+    pub gzip: bool,
 }
 
 /// Errors name the setting and not its value, which could hold a password.

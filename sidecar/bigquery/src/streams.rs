@@ -13,7 +13,7 @@ use crate::error::causes;
 use crate::proto::{CreateWriteStreamRequest, FinalizeWriteStreamRequest, FinalizeWriteStreamResponse};
 use crate::proto::{RpcStatus, StorageError, WriteStream};
 use crate::rest::{escape, malformed};
-use crate::{Client, Error, ErrorKind, TableRef};
+use crate::{Client, Error, ErrorKind, TableRef, pool};
 
 /// A method of the service, and the request field by which Google routes it to the table's region.
 pub(crate) struct Rpc {
@@ -69,7 +69,8 @@ impl Client {
         let call = async |headers| {
             let request = rpc.request(resource, headers, body)?;
             let path = PathAndQuery::from_static(rpc.path);
-            let answer = connection.grpc().await?.unary(request, path, ProstCodec::default()).await;
+            let answer =
+                pool::grpc(connection.channel()).await?.unary(request, path, ProstCodec::default()).await;
             answer.map(tonic::Response::into_inner).map_err(|status| call_failure(&status))
         };
         self.authorized(call).await.inspect_err(|error| {

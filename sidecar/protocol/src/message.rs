@@ -87,6 +87,8 @@ pub struct StoredTable {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LaneState {
     pub lane: i64,
+    /// How many lanes share the rows that this one has a part of.
+    pub width: u16,
     /// The committed stream; `None` before the first append, and for `current_state`.
     pub stream_name: Option<String>,
     pub next_offset: u64,
@@ -96,7 +98,7 @@ pub struct LaneState {
     pub settled: bool,
     /// The lane's copy range is complete.
     pub done: bool,
-    /// Rows up to `watermark`.
+    /// Summed over the lanes that share the rows: how many they have passed.
     pub row_count: u64,
 }
 

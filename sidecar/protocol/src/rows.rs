@@ -6,6 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::frame::{self, FrameError};
+use crate::message::Problem;
 use crate::position::{Commit, Lsn};
 use crate::schema::{Makeup, Schema};
 
@@ -41,6 +42,8 @@ pub enum Note {
     Altered { schema: Schema, makeup: Makeup, fresh: Vec<u32> },
     /// The contents changed without row events, for the reason given.
     Recopy(String),
+    /// The table cannot go on from here until someone acts. Its rows in the rest of the transaction are left out.
+    Stop(Problem),
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -11,6 +11,8 @@ mod time;
 mod value;
 mod wire;
 
+use std::collections::VecDeque;
+
 use bq_cdc_protocol::position::Position;
 use bytes::Bytes;
 
@@ -50,7 +52,8 @@ pub struct Stamp {
 #[derive(Default)]
 pub struct Batch {
     frames: Vec<Bytes>,
-    rows: Vec<(Stamp, Cells)>,
+    rows: VecDeque<(Stamp, Cells)>,
+    bytes: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -65,6 +68,11 @@ impl Batch {
         self.rows.is_empty()
     }
 
+    /// Of the cells.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// `cells` is a part of `frame`, or empty for a row without values.
     #[inline]
     pub fn push(&mut self, stamp: Stamp, frame: &Bytes, cells: &[u8]) {
@@ -74,13 +82,21 @@ impl Batch {
         let start = if cells.is_empty() { 0 } else { cells.as_ptr().addr() - frame.as_ptr().addr() };
         let cells =
             Cells { frame: self.frames.len() as u32 - 1, start: start as u32, length: cells.len() as u32 };
-        self.rows.push((stamp, cells));
+        self.bytes += cells.length as usize;
+        self.rows.push_back((stamp, cells));
     }
 
-    fn rows(&self) -> impl Iterator<Item = (&Stamp, &[u8])> {
-        let cells = |cells: &Cells| {
-            &self.frames[cells.frame as usize][cells.start as usize..][..cells.length as usize]
-        };
-        self.rows.iter().map(move |(stamp, place)| (stamp, cells(place)))
+    #[inline]
+    fn first(&self) -> Option<(&Stamp, &[u8])> {
+        let (stamp, cells) = self.rows.front()?;
+        Some((stamp, &self.frames[cells.frame as usize][cells.start as usize..][..cells.length as usize]))
+    }
+
+    #[inline]
+    fn advance(&mut self) {
+        self.bytes -= self.rows.pop_front().map_or(0, |(_, cells)| cells.length as usize);
+        if self.rows.is_empty() {
+            *self = Self::default();
+        }
     }
 }

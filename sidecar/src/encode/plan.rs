@@ -1,21 +1,24 @@
 //! How rows of one schema are written to one BigQuery table.
 
+use std::cell::RefCell;
+
 use bq_cdc_bigquery::{Descriptor, MAX_REQUEST_BYTES, TableRef, Wire, WireField};
 use bq_cdc_protocol::frame::FrameError;
 use bq_cdc_protocol::message::WriteMode;
 use bq_cdc_protocol::rows::{Cell, Reader};
 use bq_cdc_protocol::schema::{Kind, Schema};
 use bq_cdc_protocol::types::Type;
+use bytes::Bytes;
 use serde_json::{Map, json};
 
 use super::own::{self, History, Mirror};
-use super::request::{Request, RequestBuilder, Tally};
+use super::request::{self, ROWS, Request, Tally};
 use super::value::{self, Value};
 use super::{Batch, Change, Stamp, wire};
 use crate::layout::{self, Layout};
 
-/// Google advises requests of over a megabyte.
-const REQUEST_BYTES: usize = 2 << 20;
+/// A request ends with the row that takes it past this. Google advises over a megabyte.
+const REQUEST_BYTES: usize = 1 << 20;
 
 pub(super) struct Planned {
     kind: Kind,
@@ -44,13 +47,18 @@ pub struct Plan {
     surrogate_key: Option<u32>,
 }
 
-/// Buffers that are used again for each row.
+/// Buffers that are used again.
 #[derive(Default)]
 struct Scratch {
-    row: Vec<u8>,
+    /// The request, which is then copied out at its exact size.
+    rows: Vec<u8>,
     text: Vec<u8>,
     key: Vec<u8>,
+    /// Of one row.
+    flags: Tally,
 }
+
+thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
 
 impl Plan {
     /// `None` if the layout has no field for one of the columns.
@@ -118,39 +126,44 @@ impl Plan {
         matches!(self.own, Own::Mirror(_))
     }
 
-    /// Cuts the batch into requests by their real size.
-    pub fn encode(&self, batch: &Batch) -> Result<Vec<Request>, FrameError> {
-        let (mut requests, mut scratch) = (Vec::new(), Scratch::default());
-        let mut expected: usize = batch.rows().map(|(_, cells)| cells.len() + 300).sum();
-        let mut builder = RequestBuilder::with_capacity(expected.min(REQUEST_BYTES));
-        for (stamp, cells) in batch.rows() {
-            let mut tally = Tally::default();
-            self.row(stamp, cells, &mut scratch, &mut tally)?;
-            if !builder.is_empty() && builder.len() + scratch.row.len() + 8 > REQUEST_BYTES {
-                let next = RequestBuilder::with_capacity(expected.min(REQUEST_BYTES));
-                requests.push(std::mem::replace(&mut builder, next).finish());
+    /// Takes the rows of one request from the batch.
+    pub fn encode(&self, batch: &mut Batch) -> Result<Request, FrameError> {
+        let mut scratch = SCRATCH.take();
+        let mut request = Request::default();
+        while let Some((stamp, cells)) = batch.first().filter(|_| scratch.rows.len() < REQUEST_BYTES) {
+            let start = wire::open(&mut scratch.rows, ROWS);
+            self.row(stamp, cells, &mut scratch)?;
+            if scratch.rows.len() < MAX_REQUEST_BYTES - 8 {
+                wire::close(&mut scratch.rows, start);
+            } else {
+                let row = wire::abandon(&mut scratch.rows, start);
+                scratch.flags = Tally::default();
+                if request.count > 0 {
+                    break;
+                }
+                request::placeholder(&mut scratch.rows, self, &row, "too_large", &mut request.tally);
             }
-            expected -= cells.len() + 300;
-            builder.tally.count(stamp);
-            match scratch.row.len() < MAX_REQUEST_BYTES - 8 {
-                true => builder.push(stamp.position, Some(&scratch.row), tally),
-                false => builder.push_placeholder(stamp.position, self, &scratch.row, "too_large"),
+            if !scratch.flags.flagged.is_empty() {
+                request.tally.merge(std::mem::take(&mut scratch.flags));
             }
+            request.tally.count(stamp);
+            (request.count, request.last) = (request.count + 1, stamp.position);
+            batch.advance();
         }
-        requests.push(builder.finish());
-        Ok(requests)
+        request.tally.totals.bytes = scratch.rows.len() as u64;
+        if scratch.rows.capacity() + scratch.text.capacity() > 4 * REQUEST_BYTES {
+            request.rows = scratch.rows.into_boxed_slice().into();
+        } else {
+            request.rows = Bytes::copy_from_slice(&scratch.rows);
+            scratch.rows.clear();
+            SCRATCH.set(scratch);
+        }
+        Ok(request)
     }
 
     #[inline]
-    fn row(
-        &self,
-        stamp: &Stamp,
-        cells: &[u8],
-        scratch: &mut Scratch,
-        tally: &mut Tally,
-    ) -> Result<(), FrameError> {
-        let Scratch { row, text, key } = scratch;
-        row.clear();
+    fn row(&self, stamp: &Stamp, cells: &[u8], scratch: &mut Scratch) -> Result<(), FrameError> {
+        let Scratch { rows: row, text, key, flags: tally } = scratch;
         key.clear();
         // A mirror finds the row to delete by its key alone.
         let only_key = self.is_mirror() && matches!(stamp.change, Change::Delete | Change::UpdateDelete);

@@ -38,6 +38,40 @@ pub fn bytes(out: &mut Vec<u8>, field: u32, value: &[u8]) {
     out.extend_from_slice(value);
 }
 
+/// Most rows take two bytes for their length.
+const USUAL_PREFIX: usize = 2;
+
+/// Begins a delimited field whose number is below 16, and says where its contents start.
+#[inline(always)]
+pub fn open(out: &mut Vec<u8>, field: u32) -> usize {
+    out.extend_from_slice(&[(field << 3 | DELIMITED) as u8, 0, 0]);
+    out.len()
+}
+
+#[inline(always)]
+pub fn close(out: &mut Vec<u8>, start: usize) {
+    let prefix = start - USUAL_PREFIX;
+    match out.len() - start {
+        length @ ..0x80 => {
+            out[prefix] = length as u8;
+            out.remove(prefix + 1);
+        }
+        length @ ..0x4000 => out[prefix..start].copy_from_slice(&[length as u8 | 0x80, (length >> 7) as u8]),
+        length => {
+            let mut longer = Vec::new();
+            varint(&mut longer, length as u64);
+            out.splice(prefix..start, longer);
+        }
+    }
+}
+
+/// Takes back a field that is open, and gives its contents.
+pub fn abandon(out: &mut Vec<u8>, start: usize) -> Vec<u8> {
+    let contents = out.split_off(start);
+    out.truncate(start - USUAL_PREFIX - 1);
+    contents
+}
+
 /// A field of a message that was written here.
 pub struct Written<'a> {
     pub number: u32,

@@ -91,9 +91,14 @@ impl<R> Lane<R> {
         (self.state.stream_name, self.state.next_offset, self.state.skip) = (None, 0, skip);
     }
 
-    /// The state that results must be stored before anything is sent.
-    pub fn handle_created(&mut self, stream: String) {
-        (self.state.stream_name, self.state.next_offset, self.state.settled) = (Some(stream), 0, false);
+    /// Takes a stream that ends at `end`. The state that results must be stored before anything is sent.
+    pub fn handle_adopted(&mut self, stream: String, end: u64) {
+        (self.state.stream_name, self.state.next_offset, self.state.settled) = (Some(stream), end, false);
+    }
+
+    /// Gives up the stream, with nothing in flight, and says where it ends.
+    pub fn release(&mut self) -> Option<(String, u64)> {
+        self.state.stream_name.take().map(|stream| (stream, std::mem::take(&mut self.state.next_offset)))
     }
 
     /// True if the state has changed, and must be stored before anything is sent.

@@ -1,18 +1,19 @@
 //! Finds out where a lane stands after a stop that was not clean, and whether writing works again.
 
 use bq_cdc_bigquery::{Client, Descriptor, ErrorKind, TableRef, quote_identifier};
-use bq_cdc_protocol::message::Problem;
+use bq_cdc_protocol::message::{LaneState, Problem};
 use bq_cdc_protocol::position::Position;
 use bytes::Bytes;
 use tokio::time::timeout;
 
 use super::offsets::Lane;
+use super::track;
 use crate::failure::{Failure, persist};
 use crate::layout::{SEQUENCE_NUMBER, SORT_KEYS};
 use crate::server::Services;
 use crate::table::Table;
 
-/// Which of a history's rows belong to a lane.
+/// Which of a history's rows belong to a track.
 #[derive(Clone, Copy)]
 pub enum Scope {
     /// The changes of this generation and all later ones.
@@ -22,11 +23,11 @@ pub enum Scope {
 }
 
 impl Scope {
-    /// Counts the lane's rows after `watermark`.
-    fn count(self, table: &TableRef, watermark: Option<Position>) -> String {
+    /// Counts the lane's rows after its watermark.
+    fn count(self, table: &TableRef, lane: &LaneState) -> String {
         let key = |index| format!("{}[OFFSET({index})]", quote_identifier(SORT_KEYS));
         let (generation_key, part_key) = (key(0), key(2));
-        let after = watermark.map(|watermark| watermark.to_string()).unwrap_or_default();
+        let after = lane.watermark.map(|watermark| watermark.to_string()).unwrap_or_default();
         let condition = match self {
             Scope::Changes { first_generation } => format!(
                 "{generation_key} >= '{first_generation:016x}' AND NOT STARTS_WITH({part_key}, 'copy/') \
@@ -37,7 +38,13 @@ impl Scope {
                  AND {part_key} > 'copy/{after}'"
             ),
         };
-        format!("SELECT COUNT(*) FROM {} WHERE {condition}", table.quoted())
+        let position = match self {
+            Scope::Changes { .. } => SEQUENCE_NUMBER.into(),
+            Scope::Copy { .. } => format!("SUBSTR({part_key}, 6)"),
+        };
+        // IF, because only the track's own rows have a position there.
+        let is_in_lane = track::condition(&position, lane);
+        format!("SELECT COUNT(*) FROM {} WHERE IF({condition}, {is_in_lane}, FALSE)", table.quoted())
     }
 }
 
@@ -52,7 +59,7 @@ pub async fn recover<R>(table: &Table, lane: &mut Lane<R>, scope: Scope) -> Resu
         Err(error) => return Err(error.into()),
     };
     if !counted {
-        lane.handle_found(ask(client, &history, scope.count(&history, lane.state().watermark)).await?);
+        lane.handle_found(ask(client, &history, scope.count(&history, lane.state())).await?);
     }
     let (how, skip) = (if counted { "Finalized" } else { "Asked the table about" }, lane.state().skip);
     table
@@ -107,7 +114,7 @@ impl Probe {
         let mut appender = services.client.append(&append.stream, &append.descriptor);
         appender.send(append.offset, append.rows.clone());
         let answer = timeout(services.request_timeout, appender.next()).await;
-        match answer.unwrap_or_else(|_| Err(super::writer::silence(&self.table, services))).flatten() {
+        match answer.unwrap_or_else(|_| Err(super::sender::silence(&self.table, services))).flatten() {
             Ok(()) => Ok(()),
             Err(error) => match &error.kind {
                 ErrorKind::OffsetTaken | ErrorKind::OffsetAhead | ErrorKind::RowsRefused(_) => Ok(()),

@@ -14,21 +14,26 @@ use fastrand::Rng;
 use serde::Serialize;
 
 use super::offsets::{Admission, Lane, Outcome};
+use super::track;
 use crate::ledger::Ledger;
 
 const SCHEDULES: u64 = 10_000;
 const TABLES: usize = 3;
-const FAULTY_STEPS: usize = 400;
+const FAULTY_STEPS: usize = 600;
 
 type Rows = Vec<Position>;
+/// The lanes of each table.
+type Tracks = [Vec<LaneState>; TABLES];
 
 /// A way to break the product on purpose, to show that the model notices.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Sabotage {
     None,
     ForgetSkip,
     AppendBeforeStoring,
     AcknowledgeEarly,
+    RecutInReplay,
+    AppendBeforeStoringWidth,
 }
 
 struct Stream {
@@ -44,17 +49,36 @@ struct Sent {
     rows: Rows,
 }
 
+/// A lane and its connection. Each request has its number within the track.
+struct Sender {
+    lane: Lane<(u64, Rows)>,
+    connection: u64,
+    answers: VecDeque<Result<(), ErrorKind>>,
+}
+
 /// One attempt of a table's task.
+#[derive(Default)]
 struct Task {
-    lane: Lane<Rows>,
+    senders: Vec<Sender>,
+    spares: Vec<(String, u64)>,
+    last: Option<Position>,
     segments: VecDeque<Rows>,
     /// For each segment that was read, the requests that must be acknowledged first.
     receipts: VecDeque<u64>,
-    acknowledged: u64,
-    connection: u64,
-    answers: VecDeque<Result<(), ErrorKind>>,
+    submitted: u64,
     /// The journal has to be stored before anything is sent.
     must_flush: bool,
+}
+
+impl Task {
+    fn states(&self) -> Vec<LaneState> {
+        self.senders.iter().map(|sender| sender.lane.state().clone()).collect()
+    }
+
+    fn acknowledged(&self) -> u64 {
+        let oldest = self.senders.iter().filter_map(|sender| sender.lane.requests().next());
+        oldest.map(|request| request.0).min().unwrap_or(self.submitted)
+    }
 }
 
 /// What happened across all schedules, so that a fault that never strikes is noticed.
@@ -67,6 +91,10 @@ struct Coverage {
     fenced_writes: u64,
     settled_resumes: u64,
     replays: u64,
+    widenings: u64,
+    narrowings: u64,
+    recuts_refused: u64,
+    streams_handed_on: u64,
 }
 
 struct World<'a> {
@@ -78,9 +106,9 @@ struct World<'a> {
     streams: Vec<Stream>,
     network: VecDeque<Sent>,
     connections: u64,
-    stored: (Lsn, [LaneState; TABLES]),
-    report: Option<(Lsn, [LaneState; TABLES])>,
-    journal: [LaneState; TABLES],
+    stored: (Lsn, Tracks),
+    report: Option<(Lsn, Tracks)>,
+    journal: Tracks,
     ledger: Ledger,
     tasks: [Option<Task>; TABLES],
     /// The next change that the decoder sends, while it is connected.
@@ -136,43 +164,81 @@ impl<'a> World<'a> {
             .flat_map(|stream| stream.rows.iter().copied())
     }
 
-    fn start_task(&mut self, table: usize, faulty: bool) {
-        let mut lane = Lane::new(self.journal[table].clone());
+    fn sender(&mut self, lane: Lane<(u64, Rows)>) -> Sender {
+        self.connections += 1;
+        Sender { lane, connection: self.connections, answers: VecDeque::new() }
+    }
+
+    /// False if the lane's stream could not be dealt with.
+    fn recover(&mut self, table: usize, index: usize, lane: &mut Lane<(u64, Rows)>, faulty: bool) -> bool {
         self.coverage.skips_inherited += u64::from(lane.state().skip > 0);
-        if let Some(stream) = lane.unsettled_stream().and(Self::stream_of(lane.state())) {
-            let was_finalized = std::mem::replace(&mut self.streams[stream].finalized, true);
-            if faulty && self.rng.u8(..8) == 0 {
+        let Some(stream) = lane.unsettled_stream().and(Self::stream_of(lane.state())) else { return true };
+        let was_finalized = std::mem::replace(&mut self.streams[stream].finalized, true);
+        if faulty && self.rng.u8(..12) == 0 {
+            return false;
+        } else if self.sabotage == Sabotage::ForgetSkip {
+            lane.handle_found(0);
+        } else if was_finalized && self.rng.bool() {
+            let LaneState { watermark, width, .. } = *lane.state();
+            let is_counted =
+                |&row: &Position| Some(row) > watermark && track::lane_of(row, width.into()) == index;
+            lane.handle_found(self.rows_in_bigquery(table).filter(is_counted).count() as u64);
+            self.coverage.counted_by_query += 1;
+        } else {
+            assert!(lane.handle_finalized(self.streams[stream].rows.len() as u64));
+        }
+        self.journal[table][index] = lane.state().clone();
+        true
+    }
+
+    fn start_task(&mut self, table: usize, faulty: bool) {
+        if self.journal[table].is_empty() {
+            self.journal[table] = track::recut(0, &[], None, self.rng.u16(1..4));
+        }
+        let mut task = Task::default();
+        for (index, state) in self.journal[table].clone().into_iter().enumerate() {
+            let mut lane = Lane::new(state);
+            if !self.recover(table, index, &mut lane, faulty) {
                 return;
-            } else if self.sabotage == Sabotage::ForgetSkip {
-                lane.handle_found(0);
-            } else if was_finalized && self.rng.bool() {
-                let watermark = lane.state().watermark;
-                lane.handle_found(
-                    self.rows_in_bigquery(table).filter(|&row| Some(row) > watermark).count() as u64
-                );
-                self.coverage.counted_by_query += 1;
-            } else {
-                assert!(lane.handle_finalized(self.streams[stream].rows.len() as u64));
             }
-            self.journal[table] = lane.state().clone();
+            task.senders.push(self.sender(lane));
         }
         if !self.ledger.open(table as TableId) {
             self.coverage.replays += 1;
             self.hang_up();
         }
-        self.connections += 1;
-        let (segments, receipts, answers) = Default::default();
-        let connection = self.connections;
-        self.tasks[table] =
-            Some(Task { lane, segments, receipts, acknowledged: 0, connection, answers, must_flush: false });
+        self.tasks[table] = Some(task);
     }
 
     fn end_task(&mut self, table: usize, cleanly: bool) {
         if let Some(mut task) = self.tasks[table].take().filter(|_| cleanly) {
-            task.lane.settle(false);
-            self.journal[table] = task.lane.state().clone();
+            task.senders.iter_mut().for_each(|sender| sender.lane.settle(false));
+            self.journal[table] = task.states();
         }
         self.ledger.close(table as TableId);
+    }
+
+    /// Changes the width, if the track is drained and at a cut.
+    fn recut(&mut self, table: usize) {
+        let Some(mut task) = self.tasks[table].take_if(|task| task.acknowledged() == task.submitted) else {
+            return;
+        };
+        let (old, width) = (task.states(), self.rng.u16(1..5));
+        let is_forced =
+            self.sabotage == Sabotage::RecutInReplay && old.iter().all(|lane| lane.watermark <= task.last);
+        if track::is_cut(old.iter(), task.last) || is_forced {
+            self.coverage.widenings += u64::from(usize::from(width) > old.len());
+            self.coverage.narrowings += u64::from(usize::from(width) < old.len());
+            self.journal[table] = track::recut(0, &old, task.last, width);
+            task.spares
+                .extend(task.senders.drain(..).skip(width.into()).filter_map(|mut gone| gone.lane.release()));
+            task.senders =
+                self.journal[table].clone().into_iter().map(|lane| self.sender(Lane::new(lane))).collect();
+            task.must_flush |= self.sabotage != Sabotage::AppendBeforeStoringWidth;
+        } else {
+            self.coverage.recuts_refused += 1;
+        }
+        self.tasks[table] = Some(task);
     }
 
     fn hang_up(&mut self) {
@@ -204,60 +270,76 @@ impl<'a> World<'a> {
     fn apply(&mut self, table: usize) {
         let Some(task) = self.tasks[table].as_mut().filter(|task| !task.must_flush) else { return };
         let count = self.rng.usize(..=task.segments.len());
-        let mut new = Vec::new();
+        let mut dealt = vec![Vec::new(); task.senders.len()];
         for row in task.segments.drain(..count).flatten() {
-            match task.lane.admit(row) {
-                Admission::New => new.push(row),
+            let index = track::lane_of(row, dealt.len());
+            task.last = task.last.max(Some(row));
+            match task.senders[index].lane.admit(row) {
+                Admission::New => dealt[index].push(row),
                 Admission::Counted => self.coverage.skipped_rows += 1,
                 Admission::Known => {}
             }
         }
-        if !new.is_empty() && task.lane.offset().is_none() {
-            task.lane.handle_created(self.streams.len().to_string());
-            self.streams.push(Stream { table, rows: Vec::new(), finalized: false });
-            task.must_flush = self.sabotage != Sabotage::AppendBeforeStoring;
-        } else if !new.is_empty() && task.lane.unsettle() {
-            self.coverage.settled_resumes += 1;
-            task.must_flush = true;
+        for (Sender { lane, .. }, new) in
+            task.senders.iter_mut().zip(dealt).filter(|(_, new)| !new.is_empty())
+        {
+            if lane.offset().is_none() {
+                self.coverage.streams_handed_on += u64::from(!task.spares.is_empty());
+                let (stream, end) = task.spares.pop().unwrap_or_else(|| {
+                    self.streams.push(Stream { table, rows: Vec::new(), finalized: false });
+                    ((self.streams.len() - 1).to_string(), 0)
+                });
+                lane.handle_adopted(stream, end);
+                task.must_flush = self.sabotage != Sabotage::AppendBeforeStoring;
+            } else if lane.unsettle() {
+                self.coverage.settled_resumes += 1;
+                task.must_flush = true;
+            }
+            for request in new.chunks(self.rng.usize(1..6)) {
+                lane.submit(
+                    (task.submitted, request.to_vec()),
+                    request.len() as u64,
+                    request[request.len() - 1],
+                );
+                task.submitted += 1;
+            }
         }
-        for request in new.chunks(self.rng.usize(1..6)) {
-            task.lane.submit(request.to_vec(), request.len() as u64, request[request.len() - 1]);
-        }
-        let requests =
-            if self.sabotage == Sabotage::AcknowledgeEarly { 0 } else { task.lane.requests().len() as u64 };
-        task.receipts.extend(std::iter::repeat_n(task.acknowledged + requests, count));
-        self.journal[table] = task.lane.state().clone();
+        let requests = if self.sabotage == Sabotage::AcknowledgeEarly { 0 } else { task.submitted };
+        task.receipts.extend(std::iter::repeat_n(requests, count));
+        self.journal[table] = task.states();
     }
 
-    /// Sends what there is, takes an answer, and acknowledges what is done.
+    /// Sends what one lane has, takes an answer, and acknowledges what is done.
     fn pump(&mut self, table: usize, failure: Option<ErrorKind>) {
         let Some(task) = self.tasks[table].as_mut().filter(|task| !task.must_flush) else { return };
-        let stream = Self::stream_of(task.lane.state());
-        while let (Some((Some(offset), rows)), Some(stream)) = (task.lane.poll_send(), stream) {
-            self.network.push_back(Sent { connection: task.connection, stream, offset, rows: rows.clone() });
+        let index = self.rng.usize(..task.senders.len());
+        let Sender { lane, connection, answers } = &mut task.senders[index];
+        let stream = Self::stream_of(lane.state());
+        while let (Some((Some(offset), (_, rows))), Some(stream)) = (lane.poll_send(), stream) {
+            self.network.push_back(Sent { connection: *connection, stream, offset, rows: rows.clone() });
         }
-        let outcome = match (failure, task.answers.pop_front()) {
-            (Some(kind), _) => Some(task.lane.handle_failure(&kind)),
+        let outcome = match (failure, answers.pop_front()) {
+            (Some(kind), _) => Some(lane.handle_failure(&kind)),
             (None, Some(answer)) => {
                 self.coverage.identical_resends += u64::from(answer == Err(ErrorKind::OffsetTaken));
-                Some(task.lane.handle_answer(answer.as_ref().map(|&()| ())))
+                Some(lane.handle_answer(answer.as_ref().map(|&()| ())))
             }
             (None, None) => None,
         };
         match outcome {
-            Some(Outcome::Stored(_)) => task.acknowledged += 1,
             Some(Outcome::Resend | Outcome::Replace(_)) => {
                 self.connections += 1;
-                (task.connection, task.answers) = (self.connections, VecDeque::new());
+                (*connection, *answers) = (self.connections, VecDeque::new());
             }
             Some(Outcome::Recover) => return self.end_task(table, false),
             Some(Outcome::Foreign) => {
                 assert!(self.sabotage != Sabotage::None, "our own write was taken for a stranger's")
             }
-            None => {}
+            Some(Outcome::Stored(_)) | None => {}
         }
-        self.journal[table] = task.lane.state().clone();
-        while task.receipts.pop_front_if(|requests| *requests <= task.acknowledged).is_some() {
+        self.journal[table] = task.states();
+        let acknowledged = task.acknowledged();
+        while task.receipts.pop_front_if(|requests| *requests <= acknowledged).is_some() {
             self.ledger.acknowledge(table as TableId, 1);
         }
     }
@@ -281,8 +363,9 @@ impl<'a> World<'a> {
             }
         };
         self.coverage.fenced_writes += u64::from(stream.finalized);
-        if let Some(task) = self.tasks.iter_mut().flatten().find(|task| task.connection == connection) {
-            task.answers.push_back(answer);
+        let mut senders = self.tasks.iter_mut().flatten().flat_map(|task| &mut task.senders);
+        if let Some(sender) = senders.find(|sender| sender.connection == connection) {
+            sender.answers.push_back(answer);
         }
     }
 
@@ -292,7 +375,7 @@ impl<'a> World<'a> {
             self.report = Some((self.ledger.delivered(), self.journal.clone()));
             return;
         };
-        for (old, new) in self.stored.1.iter().zip(&lanes) {
+        for (old, new) in self.stored.1.iter().zip(&lanes).flat_map(|(old, new)| old.iter().zip(new)) {
             assert!(old.watermark <= new.watermark, "a watermark moved back");
             assert!(
                 old.stream_name != new.stream_name || old.next_offset <= new.next_offset,
@@ -300,7 +383,7 @@ impl<'a> World<'a> {
             );
         }
         for (task, lane) in self.tasks.iter_mut().zip(&lanes) {
-            task.iter_mut().filter(|task| task.lane.state() == lane).for_each(|task| task.must_flush = false);
+            task.iter_mut().filter(|task| task.states() == *lane).for_each(|task| task.must_flush = false);
         }
         self.stored = (delivered.max(self.stored.0), lanes);
     }
@@ -310,7 +393,8 @@ impl<'a> World<'a> {
         match self.rng.u8(..if faulty { 100 } else { 88 }) {
             0..10 => self.decode(),
             10..25 => self.apply(table),
-            25..50 => self.pump(table, None),
+            25..47 => self.pump(table, None),
+            47..50 if faulty => self.recut(table),
             50..68 => self.serve(false),
             68..80 => self.record(),
             80..88 if self.tasks[table].is_none() => self.start_task(table, faulty),
@@ -324,14 +408,19 @@ impl<'a> World<'a> {
         }
     }
 
-    /// Whether BigQuery ends up with each change once, in order.
+    /// Whether BigQuery ends up with each change once.
     fn run(mut self) -> bool {
         (0..FAULTY_STEPS).for_each(|_| self.step(true));
         for _ in 0..100_000 {
             if self.stored.0 == END && self.network.is_empty() {
                 let source =
                     |table| self.wal.iter().filter(move |change| change.0 == table).map(|change| change.1);
-                return (0..TABLES).all(|table| self.rows_in_bigquery(table).eq(source(table)));
+                let is_whole = |table| {
+                    let mut rows: Rows = self.rows_in_bigquery(table).collect();
+                    rows.sort_unstable();
+                    rows.into_iter().eq(source(table))
+                };
+                return (0..TABLES).all(is_whole);
             }
             self.step(false);
         }
@@ -351,7 +440,13 @@ fn no_schedule_of_faults_loses_or_repeats_a_row() {
 
 #[test]
 fn the_model_notices_each_rule_that_is_broken() {
-    for sabotage in [Sabotage::ForgetSkip, Sabotage::AppendBeforeStoring, Sabotage::AcknowledgeEarly] {
-        assert!((0..500).any(|seed| !World::new(seed, sabotage, &mut Coverage::default()).run()));
+    use Sabotage::{
+        AcknowledgeEarly, AppendBeforeStoring, AppendBeforeStoringWidth, ForgetSkip, RecutInReplay,
+    };
+    for sabotage in
+        [ForgetSkip, AppendBeforeStoring, AcknowledgeEarly, RecutInReplay, AppendBeforeStoringWidth]
+    {
+        let is_noticed = |seed| !World::new(seed, sabotage, &mut Coverage::default()).run();
+        assert!((0..SCHEDULES).any(is_noticed), "{sabotage:?}");
     }
 }

@@ -1,256 +1,283 @@
-//! Encodes a lane's rows and keeps a window of appends in flight.
+//! Deals a track's rows out to its lanes, has them encoded, and keeps the track as wide as it needs to be.
 
 use std::sync::Arc;
 
-use bq_cdc_bigquery::{Appender, Error, ErrorKind, TableRef};
-use bq_cdc_protocol::message::WriteMode;
+use bq_cdc_protocol::frame::FrameError;
+use bq_cdc_protocol::message::{LaneState, Problem, WriteMode};
+use bq_cdc_protocol::position::Position;
 use bytes::Bytes;
-use tokio::time::{Instant, sleep_until, timeout_at};
-use tracing::debug;
+use futures_util::StreamExt;
+use futures_util::future::join_all;
+use futures_util::stream::FuturesUnordered;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::Instant;
+use tracing::info;
 
-use super::offsets::{Admission, Lane, Outcome};
-use super::recovery::{self, Append, Probe, Scope};
-use crate::encode::{Batch, Plan, Request, Stamp, Tally};
-use crate::failure::{Failure, PATIENCE, QUICK_RETRIES, persist};
-use crate::pace::Backoff;
-use crate::server::Services;
+use super::gauge::Gauge;
+use super::offsets::{Admission, Lane};
+use super::recovery::{self, Scope};
+use super::sender::{Sender, is_alike};
+use super::track;
+use crate::encode::{Batch, Encoders, Plan, Request, Stamp, Tally};
+use crate::failure::Failure;
 use crate::table::Table;
 
-/// Enough to keep one connection busy over a long round trip. When the window is full, rows
-/// gather upstream, and the next request is the larger for it.
-const WINDOW_BYTES: usize = 6 << 20;
-const WINDOW_REQUESTS: usize = 16;
+/// How much of what is waiting makes one round of requests, for the first lane and for each other.
+const ROUND_BYTES: (usize, usize) = (768 << 10, 192 << 10);
+
+/// A lane, and its rows that are admitted and not yet encoded.
+struct Slot {
+    sender: Sender,
+    new: Batch,
+    /// These are in BigQuery, and only need to be tallied.
+    counted: Batch,
+}
 
 pub struct Writer {
     table: Arc<Table>,
-    lane: Lane<Request>,
-    /// Rows that are admitted and not yet encoded: those to send, and those that only need their flags counted.
-    new: Batch,
-    counted: Batch,
+    track: i64,
     is_copy: bool,
+    slots: Vec<Slot>,
+    /// The furthest row that has come by.
+    last: Option<Position>,
     /// Of the requests in flight.
     plan: Option<Arc<Plan>>,
-    appender: Option<Appender>,
-    /// The last answer, or the last send with nothing in flight.
-    heard_at: Instant,
-    /// The last acknowledgement, likewise.
-    progress_at: Instant,
-    resend_at: Instant,
-    backoff: Backoff,
-    acknowledged: u64,
+    submitted: u64,
+    gauge: Gauge,
+    extra_lanes: Option<OwnedSemaphorePermit>,
 }
 
-pub(super) fn silence(table: &TableRef, services: &Services) -> Error {
-    let message = format!("AppendRows to {table}: no answer within {:?}", services.request_timeout);
-    Error { kind: ErrorKind::Transient, message }
+impl Slot {
+    fn new(table: &Arc<Table>, state: LaneState) -> Self {
+        Self {
+            sender: Sender::new(table, Lane::new(state)),
+            new: Batch::default(),
+            counted: Batch::default(),
+        }
+    }
+
+    fn state(&self) -> &LaneState {
+        self.sender.lane.state()
+    }
+}
+
+/// The next request of the batch, which keeps the rest of its rows.
+async fn encode(encoders: &Encoders, plan: &Arc<Plan>, batch: &mut Batch) -> Result<Request, FrameError> {
+    /// Handing less to another thread would cost more than encoding it.
+    const INLINE_BYTES: usize = 32 << 10;
+    if batch.bytes() < INLINE_BYTES {
+        return plan.encode(batch);
+    }
+    let (plan, mut rows) = (Arc::clone(plan), std::mem::take(batch));
+    let request;
+    (request, *batch) = encoders.run(move || (plan.encode(&mut rows), rows)).await;
+    request
 }
 
 impl Writer {
-    /// Takes up a lane from the journal.
-    pub async fn open(table: &Arc<Table>, lane: i64, scope: Scope) -> Result<Self, Failure> {
-        let mut lane = Lane::new(table.journal.lane(lane));
-        recovery::recover(table, &mut lane, scope).await?;
-        let now = Instant::now();
-        Ok(Self {
-            table: Arc::clone(table),
-            lane,
-            new: Batch::default(),
-            counted: Batch::default(),
-            is_copy: matches!(scope, Scope::Copy { .. }),
-            plan: None,
-            appender: None,
-            heard_at: now,
-            progress_at: now,
-            resend_at: now,
-            backoff: QUICK_RETRIES,
-            acknowledged: 0,
-        })
+    /// Takes up a track from the journal.
+    pub async fn open(table: &Arc<Table>, track: i64, scope: Scope) -> Result<Self, Failure> {
+        let mut lanes: Vec<_> = table.journal.read(|_, lanes| track::lanes(lanes, track).cloned().collect());
+        let (is_copy, mut extra_lanes) = (matches!(scope, Scope::Copy { .. }), None);
+        if lanes.is_empty() {
+            let width;
+            (width, extra_lanes) =
+                table.services().lanes.grant(1, if is_copy { *table.streams.copy_width.lock() } else { 1 });
+            lanes = track::recut(track, &[], None, width);
+            table.journal.put_track(&lanes);
+        } else if !track::is_whole(&lanes) {
+            let hint = "Remove the table and add it again for a new copy.";
+            return Err(Problem::new("some of the table's rows of bq_cdc.lanes are missing", hint).into());
+        }
+        let gauge = Gauge::new(lanes.len() as u16, Instant::now());
+        let mut slots: Vec<_> = lanes.into_iter().map(|lane| Slot::new(table, lane)).collect();
+        // To the end even if one fails: a stream's count may be impossible to get a second time.
+        let recoveries = slots.iter_mut().map(|slot| recovery::recover(table, &mut slot.sender.lane, scope));
+        join_all(recoveries).await.into_iter().collect::<Result<(), _>>()?;
+        let table = Arc::clone(table);
+        Ok(Self { table, track, is_copy, slots, last: None, plan: None, submitted: 0, gauge, extra_lanes })
     }
 
-    /// Takes a row, unless the lane has had it. `cells` is a part of `frame`.
+    /// Takes a row, unless its lane has had it. `cells` is a part of `frame`.
     #[inline]
     pub fn push(&mut self, stamp: Stamp, frame: &Bytes, cells: &[u8]) {
-        match self.lane.admit(stamp.position) {
-            Admission::New => self.new.push(stamp, frame, cells),
-            Admission::Counted => self.counted.push(stamp, frame, cells),
+        self.last = self.last.max(Some(stamp.position));
+        let index = track::lane_of(stamp.position, self.slots.len());
+        let slot = &mut self.slots[index];
+        match slot.sender.lane.admit(stamp.position) {
+            Admission::New => slot.new.push(stamp, frame, cells),
+            Admission::Counted => slot.counted.push(stamp, frame, cells),
             Admission::Known => {}
         }
     }
 
     /// Forgets the rows that were pushed. Only a mirror may, having no offsets to keep.
     pub fn discard(&mut self) {
-        self.new = Batch::default();
+        self.slots.iter_mut().for_each(|slot| slot.new = Batch::default());
+    }
+
+    /// Whether rows can overtake each other.
+    pub fn is_wide(&self) -> bool {
+        self.slots.len() > 1
     }
 
     pub fn has_rows(&self) -> bool {
-        !self.new.is_empty() || !self.counted.is_empty()
+        self.slots.iter().any(|slot| !slot.new.is_empty() || !slot.counted.is_empty())
     }
 
-    /// How many requests have been sent, and how many of them acknowledged.
+    /// How many bytes of rows are worth sending together.
+    pub fn round_bytes(&self) -> usize {
+        ROUND_BYTES.0 + ROUND_BYTES.1 * (self.slots.len() - 1)
+    }
+
+    /// How many requests have been sent, and how many of the first of them are all acknowledged.
     pub fn counts(&self) -> (u64, u64) {
-        (self.acknowledged + self.lane.requests().len() as u64, self.acknowledged)
+        let oldest = self.slots.iter().filter_map(|slot| slot.sender.oldest()).min();
+        (self.submitted, oldest.unwrap_or(self.submitted))
     }
 
     pub fn is_busy(&self) -> bool {
-        self.lane.requests().len() > 0
+        self.slots.iter().any(|slot| slot.sender.oldest().is_some())
     }
 
     pub fn has_room(&self) -> bool {
-        let bytes: usize = self.lane.requests().map(|request| request.rows.len()).sum();
-        bytes < WINDOW_BYTES && self.lane.requests().len() < WINDOW_REQUESTS
+        self.slots.iter().all(|slot| slot.sender.has_room())
     }
 
-    /// Sends the rows that were pushed, which have the plan's schema. Waits only for room.
+    fn observe(&mut self, acknowledged: usize) {
+        let in_flight = self.slots.iter().map(|slot| slot.sender.in_flight()).sum();
+        self.gauge.observe(in_flight, acknowledged, Instant::now());
+    }
+
+    /// Sends the rows that were pushed, which have the plan's schema. Waits for room, not for answers,
+    /// unless the descriptor or the width changes.
     pub async fn send(&mut self, plan: &Arc<Plan>) -> Result<(), Failure> {
-        if !self.counted.is_empty() {
-            // A count that reaches commits made since is of rows that this server never had.
-            if !self.is_copy
-                && self.lane.state().watermark.is_some_and(|last| last.major >= self.table.ceiling().0)
-            {
-                return Err(self.table.report_fork());
-            }
-            let counted = std::mem::take(&mut self.counted);
-            let mut tally = Tally::default();
-            self.encode(plan, counted).await?.into_iter().for_each(|request| tally.merge(request.tally));
-            self.table.journal.put_lane(self.lane.state(), tally);
-        }
-        if self.new.is_empty() {
-            return Ok(());
-        }
-        // A connection has one table and one descriptor. The stream and its offsets carry on.
-        if self
-            .plan
-            .as_ref()
-            .is_some_and(|old| (&old.table, &old.descriptor) != (&plan.table, &plan.descriptor))
-        {
+        let must_flush = self.pass_ceiling()?;
+        self.tally_counted(plan).await?;
+        if self.plan.as_ref().is_some_and(|old| !is_alike(old, plan)) {
             self.drain().await?;
-            self.appender = None;
         }
         self.plan = Some(Arc::clone(plan));
-        if !self.is_copy {
-            self.table.lift_ceiling();
+        let claims = self.waiting().map(|slot| slot.sender.claim(&plan.table));
+        let claims = join_all(claims).await.into_iter().collect::<Result<Vec<_>, _>>()?;
+        if must_flush || claims.contains(&true) {
+            self.table.journal.flush().await;
         }
-        self.claim_stream(&plan.table).await?;
-        let new = std::mem::take(&mut self.new);
-        for request in self.encode(plan, new).await? {
+        let table = Arc::clone(&self.table);
+        while self.has_rows() {
             while !self.has_room() {
                 self.step().await?;
             }
-            if !self.is_busy() {
-                (self.heard_at, self.progress_at) = (Instant::now(), Instant::now());
+            let encoders = &table.services().encoders;
+            let encoded = self
+                .slots
+                .iter_mut()
+                .filter(|slot| !slot.new.is_empty())
+                .map(async |slot| (encode(encoders, plan, &mut slot.new).await, &mut slot.sender));
+            for (request, sender) in join_all(encoded).await {
+                sender.submit(plan, request?, self.submitted);
+                self.submitted += 1;
             }
-            let (rows, last) = (request.count, request.last);
-            self.lane.submit(request, rows, last);
-            if self.appender.is_some() || self.resend_at <= Instant::now() {
-                self.transmit(plan);
+            self.observe(0);
+        }
+        self.adapt().await
+    }
+
+    fn waiting(&mut self) -> impl Iterator<Item = &mut Slot> {
+        self.slots.iter_mut().filter(|slot| !slot.new.is_empty())
+    }
+
+    /// A count that reaches commits made since the server started is of rows that this server never
+    /// had. True if the journal must be flushed before such commits are sent.
+    fn pass_ceiling(&self) -> Result<bool, Failure> {
+        if self.is_copy || self.table.choices.mode == WriteMode::CurrentState {
+            return Ok(false);
+        }
+        let ceiling = self.table.ceiling();
+        let is_past =
+            |position: Option<Position>| position.is_some_and(|position| position.major >= ceiling.0);
+        let is_foreign = |slot: &Slot| {
+            slot.state().skip > 0 || !slot.counted.is_empty() && is_past(slot.state().watermark)
+        };
+        if !is_past(self.last) {
+            return Ok(false);
+        } else if self.slots.iter().any(is_foreign) {
+            return Err(self.table.report_fork());
+        }
+        self.table.lift_ceiling();
+        Ok(true)
+    }
+
+    async fn tally_counted(&mut self, plan: &Arc<Plan>) -> Result<(), Failure> {
+        for slot in self.slots.iter_mut().filter(|slot| !slot.counted.is_empty()) {
+            let mut tally = Tally::default();
+            while !slot.counted.is_empty() {
+                tally.merge(encode(&self.table.services().encoders, plan, &mut slot.counted).await?.tally);
             }
+            self.table.journal.put_lane(slot.state(), tally);
         }
         Ok(())
     }
 
-    async fn encode(&mut self, plan: &Arc<Plan>, batch: Batch) -> Result<Vec<Request>, Failure> {
-        let plan = Arc::clone(plan);
-        Ok(self.table.services().encoders.run(move || plan.encode(&batch)).await?)
+    /// When [`Writer::adapt`] wants to be called, if no rows come before.
+    pub fn adapts_at(&self) -> Option<Instant> {
+        (self.slots.len() > usize::from(*self.table.services().lanes.widths.start()))
+            .then(|| self.gauge.narrows_at())
     }
 
-    /// Makes sure that the stored state names a history's stream as one that may grow.
-    async fn claim_stream(&mut self, table: &TableRef) -> Result<(), Failure> {
-        if self.table.choices.mode == WriteMode::CurrentState {
-            return Ok(());
-        } else if self.lane.offset().is_none() {
-            let client = &self.table.services().client;
-            let failed = |error| Failure {
-                probe: Some(Box::new(Probe { table: table.clone(), append: None })),
-                ..Failure::from(error)
-            };
-            self.lane.handle_created(persist(|| client.create_stream(table)).await.map_err(failed)?);
-        } else if !self.lane.unsettle() {
+    /// Changes the number of lanes if the load calls for it and the track is at a cut.
+    pub async fn adapt(&mut self) -> Result<(), Failure> {
+        let (table, now) = (Arc::clone(&self.table), self.slots.len() as u16);
+        let (allowance, wanted) = (&table.services().lanes, self.gauge.wanted(Instant::now()));
+        if wanted == now && allowance.widths.contains(&now)
+            || self.has_rows()
+            || !track::is_cut(self.slots.iter().map(Slot::state), self.last)
+        {
             return Ok(());
         }
-        self.table.journal.put_lane(self.lane.state(), Tally::default());
-        self.table.journal.flush().await;
+        let (width, extra_lanes) = allowance.grant(now, wanted);
+        if width == now {
+            return Ok(());
+        }
+        self.drain().await?;
+        let old: Vec<_> = self.slots.iter().map(|slot| slot.state().clone()).collect();
+        let lanes = track::recut(self.track, &old, self.last, width);
+        table.journal.put_track(&lanes);
+        for mut slot in self.slots.drain(usize::from(width.min(now))..) {
+            table.streams.put(slot.sender.release());
+        }
+        for (index, lane) in lanes.into_iter().enumerate() {
+            match self.slots.get_mut(index) {
+                Some(slot) => slot.sender.lane = Lane::new(lane),
+                None => self.slots.push(Slot::new(&table, lane)),
+            }
+        }
+        (self.gauge, self.extra_lanes) = (Gauge::new(width, Instant::now()), extra_lanes);
+        match self.is_copy {
+            true => *table.streams.copy_width.lock() = width,
+            false if width < now => table.streams.hang_up(),
+            false => {}
+        }
+        info!("{} on {width} lanes", if self.is_copy { "copying" } else { "streaming" });
+        if table.choices.mode == WriteMode::AppendOnly {
+            table.journal.flush().await;
+        }
         Ok(())
-    }
-
-    fn stream(&self, plan: &Plan) -> String {
-        self.lane.state().stream_name.clone().unwrap_or_else(|| plan.table.default_stream())
-    }
-
-    fn transmit(&mut self, plan: &Plan) {
-        let mut appender = self.appender.take().unwrap_or_else(|| {
-            self.heard_at = Instant::now();
-            self.table.services().client.append(&self.stream(plan), &plan.descriptor)
-        });
-        while let Some((offset, request)) = self.lane.poll_send() {
-            appender.send(offset, request.rows.clone());
-        }
-        self.appender = Some(appender);
     }
 
     /// Waits for one answer, or for the time to send again. Cancel-safe. Call it only while busy.
     pub async fn step(&mut self) -> Result<(), Failure> {
-        let (Some(plan), table) = (self.plan.clone(), Arc::clone(&self.table)) else { return Ok(()) };
-        let Some(appender) = &mut self.appender else {
-            sleep_until(self.resend_at).await;
-            self.transmit(&plan);
-            return Ok(());
-        };
-        let answer = timeout_at(self.heard_at + table.services().request_timeout, appender.next()).await;
-        self.heard_at = Instant::now();
-        let (outcome, error) = match answer.unwrap_or_else(|_| Err(silence(&plan.table, table.services()))) {
-            Ok(answer) => (
-                self.lane.handle_answer(answer.as_ref().map(|&()| ()).map_err(|error| &error.kind)),
-                answer.err(),
-            ),
-            Err(error) => (self.lane.handle_failure(&error.kind), Some(error)),
-        };
-        self.act(&plan, outcome, error)
-    }
-
-    fn act(&mut self, plan: &Plan, outcome: Outcome<Request>, error: Option<Error>) -> Result<(), Failure> {
-        let unexpected = || Error {
-            kind: ErrorKind::Transient,
-            message: "AppendRows: an answer without a request".into(),
-        };
-        let gives_up = match outcome {
-            Outcome::Stored(request) => {
-                self.table.journal.put_lane(self.lane.state(), request.tally);
-                (self.acknowledged, self.progress_at) = (self.acknowledged + 1, Instant::now());
-                self.backoff.reset();
-                return Ok(());
-            }
-            Outcome::Recover => return Err(error.unwrap_or_else(unexpected).into()),
-            Outcome::Foreign => return Err(self.table.report_fork()),
-            Outcome::Replace(rows) => {
-                !self.lane.oldest().is_some_and(|request| request.replace_refused(plan, &rows))
-            }
-            Outcome::Resend => {
-                self.resend_at = Instant::now() + self.backoff.delay();
-                self.progress_at.elapsed() > PATIENCE
+        let senders = self.slots.iter_mut().map(|slot| &mut slot.sender);
+        let mut busy = senders.filter(|sender| sender.oldest().is_some());
+        let stepped = match (busy.next(), busy.next()) {
+            (Some(only), None) => Some(only.step().await),
+            (one, other) => {
+                let steps = one.into_iter().chain(other).chain(busy).map(Sender::step);
+                steps.collect::<FuturesUnordered<_>>().next().await
             }
         };
-        let error = error.unwrap_or_else(unexpected);
-        debug!("sending again after: {error}");
-        self.appender = None;
-        match self.lane.oldest().map(|request| request.rows.clone()) {
-            Some(rows) if gives_up => {
-                let append = Append {
-                    stream: self.stream(plan),
-                    descriptor: plan.descriptor.clone(),
-                    offset: self.lane.offset(),
-                    rows,
-                };
-                Err(Failure {
-                    probe: Some(Box::new(Probe { table: plan.table.clone(), append: Some(append) })),
-                    ..error.into()
-                })
-            }
-            Some(rows) if rows.is_empty() => {
-                let outcome = self.lane.handle_answer(Ok(()));
-                self.act(plan, outcome, None)
-            }
-            _ => Ok(()),
-        }
+        self.observe(stepped.transpose()?.unwrap_or_default());
+        Ok(())
     }
 
     /// Waits until everything sent is acknowledged.
@@ -261,13 +288,18 @@ impl Writer {
         Ok(())
     }
 
-    /// Stops cleanly, so that the next writer can go on with the same stream.
+    /// Stops cleanly, so that the next writer can go on with the same streams: that of this track,
+    /// or of another if this one is `done`.
     pub async fn finish(mut self, done: bool) -> Result<(), Failure> {
         self.drain().await?;
-        self.lane.settle(done);
-        if self.table.journal.lane(self.lane.state().lane) != *self.lane.state() {
-            self.table.journal.put_lane(self.lane.state(), Tally::default());
+        let mut spares = Vec::new();
+        for Slot { sender, .. } in &mut self.slots {
+            sender.lane.settle(done);
+            spares.extend(done.then(|| sender.release()));
         }
+        self.table.journal.put_track(&self.slots.iter().map(|slot| slot.state().clone()).collect::<Vec<_>>());
+        // Only now, so that no stored state has two lanes on one stream.
+        spares.into_iter().for_each(|spare| self.table.streams.put(spare));
         Ok(())
     }
 }

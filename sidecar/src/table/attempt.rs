@@ -15,15 +15,13 @@ use super::copies::Copies;
 use super::target::Target;
 use super::{Orders, Table};
 use crate::failure::Failure;
-use crate::lane::Probe;
+use crate::lane::{Probe, Writer};
 use crate::pace::Backoff;
 use crate::router::{Feed, Item, Parcel};
 
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(15));
 /// An attempt that lasted this long had got over the failure before it.
 const STEADY: Duration = Duration::from_secs(30);
-/// How much of what has gathered is applied in one go.
-const GATHER_BYTES: usize = 1 << 20;
 
 pub(super) async fn supervise(
     table: Arc<Table>,
@@ -69,8 +67,9 @@ pub(super) async fn supervise(
         }
         delay = Duration::ZERO;
         if let Err(failure) = outcome {
-            delay = backoff.delay();
-            warn!(error = ?failure.problem.message, "trying again in {delay:.1?}");
+            // Each try at an obstacle rewinds the decoder for all tables.
+            delay = backoff.delay() * if table.journal.obstacle().is_some() { 4 } else { 1 };
+            warn!(error = failure.problem.message.as_str(), "trying again in {delay:.1?}");
             table.journal.set_problem(Some(failure.problem));
             probe = failure.probe.or(probe);
         }
@@ -108,6 +107,7 @@ async fn prepare(
     delay: Duration,
     probe: Option<&Probe>,
 ) -> Result<(Changes, Copies), Failure> {
+    table.streams.clear();
     sleep(delay).await;
     let target = Arc::new(Target::survey(table).await?);
     let physical = table
@@ -139,17 +139,24 @@ async fn work(
         if copies.tend().await? {
             changes.follow_generation().await?;
         }
-        let has_room = changes.writer.as_ref().is_none_or(|writer| writer.has_room());
-        let (busy, wake_at) = (changes.writer.as_mut().filter(|writer| writer.is_busy()), copies.wake_at);
+        let writer = changes.writer.as_ref();
+        let (has_room, round_bytes) =
+            writer.map_or((true, 0), |writer| (writer.has_room(), writer.round_bytes()));
+        let adapts_at = writer.and_then(Writer::adapts_at);
+        let wake_at = watch_obstacle(&changes.table).into_iter().chain(copies.wake_at).min();
+        let busy = changes.writer.as_mut().filter(|writer| writer.is_busy());
         tokio::select! {
             Some(stepped) = async { Some(busy?.step().await) } => stepped?,
             item = feed.items.recv(), if has_room => match item {
-                Some(item) => changes.apply(gather(item, feed, copies)).await?,
+                Some(item) => changes.apply(gather(item, feed, copies, round_bytes)).await?,
                 None => break,
             },
             Some(copier) = copiers.recv() => copies.welcome(copier),
             finished = copies.next() => copies.finish_job(finished)?,
             Some(()) = async { sleep_until(wake_at?).await; Some(()) } => {}
+            Some(()) = async { sleep_until(adapts_at?).await; Some(()) } => if let Some(writer) = &mut changes.writer {
+                writer.adapt().await?;
+            },
             Ok(()) = orders.changed() => {}
             failure = &mut deletion => return Err(failure),
         }
@@ -163,8 +170,19 @@ async fn work(
     }
 }
 
+/// Clears an obstacle that is behind the table or moot. Otherwise says when to look again.
+fn watch_obstacle(table: &Table) -> Option<Instant> {
+    let commit = table.journal.obstacle()?;
+    if table.reach() <= commit && table.journal.state(|state| state.sound_run().is_some()) {
+        return Some(Instant::now() + Duration::from_millis(50));
+    }
+    table.journal.set_obstacle(None);
+    table.journal.set_problem(None);
+    None
+}
+
 /// The segments that are waiting. When idle that is one, at once; under load it is many.
-fn gather(first: Item, feed: &mut Feed, copies: &mut Copies) -> Vec<Parcel> {
+fn gather(first: Item, feed: &mut Feed, copies: &mut Copies, enough: usize) -> Vec<Parcel> {
     let (mut segments, mut bytes, mut next) = (Vec::new(), 0, Some(first));
     while let Some(item) = next {
         match item {
@@ -174,7 +192,7 @@ fn gather(first: Item, feed: &mut Feed, copies: &mut Copies) -> Vec<Parcel> {
                 segments.push(parcel);
             }
         }
-        next = (bytes < GATHER_BYTES).then(|| feed.items.try_recv().ok()).flatten();
+        next = (bytes < enough).then(|| feed.items.try_recv().ok()).flatten();
     }
     segments
 }

@@ -4,18 +4,18 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bq_cdc_protocol::frame::FrameError;
-use bq_cdc_protocol::message::WriteMode;
+use bq_cdc_protocol::message::{Problem, Totals, WriteMode};
 use bq_cdc_protocol::position::{Commit, Position, Snapshot};
 use bq_cdc_protocol::rows::{Action, Entry, Note, Reader};
 use bq_cdc_protocol::schema::Schema;
 use bytes::Bytes;
-use tokio::sync::OwnedSemaphorePermit;
 
 use super::state::generation_of;
 use super::target::Target;
 use super::{Table, TableState};
+use crate::budget::Memory;
 use crate::compact;
-use crate::encode::{Change, Plan, Stamp, keys_of};
+use crate::encode::{Change, Plan, Stamp, Tally, keys_of};
 use crate::failure::Failure;
 use crate::lane::{Scope, Writer};
 use crate::router::{Feed, Parcel};
@@ -23,11 +23,11 @@ use crate::router::{Feed, Parcel};
 /// Segments that are done once so many requests are acknowledged.
 struct Receipt {
     requests: u64,
-    memory: Vec<Option<OwnedSemaphorePermit>>,
+    memory: Vec<Option<Memory>>,
 }
 
 pub struct Changes {
-    table: Arc<Table>,
+    pub table: Arc<Table>,
     pub target: Arc<Target>,
     /// `None` until the first generation begins.
     pub writer: Option<Writer>,
@@ -111,6 +111,7 @@ impl Changes {
         self.read_handovers();
         self.upcoming = self.schemas_in(&segments)?;
         for segment in &segments {
+            self.table.taps.offer(&segment.entries);
             self.read(&segment.entries).await?;
         }
         self.send().await?;
@@ -257,6 +258,12 @@ impl Changes {
         let before = self.since;
         self.revise(within, |state| state.truncate(&table.choices, at));
         if self.since != before {
+            let totals = Totals {
+                truncates: 1,
+                last_commit: Some((within.commit.lsn, within.commit.time)),
+                ..Default::default()
+            };
+            table.journal.count(Tally { totals, ..Default::default() });
             self.writer.iter_mut().for_each(Writer::discard);
             self.plan = None;
         }
@@ -267,6 +274,7 @@ impl Changes {
         let (schema, makeup, fresh) = match note {
             Note::Schema(schema) => (schema, None, Vec::new()),
             Note::Altered { schema, makeup, fresh } => (schema, Some(makeup), fresh),
+            Note::Stop(problem) => return within.map_or(Ok(()), |within| Err(self.stop(within, problem))),
             Note::Recopy(reason) => {
                 self.send().await?;
                 within.inspect(|&within| self.revise(within, |_| Err(reason)));
@@ -289,6 +297,18 @@ impl Changes {
         }
         self.schema = Some(schema);
         Ok(())
+    }
+
+    /// The table waits before the commit. If a new copy has been called for, that is the way on.
+    fn stop(&self, within: Within, problem: Problem) -> Failure {
+        let journal = &self.table.journal;
+        if journal.state(|state| state.sound_run().is_some() && state.generation == Some(within.generation)) {
+            journal.set_obstacle(Some(within.commit.lsn));
+        } else {
+            journal.edit(|state| state.run = None);
+            journal.log("gap", format!("The changes up to the next copy are left out: {}.", problem.message));
+        }
+        problem.into()
     }
 
     /// Changes the state for something that happened in the newest generation, or calls for

@@ -15,7 +15,7 @@ use super::target::Target;
 use super::{Table, drift};
 use crate::encode::{Change, Plan, Stamp};
 use crate::failure::Failure;
-use crate::lane::{Scope, Writer};
+use crate::lane::{Intake, Scope, Writer};
 use crate::link::{Link, LinkError};
 
 pub struct Copier {
@@ -102,7 +102,7 @@ impl Assignment {
         range: Range,
     ) -> Result<Ending, Failure> {
         let Some(leaf) = range.leaf else { return Ok(Ending::Done) };
-        let after = range.resume(&self.table.journal.lane(lane));
+        let after = self.table.journal.read(|_, lanes| range.resume(lanes, lane));
         if copier
             .link
             .send(&Order::Copy { leaf, after, end: range.end, under: self.copy.under() })
@@ -111,22 +111,30 @@ impl Assignment {
         {
             return Ok(Ending::Interrupted);
         }
+        let mut intake = Intake::new(&self.table);
         let mut plan = None;
         loop {
+            intake.send_if_room(writer, plan.as_ref()).await?;
             tokio::select! {
                 biased;
-                _ = self.stop.changed() => return Ok(Ending::Interrupted),
+                _ = self.stop.changed() => break intake.send(writer, plan.as_ref()).await.map(|()| Ending::Interrupted),
                 stepped = writer.step(), if writer.is_busy() => stepped?,
-                received = copier.link.receive(), if writer.has_room() => match received {
-                    Ok((FromCopier::Rows, entries)) => if let Err(reason) = self.write(writer, &mut plan, leaf.oid, &entries).await? {
-                        return Ok(Ending::Void(reason));
-                    },
-                    Ok((FromCopier::Copied { horizon }, _)) => {
-                        self.table.journal.edit(|state| state.copy_mut().map(|copy| copy.horizon = copy.horizon.max(horizon)));
-                        return Ok(Ending::Done);
-                    }
-                    other => return Ok(Ending::of(other)),
-                },
+                received = intake.receive(&mut copier.link), if intake.gathered() < writer.round_bytes() => {
+                    let ending = match received {
+                        Ok((FromCopier::Rows, entries)) => match self.write(writer, &mut plan, leaf.oid, &entries).await? {
+                            Ok(()) => continue,
+                            Err(reason) => Ending::Void(reason),
+                        },
+                        Ok((FromCopier::Copied { horizon }, _)) => {
+                            self.table.journal.edit(|state| state.copy_mut().map(|copy| copy.horizon = copy.horizon.max(horizon)));
+                            Ending::Done
+                        }
+                        other => Ending::of(other),
+                    };
+                    intake.send(writer, plan.as_ref()).await?;
+                    writer.drain().await?;
+                    break Ok(ending);
+                }
             }
         }
     }
@@ -142,8 +150,10 @@ impl Assignment {
         let mut reader = Reader(entries);
         while let Some(entry) = reader.entry()? {
             match entry {
-                // A copier describes the table only at the start of a frame.
-                Entry::Note { note: Note::Schema(schema), .. } if !writer.has_rows() => {
+                Entry::Note { note: Note::Schema(schema), .. } => {
+                    if let Some(plan) = plan {
+                        writer.send(plan).await?;
+                    }
                     if let Err(reason) = drift::check_schema(&self.schema, &schema) {
                         return Ok(Err(reason));
                     }
@@ -151,18 +161,17 @@ impl Assignment {
                 }
                 Entry::Row { ordinal, new, .. } if plan.is_some() => {
                     let position = Position { major: leaf.into(), ordinal, part: Position::NEW };
-                    writer.push(
-                        self.stamp(Change::Copied { last: self.copy.last_row == Some(position) }, position),
-                        entries,
-                        new,
-                    );
+                    let last = self.copy.last_row == Some(position);
+                    // Its mark says that the others are there, on whichever lanes they went.
+                    if let Some(plan) = plan.as_ref().filter(|_| last && writer.is_wide()) {
+                        writer.send(plan).await?;
+                        writer.drain().await?;
+                    }
+                    writer.push(self.stamp(Change::Copied { last }, position), entries, new);
                 }
                 _ => return Err(FrameError::Malformed("a copier sent something other than rows").into()),
             }
         }
-        match plan {
-            Some(plan) => writer.send(plan).await.map(Ok),
-            None => Ok(Ok(())),
-        }
+        Ok(Ok(()))
     }
 }

@@ -250,6 +250,7 @@ impl Copies {
 
     async fn complete(&mut self) -> Result<(), Failure> {
         let journal = &self.table.journal;
+        self.table.streams.hang_up();
         journal.edit(TableState::complete_physical);
         self.target.align().await?;
         let rows = copied_rows(&self.table);

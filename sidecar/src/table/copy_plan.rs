@@ -1,6 +1,6 @@
 //! How a generation's copy is cut into ranges, and which of them to read next. No I/O.
 //!
-//! Each range has a lane, so a copy resumes at the last row that BigQuery has. A history's readers
+//! Each range is a track, so a copy resumes at the last row that BigQuery has. A history's readers
 //! tell a complete copy by its last row, which carries a mark. So its ranges end at that row, and
 //! the last range is read only when all the others are done.
 
@@ -11,7 +11,9 @@ use bq_cdc_protocol::position::{Ctid, Lsn, Position, Snapshot};
 use bq_cdc_protocol::schema::Leaf;
 use serde::{Deserialize, Serialize};
 
-/// Ranges grow beyond `bq_cdc.copy_range_size` to stay near this many, since each takes a stream.
+use crate::lane::track;
+
+/// Ranges grow beyond `bq_cdc.copy_range_size` to stay near this many, since each is stored.
 const MAX_RANGES: u64 = 256;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -51,10 +53,15 @@ impl Range {
         Position::copied(self.leaf.map_or(0, |leaf| leaf.oid), Ctid::new(block, 0))
     }
 
-    /// The row that the lane's copier goes on after.
-    pub fn resume(&self, lane: &LaneState) -> Ctid {
-        Ctid(lane.watermark.unwrap_or_default().max(self.position(self.start)).ordinal)
+    /// The row that the track's copier goes on after: where its slowest lane is.
+    pub fn resume(&self, lanes: &BTreeMap<i64, LaneState>, track: i64) -> Ctid {
+        let slowest = track::lanes(lanes, track).map(|lane| lane.watermark).min().flatten();
+        Ctid(slowest.unwrap_or_default().max(self.position(self.start)).ordinal)
     }
+}
+
+fn is_done(lanes: &BTreeMap<i64, LaneState>, track: i64) -> bool {
+    track::lanes(lanes, track).any(|lane| lane.done)
 }
 
 impl CopyPlan {
@@ -136,7 +143,7 @@ impl CopyPlan {
         if self.ranges.is_none() {
             return vec![Job::FindLastRow];
         }
-        let open = self.ranges().filter(|(lane, _)| !lanes.get(lane).is_some_and(|lane| lane.done));
+        let open = self.ranges().filter(|&(track, _)| !is_done(lanes, track));
         let mut jobs: Vec<_> = open
             .map(|(lane, range)| Job::Copy {
                 lane,
@@ -153,16 +160,15 @@ impl CopyPlan {
     /// The rows that BigQuery has, and their share of the blocks.
     pub fn progress(&self, lanes: &BTreeMap<i64, LaneState>) -> (u64, f64) {
         let (mut rows, mut passed, mut blocks) = (0, 0, 0);
-        for (lane, range) in self.ranges() {
+        let row_count = |track| track::lanes(lanes, track).map(|lane| lane.row_count);
+        for (track, range) in self.ranges() {
+            let reached = if is_done(lanes, track) { range.end } else { range.resume(lanes, track).block() };
             blocks += u64::from(range.end - range.start);
-            if let Some(lane) = lanes.get(&lane) {
-                rows += lane.row_count;
-                passed +=
-                    u64::from(if lane.done { range.end } else { range.resume(lane).block() } - range.start);
-            }
+            passed += u64::from(reached - range.start);
+            rows += row_count(track).sum::<u64>();
         }
-        let opened =
-            self.opens_with_marker && lanes.get(&self.first_lane).is_some_and(|lane| lane.row_count > 0);
+        // The marker takes the first lane.
+        let opened = self.opens_with_marker && row_count(self.first_lane).next() > Some(0);
         (rows - u64::from(opened), passed as f64 / blocks.max(1) as f64)
     }
 }

@@ -166,6 +166,7 @@ async fn child() {
         credentials_file: std::env::var_os("CHILD_FILE").map(Into::into),
         ca_file: None,
         timeout: Duration::from_secs(30),
+        gzip: false,
     };
     assert!(Client::new(settings).unwrap().get_dataset("p", "d").await.unwrap().is_some());
 }

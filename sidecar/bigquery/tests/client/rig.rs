@@ -47,6 +47,7 @@ impl Rig {
             credentials_file: Some(dir.path().join("credentials.json")),
             ca_file: None,
             timeout: PATIENCE / 2,
+            gzip: false,
         };
         let rig = Self { oauth, rest, grpc, dir, settings };
         rig.set_credentials(&rig.user("refresh-secret"));
