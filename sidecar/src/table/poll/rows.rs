@@ -142,7 +142,7 @@ impl Rows {
             (count > 0).then(|| Flagged { column_name: String::new(), reason: reason.into(), count })
         };
         let tally = Tally { flagged: counts.into_iter().filter_map(flag).collect(), ..Default::default() };
-        self.table.journal.put_lane(&self.table.journal.lane(LANE), tally);
+        self.table.journal.count(tally);
         Ok((self.sieve, self.stamp.position.ordinal))
     }
 }
