@@ -121,16 +121,14 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION bq_cdc._check_cursor IS 'Internal: refuses a cursor that cannot work, and warns of one that may miss updates';
 
-CREATE FUNCTION bq_cdc._polling(
-    relation regclass, write_mode text, capture text, cursor_column text, key text[], every interval, look_back interval
-) RETURNS jsonb LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION bq_cdc._check_capture(
+    write_mode text, capture text, cursor_column text, key text[], every interval, look_back interval
+) RETURNS void LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     stray text := CASE WHEN capture = 'poll' THEN NULL
                        WHEN cursor_column IS NOT NULL THEN 'cursor_column' WHEN look_back IS NOT NULL THEN 'look_back'
                        WHEN capture = 'full' THEN NULL
                        WHEN key IS NOT NULL THEN 'key' WHEN every IS NOT NULL THEN 'every' END;
-    attnums smallint[];
-    cursor_attnum smallint;
 BEGIN
     capture := coalesce(capture, 'wal');
     IF capture NOT IN ('wal', 'poll', 'full') THEN
@@ -144,7 +142,7 @@ BEGIN
             DETAIL = 'cursor_column and look_back are for poll. key and every are for poll and full.',
             HINT = 'Leave it out, or add capture => ''poll''.';
     ELSIF capture = 'wal' THEN
-        RETURN NULL;
+        RETURN;
     ELSIF write_mode = 'append_only' THEN
         RAISE 'capture => % cannot keep a history', quote_literal(capture) USING
             ERRCODE = 'feature_not_supported',
@@ -160,6 +158,20 @@ BEGIN
             ERRCODE = 'invalid_parameter_value',
             DETAIL = 'The look-back must be between zero and 31 days.',
             HINT = 'Give the length of the source''s longest transaction, for example: look_back => ''5 min''';
+    END IF;
+END $$;
+COMMENT ON FUNCTION bq_cdc._check_capture IS 'Internal: refuses options of capture that no relation could take';
+
+CREATE FUNCTION bq_cdc._polling(
+    relation regclass, write_mode text, capture text, cursor_column text, key text[], every interval, look_back interval
+) RETURNS jsonb LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    attnums smallint[];
+    cursor_attnum smallint;
+BEGIN
+    PERFORM bq_cdc._check_capture(write_mode, capture, cursor_column, key, every, look_back);
+    IF coalesce(capture, 'wal') = 'wal' THEN
+        RETURN NULL;
     END IF;
     every := coalesce(every, CASE capture WHEN 'poll' THEN interval '1 min' ELSE '1 hour' END);
     look_back := coalesce(look_back, CASE capture WHEN 'poll' THEN interval '5 min' ELSE '0' END);
