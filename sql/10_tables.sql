@@ -18,23 +18,125 @@ CREATE TABLE bq_cdc.destination (
 );
 COMMENT ON TABLE bq_cdc.destination IS 'Where tables go; set by bq_cdc.set_destination';
 
+-- A column, as regclass is a table: stored by number and dumped by its present name.
+CREATE TYPE bq_cdc._anchor;
+
+CREATE FUNCTION bq_cdc._anchor_in(cstring) RETURNS bq_cdc._anchor
+LANGUAGE c STABLE STRICT SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'anchor_in_wrapper';
+COMMENT ON FUNCTION bq_cdc._anchor_in IS 'Internal: finds a column by its name';
+
+CREATE FUNCTION bq_cdc._anchor_out(bq_cdc._anchor) RETURNS cstring
+LANGUAGE c STABLE STRICT SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'anchor_out_wrapper';
+COMMENT ON FUNCTION bq_cdc._anchor_out IS 'Internal: the present name of a column';
+
+CREATE TYPE bq_cdc._anchor (INPUT = bq_cdc._anchor_in, OUTPUT = bq_cdc._anchor_out, LIKE = bigint);
+COMMENT ON TYPE bq_cdc._anchor IS 'Internal: a table''s OID times 65,536, plus an attnum';
+CREATE CAST (bigint AS bq_cdc._anchor) WITHOUT FUNCTION;
+COMMENT ON CAST (bigint AS bq_cdc._anchor) IS 'Internal: makes an anchor';
+CREATE CAST (bq_cdc._anchor AS bigint) WITHOUT FUNCTION;
+COMMENT ON CAST (bq_cdc._anchor AS bigint) IS 'Internal: takes an anchor apart';
+
 -- The decoder reads this while vacuum ignores its snapshot. As a catalog table, the slot protects it.
 CREATE TABLE bq_cdc.source_tables (
     id         bigserial PRIMARY KEY,
     relation   regclass NOT NULL UNIQUE,
     -- The name when it was added, for display once the table is dropped.
     added_as   text NOT NULL,
+    -- The role whose rights the table is read with, and the one that wrote its row filter.
+    added_by   regrole NOT NULL,
+    filter_by  regrole,
     write_mode text NOT NULL CHECK (write_mode IN ('current_state', 'append_only')),
-    bq_name    text NOT NULL UNIQUE,
+    bq_name    text NOT NULL,
     -- [{attnum, name, bq_type}], from add_table's column_types.
     overrides  jsonb NOT NULL,
+    -- {columns, hidden: [{attnum, name, treatment}], filter: {text, expression, columns}}
+    selection  jsonb NOT NULL,
+    -- {dataset, partition: {attnum, granularity}, cluster, max_staleness_s}
+    placement  jsonb NOT NULL,
+    -- NULL for a table that is followed in the WAL.
+    polling    jsonb,
+    compact_every interval,
     keep_detached boolean NOT NULL,
     paused     boolean NOT NULL DEFAULT false,
-    resyncs    bigint NOT NULL DEFAULT 0
+    resyncs    bigint NOT NULL DEFAULT 0,
+    -- For each attnum that the options may use, its column.
+    anchors    bq_cdc._anchor[]
 ) WITH (user_catalog_table = true);
 COMMENT ON TABLE bq_cdc.source_tables IS 'The tables to replicate; set by bq_cdc.add_table';
 
+CREATE FUNCTION bq_cdc._renumbered(options jsonb, anchors bq_cdc._anchor[], is_attnum boolean DEFAULT false)
+RETURNS jsonb LANGUAGE plpgsql IMMUTABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN CASE jsonb_typeof(options)
+        WHEN 'object' THEN (
+            SELECT coalesce(jsonb_object_agg(key, bq_cdc._renumbered(
+                       value, anchors, key IN ('attnum', 'cluster', 'columns', 'cursor', 'key'))), '{}')
+            FROM jsonb_each(options))
+        WHEN 'array' THEN (
+            SELECT coalesce(jsonb_agg(bq_cdc._renumbered(value, anchors, is_attnum) ORDER BY ordinality), '[]')
+            FROM jsonb_array_elements(options) WITH ORDINALITY)
+        WHEN 'number' THEN
+            CASE WHEN is_attnum THEN to_jsonb(coalesce(anchors[options::int]::bigint & 65535, 0)) ELSE options END
+        ELSE options
+    END;
+END $$;
+COMMENT ON FUNCTION bq_cdc._renumbered IS 'Internal: options with the attnums that their columns have now, or zero';
+
+-- Options go by attnum, and so stay with a column that is renamed. A restored dump has no dropped
+-- columns and therefore other attnums, under which a mask would cover the wrong column.
+CREATE FUNCTION bq_cdc._anchor_options() RETURNS trigger
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF TG_OP = 'INSERT' AND NEW.anchors IS NOT NULL THEN
+        NEW.overrides := bq_cdc._renumbered(NEW.overrides, NEW.anchors);
+        NEW.selection := bq_cdc._renumbered(NEW.selection, NEW.anchors);
+        NEW.placement := bq_cdc._renumbered(NEW.placement, NEW.anchors);
+        NEW.polling := bq_cdc._renumbered(NEW.polling, NEW.anchors);
+    END IF;
+    NEW.anchors := ARRAY(SELECT (oid::bigint << 16 | attnum)::bq_cdc._anchor
+                         FROM pg_class, generate_series(1, relnatts) attnum WHERE oid = NEW.relation ORDER BY attnum);
+    RETURN NEW;
+END $$;
+COMMENT ON FUNCTION bq_cdc._anchor_options IS 'Internal: keeps options with their columns through a dump and restore';
+
+CREATE TRIGGER anchor BEFORE INSERT OR UPDATE OF overrides, selection, placement, polling ON bq_cdc.source_tables
+    FOR EACH ROW EXECUTE FUNCTION bq_cdc._anchor_options();
+ALTER TABLE bq_cdc.source_tables ENABLE ALWAYS TRIGGER anchor;
+
+-- Empty until a column is first hashed, so that a dump can be restored into a new installation.
+CREATE TABLE bq_cdc.salt (
+    only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
+    secret   text NOT NULL
+) WITH (user_catalog_table = true);
+COMMENT ON TABLE bq_cdc.salt IS 'The key of the sha256 mask; whoever reads it can test guesses against masked values';
+
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.destination', '');
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.salt', '');
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.source_tables_id_seq', '');
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.source_tables',
     'WHERE relation::pg_catalog.oid IN (SELECT oid FROM pg_catalog.pg_class)');
+
+-- A row for each change of what a table sends. A replay must judge a commit by the same filter as before.
+CREATE TABLE bq_cdc.former_filters (
+    table_id    bigint NOT NULL REFERENCES bq_cdc.source_tables ON UPDATE CASCADE ON DELETE CASCADE,
+    -- NULL if the table had none.
+    filter      jsonb,
+    -- The transaction that replaced it, and a position in the WAL between its first write and its commit.
+    replaced_by bigint NOT NULL,
+    replaced_at pg_lsn NOT NULL,
+    noted       timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
+    PRIMARY KEY (table_id, replaced_by)
+) WITH (user_catalog_table = true);
+COMMENT ON TABLE bq_cdc.former_filters IS 'The row filters that a replay may still need';
+
+-- Not dumped: a restored database must not delete what the original has written since.
+CREATE TABLE bq_cdc.removals (
+    id         bigint PRIMARY KEY,
+    added_as   text NOT NULL,
+    write_mode text NOT NULL,
+    bq_name    text NOT NULL,
+    source     text NOT NULL,
+    -- NULL for the destination's.
+    dataset    text
+);
+COMMENT ON TABLE bq_cdc.removals IS 'Removed tables whose data in BigQuery is yet to be deleted';

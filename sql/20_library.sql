@@ -1,19 +1,27 @@
 -- Functions of the shared library. Text crosses as UTF-8 in bytea, whatever the database's encoding.
 
 CREATE FUNCTION bq_cdc._live_bytes() RETURNS bytea
-LANGUAGE c AS 'MODULE_PATHNAME', 'live_wrapper';
+LANGUAGE c SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'live_wrapper';
 COMMENT ON FUNCTION bq_cdc._live_bytes IS 'Internal: what the workers publish in shared memory';
 
 CREATE FUNCTION bq_cdc._inspect_bytes(relation oid, request bytea) RETURNS bytea
-LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'inspect_wrapper';
+LANGUAGE c STRICT SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'inspect_wrapper';
 COMMENT ON FUNCTION bq_cdc._inspect_bytes IS 'Internal: whether and how a table can be replicated';
 
+CREATE FUNCTION bq_cdc._unreadable_bytes(relation oid, options bytea) RETURNS bytea
+LANGUAGE c STRICT SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'unreadable_wrapper';
+COMMENT ON FUNCTION bq_cdc._unreadable_bytes IS 'Internal: why a role may not read what a table sends, if it may not';
+
+CREATE FUNCTION bq_cdc._caller() RETURNS regrole
+LANGUAGE c STABLE SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'caller_wrapper';
+COMMENT ON FUNCTION bq_cdc._caller IS 'Internal: the session''s role, whatever SECURITY DEFINER functions it is in';
+
 CREATE FUNCTION bq_cdc._wait_bytes(timeout_ms bigint) RETURNS bytea
-LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'wait_wrapper';
+LANGUAGE c STRICT SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'wait_wrapper';
 COMMENT ON FUNCTION bq_cdc._wait_bytes IS 'Internal: the wait of bq_cdc.wait_for_sync';
 
 CREATE FUNCTION bq_cdc._wake_at_commit() RETURNS void
-LANGUAGE c AS 'MODULE_PATHNAME', 'wake_at_commit_wrapper';
+LANGUAGE c SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'wake_at_commit_wrapper';
 COMMENT ON FUNCTION bq_cdc._wake_at_commit IS 'Internal: has the workers read the configuration once this transaction commits';
 
 CREATE FUNCTION bq_cdc._json(bytes bytea) RETURNS jsonb

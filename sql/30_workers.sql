@@ -1,21 +1,47 @@
--- What the workers read and write. Each takes and returns one JSON value, and runs with the
--- search path that the workers pin.
+-- What the workers read and write. Each takes and returns one JSON value.
 
 CREATE FUNCTION bq_cdc._lsn(number jsonb) RETURNS pg_lsn
 LANGUAGE sql IMMUTABLE STRICT
 RETURN '0/0'::pg_catalog.pg_lsn + number::pg_catalog.numeric;
 COMMENT ON FUNCTION bq_cdc._lsn IS 'Internal: a WAL position from its number';
 
-CREATE FUNCTION bq_cdc._source_tables(jsonb) RETURNS jsonb LANGUAGE sql STABLE AS $$
+CREATE FUNCTION bq_cdc._filter(t bq_cdc.source_tables) RETURNS jsonb
+LANGUAGE sql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT nullif(t.selection->'filter', 'null') || jsonb_build_object('author', t.filter_by::oid::bigint)
+$$;
+COMMENT ON FUNCTION bq_cdc._filter IS 'Internal: a table''s row filter with its author, or NULL';
+
+CREATE FUNCTION bq_cdc._options(t bq_cdc.source_tables) RETURNS jsonb
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT t.selection || jsonb_build_object(
+        'filter', bq_cdc._filter(t), 'overrides', t.overrides, 'added_by', t.added_by::oid::bigint,
+        'keep_detached', t.keep_detached,
+        'polled_key', t.polling->'key', 'polled_cursor', t.polling->'cursor',
+        'salt', (SELECT secret FROM bq_cdc.salt))
+$$;
+COMMENT ON FUNCTION bq_cdc._options IS 'Internal: what decides the rows and columns that a table sends';
+
+CREATE FUNCTION bq_cdc._source_label(added_as text) RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT left(encode(sha256(textsend(source_id || added_as)), 'hex'), 32) FROM bq_cdc.destination
+$$;
+COMMENT ON FUNCTION bq_cdc._source_label IS 'Internal: names a source table in the labels of its BigQuery tables';
+
+CREATE FUNCTION bq_cdc._source_tables(jsonb) RETURNS jsonb
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT coalesce(jsonb_agg(jsonb_build_object(
-        'id', id, 'relation', relation::oid::bigint, 'write_mode', write_mode,
-        'options', jsonb_build_object('overrides', overrides,
-                                      'keep_detached', keep_detached AND write_mode = 'current_state'))), '[]')
-    FROM bq_cdc.source_tables
+        'id', id, 'relation', relation::oid::bigint, 'write_mode', write_mode, 'polling', polling,
+        'options', bq_cdc._options(t),
+        'former', (SELECT coalesce(jsonb_agg(jsonb_build_object(
+                       'filter', f.filter, 'replaced_by', replaced_by & 4294967295, 'replaced_at', replaced_at - '0/0')
+                       ORDER BY replaced_at), '[]')
+                   FROM bq_cdc.former_filters f WHERE table_id = t.id))), '[]')
+    FROM bq_cdc.source_tables t
 $$;
 COMMENT ON FUNCTION bq_cdc._source_tables IS 'Internal: the tables for the decoder and the copiers';
 
-CREATE FUNCTION bq_cdc._config(jsonb) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION bq_cdc._config(jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN jsonb_build_object(
         'database', current_database(),
@@ -26,12 +52,16 @@ BEGIN
         'tables', (SELECT coalesce(jsonb_agg(jsonb_build_object(
                        'id', id, 'write_mode', write_mode, 'bq_name', bq_name, 'keep_detached', keep_detached,
                        'paused', paused, 'resyncs', resyncs,
-                       'source', left(encode(sha256(textsend(source_id || added_as)), 'hex'), 32)) ORDER BY id), '[]')
-                   FROM bq_cdc.source_tables, (SELECT source_id FROM bq_cdc.destination LIMIT 1) d));
+                       'placement', placement, 'polling', polling,
+                       'compact_every_s', ceil(extract(epoch FROM compact_every))::bigint,
+                       'source', bq_cdc._source_label(added_as)) ORDER BY id), '[]')
+                   FROM bq_cdc.source_tables WHERE EXISTS (SELECT FROM bq_cdc.destination)),
+        'removals', (SELECT coalesce(jsonb_agg(r ORDER BY id), '[]') FROM bq_cdc.removals r));
 END $$;
 COMMENT ON FUNCTION bq_cdc._config IS 'Internal: what the user has asked for';
 
-CREATE FUNCTION bq_cdc._stored(jsonb) RETURNS jsonb LANGUAGE sql STABLE AS $$
+CREATE FUNCTION bq_cdc._stored(jsonb) RETURNS jsonb
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT coalesce(jsonb_agg(jsonb_build_object(
         'id', table_id, 'state', state::text,
         'lanes', (SELECT coalesce(jsonb_agg(l), '[]') FROM bq_cdc.lanes l WHERE l.table_id = t.table_id))), '[]')
@@ -39,7 +69,8 @@ CREATE FUNCTION bq_cdc._stored(jsonb) RETURNS jsonb LANGUAGE sql STABLE AS $$
 $$;
 COMMENT ON FUNCTION bq_cdc._stored IS 'Internal: the state that the sidecar starts from';
 
-CREATE FUNCTION bq_cdc._log(entry jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+CREATE FUNCTION bq_cdc._log(entry jsonb) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     newest bigint;
 BEGIN
@@ -52,13 +83,22 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION bq_cdc._log IS 'Internal: adds an event and keeps the last 1,000';
 
-CREATE FUNCTION bq_cdc._forget_removed(jsonb) RETURNS jsonb LANGUAGE sql AS $$
+CREATE FUNCTION bq_cdc._forget_removed(jsonb) RETURNS jsonb
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     DELETE FROM bq_cdc.table_state WHERE table_id NOT IN (SELECT id FROM bq_cdc.source_tables);
+    -- The day is for the transactions that were open when the filter was replaced.
+    DELETE FROM bq_cdc.former_filters WHERE (table_id, replaced_by) IN (
+        SELECT table_id, replaced_by FROM bq_cdc.former_filters
+        WHERE noted < now() - interval '1 day'
+          AND replaced_at < ALL (SELECT restart_lsn FROM pg_replication_slots
+                                 WHERE plugin = 'bq_cdc' AND database = current_database())
+        FOR UPDATE SKIP LOCKED);
     SELECT 'null'::jsonb;
 $$;
-COMMENT ON FUNCTION bq_cdc._forget_removed IS 'Internal: drops the state of removed tables';
+COMMENT ON FUNCTION bq_cdc._forget_removed IS 'Internal: drops the state of removed tables, and filters that no replay can need';
 
-CREATE FUNCTION bq_cdc._slot_created(slot jsonb) RETURNS jsonb LANGUAGE sql AS $$
+CREATE FUNCTION bq_cdc._slot_created(slot jsonb) RETURNS jsonb
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     INSERT INTO bq_cdc.slot_state AS s (life, home, alive, confirmed)
     VALUES (1, slot->>'home', true, bq_cdc._lsn(slot->'confirmed'))
     ON CONFLICT (only_row) DO UPDATE
@@ -67,7 +107,8 @@ CREATE FUNCTION bq_cdc._slot_created(slot jsonb) RETURNS jsonb LANGUAGE sql AS $
 $$;
 COMMENT ON FUNCTION bq_cdc._slot_created IS 'Internal: begins a life of the slot';
 
-CREATE FUNCTION bq_cdc._slot_given_up(gap jsonb) RETURNS jsonb LANGUAGE sql AS $$
+CREATE FUNCTION bq_cdc._slot_given_up(gap jsonb) RETURNS jsonb
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     UPDATE bq_cdc.slot_state SET alive = false;
     UPDATE bq_cdc.table_state SET phase = 'pending';
     SELECT bq_cdc._log(jsonb_build_object('event', 'gap', 'detail', gap)) WHERE gap <> 'null';

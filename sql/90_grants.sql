@@ -1,8 +1,75 @@
-REVOKE ALL ON ALL FUNCTIONS IN SCHEMA bq_cdc FROM PUBLIC;
+-- Who may do what. A name that starts with an underscore is internal.
 
-GRANT USAGE ON SCHEMA bq_cdc TO pg_monitor;
-GRANT SELECT ON bq_cdc.status, bq_cdc.tables, bq_cdc.columns, bq_cdc.flagged_values, bq_cdc.events TO pg_monitor;
--- A view's functions run with the rights of its reader.
-GRANT EXECUTE ON FUNCTION bq_cdc._json, bq_cdc._live_bytes TO pg_monitor;
+CREATE FUNCTION bq_cdc._public_objects(with_functions boolean) RETURNS TABLE (privilege text)
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT 'USAGE ON SCHEMA bq_cdc'
+    UNION
+    SELECT 'SELECT ON ' || oid::regclass FROM pg_class
+    WHERE relnamespace = 'bq_cdc'::regnamespace AND relkind = 'v' AND NOT starts_with(relname, '_')
+    UNION
+    SELECT 'EXECUTE ON ROUTINE ' || oid::regprocedure FROM pg_proc
+    WHERE pronamespace = 'bq_cdc'::regnamespace
+      AND (with_functions AND NOT starts_with(proname, '_') AND proname NOT IN ('grant_admin', 'revoke_admin')
+           -- A view's functions run with the rights of its reader.
+           OR oid IN (SELECT d.refobjid FROM pg_depend d
+                      JOIN pg_rewrite r ON r.oid = d.objid JOIN pg_class v ON v.oid = r.ev_class
+                      WHERE d.classid = 'pg_rewrite'::regclass AND d.refclassid = 'pg_proc'::regclass
+                        AND v.relnamespace = 'bq_cdc'::regnamespace))
+$$;
+COMMENT ON FUNCTION bq_cdc._public_objects IS 'Internal: the privileges that the views need, and the public functions if asked';
+
+CREATE FUNCTION bq_cdc._set_admin(role regrole, is_admin boolean) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    privilege text;
+BEGIN
+    IF NOT (SELECT rolsuper FROM pg_roles WHERE rolname = current_user) THEN
+        RAISE 'permission denied to choose the administrators of bq_cdc' USING
+            ERRCODE = 'insufficient_privilege', DETAIL = 'Only a superuser may.',
+            HINT = 'Have a superuser make a group an administrator, and grant membership in that.';
+    ELSIF NOT EXISTS (SELECT FROM pg_roles WHERE oid = role AND NOT starts_with(rolname, 'pg_')) THEN
+        PERFORM bq_cdc._invalid('role ' || quote_nullable(role), 'It must exist, and not be one of Postgres''s own.',
+                                'Run: CREATE ROLE replicator; SELECT bq_cdc.grant_admin(''replicator'');');
+    END IF;
+    FOR privilege IN SELECT * FROM bq_cdc._public_objects(with_functions => true) LOOP
+        EXECUTE format(CASE WHEN is_admin THEN 'GRANT %s TO %s' ELSE 'REVOKE %s FROM %s' END, privilege, role);
+    END LOOP;
+    INSERT INTO bq_cdc.event_log (event, detail)
+    VALUES (CASE WHEN is_admin THEN 'admin_granted' ELSE 'admin_revoked' END, format('Role %s, by %s.', role, bq_cdc._caller()));
+END $$;
+COMMENT ON FUNCTION bq_cdc._set_admin IS 'Internal: grants or revokes what an administrator needs';
+
+CREATE FUNCTION bq_cdc.grant_admin(role regrole) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp RETURN bq_cdc._set_admin(role, true);
+COMMENT ON FUNCTION bq_cdc.grant_admin IS 'Lets a role and its members run bq_cdc for the tables that they may read';
+
+CREATE FUNCTION bq_cdc.revoke_admin(role regrole) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp RETURN bq_cdc._set_admin(role, false);
+COMMENT ON FUNCTION bq_cdc.revoke_admin IS 'Undoes bq_cdc.grant_admin; the tables that the role has added go on';
+
+REVOKE ALL ON ALL ROUTINES IN SCHEMA bq_cdc FROM PUBLIC;
+REVOKE ALL ON TYPE bq_cdc._anchor FROM PUBLIC;
+
+DO $$
+DECLARE
+    statement text;
+BEGIN
+    -- ALTER DEFAULT PRIVILEGES is meant for the user's own objects, and would give away the salt.
+    FOR statement IN
+        SELECT format('REVOKE ALL ON %s FROM %s', object, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
+        FROM (SELECT 'SCHEMA bq_cdc', nspacl, nspowner FROM pg_namespace WHERE nspname = 'bq_cdc'
+              UNION ALL
+              SELECT oid::regclass::text, relacl, relowner FROM pg_class WHERE relnamespace = 'bq_cdc'::regnamespace
+              UNION ALL
+              SELECT 'ROUTINE ' || oid::regprocedure, proacl, proowner FROM pg_proc WHERE pronamespace = 'bq_cdc'::regnamespace
+             ) o (object, acl, owner), aclexplode(acl)
+        WHERE grantee <> owner
+    LOOP
+        EXECUTE statement;
+    END LOOP;
+    FOR statement IN SELECT format('GRANT %s TO pg_monitor', p) FROM bq_cdc._public_objects(with_functions => false) p LOOP
+        EXECUTE statement;
+    END LOOP;
+END $$;
 
 SELECT bq_cdc._wake_at_commit();

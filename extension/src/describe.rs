@@ -2,23 +2,21 @@
 //!
 //! `add_table`, the decoder and the copiers all ask here, so they cannot disagree.
 
-use std::collections::BTreeMap;
-
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::names;
-use bq_cdc_protocol::schema::{Column, Kind, Makeup, Schema, TABLEOID};
+use bq_cdc_protocol::schema::{Column, HASHED, Kind, Makeup, NULLED, Schema, TABLEOID};
 use bq_cdc_protocol::types::Type;
 use serde::Serialize;
 
+use crate::choices::{Options, Treatment};
 use crate::pg::relation::{Attribute, Relation};
 use crate::pg::{catalog, row, text};
-use crate::store::{Options, Override};
 
 const WRONG_OBJECT_TYPE: &str = "42809";
-const NOT_IN_PREREQUISITE_STATE: &str = "55000";
+pub const NOT_IN_PREREQUISITE_STATE: &str = "55000";
 
 /// Why a table cannot be replicated, in the parts of a Postgres error.
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Refusal {
     pub sqlstate: &'static str,
     pub detail: String,
@@ -41,7 +39,7 @@ impl From<Refusal> for Problem {
 /// A table that can be replicated, with the relations that hold its rows.
 pub struct Table {
     pub root: Relation,
-    /// The table itself, or all its partitions that are not partitioned, by OID.
+    /// The table itself, or all its partitions that are not partitioned, by OID. None if it is polled.
     pub leaves: Vec<Relation>,
 }
 
@@ -67,6 +65,14 @@ impl Table {
         refusal.map_or(Ok(table), Err)
     }
 
+    /// A source that is read with queries, and need not be in the WAL.
+    pub fn open_polled(oid: u32) -> Result<Self, Refusal> {
+        let root = Relation::open(oid).ok_or_else(Refusal::dropped)?;
+        let can_be_read =
+            b"rpvmf".contains(&root.kind()) && root.persistence() != b't' && !is_internal(&root);
+        refusal(&root, true).filter(|_| !can_be_read).map_or(Ok(Self { root, leaves: Vec::new() }), Err)
+    }
+
     pub fn open_unchecked(oid: u32) -> Option<Self> {
         Some(Self {
             root: Relation::open(oid)?,
@@ -74,9 +80,14 @@ impl Table {
         })
     }
 
-    pub fn makeup(&self) -> Makeup {
-        let (attributes, mut renderings) = (self.root.attributes(), Vec::new());
-        attributes.iter().for_each(|attribute| attribute.add_renderings(&mut renderings));
+    pub fn makeup(&self, options: &Options) -> Makeup {
+        let (mut attributes, mut renderings) = (self.root.attributes(), Vec::new());
+        let treatment = |attribute: &Attribute| options.treatment(attribute.attnum, &attribute.name);
+        for attribute in attributes.iter().filter(|a| treatment(a).is_read() || options.filters_by(a.attnum))
+        {
+            attribute.add_renderings(&mut renderings);
+        }
+        attributes.retain(|attribute| treatment(attribute) != Treatment::Exclude);
         renderings.sort_unstable();
         renderings.dedup();
         let comment = |attnum| {
@@ -98,16 +109,20 @@ impl Table {
         }
     }
 
+    /// The columns that are sent, without their defaults for old rows.
+    pub fn columns(&self, options: &Options) -> Vec<Column> {
+        self.root.attributes().iter().filter_map(|attribute| column(attribute, options)).collect()
+    }
+
     pub fn schema(&self, options: &Options) -> Schema {
-        let mut columns: Vec<_> =
-            self.root.attributes().iter().map(|attribute| column(attribute, options)).collect();
+        let mut columns = self.columns(options);
         // A partitioned table keeps no defaults for old rows itself. Its partitions do.
         for leaf in &self.leaves {
             for attribute in leaf.attributes().iter().filter(|attribute| attribute.has_missing) {
                 if let Some(column) =
                     columns.iter_mut().find(|c| c.name == attribute.name && c.missing.is_none())
                 {
-                    column.missing = row::missing_cell(leaf, attribute, column.kind);
+                    column.missing = row::missing_cell(leaf, attribute, column.kind, options);
                 }
             }
         }
@@ -125,44 +140,36 @@ impl Table {
         Schema {
             columns,
             last_attnum: self.root.last_attnum(),
-            key: self.key().unwrap_or_default(),
+            key: self.key(options).unwrap_or_default(),
             identity: self.root.identity().into(),
             utf8: text::is_utf8(),
         }
     }
 
-    /// Checks `add_table`'s `column_types`: pairs of a column's name and a BigQuery type's.
-    pub fn overrides(&self, wanted: &BTreeMap<String, String>) -> Result<Vec<Override>, Refusal> {
-        let attributes = self.root.attributes();
-        let refuse = |sqlstate, detail, hint| Refusal { sqlstate, detail, hint };
-        let resolve = |(name, wanted): (&String, &String)| {
-            let Some(attribute) = attributes.iter().find(|attribute| attribute.name == *name) else {
-                let hint = format!(
-                    "Spell it as Postgres stores it. To list the columns, run: \\d {}",
-                    self.root.qualified_name()
-                );
-                return Err(refuse(
-                    "42703",
-                    format!("column_types names the column \"{name}\", which it does not have."),
-                    hint,
-                ));
-            };
-            let choices = Type::choices(attribute.kind());
-            let bq_type = choices.iter().find(|choice| choice.is_named(wanted)).ok_or_else(|| {
-                let names: Vec<_> = choices.iter().map(|choice| choice.name()).collect();
-                refuse(
-                    "42804",
-                    format!("Its column \"{name}\" cannot be {wanted} in BigQuery."),
-                    format!("Choose one of: {}.", names.join(", ")),
-                )
-            })?;
-            Ok(Override { attnum: attribute.attnum, name: name.clone(), bq_type: *bq_type })
-        };
-        wanted.iter().map(resolve).collect()
+    /// The key that BigQuery finds rows by. A polled source's may be empty.
+    pub fn key(&self, options: &Options) -> Result<Vec<i16>, Refusal> {
+        self.check_key_is_sent(options)?;
+        options.polled_key.clone().map_or_else(|| self.logged_key(), Ok)
+    }
+
+    pub fn check_key_is_sent(&self, options: &Options) -> Result<(), Refusal> {
+        if options.columns.is_none() && options.hidden.is_empty() {
+            return Ok(());
+        }
+        let key = options.polled_key.clone().or_else(|| self.logged_key().ok()).unwrap_or_default();
+        let is_withheld =
+            |a: &Attribute| key.contains(&a.attnum) && !options.treatment(a.attnum, &a.name).is_read();
+        self.root.attributes().into_iter().find(is_withheld).map_or(Ok(()), |Attribute { name, .. }| {
+            Err(Refusal {
+                sqlstate: NOT_IN_PREREQUISITE_STATE,
+                detail: format!("Column \"{name}\" is part of its key, and so cannot be excluded or masked as null."),
+                hint: "Send the column, or mask it with \"sha256\". For a table that has been added, use bq_cdc.alter_table.".into(),
+            })
+        })
     }
 
     /// A unique key that is never NULL, never deferred, and logged with every delete and key change.
-    pub fn key(&self) -> Result<Vec<i16>, Refusal> {
+    fn logged_key(&self) -> Result<Vec<i16>, Refusal> {
         let attributes = self.root.attributes();
         let not_null = |attnum: &i16| attributes.iter().any(|a| a.attnum == *attnum && a.not_null);
         let indexes = catalog::unique_indexes(self.root.oid());
@@ -176,8 +183,8 @@ impl Table {
                 }
             }
         }
-        let literal = self.root.qualified_name().replace('\'', "''");
-        let history = format!("SELECT bq_cdc.add_table('{literal}', write_mode => 'append_only');");
+        let literal = text::literal(&self.root.qualified_name());
+        let history = format!("SELECT bq_cdc.add_table({literal}, write_mode => 'append_only');");
         let (detail, hint) = match first_uncovered {
             Some((leaf, primary)) => (
                 format!(
@@ -201,7 +208,7 @@ impl Table {
     }
 
     /// What a user should know before relying on the table's copy in BigQuery.
-    pub fn warnings(&self) -> Vec<Problem> {
+    pub fn warnings(&self, options: &Options) -> Vec<Problem> {
         let name = self.root.qualified_name();
         let mut warnings = Vec::new();
         if let Some(leaf) =
@@ -213,13 +220,16 @@ impl Table {
                 format!("To have Postgres log whole rows, run: ALTER TABLE {leaf} REPLICA IDENTITY FULL;"),
             ));
         }
-        if self.root.kind() == b'r' && !catalog::children(self.root.oid()).is_empty() {
+        if options.polled_key.is_none()
+            && self.root.kind() == b'r'
+            && !catalog::children(self.root.oid()).is_empty()
+        {
             warnings.push(Problem::new(
                 format!("only the rows of {name} itself will be replicated, not those of tables that inherit from it"),
                 "Add each of those tables too.",
             ));
         }
-        let columns = self.root.attributes().into_iter().map(|attribute| (attribute.name, true));
+        let columns = self.columns(options).into_iter().map(|column| (column.name, true));
         for (typed, is_column) in columns.chain([(self.root.name(), false)]) {
             let Some(latin) = names::latin_twin(&typed) else { continue };
             let subject = if is_column { format!("COLUMN {} ", text::quote(&typed)) } else { String::new() };
@@ -237,7 +247,7 @@ impl Table {
     }
 }
 
-fn column(attribute: &Attribute, options: &Options) -> Column {
+fn column(attribute: &Attribute, options: &Options) -> Option<Column> {
     let own = attribute.kind();
     let chosen = options
         .overrides
@@ -251,7 +261,13 @@ fn column(attribute: &Attribute, options: &Options) -> Column {
         (_, Type::String) if Type::of(own) != Type::String => attribute.as_text(),
         _ => own,
     };
-    Column { attnum: attribute.attnum, name: attribute.name.clone(), kind, bq_type, missing: None }
+    let (kind, bq_type) = match options.treatment(attribute.attnum, &attribute.name) {
+        Treatment::Clear => (kind, bq_type),
+        Treatment::Sha256 => (HASHED, Type::String),
+        Treatment::Null => (NULLED, bq_type),
+        Treatment::Exclude => return None,
+    };
+    Some(Column { attnum: attribute.attnum, name: attribute.name.clone(), kind, bq_type, missing: None })
 }
 
 fn names(attributes: &[Attribute], attnums: &[i16]) -> Vec<String> {
@@ -280,6 +296,10 @@ fn logged_columns(leaf: &Relation) -> Option<Vec<String>> {
     Some(index.map(|index| names(&leaf.attributes(), &index.attnums)).unwrap_or_default())
 }
 
+fn is_internal(relation: &Relation) -> bool {
+    relation.is_system() || relation.schema_name() == "bq_cdc"
+}
+
 fn refusal(part: &Relation, is_root: bool) -> Option<Refusal> {
     let copy_it = || {
         format!(
@@ -287,17 +307,18 @@ fn refusal(part: &Relation, is_root: bool) -> Option<Refusal> {
             part.qualified_name()
         )
     };
+    let poll_it = "read it at intervals, with capture => 'poll' or 'full'";
     let (sqlstate, fault, hint) = match (part.kind(), part.persistence()) {
-        (b'r' | b'p', _) if part.is_system() || is_root && part.schema_name() == "bq_cdc" => {
+        (b'r' | b'p' | b'v' | b'm', _) if is_root && is_internal(part) => {
             (WRONG_OBJECT_TYPE, "belongs to Postgres or to bq_cdc itself", copy_it())
         }
-        (b'r' | b'p', b't') => {
+        (b'r' | b'p' | b'v', b't') => {
             (WRONG_OBJECT_TYPE, "is temporary, so its changes are not in the WAL", copy_it())
         }
         (b'r', b'u') => (
             NOT_IN_PREREQUISITE_STATE,
             "is unlogged, so its changes are not in the WAL",
-            format!("Run: ALTER TABLE {} SET LOGGED;", part.qualified_name()),
+            format!("Have bq_cdc {poll_it}, or run: ALTER TABLE {} SET LOGGED;", part.qualified_name()),
         ),
         (b'r', _) if !part.is_heap() => (
             NOT_IN_PREREQUISITE_STATE,
@@ -305,9 +326,11 @@ fn refusal(part: &Relation, is_root: bool) -> Option<Refusal> {
             format!("Run: ALTER TABLE {} SET ACCESS METHOD heap;", part.qualified_name()),
         ),
         (b'r' | b'p', _) => return None,
-        (b'v' | b'm' | b'f', _) => {
-            (WRONG_OBJECT_TYPE, "is a view or a foreign table, so its changes are not in the WAL", copy_it())
-        }
+        (b'v' | b'm' | b'f', _) => (
+            WRONG_OBJECT_TYPE,
+            "is a view or a foreign table, so its changes are not in the WAL",
+            format!("Have bq_cdc {poll_it}."),
+        ),
         _ => (WRONG_OBJECT_TYPE, "is not a table", "Give the name of a table.".into()),
     };
     let subject = if is_root { "It".into() } else { format!("Its partition {}", part.qualified_name()) };

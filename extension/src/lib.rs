@@ -5,6 +5,7 @@
 //! sidecar's business. Only [`pg`] touches Postgres's memory; everything else is safe Rust.
 
 mod caller;
+mod choices;
 mod copier;
 mod decoder;
 mod describe;
@@ -15,6 +16,7 @@ mod live;
 #[allow(unsafe_code)]
 mod pg;
 mod recorder;
+mod select;
 mod settings;
 mod store;
 mod wait;

@@ -3,12 +3,14 @@
 use bq_cdc_protocol::TableId;
 use bq_cdc_protocol::intent::{Intent, Removal};
 use bq_cdc_protocol::message::{Destination, Report, StoredTable, TableIntent, WriteMode};
+use bq_cdc_protocol::poll::Polling;
 use bq_cdc_protocol::position::Lsn;
-use bq_cdc_protocol::types::Type;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use crate::choices::Filter;
+pub use crate::choices::Options;
 use crate::pg::spi::{self, Access};
 use crate::pg::{text, transaction};
 
@@ -44,22 +46,19 @@ pub struct SourceTable {
     pub relation: u32,
     pub write_mode: WriteMode,
     pub options: Options,
+    pub polling: Option<Polling>,
+    /// Oldest first.
+    pub former: Vec<Former>,
 }
 
-/// What a user has chosen about a table's columns.
-#[derive(Clone, Default, Deserialize)]
-pub struct Options {
-    pub overrides: Vec<Override>,
-    pub keep_detached: bool,
-}
-
-/// It goes by attnum, and so stays with a column that is renamed.
-#[derive(Clone, Deserialize, Serialize)]
-pub struct Override {
-    pub attnum: i16,
-    /// For finding the column again in a restored dump, where attnums may differ.
-    pub name: String,
-    pub bq_type: Type,
+/// The filter that a table had until its options changed.
+#[derive(Clone, Deserialize)]
+pub struct Former {
+    pub filter: Option<Filter>,
+    /// The transaction that changed them.
+    pub replaced_by: u32,
+    /// A position between that transaction's first write and its commit.
+    pub replaced_at: Lsn,
 }
 
 /// One installation of the extension. Each call is a transaction, and answers `None` once that

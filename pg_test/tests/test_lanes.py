@@ -103,7 +103,10 @@ def test_a_copy_on_several_lanes_resumes_when_its_streams_cannot_be_counted(make
     stack.sidecar.start()
     assert_in_step(stack, "t")
     assert stack.table("t")["generation"] == 0
-    assert any(detail.startswith("Asked") and ": 0 rows" not in detail for detail in events(stack, "stream_recovered"))
+    assert any(
+        detail.startswith("Asked") and ": 0 rows" not in detail
+        for detail in events(stack, "stream_recovered")
+    )
 
 
 def test_a_missing_lane_is_an_error(make_stack):
@@ -143,4 +146,6 @@ def test_many_mirrors_share_connections_and_one_that_fails_stops_no_other(make_s
     stack.emulator.clear_faults()
     for table in tables[30:]:
         assert_in_step(stack, table)
-    assert stack.sql("SELECT DISTINCT table_name FROM bq_cdc.events WHERE event = 'error'") == [("public.t35",)]
+    assert stack.sql("SELECT DISTINCT table_name FROM bq_cdc.events WHERE event = 'error'") == [
+        ("public.t35",)
+    ]

@@ -8,9 +8,10 @@
 use std::cell::Cell;
 use std::ops::ControlFlow;
 
+use bq_cdc_protocol::TableId;
 use bq_cdc_protocol::message::{Began, Export, FromCopier, WriteMode};
 use bq_cdc_protocol::position::{Ctid, Lsn};
-use bq_cdc_protocol::rows::{Action, EntryWriter, Note};
+use bq_cdc_protocol::rows::{EntryWriter, Note};
 use bq_cdc_protocol::schema::Leaf;
 
 use super::Line;
@@ -19,9 +20,10 @@ use crate::link::LinkError;
 use crate::pg::heap::Scanner;
 use crate::pg::memory::Context;
 use crate::pg::relation::{Lock, Relation};
-use crate::pg::row::{Origin, RowWriter};
+use crate::pg::spi;
 use crate::pg::transaction::{self, Reading, Transaction};
-use crate::pg::{catalog, invalidation, process};
+use crate::pg::{catalog, invalidation, process, shared};
+use crate::select::{self, Selection};
 use crate::settings;
 use crate::store::{Options, SourceTable};
 
@@ -57,10 +59,36 @@ struct Held {
     is_keeper: bool,
 }
 
+/// A table's options, kept as fresh as the last commit that changed any.
+#[derive(Clone)]
+struct Latest {
+    table: TableId,
+    epoch: Option<u64>,
+    options: Options,
+}
+
+impl Latest {
+    /// True if they were read again. Needs a transaction, whose own snapshot does not matter.
+    fn refresh(&mut self) -> bool {
+        let epoch = shared::epoch(process::database());
+        self.epoch.replace(epoch) != Some(epoch) && self.read()
+    }
+
+    fn read(&mut self) -> bool {
+        // A lock on our own tables must not last as long as a history's snapshot.
+        let tables: Vec<SourceTable> = spi::call_unlocked("_source_tables", &());
+        match tables.into_iter().find(|table| table.id == self.table) {
+            Some(table) => self.options = table.options,
+            None => process::exit(),
+        }
+        true
+    }
+}
+
 pub struct Reader {
     root: u32,
     write_mode: WriteMode,
-    options: Options,
+    latest: Latest,
     held: Option<Held>,
     /// The transactions that were running when a generation was first asked for, and still are.
     writers: Option<Vec<u32>>,
@@ -74,7 +102,7 @@ impl Reader {
         Self {
             root,
             write_mode,
-            options: source.options.clone(),
+            latest: Latest { table: source.id, epoch: None, options: source.options.clone() },
             held: None,
             writers: None,
             scanner: Scanner::new(),
@@ -93,6 +121,7 @@ impl Reader {
         let writers = self.writers.get_or_insert_with(transaction::running);
         writers.retain(|&xid| !transaction::has_finished(xid));
         let must_wait = is_repair && !writers.is_empty();
+        transaction::run(|| self.latest.refresh());
         let transaction = Transaction::begin();
         let Some(root_lock) = Lock::attempt(self.root) else { return Ok(FromCopier::Busy) };
         catalog::refresh();
@@ -100,7 +129,7 @@ impl Reader {
         let locks: Option<Vec<_>> = leaf_oids.iter().map(|&leaf| Lock::attempt(leaf)).collect();
         let Some(locks) = locks else { return Ok(FromCopier::Busy) };
 
-        let before = Table::open(self.root).map_err(Stop::Refused)?.makeup();
+        let before = Table::open(self.root).map_err(Stop::Refused)?.makeup(&self.latest.options);
         if must_wait && !before.renderings.is_empty() {
             // A type changes under no lock on its tables. Rows that were written before, and are
             // not yet committed, would be decoded with the old labels after the new copy.
@@ -109,20 +138,25 @@ impl Reader {
         let reading = transaction.snapshot();
         // From here on the locks must end before the transaction does.
         let locks = (root_lock, locks);
+        // After the snapshot: if that lacks a change of the options, the decoder calls for another copy.
+        self.latest.read();
+        let options = &self.latest.options;
         catalog::refresh();
         let table = Table::open(self.root).map_err(Stop::Refused)?;
-        let makeup = table.makeup();
+        let makeup = table.makeup(options);
         if makeup != before || makeup.leaves != leaf_oids {
             // Attaching a partition or renaming a label does not conflict with our locks.
             return Ok(FromCopier::Busy);
-        } else if self.write_mode == WriteMode::CurrentState {
-            table.key().map_err(Stop::Refused)?;
+        }
+        table.check_options(options).map_err(Stop::Refused)?;
+        if self.write_mode == WriteMode::CurrentState {
+            table.key(options).map_err(Stop::Refused)?;
         }
         let leaf = |leaf: &Relation| Leaf { oid: leaf.oid(), file: leaf.file(), blocks: leaf.blocks() };
         let began = Began {
             snapshot: reading.snapshot.clone(),
             export: (self.write_mode == WriteMode::AppendOnly).then(|| reading.export()),
-            schema: table.schema(&self.options),
+            schema: table.schema(options),
             makeup,
             leaves: table.leaves.iter().map(leaf).collect(),
             range_blocks: settings::copy_range_blocks(),
@@ -133,7 +167,7 @@ impl Reader {
         Ok(FromCopier::Began(Box::new(began)))
     }
 
-    /// The last row that the snapshot sees.
+    /// The last row that the snapshot sees and the filter passes.
     pub fn find_last_row(
         &mut self,
         leaves: &[Leaf],
@@ -141,20 +175,26 @@ impl Reader {
         line: &Line,
     ) -> Result<FromCopier, Stop> {
         self.adopt(Some(under))?;
+        let (root, mut latest) = (self.root, self.latest.clone());
         for &leaf in leaves.iter().rev() {
             let (mut end, mut last) = (leaf.blocks, None);
             while end > 0 {
                 self.chunk(leaf, line, |scanner, relation, reading| {
                     end = end.min(relation.blocks());
                     let start = end.saturating_sub(CHUNK_BLOCKS);
-                    while end > start && last.is_none() {
+                    latest.refresh();
+                    let (mut selection, mut outcome) =
+                        (select_rows(root, &latest.options, relation)?, Ok(()));
+                    while end > start && last.is_none() && outcome.is_ok() {
                         end -= 1;
-                        let _ = scanner.block(relation, reading, end, |ctid, _| {
-                            last = Some(ctid);
-                            ControlFlow::Continue(())
+                        let _ = scanner.block(relation, reading, end, |ctid, tuple| {
+                            outcome = selection
+                                .passes(relation, tuple)
+                                .map(|passes| last = passes.then_some(ctid).or(last));
+                            if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
                         });
                     }
-                    Ok(())
+                    outcome.map_err(Stop::Refused)
                 })?;
                 if let Some(ctid) = last {
                     return Ok(FromCopier::LastRow(Some((leaf.oid, ctid))));
@@ -174,23 +214,28 @@ impl Reader {
         line: &Line,
     ) -> Result<FromCopier, Stop> {
         self.adopt(under)?;
-        let (root, options) = (self.root, self.options.clone());
+        let (root, mut latest) = (self.root, self.latest.clone());
         let (mut entries, mut plan) = (EntryWriter::default(), None);
         loop {
             let horizon = self.chunk(leaf, line, |scanner, relation, reading| {
-                if invalidation::take().is_some_and(|stale| stale.covers(root) || stale.covers(leaf.oid)) {
+                let stale = invalidation::take().unwrap_or_default();
+                if latest.refresh() || stale.rights || stale.covers(root) || stale.covers(leaf.oid) {
                     plan = None;
                 }
-                let writer = match &mut plan {
-                    Some(writer) => writer,
-                    None => plan.insert(plan_rows(root, &options, relation, &mut entries)?),
+                let selection = match &mut plan {
+                    Some(selection) => selection,
+                    None => plan.insert(plan_rows(root, &latest.options, relation, &mut entries)?),
                 };
                 // Vacuum may have cut off empty blocks.
                 end = end.min(relation.blocks());
                 for block in after.block()..end.min(after.block().saturating_add(CHUNK_BLOCKS)) {
+                    let mut failure = None;
                     let flow = scanner.block(relation, reading, block, |ctid, tuple| {
                         if ctid > after {
-                            writer.write(&mut entries, relation, (Action::Insert, ctid.0), [None, tuple]);
+                            if let Err(refusal) = selection.write(&mut entries, relation, ctid.0, tuple) {
+                                failure = Some(Stop::Refused(refusal));
+                                return ControlFlow::Break(());
+                            }
                             after = ctid;
                         }
                         match entries.bytes().len() >= CHUNK_BYTES {
@@ -199,7 +244,7 @@ impl Reader {
                         }
                     });
                     if flow.is_break() {
-                        break;
+                        return failure.map_or(Ok(()), Err);
                     }
                     after = Ctid::new(block + 1, 0);
                 }
@@ -208,6 +253,7 @@ impl Reader {
             line.send(&FromCopier::Rows, entries.bytes())?;
             entries.clear();
             if after.block() >= end {
+                self.latest = latest;
                 return Ok(FromCopier::Copied { horizon });
             }
         }
@@ -277,9 +323,16 @@ fn plan_rows(
     options: &Options,
     leaf: &Relation,
     entries: &mut EntryWriter,
-) -> Result<RowWriter, Stop> {
-    let schema = Table::open(root).map_err(Stop::Refused)?.schema(options);
-    let writer = RowWriter::new(leaf, &schema, Origin::Heap);
-    entries.note(0, &Note::Schema(schema)).map_err(LinkError::Frame)?;
-    writer.ok_or(Stop::Void("Its columns changed during the copy."))
+) -> Result<Selection, Stop> {
+    let selection = select_rows(root, options, leaf)?;
+    entries.note(0, &Note::Schema(selection.schema.clone())).map_err(LinkError::Frame)?;
+    Ok(selection)
+}
+
+fn select_rows(root: u32, options: &Options, leaf: &Relation) -> Result<Selection, Stop> {
+    let selection = Table::open(root).and_then(|table| Selection::new(&table, options, leaf));
+    selection.map_err(|refusal| match refusal.sqlstate {
+        select::COLUMNS_CHANGED => Stop::Void("Its columns changed during the copy."),
+        _ => Stop::Refused(refusal),
+    })
 }

@@ -3,6 +3,8 @@
 //! It keeps no state worth saving. When its connection ends it exits, and the next one starts from
 //! the confirmed position; that is also how the sidecar asks for a replay.
 
+mod followed;
+mod gate;
 mod outbox;
 mod tracker;
 
@@ -60,15 +62,13 @@ fn create_slot(database: u32, store: Store) -> Option<()> {
 
 fn stream(database: u32, session: u64, store: Store, start: Lsn) -> Option<()> {
     invalidation::watch();
-    let mut tracker = Tracker::new(Outbox::open(database, session, start));
+    let outbox = Outbox::open(database, session, start);
     let mut decoding = Decoding::start(start)?;
-    let mut epoch = None;
+    let mut tracker = Tracker::new(outbox, store, slot::inspect()?.restart);
     loop {
         process::housekeeping();
         let entry = shared::read(database);
-        if epoch.replace(entry.epoch) != Some(entry.epoch) {
-            tracker.follow(invalidation::between_decoding(|| store.source_tables())?);
-        }
+        tracker.follow();
         let flushed = wal::flushed();
         for _ in 0..RECORDS_PER_ROUND {
             if decoding.position() >= flushed {

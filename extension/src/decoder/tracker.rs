@@ -5,49 +5,38 @@
 
 use std::time::Duration;
 
-use bq_cdc_protocol::TableId;
-use bq_cdc_protocol::message::WriteMode;
+use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::position::{Commit, Lsn};
 use bq_cdc_protocol::rows::{Action, Note};
-use bq_cdc_protocol::schema::Schema;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::followed::{Followed, Route};
+use super::gate::Replacements;
 use super::outbox::Outbox;
 use crate::describe::{self, Table};
 use crate::pg::decoding::{Altered, Output};
 use crate::pg::invalidation::{self, Stale};
 use crate::pg::relation::Relation;
 use crate::pg::row::{Origin, RowWriter, Tuple};
-use crate::pg::{catalog, toast, transaction};
-use crate::store::{Options, SourceTable};
+use crate::pg::{catalog, process, shared, toast, transaction};
+use crate::store::Store;
 
-struct Followed {
-    id: TableId,
-    is_mirror: bool,
-    options: Options,
-    /// The enum labels and composite types that it was last seen to depend on.
-    renderings: Vec<u32>,
-    /// As last sent, unless it may have changed since.
-    schema: Option<Schema>,
-    /// The last transaction that made a re-copy necessary.
-    recopied_in: Lsn,
-}
-
-/// Where one relation's rows go. A partition can feed several tables.
-struct Route {
-    root: u32,
-    table: TableId,
-    writer: RowWriter,
-}
+const OPTIONS_CHANGED: &str = "Its options changed.";
 
 pub struct Tracker {
     pub outbox: Outbox,
+    store: Store,
+    /// The epoch that `followed` is at least as new as.
+    epoch: Option<u64>,
     followed: FxHashMap<u32, Followed>,
+    replacements: Replacements,
     /// By the relation that holds the rows; empty for one that is not replicated.
     routes: FxHashMap<u32, Vec<Route>>,
     /// Invalidated since the last commit that changed the catalog.
     touched: Stale,
     commit: Commit,
+    /// Where the transaction first wrote.
+    began: Lsn,
     ordinal: u64,
     /// The partitions that were empty when this transaction last attached them.
     fresh: Vec<u32>,
@@ -56,35 +45,53 @@ pub struct Tracker {
 }
 
 impl Tracker {
-    pub fn new(outbox: Outbox) -> Self {
-        let (followed, routes, touched, commit) = Default::default();
-        Self { outbox, followed, routes, touched, commit, ordinal: 0, fresh: Vec::new(), filled: Vec::new() }
+    /// `restart` is where the reading of the WAL begins.
+    pub fn new(outbox: Outbox, store: Store, restart: Lsn) -> Self {
+        let (epoch, followed, routes, touched, commit, began, ordinal, fresh, filled) = Default::default();
+        let replacements = Replacements::new(restart);
+        Self {
+            outbox,
+            store,
+            epoch,
+            followed,
+            replacements,
+            routes,
+            touched,
+            commit,
+            began,
+            ordinal,
+            fresh,
+            filled,
+        }
     }
 
-    pub fn follow(&mut self, tables: Vec<SourceTable>) {
-        let follow = |table: &SourceTable| {
-            (
-                table.relation,
-                Followed {
-                    id: table.id,
-                    is_mirror: table.write_mode == WriteMode::CurrentState,
-                    options: table.options.clone(),
-                    renderings: Vec::new(),
-                    schema: None,
-                    recopied_in: Lsn(0),
-                },
-            )
+    /// Takes up the configuration if it has changed. Only between transactions.
+    #[inline]
+    pub fn follow(&mut self) {
+        let epoch = shared::epoch(process::database());
+        if self.epoch.replace(epoch) == Some(epoch) {
+            return;
+        }
+        let Some(tables) = invalidation::between_decoding(|| Followed::all(self.store)) else {
+            process::exit()
         };
-        self.followed = tables.iter().map(follow).collect();
+        tables
+            .iter()
+            .flat_map(|(_, table)| &table.former)
+            .for_each(|former| self.replacements.expect(former));
+        self.outbox.announce(tables.iter().map(|(_, table)| table.id).collect());
+        self.followed = tables.into_iter().collect();
         self.routes.clear();
-        self.outbox.announce(tables.iter().map(|table| table.id).collect());
     }
 
     #[inline]
     fn take_invalidations(&mut self) {
         let Some(stale) = invalidation::take() else { return };
         self.routes.retain(|&leaf, routes| {
-            !stale.covers(leaf) && !routes.iter().any(|route| stale.covers(route.root))
+            let is_stale = |route: &Route| {
+                stale.covers(route.root) || stale.rights || stale.enums && route.gate.is_some()
+            };
+            !stale.covers(leaf) && !routes.iter().any(is_stale)
         });
         self.followed
             .iter_mut()
@@ -105,7 +112,7 @@ impl Tracker {
         match note {
             Note::Recopy(_) if table.recopied_in == self.commit.lsn => return,
             Note::Recopy(_) => table.recopied_in = self.commit.lsn,
-            Note::Stop(_) => {}
+            Note::Stop(_) => table.stopped_in = self.commit.lsn,
             Note::Schema(schema) => table.schema = Some(schema.clone()),
             Note::Altered { schema, makeup, .. } => {
                 table.schema = Some(schema.clone());
@@ -160,26 +167,72 @@ impl Tracker {
             self.check_partition(leaf, root);
         }
         let table = self.followed.get(&root)?;
-        let Some(writer) = RowWriter::new(leaf, table.schema.as_ref()?, Origin::Wal) else {
+        let Some(writer) = RowWriter::new(leaf, table.schema.as_ref()?, &table.options, Origin::Wal) else {
             pgrx::error!("{} lacks a column of the table that it is a partition of", leaf.qualified_name());
         };
-        Some(Route { root, table: table.id, writer })
+        Some(Route { root, table: table.id, writer, gate: table.gate(Relation::open(root)?) })
+    }
+
+    /// A change to a relation that has a gate on any of its routes.
+    #[cold]
+    fn change_gated(&mut self, relation: &Relation, action: Action, tuples: [Option<Tuple>; 2]) {
+        let mut notes = Vec::new();
+        for route in self.routes.get_mut(&relation.oid()).into_iter().flatten() {
+            let (Some(gate), Some(table)) = (&mut route.gate, self.followed.get(&route.root)) else {
+                continue;
+            };
+            if table.stopped_in == self.commit.lsn {
+                continue;
+            }
+            let filters = table.filters();
+            let verdict = match gate.denial.as_ref().filter(|_| self.commit.lsn >= table.readable_at) {
+                Some(denial) => Err(denial.clone()),
+                None => gate.judge(
+                    &filters,
+                    filters.turns(&self.replacements, self.began),
+                    relation,
+                    (action, tuples),
+                ),
+            };
+            match verdict {
+                Ok(verdict) => {
+                    if let Some(action) = verdict.action {
+                        let write = |entries: &mut _| {
+                            route.writer.write(entries, relation, (action, self.ordinal), tuples)
+                        };
+                        self.outbox.add(route.table, &self.commit, write);
+                    }
+                    // The sidecar heeds this only if the newest copy lacks the commit.
+                    if verdict.is_outdated && table.recopied_in != self.commit.lsn {
+                        notes.push((route.root, Note::Recopy(OPTIONS_CHANGED.into())));
+                    }
+                }
+                Err(refusal) => {
+                    let message = format!("cannot send the table's changes: {}", refusal.detail);
+                    notes.push((route.root, Note::Stop(Problem::new(message, refusal.hint))));
+                }
+            }
+        }
+        notes.iter().for_each(|(root, note)| self.note(*root, note));
     }
 }
 
 impl Output for Tracker {
     /// A commit that new snapshots cannot see may still be waiting for a synchronous standby.
     /// Holding it back also means that any later snapshot contains all that has been sent.
-    fn before_commit(&mut self, xid: u32) {
+    fn before_commit(&mut self, xid: u32, position: Lsn) {
         let mut pause = Duration::from_millis(1);
         while !transaction::has_finished(xid) {
             self.outbox.pause(pause);
             pause = (pause * 2).min(Duration::from_millis(50));
         }
+        // A transaction that changes options has raised the epoch by now, so its own rows obey them.
+        self.follow();
+        self.replacements.read_commit(xid, position);
     }
 
-    fn begin(&mut self, commit: Commit) {
-        (self.commit, self.ordinal) = (commit, 0);
+    fn begin(&mut self, commit: Commit, began: Lsn) {
+        (self.commit, self.began, self.ordinal) = (commit, began, 0);
         self.fresh.clear();
         self.filled.clear();
     }
@@ -191,15 +244,25 @@ impl Output for Tracker {
             let routes = self.plan_routes(relation);
             self.routes.insert(relation.oid(), routes);
         }
+        let mut is_gated = false;
         for route in self.routes.get_mut(&relation.oid()).into_iter().flatten() {
+            if route.gate.is_some() {
+                is_gated = true;
+                continue;
+            }
             let write =
                 |entries: &mut _| route.writer.write(entries, relation, (action, self.ordinal), tuples);
             self.outbox.add(route.table, &self.commit, write);
         }
+        if is_gated {
+            self.change_gated(relation, action, tuples);
+        }
         if toast::take_lost() {
-            // A history has the value in an earlier row.
-            let is_mirror = |root: &u32| self.followed.get(root).is_some_and(|table| table.is_mirror);
-            for root in self.roots(relation.oid()).into_iter().filter(is_mirror).collect::<Vec<_>>() {
+            // A history has the value in an earlier row, unless a filter kept that out.
+            let lacks_it = |root: &u32| {
+                self.followed.get(root).is_some_and(|table| table.is_mirror || table.options.filter.is_some())
+            };
+            for root in self.roots(relation.oid()).into_iter().filter(lacks_it).collect::<Vec<_>>() {
                 self.note(
                     root,
                     &Note::Recopy("A rewrite moved a large value before its update was read.".into()),
@@ -232,6 +295,14 @@ impl Output for Tracker {
 
     fn commit(&mut self, altered: Altered) {
         self.take_invalidations();
+        if self.replacements.is_one(self.commit.xid) {
+            // A copy may have begun just before this commit, unknown to whoever asked for the next.
+            let is_altered =
+                |table: &Followed| table.former.iter().any(|former| former.replaced_by == self.commit.xid);
+            let roots: Vec<u32> =
+                self.followed.iter().filter(|(_, table)| is_altered(table)).map(|(&root, _)| root).collect();
+            roots.into_iter().for_each(|root| self.note(root, &Note::Recopy(OPTIONS_CHANGED.into())));
+        }
         if altered == Altered::Nothing {
             return;
         }
@@ -252,7 +323,7 @@ impl Output for Tracker {
             let note = match (Table::open(root), self.followed.get(&root)) {
                 (Ok(table), Some(Followed { options, .. })) => Note::Altered {
                     schema: table.schema(options),
-                    makeup: table.makeup(),
+                    makeup: table.makeup(options),
                     fresh: self.fresh.clone(),
                 },
                 (Err(refusal), _) => Note::Recopy(refusal.detail),

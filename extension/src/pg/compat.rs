@@ -146,3 +146,42 @@ pub fn log_message(prefix: &CStr, message: &[u8]) {
         })
     };
 }
+
+pub fn may_use_schema(role: u32, schema: pg_sys::Oid) -> bool {
+    // SAFETY: a catalog look-up.
+    unsafe {
+        pg_sys::pg_namespace_aclcheck(schema, role.into(), pg_sys::ACL_USAGE)
+            == pg_sys::AclResult::ACLCHECK_OK
+    }
+}
+
+/// The text of a String node; null for a node of another kind.
+///
+/// # Safety
+/// The pointer is to a node.
+pub unsafe fn string_value(node: *mut pg_sys::Node) -> *const std::ffi::c_char {
+    // SAFETY: the tag says which struct it is.
+    unsafe {
+        if (*node).type_ == pg_sys::NodeTag::T_String {
+            (*node.cast::<pg_sys::String>()).sval
+        } else {
+            null_mut()
+        }
+    }
+}
+
+/// Starts the statement timer of this worker with so many milliseconds, or stops it.
+pub fn cancel_after(milliseconds: Option<i32>) {
+    const STATEMENT_TIMEOUT: i32 = 3;
+    unsafe extern "C-unwind" {
+        fn enable_timeout_after(id: i32, milliseconds: i32);
+        fn disable_timeout(id: i32, keep_indicator: bool);
+    }
+    // SAFETY: connecting registered the timer. pgrx has no bindings, so its boundary for errors is set here.
+    unsafe {
+        pg_sys::ffi::pg_guard_ffi_boundary(|| match milliseconds {
+            Some(milliseconds) => enable_timeout_after(STATEMENT_TIMEOUT, milliseconds),
+            None => disable_timeout(STATEMENT_TIMEOUT, false),
+        })
+    }
+}

@@ -25,8 +25,9 @@ unsafe extern "C-unwind" {
 /// Receives committed transactions, whole and in commit order, from every replication origin.
 pub trait Output {
     /// Comes before the transaction with this id is replayed, outside any transaction.
-    fn before_commit(&mut self, xid: u32);
-    fn begin(&mut self, commit: Commit);
+    fn before_commit(&mut self, xid: u32, position: Lsn);
+    /// `began` is where the transaction first wrote.
+    fn begin(&mut self, commit: Commit, began: Lsn);
     /// The tuples are the old and the new row.
     fn change(&mut self, relation: &Relation, action: Action, tuples: [Option<Tuple>; 2]);
     fn truncate(&mut self, relations: &[u32]);
@@ -134,7 +135,7 @@ impl Decoding {
                 );
             }
             if let Some(xid) = local_commit(reader) {
-                with_output(context, |output| output.before_commit(xid));
+                with_output(context, |output| output.before_commit(xid, Lsn((*reader).ReadRecPtr)));
             }
             pg_sys::ffi::pg_guard_ffi_boundary(|| LogicalDecodingProcessRecord(context, reader));
             (*context).output_writer_private = null_mut();
@@ -235,7 +236,9 @@ unsafe extern "C-unwind" fn on_begin(context: *mut Context, transaction: *mut Tr
     unsafe {
         let transaction = &*transaction;
         let (lsn, time) = (Lsn(transaction.final_lsn), compat::commit_time(transaction));
-        with_output(context, |output| output.begin(Commit { lsn, xid: transaction.xid.into(), time }));
+        with_output(context, |output| {
+            output.begin(Commit { lsn, xid: transaction.xid.into(), time }, Lsn(transaction.first_lsn))
+        });
     }
 }
 

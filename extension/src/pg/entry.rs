@@ -53,10 +53,27 @@ fn live() -> Vec<u8> {
 
 #[pg_extern]
 fn inspect(relation: pg_sys::Oid, request: &[u8]) -> Vec<u8> {
-    super::spi::to_json(&functions::inspect(
-        relation.to_u32(),
-        serde_json::from_slice(request).unwrap_or_default(),
-    ))
+    super::spi::to_json(&functions::inspect(relation.to_u32(), &super::spi::from_json(request)))
+}
+
+#[pg_extern]
+fn unreadable(relation: pg_sys::Oid, options: &[u8]) -> Vec<u8> {
+    super::spi::to_json(&functions::unreadable(relation.to_u32(), &super::spi::from_json(options)))
+}
+
+#[pg_extern]
+fn caller() -> pg_sys::Oid {
+    super::role::caller()
+}
+
+#[pg_extern]
+fn anchor_in(text: &std::ffi::CStr) -> i64 {
+    super::anchor::parse(text)
+}
+
+#[pg_extern]
+fn anchor_out(anchor: i64) -> std::ffi::CString {
+    super::anchor::print(anchor)
 }
 
 #[pg_extern]

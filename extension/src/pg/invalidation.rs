@@ -6,7 +6,7 @@
 use std::cell::{Cell, RefCell};
 
 use pgrx::pg_guard;
-use pgrx::pg_sys::{self, Datum, Oid};
+use pgrx::pg_sys::{self, Datum, Oid, SysCacheIdentifier as Cache};
 use rustc_hash::FxHashSet;
 
 #[derive(Default)]
@@ -14,6 +14,8 @@ pub struct Stale {
     pub everything: bool,
     pub relations: FxHashSet<u32>,
     pub enums: bool,
+    /// A role, a schema or a function has changed, and with it perhaps who may read or what a filter says.
+    pub rights: bool,
 }
 
 impl Stale {
@@ -32,11 +34,10 @@ pub fn watch() {
     // SAFETY: the callbacks live as long as the process.
     unsafe {
         pg_sys::CacheRegisterRelcacheCallback(Some(on_relation), Datum::null());
-        pg_sys::CacheRegisterSyscacheCallback(
-            pg_sys::SysCacheIdentifier::ENUMOID as i32,
-            Some(on_enum),
-            Datum::null(),
-        );
+        pg_sys::CacheRegisterSyscacheCallback(Cache::ENUMOID as i32, Some(on_enum), Datum::null());
+        for cache in [Cache::AUTHOID, Cache::AUTHMEMROLEMEM, Cache::NAMESPACEOID, Cache::PROCOID] {
+            pg_sys::CacheRegisterSyscacheCallback(cache as i32, Some(on_rights), Datum::null());
+        }
     }
 }
 
@@ -58,6 +59,12 @@ unsafe extern "C-unwind" fn on_relation(_argument: Datum, relation: Oid) {
 unsafe extern "C-unwind" fn on_enum(_argument: Datum, _cache: i32, _hash: u32) {
     ANY.set(true);
     STALE.with_borrow_mut(|stale| stale.enums = true);
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn on_rights(_argument: Datum, _cache: i32, _hash: u32) {
+    ANY.set(true);
+    STALE.with_borrow_mut(|stale| stale.rights = true);
 }
 
 /// Runs `work`, which reads today's catalog, between stretches of decoding, which read older ones.

@@ -3,11 +3,14 @@
 //! Any `pg_sys` call may raise an ERROR, which unwinds as a panic. Workers never carry on after
 //! one: they exit and are started again, so nothing here needs to be consistent after unwinding.
 //! Destructors that would call Postgres stand aside then, and leave the clean-up to its abort.
+//! The one exception is a row filter, which `role::confine` runs in a subtransaction.
 
+mod anchor;
 pub mod catalog;
 mod compat;
 pub mod decoding;
 mod entry;
+pub mod filter;
 pub mod heap;
 pub mod hooks;
 pub mod invalidation;
@@ -15,6 +18,7 @@ pub mod memory;
 pub mod process;
 pub mod pulse;
 pub mod relation;
+pub mod role;
 pub mod row;
 pub mod shared;
 pub mod slot;

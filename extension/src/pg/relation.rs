@@ -45,6 +45,8 @@ pub struct Attribute {
     pub has_missing: bool,
     pub(super) type_oid: Oid,
     pub(super) modifier: i32,
+    pub(super) collation: Oid,
+    pub(super) is_varlena: bool,
 }
 
 impl Attribute {
@@ -159,6 +161,8 @@ impl Relation {
             has_missing: attribute.atthasmissing,
             type_oid: attribute.atttypid,
             modifier: attribute.atttypmod,
+            collation: attribute.attcollation,
+            is_varlena: attribute.attlen == -1,
         };
         attributes.iter().filter(|attribute| !attribute.attisdropped).map(describe).collect()
     }

@@ -3,14 +3,15 @@
 use std::ffi::CStr;
 use std::marker::PhantomData;
 
-use bq_cdc_protocol::rows::{Action, EntryWriter, MAX_ROW_BYTES};
-use bq_cdc_protocol::schema::{Kind, Schema, TABLEOID};
+use bq_cdc_protocol::rows::{Action, Cell, EntryWriter, MAX_ROW_BYTES, Reader};
+use bq_cdc_protocol::schema::{HASHED, Kind, NULLED, Schema, TABLEOID};
 use pgrx::pg_sys::{self, Datum};
 use pgrx::varlena;
 
 use super::memory::Context;
 use super::relation::{Attribute, Relation};
 use super::{text, toast, types};
+use crate::choices::{Hasher, Options, Padding};
 
 /// Values up to this size are sent however large the row is, so that it keeps its key.
 const ALWAYS_SENT_BYTES: usize = 8192;
@@ -45,6 +46,15 @@ enum Method {
     Text,
     /// The type's output function, and whether its argument can be TOASTed.
     Output(Box<pg_sys::FmgrInfo>, bool),
+    Hash(Box<Hashing>),
+    Null,
+}
+
+/// A hash is of the value's text, so it is the same for types that print alike.
+struct Hashing {
+    text: Method,
+    padding: Padding,
+    hasher: Hasher,
 }
 
 struct Slot {
@@ -52,13 +62,14 @@ struct Slot {
     method: Method,
 }
 
-struct Deformed {
+#[derive(Default)]
+pub(super) struct Deformed {
     values: Vec<Datum>,
     nulls: Vec<bool>,
 }
 
 impl Deformed {
-    fn fill(&mut self, relation: &Relation, tuple: Tuple) {
+    pub(super) fn fill(&mut self, relation: &Relation, tuple: Tuple) {
         let descriptor = relation.descriptor();
         // SAFETY: the tuple belongs to the relation, and both arrays are as long as its descriptor.
         unsafe {
@@ -69,7 +80,7 @@ impl Deformed {
     }
 
     #[inline]
-    fn get(&self, index: usize) -> Option<Datum> {
+    pub(super) fn get(&self, index: usize) -> Option<Datum> {
         (!self.nulls[index]).then(|| self.values[index])
     }
 }
@@ -89,7 +100,7 @@ pub struct RowWriter {
 
 impl RowWriter {
     /// Writes the schema's columns from `leaf`, which is its table or a partition. `None` if it lacks one.
-    pub fn new(leaf: &Relation, schema: &Schema, origin: Origin) -> Option<Self> {
+    pub fn new(leaf: &Relation, schema: &Schema, options: &Options, origin: Origin) -> Option<Self> {
         let (attributes, functions) = (leaf.attributes(), Context::new());
         let mut unused: Vec<_> = attributes.iter().collect();
         let mut slots = Vec::new();
@@ -97,28 +108,30 @@ impl RowWriter {
             // Names that are not valid text can look the same here, so each column serves once.
             let attribute = unused.remove(unused.iter().position(|attribute| attribute.name == column.name)?);
             let (own, kind) = (attribute.kind(), column.kind);
-            if kind != own && kind != attribute.as_text() && (own, kind) != (Kind::Text, Kind::Bytea) {
+            if ![own, attribute.as_text(), HASHED, NULLED].contains(&kind)
+                && (own, kind) != (Kind::Text, Kind::Bytea)
+            {
                 return None;
             }
             slots.push(Slot {
                 index: attribute.attnum as usize - 1,
-                method: method(attribute, kind, &functions),
+                method: method(attribute, kind, options, &functions),
             });
         }
         let tableoid = schema.column(TABLEOID).map(|_| leaf.oid().into());
-        let empty = || Deformed { values: Vec::new(), nulls: Vec::new() };
         Some(Self {
             slots,
             tableoid,
             origin,
-            old: empty(),
-            new: empty(),
+            old: Deformed::default(),
+            new: Deformed::default(),
             scratch: Context::new(),
             _functions: functions,
         })
     }
 
     /// Writes one row. `leaf` is the relation that the plan was made for, and owns the tuples.
+    /// An update that a filter has made an insert or a delete gives both, and only one is written.
     #[inline]
     pub fn write(
         &mut self,
@@ -130,9 +143,11 @@ impl RowWriter {
         old.inspect(|&tuple| self.old.fill(leaf, tuple));
         new.inspect(|&tuple| self.new.fill(leaf, tuple));
         let (old, new) = (old.map(|_| &self.old), new.map(|_| &self.new));
+        let (new, sent_old) =
+            (new.filter(|_| action != Action::Delete), old.filter(|_| action != Action::Insert));
         out.row(action, ordinal);
         self.scratch.scoped(|| {
-            for (image, earlier) in [(old, None), (new, old)] {
+            for (image, earlier) in [(sent_old, None), (new, old)] {
                 out.image(|out| {
                     let Some(image) = image else { return };
                     let limit = out.bytes().len() + MAX_ROW_BYTES;
@@ -154,7 +169,12 @@ impl RowWriter {
 }
 
 /// The cell that tuples older than the column show for it, if that is not NULL.
-pub fn missing_cell(leaf: &Relation, attribute: &Attribute, kind: Kind) -> Option<Vec<u8>> {
+pub fn missing_cell(
+    leaf: &Relation,
+    attribute: &Attribute,
+    kind: Kind,
+    options: &Options,
+) -> Option<Vec<u8>> {
     let (context, mut out, mut is_null) = (Context::new(), EntryWriter::default(), true);
     // SAFETY: the attribute belongs to the relation. The value lives in a copy of its descriptor,
     // since a catalog look-up may rebuild the original.
@@ -162,15 +182,27 @@ pub fn missing_cell(leaf: &Relation, attribute: &Attribute, kind: Kind) -> Optio
         let descriptor = pg_sys::CreateTupleDescCopyConstr(leaf.descriptor());
         let value = pg_sys::getmissingattr(descriptor, attribute.attnum.into(), &mut is_null);
         if !is_null {
-            cell(&mut out, &mut method(attribute, kind, &context), value, Origin::Heap, || None, 0);
+            cell(&mut out, &mut method(attribute, kind, options, &context), value, Origin::Heap, || None, 0);
         }
     });
-    (!is_null).then(|| out.bytes().to_vec())
+    Some(out.bytes().to_vec())
+        .filter(|cell| Reader(cell).cell(kind.width()).is_ok_and(|cell| cell != Cell::Null))
 }
 
-/// `kind` is the attribute's own, or one that its values also are: any as text, and text as bytes.
-fn method(attribute: &Attribute, kind: Kind, functions: &Context) -> Method {
+/// `kind` is the attribute's own, a mask's, or one that its values also are: any as text, and text as bytes.
+fn method(attribute: &Attribute, kind: Kind, options: &Options, functions: &Context) -> Method {
     match kind {
+        NULLED => Method::Null,
+        // There is no salt yet while the first options with a hash are checked.
+        HASHED => options.hasher().map_or(Method::Null, |hasher| {
+            let padding = match types::base_type(attribute.type_oid, -1).0 {
+                pg_sys::BPCHAROID => Padding::Spaces,
+                pg_sys::NUMERICOID => Padding::FractionZeros,
+                _ => Padding::None,
+            };
+            let text = method(attribute, attribute.as_text(), options, functions);
+            Method::Hash(Box::new(Hashing { text, padding, hasher }))
+        }),
         Kind::Uuid => Method::Uuid,
         Kind::Text if !text::is_utf8() => Method::Text,
         Kind::Text | Kind::Bytea | Kind::Numeric { .. } => Method::Bytes,
@@ -229,6 +261,15 @@ unsafe fn costly_cell(
     earlier: Option<Datum>,
     limit: usize,
 ) {
+    let (method, hashing, limit) = match method {
+        Method::Null => return out.null(),
+        Method::Hash(hashing) => {
+            let Hashing { text, padding, hasher } = &mut **hashing;
+            // The row's other values must not decide whether this one has a hash.
+            (text, Some((*padding, &*hasher)), out.bytes().len() + MAX_ROW_BYTES)
+        }
+        method => (method, None, limit),
+    };
     // SAFETY: the caller's promise. What is allocated here lives until the row is written.
     unsafe {
         if !matches!(method, Method::Output(_, false)) && !is_plain(value.cast_mut_ptr()) {
@@ -249,7 +290,14 @@ unsafe fn costly_cell(
         match method {
             Method::Output(function, _) => {
                 let printed = CStr::from_ptr(pg_sys::OutputFunctionCall(&mut **function, value));
-                converted(out, printed.to_bytes(), limit);
+                let printed = printed.to_bytes();
+                match hashing {
+                    Some((padding, hasher)) => {
+                        let printed = text::to_utf8(printed).unwrap_or(printed.into());
+                        out.variable(&hasher.digest(padding.strip(&printed)));
+                    }
+                    None => converted(out, printed, limit),
+                }
             }
             Method::Text => converted(out, varlena::varlena_to_byte_slice(value.cast_mut_ptr()), limit),
             _ => sized(out, varlena::varlena_to_byte_slice(value.cast_mut_ptr()), limit),

@@ -96,6 +96,11 @@ pub fn read(database: u32) -> Database {
     exists().then(find).flatten().unwrap_or_default()
 }
 
+/// [`Database::epoch`], for those who ask at every commit.
+pub fn epoch(database: u32) -> u64 {
+    CLUSTER.share().databases.iter().find(|entry| entry.oid == database).map_or(0, |entry| entry.epoch)
+}
+
 pub fn update(database: u32, change: impl FnOnce(&mut Database)) {
     CLUSTER.exclusive().databases.iter_mut().find(|entry| entry.oid == database).map(change);
 }

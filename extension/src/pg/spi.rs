@@ -17,6 +17,11 @@ pub fn to_json(value: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(value).unwrap_or_else(|error| pgrx::error!("cannot encode bq_cdc's state: {error}"))
 }
 
+/// Reads what the extension's own SQL has put together.
+pub fn from_json<T: DeserializeOwned>(json: &[u8]) -> T {
+    serde_json::from_slice(json).unwrap_or_else(|error| pgrx::error!("cannot read bq_cdc's options: {error}"))
+}
+
 /// The OID of the extension, locked so that it stays until this transaction ends.
 ///
 /// DROP EXTENSION takes this lock before those on the tables, so it cannot deadlock with us.
@@ -72,4 +77,17 @@ pub fn call<T: DeserializeOwned>(function: &'static str, access: Access, argumen
     };
     serde_json::from_slice(&answer.unwrap_or_default())
         .unwrap_or_else(|error| pgrx::error!("cannot read the answer of bq_cdc.{function}: {error}"))
+}
+
+/// Reads as [`call`] does, and gives up the locks that this takes before the transaction ends.
+pub fn call_unlocked<T: DeserializeOwned>(function: &'static str, argument: &impl Serialize) -> T {
+    // SAFETY: a subtransaction that only reads, and whose answer is in Rust's memory.
+    unsafe {
+        let (memory, owner) = (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner);
+        pg_sys::BeginInternalSubTransaction(std::ptr::null());
+        let answer = call(function, Access::Read, argument);
+        pg_sys::RollbackAndReleaseCurrentSubTransaction();
+        (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner) = (memory, owner);
+        answer
+    }
 }

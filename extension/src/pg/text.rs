@@ -84,3 +84,8 @@ pub fn quote(name: &str) -> String {
     // SAFETY: it looks only at ASCII, and returns its argument or a copy.
     unsafe { CStr::from_ptr(pg_sys::quote_identifier(name.as_ptr())).to_string_lossy().into_owned() }
 }
+
+/// The text as a string constant of SQL, for a hint.
+pub fn literal(text: &str) -> String {
+    format!("'{}'", text.replace('\'', "''"))
+}

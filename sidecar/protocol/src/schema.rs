@@ -7,6 +7,11 @@ use crate::types::Type;
 /// The attnum of `tableoid`, which a mirror that keeps detached partitions has as a column.
 pub const TABLEOID: i16 = -6;
 
+/// The kinds of masked columns. No type has these OIDs, so a mask that comes or goes is a change of type.
+/// A hash travels as its hex digits.
+pub const HASHED: Kind = Kind::Other { type_oid: 0 };
+pub const NULLED: Kind = Kind::Other { type_oid: 1 };
+
 /// How a column's values travel. Numbers are little-endian; times count from 2000, as in Postgres.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {

@@ -1,0 +1,106 @@
+-- What the public functions require of the server and of their caller.
+
+CREATE FUNCTION bq_cdc._require_preload() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    libraries text[] := array_remove(regexp_split_to_array(
+        replace(current_setting('shared_preload_libraries'), '"', ''), '\s*,\s*'), '') || 'bq_cdc'::text;
+BEGIN
+    IF NOT (bq_cdc._json(bq_cdc._live_bytes())->'preloaded')::boolean THEN
+        RAISE 'bq_cdc is not loaded at server start' USING
+            ERRCODE = 'object_not_in_prerequisite_state',
+            DETAIL = 'Its background workers run only if shared_preload_libraries lists it.',
+            HINT = format('Run this, then restart the server: ALTER SYSTEM SET shared_preload_libraries = %s;',
+                          (SELECT string_agg(quote_literal(l), ', ') FROM unnest(libraries) l));
+    END IF;
+END $$;
+COMMENT ON FUNCTION bq_cdc._require_preload IS 'Internal: raises unless the library is preloaded';
+
+CREATE FUNCTION bq_cdc._require_setup(needs_wal boolean DEFAULT true) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    live jsonb := bq_cdc._json(bq_cdc._live_bytes());
+    slots int := current_setting('max_replication_slots');
+    workers int := current_setting('max_worker_processes');
+    others int;
+BEGIN
+    PERFORM bq_cdc._require_preload();
+    IF needs_wal AND current_setting('wal_level') <> 'logical' THEN
+        RAISE 'bq_cdc needs wal_level = logical' USING
+            ERRCODE = 'object_not_in_prerequisite_state',
+            DETAIL = format('The server runs with wal_level = %s.', current_setting('wal_level')),
+            HINT = 'Run this, then restart the server: ALTER SYSTEM SET wal_level = logical;';
+    END IF;
+    IF live->>'crowded_out' IS NOT NULL THEN
+        RAISE 'too many databases have bq_cdc' USING
+            ERRCODE = 'program_limit_exceeded',
+            DETAIL = format('It works in up to %s databases of a cluster.', live->>'crowded_out'),
+            HINT = 'Run this in a database that does not need it: DROP EXTENSION bq_cdc;';
+    END IF;
+    IF needs_wal AND (SELECT count(*) FROM pg_replication_slots WHERE slot_name <> live->>'slot_name') >= slots THEN
+        RAISE 'no replication slot is free for bq_cdc' USING
+            ERRCODE = 'configuration_limit_exceeded',
+            DETAIL = format('bq_cdc needs one slot for this database, and all %s are in use.', slots),
+            HINT = format('Drop an unused slot, or run this and restart the server: '
+                          'ALTER SYSTEM SET max_replication_slots = %s;', slots + 2);
+    END IF;
+    -- Parallel workers and copiers come and go, so they do not count against us.
+    PERFORM pg_stat_clear_snapshot();
+    SELECT count(*) INTO others FROM pg_stat_activity
+    WHERE backend_type NOT IN ('archiver', 'autovacuum launcher', 'autovacuum worker', 'background writer',
+                               'checkpointer', 'client backend', 'io worker', 'parallel worker', 'slotsync worker',
+                               'startup', 'walreceiver', 'walsender', 'walsummarizer', 'walwriter',
+                               'bq_cdc copier', 'bq_cdc launcher')
+      AND NOT (backend_type LIKE 'bq_cdc %' AND datname = current_database());
+    IF others + 4 > workers THEN
+        RAISE 'not enough background workers are free for bq_cdc' USING
+            ERRCODE = 'configuration_limit_exceeded',
+            DETAIL = format('bq_cdc needs a launcher, and three workers for this database. '
+                            'Of the server''s %s, others use %s.', workers, others),
+            HINT = format('Run this, then restart the server: ALTER SYSTEM SET max_worker_processes = %s;',
+                          greatest(workers, others) + 6);
+    END IF;
+    IF NOT EXISTS (SELECT FROM bq_cdc.destination) THEN
+        RAISE 'bq_cdc has no destination' USING
+            ERRCODE = 'object_not_in_prerequisite_state',
+            DETAIL = 'It does not know which BigQuery dataset the tables should go to.',
+            HINT = 'Run: SELECT bq_cdc.set_destination(project => ''my-project'', dataset => ''replica'');';
+    END IF;
+    IF (SELECT datistemplate FROM pg_database WHERE datname = current_database()) THEN
+        RAISE 'bq_cdc does not run in a template database' USING
+            ERRCODE = 'object_not_in_prerequisite_state',
+            DETAIL = 'Its workers would stay connected, and nobody could copy the template.',
+            HINT = format('Run: ALTER DATABASE %I IS_TEMPLATE false;', current_database());
+    END IF;
+END $$;
+COMMENT ON FUNCTION bq_cdc._require_setup IS 'Internal: raises unless the server can replicate this database';
+
+CREATE FUNCTION bq_cdc._unreadable(relation regclass, reader regrole) RETURNS jsonb
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT nullif(bq_cdc._json(bq_cdc._unreadable_bytes(relation, convert_to((
+        coalesce((SELECT bq_cdc._options(t) FROM bq_cdc.source_tables t WHERE t.relation = _unreadable.relation), '{}')
+        || jsonb_build_object('added_by', reader::oid::bigint))::text, 'UTF8'))), 'null')
+$$;
+COMMENT ON FUNCTION bq_cdc._unreadable IS 'Internal: why a role may not read what a table sends or would send; NULL if it may';
+
+CREATE FUNCTION bq_cdc._require_readable(relation regclass) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    refusal jsonb := bq_cdc._unreadable(relation, bq_cdc._caller());
+    t bq_cdc._named;
+BEGIN
+    IF refusal IS NULL THEN
+        RETURN;
+    END IF;
+    SELECT * INTO t FROM bq_cdc._named n WHERE n.relation = _require_readable.relation;
+    IF NOT coalesce(t.dropped, false) THEN
+        RAISE 'permission denied for table "%"', relation USING
+            ERRCODE = refusal->>'sqlstate', DETAIL = refusal->>'detail', HINT = refusal->>'hint';
+    ELSIF NOT pg_has_role(bq_cdc._caller(), t.added_by, 'USAGE') THEN
+        RAISE 'permission denied for table "%"', t.table_name USING
+            ERRCODE = 'insufficient_privilege',
+            DETAIL = 'It was dropped, so nothing says any more who may read its rows.',
+            HINT = format('Ask %s, who added it, or a superuser.', t.added_by);
+    END IF;
+END $$;
+COMMENT ON FUNCTION bq_cdc._require_readable IS 'Internal: raises unless the caller may read all that a table sends';
