@@ -106,9 +106,37 @@ class Emulator:
     def stats(self) -> dict[str, Any]:
         return dict(self._control("GET", "stats"))
 
+    def jobs(self) -> list[dict[str, Any]]:
+        """Every job so far, oldest first."""
+        return list(self.stats()["jobs"])
+
+    def deny(self, *permissions: str, dataset: str | None = None) -> None:
+        """Denies these permissions, everywhere or on one dataset, and grants all others."""
+        self._control("POST", "permissions", json={"denied": permissions, "dataset": dataset})
+
+    def tamper(self, sql: str) -> int:
+        """Runs DML on a table named `project.dataset.table`, even a CDC table. Returns the rows changed."""
+        return int(self._control("POST", "tamper", json={"sql": sql})["rows"])
+
+    def freeze(self, table: str) -> None:
+        """Has queries read the table's present rows until its `max_staleness` has passed."""
+        self._control("POST", "freeze", json={"table": table})
+
     def digest(self, table: str, columns: Sequence[str]) -> tuple[int, int]:
         """The row count and the checksum of the table named `project.dataset.table`."""
-        answer = self._control("GET", "digest", params={"table": table, "columns": ",".join(columns)})
+        return self._checksum("GET", "digest", table, columns)
+
+    def drain(self, table: str, columns: Sequence[str]) -> tuple[int, int]:
+        """The digest of the table's deferred appends, which are then gone."""
+        return self._checksum("POST", "drain", table, columns)
+
+    def arrivals(self, table: str, column: str) -> list[tuple[int, list[str]]]:
+        """For each deferred append, when it was accepted (microseconds since 1970) and the column's cells."""
+        answer = self._control("GET", "arrivals", params={"table": table, "columns": column})
+        return [(at, cells) for at, cells in answer]
+
+    def _checksum(self, method: str, name: str, table: str, columns: Sequence[str]) -> tuple[int, int]:
+        answer = self._control(method, name, params={"table": table, "columns": ",".join(columns)})
         return answer["rows"], int(answer["sum"])
 
     def _control(self, method: str, name: str, **arguments: Any) -> Any:

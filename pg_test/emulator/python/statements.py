@@ -1,35 +1,26 @@
-"""Analyzes and runs one statement after another for the emulator, which is at the other end of the pipes.
-
-The emulator sends a task. This process asks for the tables that the task names, and ends with a verdict: a
-query's result, the meaning of a DDL statement, or an error.
+"""Analyzes a statement against the emulator's tables, and runs it if it is a query.
 
 A statement is analyzed as it was written. A query is then run in an expanded form: GoogleSQL's catalog
 messages cannot describe a view, so each view becomes a subquery, and the evaluator pays for every cell it is
-given, so each table becomes a subquery over just the columns that are read.
+given, so each table becomes a subquery over just the columns that are read. Nor can they describe a table
+function, so each call is run first and its result stands in as a table.
 """
 
-import json
-import os
-import select
-import sys
-import threading
-import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from googlesql import GoogleSql, SqlError
+from pipe import ask
 from trees import (
     Json,
-    added_field,
     columns_read,
     concrete,
     find,
-    parameter_text,
     path_of,
     result_fields,
     set_columns,
+    set_type,
     span,
     type_text,
     unsupported,
@@ -37,49 +28,41 @@ from trees import (
 )
 
 MAX_VIEW_DEPTH = 16
-# WebAssembly never gives memory back, so a process that has grown this large makes way for a new one.
-MAX_MEMORY = 1 << 30
-
-DML = {
-    "ResolvedInsertStmtProto": "INSERT",
-    "ResolvedUpdateStmtProto": "UPDATE",
-    "ResolvedDeleteStmtProto": "DELETE",
-    "ResolvedMergeStmtProto": "MERGE",
-    "ResolvedTruncateStmtProto": "TRUNCATE_TABLE",
-}
 
 
-class RefusedError(Exception):
-    """The emulator would not answer a question. It has the reason, and reports that."""
+@dataclass(frozen=True)
+class Table:
+    key: str
+    fields: list[Json]
+    # Gives the encoded rows, cut down to the given columns.
+    read: Callable[[list[int]], bytes]
+    view: "Statement | None" = None
+    # Whether `read` gives every column, whichever are asked for.
+    is_whole: bool = False
 
 
-def send(header: Json, data: bytes = b"") -> None:
-    sys.stdout.buffer.write(json.dumps({**header, "size": len(data)}).encode() + b"\n")
-    sys.stdout.buffer.write(data)
-    sys.stdout.buffer.flush()
+def stored_table(address: Json, fields: list[Json]) -> Table:
+    return Table(".".join(address.values()), fields, lambda columns: ask("rows", address, columns=columns)[1])
 
 
-def receive() -> tuple[Json, bytes]:
-    line = sys.stdin.buffer.readline()
-    if not line:
-        os._exit(0)
-    header = json.loads(line)
-    return header, sys.stdin.buffer.read(header["size"])
-
-
-def ask(what: str, table: Json, **details: Any) -> tuple[Json, bytes]:
-    send({"ask": what, "table": table, **details})
-    header, data = receive()
-    if header.get("refused"):
-        raise RefusedError
-    return header, data
+def held_table(key: str, fields: list[Json], rows: Any) -> Table:
+    return Table(key, fields, lambda _: bytes(rows().SerializeToString()), is_whole=True)
 
 
 @dataclass(frozen=True)
 class Scope:
+    """What the names in a statement mean."""
+
+    engine: GoogleSql
     project: str
-    dataset: str | None
+    dataset: str | None = None
     depth: int = 0
+    # Each has a name, a type and a value.
+    parameters: Sequence[tuple[str, Any, Any]] = ()
+    # A script's variables or a function's arguments, each a field and a value. A column hides one.
+    constants: Mapping[str, tuple[Json, Any]] = field(default_factory=dict)
+    # Tables that exist for one statement. Their names have a dot, so that no WITH query hides one.
+    scratch: Mapping[str, Table] = field(default_factory=dict)
 
     def resolve(self, path: Any) -> Json:
         parts = ".".join(path).split(".")
@@ -88,70 +71,106 @@ class Scope:
         dataset = parts[-2] if len(parts) > 1 else self.dataset
         if dataset is None:
             raise SqlError(f'Table "{parts[0]}" must be qualified with a dataset (e.g. dataset.table).')
-        if dataset.startswith("region-"):
-            raise unsupported("the INFORMATION_SCHEMA of a region")
         return {"project": ".".join(parts[:-2]) or self.project, "dataset": dataset, "table": parts[-1]}
 
+    def inside(self, address: Json, arguments: Sequence[Json] = (), values: Any = None) -> "Scope":
+        """The scope of a view or function, which has no default dataset and no parameters."""
+        constants = {a["name"]: (a, values[n] if values else None) for n, a in enumerate(arguments)}
+        return Scope(self.engine, address["project"], depth=self.depth + 1, constants=constants)
 
-@dataclass(frozen=True)
-class Table:
-    address: Json
-    fields: list[Json]
-    view: "Statement | None" = None
-
-    @property
-    def key(self) -> str:
-        return ".".join(self.address.values())
+    def having(self, *tables: Table) -> "Scope":
+        return replace(self, scratch={**self.scratch, **{table.key: table for table in tables}})
 
 
 class Statement:
     """One statement, analyzed against the tables that it names."""
 
-    def __init__(self, engine: GoogleSql, sql: str, scope: Scope, parameters: list[Json]) -> None:
+    def __init__(self, scope: Scope, sql: str) -> None:
         if scope.depth > MAX_VIEW_DEPTH:
             raise SqlError(f"Views are nested more than {MAX_VIEW_DEPTH} levels deep")
-        self.engine, self.scope, self.source = engine, scope, sql.encode()
+        engine = scope.engine
+        self.scope, self.source = scope, sql.encode()
         self.tree = concrete(engine.parse(sql))
         self.tables: dict[str, Table] = {}
         self.paths = engine.table_names(sql)
+        calls = list(find(self.tree, "ASTTVFProto", nested=False))
+        self.uses = self.find_uses(calls)
         self.request = engine.new_request(self.replace_tables(lambda name: f"`{name}`"))
         if self.tree.DESCRIPTOR.name == "ASTAlterTableStatementProto":
             self.add_table(path_of(self.tree.parent.path), optional=self.tree.parent.is_if_exists)
         for path in sorted(self.paths):
             self.add_table(path)
-        if parameters:
-            self.add_parameters(parameters)
+        for call in calls:
+            self.add_call(call)
+        for name, sql_type, value in scope.parameters:
+            self.request.options.query_parameters.add(name=name, type=sql_type)
+            self.request.params.add(name=name.lower(), value=value)
+        for name, (declared, value) in scope.constants.items():
+            constant = self.request.simple_catalog.constant.add(name_path=[name], value=value)
+            constant.value.SetInParent()
+            set_type(constant.type, declared)
         self.resolved = concrete(engine.analyze(self.request))
 
-    def replace_tables(self, replacement: Callable[[str], str], part: slice = slice(None)) -> str:
-        """The SQL with other text for each table that it reads. The tables keep their implicit aliases."""
-        start, stop, _ = part.indices(len(self.source))
-        uses = [
-            u for u in find(self.tree, "ASTTablePathExpressionProto") if path_of(u.path_expr) in self.paths
-        ]
-        pieces = []
-        for use in sorted(uses, key=lambda use: span(use.path_expr).start):
-            name, place = ".".join(path_of(use.path_expr)), span(use.path_expr)
+    @property
+    def kind(self) -> str:
+        return str(self.resolved.DESCRIPTOR.name.removeprefix("Resolved").removesuffix("StmtProto"))
+
+    @property
+    def fields(self) -> list[Json]:
+        return result_fields(self.resolved.output_column_list)
+
+    def text(self, node: Any) -> str:
+        return self.source[span(node)].decode()
+
+    def call_name(self, call: Any) -> str:
+        return f"call.{id(self)}.{span(call).start}"
+
+    def find_uses(self, calls: list[Any]) -> list[tuple[slice, str, str]]:
+        """Where each table or call stands, its name, and the alias that must follow its replacement."""
+        uses = []
+        for use in find(self.tree, "ASTTablePathExpressionProto"):
+            name = ".".join(path_of(use.path_expr))
             # A name of one part could mean a WITH query here, and the table elsewhere in the statement.
-            if "." in name:
+            if path_of(use.path_expr) in self.paths and "." in name:
                 alias = "" if use.HasField("alias") else f" AS `{name.rpartition('.')[2]}`"
+                uses.append((span(use.path_expr), name, alias))
+        for call in calls:
+            alias = f" AS `{call.alias.identifier.id_string}`" if call.HasField("alias") else ""
+            uses.append((span(call), self.call_name(call), alias))
+        return sorted(uses, key=lambda use: use[0].start)
+
+    def replace_tables(self, replacement: Callable[[str], str], part: slice = slice(None)) -> str:
+        """The SQL with other text for each table that it reads."""
+        start, stop, _ = part.indices(len(self.source))
+        pieces = []
+        for place, name, alias in self.uses:
+            # A table in the arguments of a call has gone with the call.
+            if place.start >= start:
                 pieces += [self.source[start : place.start].decode(), replacement(name), alias]
                 start = place.stop
         return "".join(pieces) + self.source[start:stop].decode()
 
+    def look_up(self, path: tuple[str, ...], optional: bool) -> Table | None:
+        if (name := ".".join(path)) in self.scope.scratch:
+            return self.scope.scratch[name]
+        address = self.scope.resolve(path)
+        found, _ = ask("schema", address, optional=optional, reads=path in self.paths)
+        if found["fields"] is None:
+            return None
+        table = stored_table(address, found["fields"])
+        if found["view"] is None:
+            return table
+        view = Statement(self.scope.inside(address), found["view"])
+        return replace(table, fields=view.as_view(), view=view)
+
     def add_table(self, path: tuple[str, ...], optional: bool = False) -> None:
-        name, address = ".".join(path), self.scope.resolve(path)
+        name = ".".join(path)
         catalogs = []
         if name not in self.tables:
-            found, _ = ask("schema", address, optional=optional)
-            if found["fields"] is None:
+            if (table := self.look_up(path, optional)) is None:
                 return
-            self.tables[name] = Table(address, found["fields"])
+            self.tables[name] = table
             catalogs.append((self.request.simple_catalog, name))
-            if found["view"] is not None:
-                scope = Scope(address["project"], None, self.scope.depth + 1)
-                view = Statement(self.engine, found["view"], scope, [])
-                self.tables[name] = Table(address, view.as_view(), view)
         # The target of DML or DDL keeps its path, and is looked up through a catalog for each part.
         if len(path) > 1:
             catalog = self.request.simple_catalog
@@ -163,32 +182,38 @@ class Statement:
         for catalog, key in catalogs:
             set_columns(catalog.table.add(name=name, name_in_catalog=key), self.tables[name].fields)
 
-    def constants(self, expressions: list[str]) -> Any:
-        return self.engine.evaluate(self.engine.new_request("SELECT " + ", ".join(expressions)))
+    def add_call(self, call: Any) -> None:
+        address = self.scope.resolve(path_of(call.name))
+        routine, _ = ask("routine", address)
+        declared, given = routine["arguments"], call.argument_entries
+        if len(declared) != len(given) or not all(entry.HasField("expr") for entry in given):
+            raise SqlError(f"No matching signature for {address['table']}: it takes {len(declared)} scalars")
+        # An array of a stated type coerces its elements as a call does its arguments.
+        pairs = zip(declared, given, strict=True)
+        items = [f"ARRAY<{type_text(a)}>[{self.text(entry.expr)}][OFFSET(0)]" for a, entry in pairs]
+        # The calls in a new function may use its arguments. They are checked with its body alone.
+        is_nested = self.tree.DESCRIPTOR.name == "ASTCreateTableFunctionStatementProto"
+        arguments = Statement(self.scope, "SELECT " + ", ".join([*([] if is_nested else items), "0"]))
 
-    def add_parameters(self, parameters: list[Json]) -> None:
-        if not all(parameter.get("name") for parameter in parameters):
-            raise unsupported("positional parameters")
-        try:
-            texts = [parameter_text(p["parameterType"], p.get("parameterValue") or {}) for p in parameters]
-        except (KeyError, TypeError, AttributeError) as error:
-            raise SqlError(f"Invalid query parameter: {error!r}") from error
-        row = self.constants(texts)
-        values = row.content.table_data.row[0].cell
-        for parameter, column, value in zip(parameters, row.prepared.columns, values, strict=True):
-            self.request.options.query_parameters.add(name=parameter["name"], type=column.type)
-            self.request.params.add(name=parameter["name"].lower(), value=value)
+        def body(values: Any = None) -> Statement:
+            return Statement(self.scope.inside(address, declared, values), routine["body"])
+
+        name = self.call_name(call)
+        self.tables[name] = held_table(
+            name, body().as_view(), lambda: body(arguments.run().row[0].cell).run()
+        )
+        set_columns(self.request.simple_catalog.table.add(name=name), self.tables[name].fields)
 
     def as_view(self) -> list[Json]:
-        if self.resolved.DESCRIPTOR.name != "ResolvedQueryStmtProto":
-            raise SqlError("The definition of a view must be a query")
+        if self.kind != "Query":
+            raise SqlError("The definition of a view or table function must be a query")
         return view_fields(self.resolved.output_column_list)
 
     def add_reads(self, outputs: set[int] | None, reads: dict[str, tuple[Table, set[int]]]) -> None:
         """Collects the stored columns on which the given columns of this query depend."""
         read = columns_read(self.resolved, outputs)
         for name, table in self.tables.items():
-            columns = read.get(name, set())
+            columns = set(range(len(table.fields))) if table.is_whole else read.get(name, set())
             if table.view is None:
                 reads.setdefault(table.key, (table, set()))[1].update(columns)
             else:
@@ -206,12 +231,14 @@ class Statement:
         short = ", ".join(f"`{name}` AS ({query(name)})" for name in self.tables if "." not in name)
         return f"WITH {short} ({sql})" if short else sql
 
-    def run(self) -> bytes:
+    def run(self) -> Any:
+        """The rows of a query, as GoogleSQL's `TableData`."""
         reads: dict[str, tuple[Table, set[int]]] = {}
         self.add_reads(None, reads)
         request, stored = self.request, {}
         request.simple_catalog.ClearField("table")
         request.simple_catalog.ClearField("catalog")
+        request.ClearField("table_content")
         for number, (key, (table, columns)) in enumerate(reads.items()):
             if not table.fields:
                 raise SqlError(f"Table {key} does not have a schema")
@@ -219,9 +246,8 @@ class Statement:
             if any(field["type"] == "GEOGRAPHY" for field in fields):
                 raise unsupported("reading GEOGRAPHY in SQL")
             set_columns(request.simple_catalog.table.add(name=name), fields)
-            _, rows = ask("rows", table.address, columns=sorted(columns))
             request.table_content[name].table_data.SetInParent()
-            request.table_content[name].table_data.MergeFromString(rows)
+            request.table_content[name].table_data.MergeFromString(table.read(sorted(columns)))
             # An unread column stays as a NULL, so that stars and ordinals keep their meaning.
             items = [
                 f"`{field['name']}`"
@@ -231,110 +257,4 @@ class Statement:
             ]
             stored[key] = f"SELECT {', '.join(items)} FROM `{name}`"
         request.sql = self.expanded(stored)
-        return bytes(self.engine.evaluate(request).content.table_data.SerializeToString())
-
-    def verdict(self, run: bool) -> tuple[Json, bytes]:
-        node, kind = self.resolved, self.resolved.DESCRIPTOR.name
-        if kind == "ResolvedQueryStmtProto":
-            fields = result_fields(node.output_column_list)
-            return {"type": "SELECT", "fields": fields}, self.run() if run else b""
-        if kind in DML:
-            return {"type": DML[kind], "table": self.tables[node.table_scan.table.name].address}, b""
-        if kind == "ResolvedDropStmtProto" and node.object_type.upper() in ("TABLE", "VIEW"):
-            table = self.scope.resolve(node.name_path)
-            return {
-                "type": f"DROP_{node.object_type.upper()}",
-                "table": table,
-                "conditional": node.is_if_exists,
-            }, b""
-        if kind == "ResolvedCreateViewStmtProto":
-            return self.with_options(self.create_view(), list(self.tree.parent.options_list.options_entries))
-        if kind in ("ResolvedAlterTableStmtProto", "ResolvedAlterTableSetOptionsStmtProto"):
-            return self.with_options(self.alter_table(), list(find(self.tree, "ASTOptionsEntryProto")))
-        raise unsupported(
-            f"this kind of statement ({kind.removeprefix('Resolved').removesuffix('StmtProto')})"
-        )
-
-    def with_options(self, verdict: Json, entries: list[Any]) -> tuple[Json, bytes]:
-        if not entries:
-            return verdict, b""
-        values = self.constants([self.source[span(entry.value)].decode() for entry in entries])
-        names = [entry.name.id_string for entry in entries]
-        return {**verdict, "options": names}, values.content.table_data.SerializeToString()
-
-    def create_view(self) -> Json:
-        view, create = self.resolved.parent, self.resolved.parent.parent
-        if view.has_explicit_columns or view.recursive or create.create_scope:
-            raise unsupported("views that are temporary, recursive or have a column list")
-        table = self.scope.resolve(create.name_path)
-        query = self.source[span(self.tree.parent.query)].decode()
-        mode = (
-            create.DESCRIPTOR.fields_by_name["create_mode"]
-            .enum_type.values_by_number[create.create_mode]
-            .name
-        )
-        return {
-            "type": "CREATE_VIEW",
-            "table": table,
-            "query": query,
-            # Analyzed again, because a view has no default dataset and no parameters.
-            "fields": Statement(self.engine, query, Scope(table["project"], None, 1), []).as_view(),
-            "replace": mode == "CREATE_OR_REPLACE",
-            "conditional": mode == "CREATE_IF_NOT_EXISTS",
-        }
-
-    def alter_table(self) -> Json:
-        # A lone SET OPTIONS resolves to a node of its own, which has no list of actions.
-        has_actions = self.resolved.DESCRIPTOR.name == "ResolvedAlterTableStmtProto"
-        alter = self.resolved.parent if has_actions else self.resolved
-        existing = {c.name.lower() for table in self.request.simple_catalog.table for c in table.column}
-        fields = []
-        for action in map(concrete, alter.alter_action_list if has_actions else []):
-            kind = action.DESCRIPTOR.name.removeprefix("Resolved").removesuffix("ActionProto")
-            if kind == "AddColumn":
-                if not (action.is_if_not_exists and action.column_definition.name.lower() in existing):
-                    fields.append(added_field(action.column_definition))
-            elif kind != "SetOptions":
-                raise unsupported(f"this action of ALTER TABLE ({kind})")
-        table = self.scope.resolve(alter.name_path)
-        return {"type": "ALTER_TABLE", "table": table, "fields": fields, "conditional": alter.is_if_exists}
-
-
-def perform(engine: GoogleSql, task: Json) -> tuple[Json, bytes]:
-    is_view = task["goal"] == "view"
-    scope = Scope(task["project"], task["dataset"], int(is_view))
-    statement = Statement(engine, task["sql"], scope, task["parameters"])
-    return ({"fields": statement.as_view()}, b"") if is_view else statement.verdict(task["goal"] == "run")
-
-
-def exit_with_parent() -> None:
-    """Ends the process when its input closes, even in the middle of a query."""
-    poller = select.poll()
-    poller.register(sys.stdin, select.POLLHUP)
-    poller.poll()
-    os._exit(0)
-
-
-def main(cache: str) -> None:
-    threading.Thread(target=exit_with_parent, daemon=True).start()
-    sys.setrecursionlimit(20_000)
-    engine = GoogleSql(Path(cache))
-    while True:
-        task, _ = receive()
-        damaged = False
-        try:
-            verdict, data = perform(engine, task)
-        except (SqlError, RefusedError) as error:
-            verdict, data = {"error": str(error)}, b""
-        except Exception as error:
-            # A trap leaves the module's memory in an unknown state.
-            traceback.print_exc()
-            verdict, data, damaged = (
-                {"error": f"The emulator's SQL evaluator failed: {error!r:.300}"},
-                b"",
-                True,
-            )
-        exiting = damaged or engine.memory_size() > MAX_MEMORY
-        send({**verdict, "exiting": exiting}, data)
-        if exiting:
-            return
+        return self.scope.engine.evaluate(request).content.table_data

@@ -103,11 +103,16 @@ def children(node: Any) -> Iterator[tuple[str, Any]]:
                 yield field.name, child
 
 
-def find(node: Any, message_name: str) -> Iterator[Any]:
-    if node.DESCRIPTOR.name == message_name:
-        yield node
-    for _, child in children(node):
-        yield from find(child, message_name)
+def find(node: Any, message_name: str, nested: bool = True) -> Iterator[Any]:
+    """The nodes of one kind. Without `nested`, none that lies inside another."""
+    waiting = [node]
+    while waiting:
+        node = waiting.pop()
+        if node.DESCRIPTOR.name == message_name:
+            yield node
+            if not nested:
+                continue
+        waiting += reversed([child for _, child in children(node)])
 
 
 def span(node: Any) -> slice:

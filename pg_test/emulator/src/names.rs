@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Deserialize;
 use unicode_general_category::get_general_category;
 
-use crate::error::{ApiResult, require};
+use crate::error::{ApiError, ApiResult, require};
 
 const RESERVED_PREFIXES: [&str; 9] = [
     "_TABLE_",
@@ -38,6 +38,13 @@ impl TableId {
                 Some(Self::new(project, dataset, table))
             }
             _ => None,
+        }
+    }
+
+    pub fn from_dotted(name: &str) -> ApiResult<Self> {
+        match name.rsplitn(3, '.').collect::<Vec<_>>()[..] {
+            [table, dataset, project] => Ok(Self::new(project, dataset, table)),
+            _ => Err(ApiError::invalid("The table must be given as PROJECT.DATASET.TABLE")),
         }
     }
 
@@ -78,6 +85,14 @@ pub fn check_dataset(name: &str) -> ApiResult<()> {
 pub fn check_table(name: &str) -> ApiResult<()> {
     require((1..=1024).contains(&name.len()) && name.chars().all(is_flexible), || {
         format!("Invalid table ID {name:?}.")
+    })
+}
+
+pub fn check_routine(name: &str) -> ApiResult<()> {
+    let valid =
+        (1..=256).contains(&name.len()) && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    require(valid, || {
+        format!("Invalid routine ID {name:?}. Use at most 256 letters, digits and underscores.")
     })
 }
 

@@ -8,7 +8,7 @@ use tonic::{Code, Status};
 
 use crate::error::{ApiError, ApiResult, require};
 
-const CALLS: [&str; 24] = [
+const CALLS: [&str; 32] = [
     "append",
     "create_stream",
     "get_stream",
@@ -28,7 +28,15 @@ const CALLS: [&str; 24] = [
     "tables.patch",
     "tables.update",
     "tables.delete",
+    "tables.testIamPermissions",
     "tabledata.list",
+    "routines.insert",
+    "routines.get",
+    "routines.list",
+    "routines.update",
+    "routines.delete",
+    "job",
+    "jobs.cancel",
     "jobs.query",
     "jobs.insert",
     "jobs.get",
@@ -58,6 +66,11 @@ impl Failure {
         Status::new(self.code().unwrap_or(Code::Unknown), self.message())
     }
 
+    pub fn job_error(&self) -> ApiError {
+        let reason = self.reason.as_deref().unwrap_or("jobBackendError");
+        ApiError::new(self.http.unwrap_or(400), reason, self.message())
+    }
+
     pub fn api_error(&self) -> ApiError {
         ApiError::new(
             self.http.unwrap_or(503),
@@ -77,6 +90,7 @@ pub enum Effect {
     Hang {},
     StoreAndHang {},
     RefuseRows { containing: String },
+    Delay { ms: u32 },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -99,6 +113,7 @@ fn once() -> Option<u64> {
     Some(1)
 }
 
+#[derive(Clone)]
 pub struct Fired {
     pub effect: Effect,
     cleared: watch::Receiver<()>,
@@ -123,6 +138,13 @@ impl Faults {
         })?;
         if let Effect::InBand(_) | Effect::RefuseRows { .. } = fault.effect {
             require(fault.call == "append", || "This effect applies to append only".into())?;
+        }
+        match fault.effect {
+            Effect::Delay { .. } => {
+                require(fault.call == "job", || "This effect applies to job only".into())?
+            }
+            Effect::LoseAck(_) => require(fault.call != "job", || "A job has no acknowledgement".into())?,
+            _ => {}
         }
         if let Effect::Error(failure) | Effect::InBand(failure) | Effect::LoseAck(failure) = &fault.effect {
             require(failure.code().is_some(), || "The code is not a gRPC error code".into())?;
@@ -191,7 +213,7 @@ impl Faults {
                 fired.until_cleared().await;
                 result
             }
-            Effect::RefuseRows { .. } => work.await,
+            Effect::RefuseRows { .. } | Effect::Delay { .. } => work.await,
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod clock;
 mod faults;
+mod permissions;
 mod tokens;
 
 use std::collections::BTreeMap;
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 pub use clock::{Clock, Micros, SECOND};
 pub use faults::{Effect, Failure, Faults};
+pub use permissions::Permissions;
 pub use tokens::Tokens;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -40,6 +42,9 @@ pub struct Settings {
     /// Unlimited when absent or zero.
     pub connection_mb_per_s: Option<f64>,
     pub defer_decoding: bool,
+    /// The most append connections at once, if not BigQuery's own limit.
+    pub connection_quota: Option<u64>,
+    pub unstoppable_jobs: bool,
 }
 
 impl Default for Settings {
@@ -55,6 +60,8 @@ impl Default for Settings {
             round_trip_ms: 0,
             connection_mb_per_s: None,
             defer_decoding: false,
+            connection_quota: None,
+            unstoppable_jobs: false,
         }
     }
 }
@@ -68,6 +75,10 @@ pub struct Stats {
     pub calls: BTreeMap<&'static str, u64>,
     pub open_connections: u64,
     pub peak_connections: u64,
+    #[serde(skip)]
+    pub refused_connections: u64,
+    pub compressed_connections: u64,
+    pub multiplexed_connections: u64,
     pub streams_created: u64,
     pub streams_finalized: u64,
     pub peak_unanswered_requests: u64,

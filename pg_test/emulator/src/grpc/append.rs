@@ -2,13 +2,14 @@
 //!
 //! A `Status` ends the connection. Any other refusal is an answer, and the next request is served as usual.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use api::append_rows_response::{AppendResult, Response};
 use bytes::Bytes;
 use tonic::{Code, Status};
 
-use super::{api, denied, is_replacing, live_stream, recreated, table_schema, writable_table};
+use super::{api, denied, is_replacing, live_stream, may_write, recreated, table_schema, writable_table};
 use crate::control::millis;
 use crate::store::{Batch, Table};
 use crate::write::{Binding, Refusal, RowErrors, StreamName, Undecoded, UsesCdc};
@@ -75,6 +76,8 @@ pub struct Writer {
     /// Identifies the connection to the stream that it writes.
     identity: Weak<()>,
     destination: Option<Destination>,
+    /// The destinations that a multiplexed connection has left, so that going back to one is cheap.
+    earlier: HashMap<String, Destination>,
     multiplexed: bool,
     uses_cdc: UsesCdc,
 }
@@ -87,7 +90,14 @@ enum Rejection {
 
 impl Writer {
     pub fn new(emulator: Arc<Emulator>, identity: Weak<()>) -> Self {
-        Self { emulator, identity, destination: None, multiplexed: false, uses_cdc: UsesCdc::default() }
+        Self {
+            emulator,
+            identity,
+            destination: None,
+            earlier: HashMap::new(),
+            multiplexed: false,
+            uses_cdc: UsesCdc::default(),
+        }
     }
 
     /// Finds where the request goes, and returns that table's name.
@@ -121,16 +131,22 @@ impl Writer {
             if previous.stream.is_some() || id.is_some() || previous.table.location != table.location {
                 return Err(Refusal::invalid("Only default streams of one location can share a connection."));
             }
-            self.multiplexed = true;
+            if !std::mem::replace(&mut self.multiplexed, true) {
+                self.emulator.stats.lock().multiplexed_connections += 1;
+            }
+            self.earlier.insert(previous.name.clone(), previous);
         }
         let descriptor =
             request.descriptor().ok_or_else(|| Refusal::invalid("The writer schema must be specified."))?;
         let (now, settings) = (self.emulator.clock.now(), self.emulator.settings());
-        let binding = Binding::new(
-            descriptor,
-            table.definition_at(now - millis(settings.schema_lag_ms)),
-            id.is_none(),
-        )?;
+        let definition = table.definition_at(now - millis(settings.schema_lag_ms));
+        if let Some(earlier) = self.earlier.remove(&request.write_stream)
+            && earlier.descriptor == descriptor
+            && Arc::ptr_eq(&earlier.binding.definition, &definition)
+        {
+            return Ok(earlier);
+        }
+        let binding = Binding::new(descriptor, definition, id.is_none())?;
         if let Some(id) = &id {
             live_stream(&mut table.streams.lock(), id, now)?
                 .connect(&self.identity, settings.second_connection)?;
@@ -199,6 +215,7 @@ impl Writer {
         let emulator = &self.emulator;
         let current =
             emulator.catalog.lock().table(&table.id).map_err(|_| Rejection::Connection(denied()))?;
+        may_write(emulator, &table.id).map_err(Rejection::Connection)?;
         // While the replacement goes unnoticed, rows are acknowledged into a table that nobody can read.
         if !Arc::ptr_eq(&current, table) && !is_replacing(emulator, &current) {
             return Err(Rejection::Connection(recreated()));

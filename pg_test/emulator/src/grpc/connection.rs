@@ -69,6 +69,7 @@ pub async fn open(
     };
     let first = first.ok_or_else(|| Status::invalid_argument("No request was sent."))??;
     check_routing(&emulator, &metadata, &first.write_stream)?;
+    block_in_place(|| admit(&emulator, &metadata, &first.write_stream))?;
 
     let (requests, arrivals) = mpsc::channel(READ_AHEAD);
     let (answers, departures) = mpsc::unbounded_channel();
@@ -87,6 +88,22 @@ pub async fn open(
         Some((answer, (departures, presence)))
     });
     Ok(tonic::Response::new(answers))
+}
+
+/// Counts the connection, which is already among the open ones, against the quota of its table's location.
+fn admit(emulator: &Emulator, metadata: &MetadataMap, stream: &str) -> Result<(), Status> {
+    let table =
+        StreamName::parse(stream).ok().and_then(|name| emulator.catalog.lock().table(&name.table).ok());
+    let is_regional = table.is_some_and(|table| !["US", "EU"].contains(&table.location.as_str()));
+    let most = emulator.settings().connection_quota.unwrap_or(if is_regional { 5000 } else { 20_000 });
+    let mut stats = emulator.stats.lock();
+    if stats.open_connections > most {
+        stats.refused_connections += 1;
+        return Err(Status::resource_exhausted(format!("Exceeds 'Concurrent connections' quota of {most}.")));
+    }
+    stats.compressed_connections +=
+        u64::from(metadata.get("grpc-encoding").is_some_and(|name| name == "gzip"));
+    Ok(())
 }
 
 fn idle() -> Status {
@@ -207,6 +224,7 @@ async fn answer(emulator: &Emulator, writer: &mut Writer, request: &Request) -> 
             fired.until_cleared().await;
             answer
         }
+        Effect::Delay { .. } => append(&[]),
         Effect::RefuseRows { containing } => append(&request.rows_containing(containing)),
     }
 }

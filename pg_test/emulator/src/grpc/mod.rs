@@ -109,6 +109,10 @@ fn denied() -> Refusal {
     )
 }
 
+fn may_write(emulator: &Emulator, id: &TableId) -> Result<(), Refusal> {
+    emulator.permissions.check("bigquery.tables.updateData", &id.dotted()).map_err(|_| denied())
+}
+
 fn recreated() -> Refusal {
     Refusal::plain(Code::NotFound, "The table is re-created.")
 }
@@ -121,6 +125,7 @@ fn is_replacing(emulator: &Emulator, table: &Table) -> bool {
 
 fn writable_table(emulator: &Emulator, id: &TableId) -> Result<Arc<Table>, Refusal> {
     let table = emulator.catalog.lock().table(id).map_err(|_| denied())?;
+    may_write(emulator, id)?;
     if is_replacing(emulator, &table) {
         Err(recreated())
     } else if emulator.clock.now() < table.created + millis(emulator.settings().denied_after_create_ms) {

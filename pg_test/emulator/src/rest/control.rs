@@ -1,16 +1,28 @@
 //! The control API under `/emulator`.
 
-use md5::{Digest, Md5};
-use prost::Message;
+use std::sync::OnceLock;
+
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
+use tokio::task::block_in_place;
 
-use super::Request;
-use super::data::select_columns;
+use super::{Request, digest};
+use crate::Emulator;
 use crate::error::{ApiError, ApiResult, parse, require};
 use crate::names::TableId;
-use crate::value::{Cell, render};
-use crate::{Emulator, wire};
+use crate::sql::{self, Purpose, Statement};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Tampering {
+    sql: String,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Freezing {
+    table: String,
+}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -18,7 +30,7 @@ struct Advance {
     advance_s: f64,
 }
 
-pub fn route(emulator: &Emulator, method: &str, name: &str, request: &Request) -> ApiResult<Json> {
+pub async fn route(emulator: &Emulator, method: &str, name: &str, request: &Request) -> ApiResult<Json> {
     match (method, name) {
         ("GET" | "POST", "settings") => {
             let mut settings = emulator.settings.lock();
@@ -45,48 +57,34 @@ pub fn route(emulator: &Emulator, method: &str, name: &str, request: &Request) -
             Ok(json!({"now": emulator.clock.now() as f64 / 1e6}))
         }
         ("GET", "stats") => {
-            let mut stats = json!(*emulator.stats.lock());
+            let mut refusals = emulator.catalog.lock().refusals();
+            let counted = emulator.stats.lock();
+            refusals
+                .extend(Some(("connections", counted.refused_connections)).filter(|(_, count)| *count > 0));
+            let mut stats = json!(*counted);
+            stats["quota_refusals"] = json!(refusals.values().sum::<u64>());
+            stats["refusals_by_quota"] = json!(refusals);
             stats["jobs"] = emulator.jobs.log();
             Ok(stats)
         }
-        ("GET", "digest") => tokio::task::block_in_place(|| digest(emulator, request)),
+        ("POST", "permissions") => emulator.permissions.set(parse(&request.body)?).map(|()| json!({})),
+        ("POST", "tamper") => tamper(emulator, parse(&request.body)?).await,
+        ("POST", "freeze") => {
+            let Freezing { table } = parse(&request.body)?;
+            let table = emulator.catalog.lock().table(&TableId::from_dotted(&table)?)?;
+            block_in_place(|| table.freeze(emulator.clock.now())).map(|()| json!({}))
+        }
+        ("GET", "digest") => block_in_place(|| digest::digest(emulator, request)),
+        ("POST", "drain") => block_in_place(|| digest::drain(emulator, request)),
+        ("GET", "arrivals") => block_in_place(|| digest::arrivals(emulator, request)),
         _ => Err(ApiError::not_found(format!("{method} /emulator/{name}"))),
     }
 }
 
-/// A checksum that ignores row order, and that Postgres can compute over the source table.
-fn digest(emulator: &Emulator, request: &Request) -> ApiResult<Json> {
-    let known = |key: &String| key == "table" || key == "columns";
-    require(request.query.keys().all(known), || "The parameters are table and columns".into())?;
-    let [table, dataset, project] =
-        request.text("table").unwrap_or_default().rsplitn(3, '.').collect::<Vec<_>>()[..]
-    else {
-        return Err(ApiError::invalid("The table must be given as PROJECT.DATASET.TABLE"));
-    };
-    let table = emulator.catalog.lock().table(&TableId::new(project, dataset, table))?;
-    let definition = table.definition();
-    require(definition.view.is_none(), || "A view has no digest; name the table behind it".into())?;
-    let columns = select_columns(&definition.fields, request.text("columns"))?;
-
-    let rows = table.read()?;
-    let (mut sum, mut cells) = (0_i128, Vec::new());
-    for row in rows.iter() {
-        cells.clear();
-        cells.extend(wire::items(row));
-        let mut hash = Md5::new();
-        for (index, column) in columns.iter().enumerate() {
-            if index > 0 {
-                hash.update("|");
-            }
-            let cell =
-                Cell::decode(cells.get(*column).copied().unwrap_or_default()).map_err(ApiError::internal)?;
-            match render::cell(&definition.fields[*column], cell.value.as_ref(), true)? {
-                Json::Null => hash.update("\\N"),
-                Json::String(text) => hash.update(text),
-                nested => hash.update(nested.to_string()),
-            }
-        }
-        sum += i128::from_be_bytes(hash.finalize().into()) >> 64;
-    }
-    Ok(json!({"rows": rows.count(), "sum": sum.to_string()}))
+/// Runs a statement as no client could: on any table, and leaving no job behind.
+async fn tamper(emulator: &Emulator, Tampering { sql }: Tampering) -> ApiResult<Json> {
+    let query = json!({"query": sql, "useLegacySql": false});
+    let statement = Statement::from_configuration("", &query, Purpose::Tamper)?;
+    let outcome = sql::execute(emulator, &statement, &OnceLock::new()).await?;
+    Ok(json!({"rows": outcome.changed.map_or(0, sql::Changed::total)}))
 }

@@ -3,31 +3,32 @@
 use serde_json::{Value as Json, json};
 
 use super::Request;
-use crate::error::{ApiError, ApiResult, require};
+use crate::control::Permissions;
+use crate::error::{ApiError, ApiResult, parse, require};
 use crate::names::TableId;
 use crate::store::Edit;
 use crate::{Emulator, schema, sql};
 
 const DEFAULT_PAGE: usize = 50;
 
-/// One page of a listing. An entry has only the given fields, and the token is the last ID of the page.
-fn listing(
-    kind: &str,
+/// Adds one page of a listing. An entry has only the fields `shown`, and the token is the last ID of the page.
+pub fn listing(
+    mut answer: Json,
     key: &str,
+    id_pointer: &str,
     shown: &[&str],
     all: impl Iterator<Item = Json>,
     request: &Request,
 ) -> ApiResult<Json> {
     let after = request.text("pageToken");
-    let mut rest = all.filter(|resource| resource["id"].as_str() > after);
+    let mut rest = all.filter(|resource| resource.pointer(id_pointer).and_then(Json::as_str) > after);
     let most = request.number("maxResults")?.filter(|most| *most > 0).unwrap_or(DEFAULT_PAGE);
     let brief =
         |resource: Json| shown.iter().filter_map(|key| Some((*key, resource.get(key)?.clone()))).collect();
     let page: Vec<Json> = rest.by_ref().take(most.min(1000)).map(brief).collect();
-    let mut answer = json!({"kind": kind});
     if let Some(last) = page.last() {
         if rest.next().is_some() {
-            answer["nextPageToken"] = last["id"].clone();
+            answer["nextPageToken"] = json!(last.pointer(id_pointer));
         }
         answer[key] = page.into();
     }
@@ -41,7 +42,7 @@ pub fn list_datasets(emulator: &Emulator, project: &str, request: &Request) -> A
     let shown = ["kind", "id", "datasetReference", "location", "labels", "friendlyName"];
     let catalog = emulator.catalog.lock();
     let all = catalog.datasets(project).map(|dataset| dataset.resource.clone());
-    listing("bigquery#datasetList", "datasets", &shown, all, request)
+    listing(json!({"kind": "bigquery#datasetList"}), "datasets", "/id", &shown, all, request)
 }
 
 pub fn insert_dataset(emulator: &Emulator, project: &str, name: &str, request: &Request) -> ApiResult<Json> {
@@ -66,10 +67,22 @@ pub fn list_tables(emulator: &Emulator, project: &str, dataset: &str, request: &
         ["kind", "id", "tableReference", "type", "labels", "creationTime", "timePartitioning", "clustering"];
     let tables: Vec<_> =
         emulator.catalog.lock().dataset(project, dataset)?.tables.values().cloned().collect();
-    let mut answer =
-        listing("bigquery#tableList", "tables", &shown, tables.iter().map(|table| table.to_json()), request)?;
-    answer["totalItems"] = json!(tables.len());
-    Ok(answer)
+    let answer = json!({"kind": "bigquery#tableList", "totalItems": tables.len()});
+    listing(answer, "tables", "/id", &shown, tables.iter().map(|table| table.to_json()), request)
+}
+
+/// Those of the permissions that the caller has. On a missing table it has none, and that is no error.
+pub fn test_permissions(emulator: &Emulator, id: &TableId, request: &Request) -> ApiResult<Json> {
+    let mut held: Vec<&str> = parse(&request.body["permissions"])?;
+    for permission in &held {
+        Permissions::check_name(permission)?;
+        require(permission.starts_with("bigquery.tables."), || {
+            format!("Permission {permission} is not valid for this resource.")
+        })?;
+    }
+    let exists = emulator.catalog.lock().table(id).is_ok();
+    held.retain(|permission| exists && emulator.permissions.check(permission, &id.dotted()).is_ok());
+    Ok(if held.is_empty() { json!({}) } else { json!({"permissions": held}) })
 }
 
 /// The body, with the schema that a view's query gives it.
@@ -83,7 +96,7 @@ async fn with_view_schema(emulator: &Emulator, id: &TableId, body: &Json) -> Api
             ));
         }
         let query = view["query"].as_str().ok_or_else(|| ApiError::invalid("A view needs a query"))?;
-        let fields = sql::view_schema(emulator, id, query).await?;
+        let fields = sql::view_schema(emulator, id, query, &[]).await?;
         body["schema"] = json!({"fields": schema::to_json(&fields)});
     }
     Ok(body)

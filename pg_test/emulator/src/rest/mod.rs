@@ -2,8 +2,12 @@
 
 mod control;
 mod data;
+mod digest;
+mod job;
 mod jobs;
 mod metadata;
+mod methods;
+mod routines;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -14,14 +18,13 @@ use axum::response::{IntoResponse, Response};
 use axum::serve::ListenerExt;
 use serde_json::{Value as Json, json};
 use tokio::net::TcpListener;
-use tokio::task::block_in_place;
 
+pub use job::Job;
 pub use jobs::Jobs;
 
 use crate::Emulator;
 use crate::control::{Failure, SECOND};
 use crate::error::{ApiError, ApiResult, require};
-use crate::names::TableId;
 
 const MAX_BODY_BYTES: usize = 10 << 20;
 
@@ -94,12 +97,12 @@ async fn route(emulator: Arc<Emulator>, request: axum::extract::Request) -> ApiR
         if_match: head.headers.get(header::IF_MATCH).map(|etag| etag.to_str().unwrap_or_default().to_owned()),
     };
     match segments[..] {
-        ["emulator", name] => control::route(&emulator, method, name, &request),
+        ["emulator", name] => control::route(&emulator, method, name, &request).await,
         ["bigquery", "v2", "projects", project, ref rest @ ..] => {
             emulator
                 .authenticate(&head.headers)
                 .map_err(|message| ApiError::new(401, "authError", message))?;
-            bigquery(&emulator, method, project, rest, &request).await
+            methods::route(&emulator, method, project, rest, &request).await
         }
         _ => Err(ApiError::not_found(head.uri.path())),
     }
@@ -113,77 +116,6 @@ async fn call(
 ) -> ApiResult<Json> {
     emulator.stats.lock().count(name);
     emulator.faults.around(name, subject, Failure::api_error, work).await
-}
-
-async fn bigquery(
-    e: &Arc<Emulator>,
-    method: &str,
-    project: &str,
-    path: &[&str],
-    r: &Request,
-) -> ApiResult<Json> {
-    let text = |pointer| r.body.pointer(pointer).and_then(Json::as_str).unwrap_or_default();
-    let replace = method == "PUT";
-    match (method, path) {
-        ("GET", ["datasets"]) => {
-            call(e, "datasets.list", "", async { metadata::list_datasets(e, project, r) }).await
-        }
-        ("POST", ["datasets"]) => {
-            let name = text("/datasetReference/datasetId");
-            call(e, "datasets.insert", name, async { metadata::insert_dataset(e, project, name, r) }).await
-        }
-        ("GET", ["datasets", name]) => {
-            call(e, "datasets.get", name, async {
-                Ok(e.catalog.lock().dataset(project, name)?.resource.clone())
-            })
-            .await
-        }
-        ("PATCH" | "PUT", ["datasets", name]) => {
-            let work = async { metadata::edit_dataset(e, project, name, r, replace) };
-            call(e, if replace { "datasets.update" } else { "datasets.patch" }, name, work).await
-        }
-        ("DELETE", ["datasets", name]) => {
-            let work = async {
-                e.catalog.lock().delete_dataset(project, name, r.flag("deleteContents")).map(Json::from)
-            };
-            call(e, "datasets.delete", name, work).await
-        }
-        ("GET", ["datasets", dataset, "tables"]) => {
-            call(e, "tables.list", dataset, async { metadata::list_tables(e, project, dataset, r) }).await
-        }
-        ("POST", ["datasets", dataset, "tables"]) => {
-            let id = TableId::new(project, dataset, text("/tableReference/tableId"));
-            call(e, "tables.insert", &id.dotted(), metadata::insert_table(e, &id, r)).await
-        }
-        (_, ["datasets", dataset, "tables", table, rest @ ..]) => {
-            table_call(e, method, &TableId::new(project, dataset, table), rest, r).await
-        }
-        ("POST", ["queries"]) => call(e, "jobs.query", text("/query"), jobs::query(e, project, r)).await,
-        ("POST", ["jobs"]) => {
-            call(e, "jobs.insert", text("/configuration/query/query"), jobs::insert(e, project, r)).await
-        }
-        ("GET", ["jobs", id]) => call(e, "jobs.get", id, async { jobs::get(e, project, id, r) }).await,
-        ("GET", ["queries", id]) => {
-            call(e, "jobs.getQueryResults", id, jobs::results(e, project, id, r)).await
-        }
-        _ => Err(ApiError::unsupported(format!("{method} {}", path.join("/")))),
-    }
-}
-
-async fn table_call(e: &Emulator, method: &str, id: &TableId, rest: &[&str], r: &Request) -> ApiResult<Json> {
-    let subject = &id.dotted();
-    match (method, rest) {
-        ("GET", []) => {
-            call(e, "tables.get", subject, async { Ok(e.catalog.lock().table(id)?.to_json()) }).await
-        }
-        ("PATCH", []) => call(e, "tables.patch", subject, metadata::edit_table(e, id, r, false)).await,
-        ("PUT", []) => call(e, "tables.update", subject, metadata::edit_table(e, id, r, true)).await,
-        ("DELETE", []) => call(e, "tables.delete", subject, async { metadata::delete_table(e, id) }).await,
-        ("GET", ["data"]) => {
-            call(e, "tabledata.list", subject, async { block_in_place(|| data::list(e, id, r)) }).await
-        }
-        _ => Err(ApiError::unsupported(format!("{method} {} on a table", rest.join("/")))),
-    }
 }
 
 fn token(emulator: &Emulator, body: &[u8]) -> ApiResult<Json> {

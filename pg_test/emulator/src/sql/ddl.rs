@@ -1,104 +1,124 @@
-//! Applies a statement, other than a query, that the analyzer has accepted.
+//! Applies a DDL statement that the analyzer has accepted.
 
 use prost::Message;
 use serde_json::{Value as Json, json};
 
+use super::dml;
+use super::options::Options;
+use crate::control::Micros;
 use crate::error::{ApiError, ApiResult, parse};
 use crate::names::TableId;
-use crate::store::Edit;
-use crate::value::{Cells, Value, render};
+use crate::store::{Catalog, Definition, Edit, Routine};
+use crate::value::Cells;
 use crate::{Emulator, schema, wire};
 
-/// `verdict` describes the statement, and `values` is one row with the value of each of its options.
-pub fn apply(emulator: &Emulator, kind: &str, id: &TableId, verdict: &Json, values: &[u8]) -> ApiResult<()> {
-    let options = Options::new(verdict, values)?;
-    let (now, conditional) = (emulator.clock.now(), verdict["conditional"] == true);
-    let mut catalog = emulator.catalog.lock();
-    let existing = catalog.table(id);
-    if kind == "CREATE_VIEW" {
-        let body = options.view(verdict)?;
-        return match existing {
-            Ok(_) if conditional => Ok(()),
-            Ok(_) if verdict["replace"] == true => {
-                catalog.edit_table(id, &Edit { body: &body, replace: true, if_match: None }, now).map(drop)
-            }
-            _ => catalog.insert_table(id, &body, now).map(drop),
-        };
+pub fn permission(kind: &str) -> &'static str {
+    match kind {
+        "CREATE_VIEW" | "CREATE_TABLE" | "CREATE_TABLE_AS_SELECT" => "bigquery.tables.create",
+        "DROP_TABLE" | "DROP_VIEW" => "bigquery.tables.delete",
+        "ALTER_TABLE" => "bigquery.tables.update",
+        "CREATE_TABLE_FUNCTION" => "bigquery.routines.create",
+        "DROP_TABLE_FUNCTION" => "bigquery.routines.delete",
+        _ => "bigquery.tables.updateData",
     }
-    if existing.is_err() && conditional {
+}
+
+/// `order` describes the statement. `data` has a row with the values of its options, then any rows to store.
+pub fn apply(emulator: &Emulator, id: &TableId, order: &Json, data: &[u8]) -> ApiResult<()> {
+    let mut rows = wire::items(data);
+    let options = Options::new(&order["options"], rows.next().unwrap_or_default())?;
+    let (kind, now): (&str, _) = (parse(&order["type"])?, emulator.clock.now());
+    let catalog = &mut *emulator.catalog.lock();
+    let exists =
+        if kind.ends_with("_FUNCTION") { catalog.routine(id).is_ok() } else { catalog.table(id).is_ok() };
+    if order["conditional"] == true && exists == kind.starts_with("CREATE") {
         return Ok(());
     }
-    let table = existing?;
+    let replace = exists && order["replace"] == true;
+    match kind {
+        "CREATE_VIEW" => {
+            super::check_view_length(parse(&order["query"])?)?;
+            let mut body = options.without_staleness()?;
+            body["view"] = json!({"query": order["query"], "useLegacySql": false});
+            body["schema"] = json!({"fields": order["fields"]});
+            if replace {
+                catalog.edit_table(id, &Edit { body: &body, replace, if_match: None }, now).map(drop)
+            } else {
+                catalog.insert_table(id, &body, now).map(drop)
+            }
+        }
+        "CREATE_TABLE" | "CREATE_TABLE_AS_SELECT" => {
+            create_table(catalog, id, &order["resource"], options, rows, replace, now)
+        }
+        "CREATE_TABLE_FUNCTION" => {
+            let routine = Routine {
+                arguments: schema::from_json(&order["fields"])?,
+                body: parse(&order["query"])?,
+                description: parse(&options.without_staleness()?["description"])?,
+                created: now,
+                modified: now,
+            };
+            catalog.put_routine(id, routine, replace).map(drop)
+        }
+        "DROP_TABLE_FUNCTION" => catalog.delete_routine(id),
+        _ => alter_or_drop(catalog, kind, id, &order["fields"], options, now),
+    }
+}
+
+fn create_table<'a>(
+    catalog: &mut Catalog,
+    id: &TableId,
+    resource: &Json,
+    options: Options,
+    rows: impl Iterator<Item = &'a [u8]>,
+    replace: bool,
+    now: Micros,
+) -> ApiResult<()> {
+    let mut body = options.resource;
+    for (key, value) in resource.as_object().into_iter().flatten() {
+        body[key] = value.clone();
+    }
+    let definition = Definition::new(&body, None)?;
+    if replace && !catalog.table(id)?.definition().has_layout_of(&definition) {
+        return Err(ApiError::invalid(
+            "Cannot replace a view, or a table with a different partitioning spec or clustering. \
+             Instead, DROP it, and then recreate it.",
+        ));
+    }
+    let fit = |row| dml::fit_row(&definition.fields, Cells::decode(row).map_err(ApiError::internal)?);
+    let rows = rows.map(fit).collect::<ApiResult<Vec<_>>>()?;
+    dml::check_partitions(&definition, rows.iter().map(|row| &**row), dml::MAX_PARTITIONS_PER_JOB)?;
+    let table = catalog.put_table(id, definition, rows, replace, now)?;
+    *table.max_staleness.lock() = options.max_staleness.flatten();
+    Ok(())
+}
+
+fn alter_or_drop(
+    catalog: &mut Catalog,
+    kind: &str,
+    id: &TableId,
+    added: &Json,
+    options: Options,
+    now: Micros,
+) -> ApiResult<()> {
+    let table = catalog.table(id)?;
     let definition = table.definition();
     if definition.view.is_some() != (kind == "DROP_VIEW") {
         let actual = if definition.view.is_some() { "a view" } else { "a table" };
         return Err(ApiError::invalid_query(format!("{id} is {actual}, which {kind} does not apply to")));
     }
-    match kind {
-        "DROP_TABLE" | "DROP_VIEW" => catalog.delete_table(id).map(drop),
-        "ALTER_TABLE" => {
-            let mut fields = definition.fields.clone();
-            fields.extend(schema::from_json(&verdict["fields"])?);
-            let mut body = options.resource;
-            body["schema"] = json!({"fields": schema::to_json(&fields)});
-            catalog.edit_table(id, &Edit { body: &body, replace: false, if_match: None }, now)?;
-            if let Some(interval) = options.max_staleness {
-                *table.max_staleness.lock() = interval;
-            }
-            Ok(())
-        }
-        _ => {
-            drop(catalog);
-            if kind != "INSERT" && table.read()?.had_cdc {
-                let message =
-                    format!("{kind} is not supported on table {id}, because it has had UPSERT streams");
-                return Err(ApiError::invalid_query(message));
-            }
-            Err(ApiError::unsupported(format!("running {kind}, although the statement is valid")))
-        }
+    if kind != "ALTER_TABLE" {
+        return catalog.delete_table(id).map(drop);
     }
-}
-
-struct Options {
-    /// The options that are fields of the table resource.
-    resource: Json,
-    /// `Some(None)` removes it.
-    max_staleness: Option<Option<String>>,
-}
-
-impl Options {
-    /// The analyzer takes any option of any type, so both are checked here.
-    fn new(verdict: &Json, values: &[u8]) -> ApiResult<Self> {
-        let names = parse::<Option<Vec<String>>>(&verdict["options"])?.unwrap_or_default();
-        let values =
-            Cells::decode(wire::items(values).next().unwrap_or_default()).map_err(ApiError::internal)?;
-        let mut options = Self { resource: json!({}), max_staleness: None };
-        for (name, cell) in names.iter().zip(values.cells) {
-            let text = cell.value.as_ref().map(|value| render::text(value, true));
-            match (name.to_lowercase().as_str(), cell.value) {
-                ("description", None | Some(Value::String(_))) => {
-                    options.resource["description"] = json!(text)
-                }
-                ("max_staleness", None | Some(Value::Interval(_))) => options.max_staleness = Some(text),
-                ("description" | "max_staleness", _) => {
-                    return Err(ApiError::invalid_query(format!(
-                        "Option {name} has a value of the wrong type"
-                    )));
-                }
-                _ => return Err(ApiError::unsupported(format!("the option {name}"))),
-            }
-        }
-        Ok(options)
+    let mut body = Json::from(definition.resource.clone());
+    for (key, value) in options.resource.as_object().into_iter().flatten() {
+        body[key] = value.clone();
     }
-
-    fn view(self, verdict: &Json) -> ApiResult<Json> {
-        if self.max_staleness.is_some() {
-            return Err(ApiError::invalid_query("A view has no option max_staleness"));
-        }
-        super::check_view_length(parse(&verdict["query"])?)?;
-        let mut body = self.resource;
-        body["view"] = json!({"query": verdict["query"], "useLegacySql": false});
-        body["schema"] = json!({"fields": verdict["fields"]});
-        Ok(body)
+    let fields = [definition.fields.clone(), schema::from_json(added)?].concat();
+    body["schema"] = json!({"fields": schema::to_json(&fields)});
+    catalog.edit_table(id, &Edit { body: &body, replace: true, if_match: None }, now)?;
+    if let Some(interval) = options.max_staleness {
+        *table.max_staleness.lock() = interval;
     }
+    Ok(())
 }

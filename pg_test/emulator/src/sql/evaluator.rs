@@ -15,10 +15,22 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 /// More than one, so that a slow query does not hold up the analysis of a view.
 const MAX_PROCESSES: usize = 4;
 
+/// Each after those that it imports.
+const MODULES: [(&str, &str); 8] = [
+    ("googlesql", include_str!("../../python/googlesql.py")),
+    ("trees", include_str!("../../python/trees.py")),
+    ("pipe", include_str!("../../python/pipe.py")),
+    ("statements", include_str!("../../python/statements.py")),
+    ("definitions", include_str!("../../python/definitions.py")),
+    ("matching", include_str!("../../python/matching.py")),
+    ("mutations", include_str!("../../python/mutations.py")),
+    ("worker", include_str!("../../python/worker.py")),
+];
+
 /// The modules go in the environment, so the binary needs no file beside it.
 const BOOTSTRAP: &str = "\
 import os, sys, types
-for name in ('googlesql', 'trees', 'statements'):
+for name in sys.argv[2:]:
     module = sys.modules[name] = types.ModuleType(name)
     exec(compile(os.environ['SOURCE_' + name], name + '.py', 'exec'), module.__dict__)
 module.main(sys.argv[1])";
@@ -67,9 +79,8 @@ impl Evaluators {
         let mut process = Command::new(&self.python)
             .args(["-I", "-c", BOOTSTRAP])
             .arg(&self.cache)
-            .env("SOURCE_googlesql", include_str!("../../python/googlesql.py"))
-            .env("SOURCE_trees", include_str!("../../python/trees.py"))
-            .env("SOURCE_statements", include_str!("../../python/statements.py"))
+            .args(MODULES.map(|(name, _)| name))
+            .envs(MODULES.map(|(name, source)| (format!("SOURCE_{name}"), source)))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .kill_on_drop(true)

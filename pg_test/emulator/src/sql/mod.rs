@@ -1,8 +1,11 @@
 //! SQL. GoogleSQL's own analyzer and evaluator judge and run every statement; this side only supplies the
-//! tables that they ask for and applies what they find a DDL statement to mean.
+//! tables that they ask for and applies the changes that they find a statement to make.
 
 mod ddl;
+mod dml;
 mod evaluator;
+mod information;
+mod options;
 mod sources;
 
 use std::sync::OnceLock;
@@ -11,6 +14,7 @@ use prost::Message;
 use serde_json::{Value as Json, json};
 use tokio::task::block_in_place;
 
+pub use dml::Changed;
 pub use evaluator::Evaluators;
 use sources::Sources;
 
@@ -23,10 +27,18 @@ use crate::{Emulator, wire};
 const MAX_QUERY_CHARACTERS: usize = 1 << 20;
 const MAX_VIEW_CHARACTERS: usize = 256 << 10;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Run,
+    DryRun,
+    /// A test's own statement, which no permission, quota or CDC stands in the way of.
+    Tamper,
+}
+
 pub struct Statement {
     /// The first message to the evaluator.
     task: Json,
-    dry_run: bool,
+    purpose: Purpose,
 }
 
 pub struct Outcome {
@@ -35,10 +47,13 @@ pub struct Outcome {
     pub fields: Vec<Field>,
     /// A list of encoded `Cells`.
     pub rows: Vec<u8>,
+    /// The size of the cells that were read, as they are stored here.
+    pub bytes_read: usize,
+    pub changed: Option<Changed>,
 }
 
 impl Statement {
-    pub fn from_configuration(project: &str, query: &Json, dry_run: bool) -> ApiResult<Self> {
+    pub fn from_configuration(project: &str, query: &Json, purpose: Purpose) -> ApiResult<Self> {
         let sql = query["query"]
             .as_str()
             .ok_or_else(|| ApiError::invalid("Required parameter is missing: query"))?;
@@ -53,13 +68,19 @@ impl Statement {
         }
         let default = &query["defaultDataset"];
         let task = json!({
-            "goal": if dry_run { "analyze" } else { "run" },
+            "goal": if purpose == Purpose::DryRun { "analyze" } else { "run" },
             "sql": sql,
             "project": parse::<Option<&str>>(&default["projectId"])?.unwrap_or(project),
             "dataset": parse::<Option<&str>>(&default["datasetId"])?,
             "parameters": parse::<Option<Vec<Json>>>(&query["queryParameters"])?.unwrap_or_default(),
         });
-        Ok(Self { task, dry_run })
+        Ok(Self { task, purpose })
+    }
+
+    pub fn dry_run(&self) -> Self {
+        let mut task = self.task.clone();
+        task["goal"] = json!("analyze");
+        Self { task, purpose: Purpose::DryRun }
     }
 }
 
@@ -75,7 +96,7 @@ async fn converse(emulator: &Emulator, task: Json, sources: &mut Sources<'_>) ->
         if message["ask"].is_null() {
             break (message, bytes);
         }
-        let (header, bytes) = block_in_place(|| sources.answer(&message)).unwrap_or_else(|error| {
+        let (header, bytes) = block_in_place(|| sources.answer(message, bytes)).unwrap_or_else(|error| {
             refusal = Some(error);
             (json!({"refused": true}), Vec::new())
         });
@@ -95,36 +116,49 @@ fn check_view_length(query: &str) -> ApiResult<()> {
     require(query.chars().count() <= MAX_VIEW_CHARACTERS, || "The view's query is too large.".into())
 }
 
-pub async fn view_schema(emulator: &Emulator, view: &TableId, query: &str) -> ApiResult<Vec<Field>> {
+/// The columns of a view, or of a table function with these arguments.
+pub async fn view_schema(
+    emulator: &Emulator,
+    view: &TableId,
+    query: &str,
+    arguments: &[Field],
+) -> ApiResult<Vec<Field>> {
     check_view_length(query)?;
     let location = emulator.catalog.lock().dataset(&view.project, &view.dataset)?.location.clone().into();
-    let task =
-        json!({"goal": "view", "sql": query, "project": view.project, "dataset": null, "parameters": []});
-    let verdict = converse(emulator, task, &mut Sources::new(emulator, &location)).await;
+    let task = json!({"goal": "view", "sql": query, "project": view.project, "arguments": schema::to_json(arguments)});
+    let verdict = converse(emulator, task, &mut Sources::new(emulator, &location, Purpose::DryRun)).await;
     let (verdict, _) =
         verdict.map_err(|error| if error.http == 400 { ApiError::invalid(error.message) } else { error })?;
     schema::from_json(&verdict["fields"])
 }
 
+/// Changes are applied after the last `await`, so a statement whose future is dropped has changed nothing.
 pub async fn execute(
     emulator: &Emulator,
     statement: &Statement,
     location: &OnceLock<String>,
 ) -> ApiResult<Outcome> {
-    let mut sources = Sources::new(emulator, location);
-    let (verdict, rows) = converse(emulator, statement.task.clone(), &mut sources).await?;
-    let statement_type: String = parse(&verdict["type"])?;
-    if statement_type == "SELECT" {
+    loop {
+        let mut sources = Sources::new(emulator, location, statement.purpose);
+        let (verdict, rows) = converse(emulator, statement.task.clone(), &mut sources).await?;
         let fields = schema::from_json(&verdict["fields"])?;
         block_in_place(|| check_arrays(&fields, &rows))?;
-        return Ok(Outcome { statement_type, fields, rows });
+        let mut changed = None;
+        if let Some((order, data)) = sources.order.take() {
+            let id: TableId = parse(&order["table"])?;
+            if order["ask"] == "define" {
+                block_in_place(|| ddl::apply(emulator, &id, &order, &data))?;
+            } else {
+                changed = block_in_place(|| dml::apply(&mut sources, &id, &order, &data))?;
+                // Another statement changed the table meanwhile. BigQuery too runs the loser again.
+                if changed.is_none() {
+                    continue;
+                }
+            }
+        }
+        let (statement_type, bytes_read) = (parse(&verdict["type"])?, sources.bytes_read);
+        return Ok(Outcome { statement_type, fields, rows, bytes_read, changed });
     }
-    let target: TableId = parse(&verdict["table"])?;
-    sources.enter(&target.project, &target.dataset)?;
-    if !statement.dry_run {
-        block_in_place(|| ddl::apply(emulator, &statement_type, &target, &verdict, &rows))?;
-    }
-    Ok(Outcome { statement_type, fields: Vec::new(), rows: Vec::new() })
 }
 
 /// An array may hold NULL inside a query, but not in its result.

@@ -6,28 +6,44 @@ use std::sync::{Arc, OnceLock};
 use prost::Message;
 use serde_json::{Value as Json, json};
 
+use super::{Purpose, ddl, dml, information};
 use crate::error::{ApiError, ApiResult, parse};
 use crate::names::TableId;
 use crate::schema::{self, Field, Mode, Type};
 use crate::store::{Definition, Table};
-use crate::value::{Cell, Cells, Value, time};
+use crate::value::{Cell, Cells, Value};
 use crate::{Emulator, wire};
 
-/// The tables of one statement. Each keeps the definition with which the statement was analyzed.
+/// A table as a statement first saw it.
+#[derive(Clone)]
+pub struct Seen {
+    pub table: Arc<Table>,
+    pub definition: Arc<Definition>,
+    pub mutations: u64,
+}
+
+/// The tables of one statement, and what it is to do to them.
 pub struct Sources<'a> {
-    emulator: &'a Emulator,
+    pub emulator: &'a Emulator,
+    pub purpose: Purpose,
+    /// The change that the statement makes, kept until it has its verdict.
+    pub order: Option<(Json, Vec<u8>)>,
+    pub bytes_read: usize,
     location: &'a OnceLock<String>,
-    tables: HashMap<TableId, (Arc<Table>, Arc<Definition>)>,
+    tables: HashMap<TableId, Seen>,
 }
 
 impl<'a> Sources<'a> {
-    pub fn new(emulator: &'a Emulator, location: &'a OnceLock<String>) -> Self {
-        Self { emulator, location, tables: HashMap::new() }
+    pub fn new(emulator: &'a Emulator, location: &'a OnceLock<String>, purpose: Purpose) -> Self {
+        Self { emulator, purpose, order: None, bytes_read: 0, location, tables: HashMap::new() }
     }
 
     /// A statement runs in one location, and sees no dataset of any other.
-    pub fn enter(&self, project: &str, dataset: &str) -> ApiResult<()> {
-        let found = self.emulator.catalog.lock().dataset(project, dataset)?.location.clone();
+    fn enter(&self, TableId { project, dataset, .. }: &TableId) -> ApiResult<()> {
+        let found = match dataset.strip_prefix("region-") {
+            Some(region) => region.to_owned(),
+            None => self.emulator.catalog.lock().dataset(project, dataset)?.location.clone(),
+        };
         let location = self.location.get_or_init(|| found.clone());
         if location.eq_ignore_ascii_case(&found) {
             return Ok(());
@@ -35,40 +51,83 @@ impl<'a> Sources<'a> {
         Err(ApiError::not_found(format!("Dataset {project}:{dataset} was not found in location {location}")))
     }
 
-    pub fn answer(&mut self, question: &Json) -> ApiResult<(Json, Vec<u8>)> {
+    pub fn permit(&self, permission: &str, id: &TableId) -> ApiResult<()> {
+        if self.purpose == Purpose::Tamper {
+            return Ok(());
+        }
+        self.emulator.permissions.check(permission, &id.dotted())
+    }
+
+    pub fn seen(&mut self, id: &TableId) -> ApiResult<Seen> {
+        if let Some(seen) = self.tables.get(id) {
+            return Ok(seen.clone());
+        }
+        let table = self.emulator.catalog.lock().table(id)?;
+        let seen = Seen { definition: table.definition(), mutations: table.mutations(), table };
+        self.tables.insert(id.clone(), seen.clone());
+        Ok(seen)
+    }
+
+    pub fn answer(&mut self, question: Json, data: Vec<u8>) -> ApiResult<(Json, Vec<u8>)> {
         let id: TableId = parse(&question["table"])?;
-        self.enter(&id.project, &id.dataset)?;
+        self.enter(&id)?;
+        let kind = question["type"].as_str().unwrap_or_default();
+        match parse(&question["ask"])? {
+            "schema" | "rows" => return self.read(&id, &question),
+            "routine" => {
+                self.permit("bigquery.routines.get", &id)?;
+                let routine = self.emulator.catalog.lock().routine(&id)?;
+                let arguments = schema::to_json(&routine.arguments);
+                return Ok((json!({"arguments": arguments, "body": routine.body}), Vec::new()));
+            }
+            "target" => dml::admit(self, &id, kind)?,
+            _ => {
+                self.permit(ddl::permission(kind), &id)?;
+                self.order = (self.purpose != Purpose::DryRun).then_some((question, data));
+            }
+        }
+        Ok((json!({}), Vec::new()))
+    }
+
+    fn read(&mut self, id: &TableId, question: &Json) -> ApiResult<(Json, Vec<u8>)> {
         let columns = parse::<Option<Vec<usize>>>(&question["columns"])?.unwrap_or_default();
         if let Some(view) = id.table.strip_prefix("INFORMATION_SCHEMA.") {
-            let (fields, rows) = information_schema(self.emulator, &id, view)?;
-            let rows = project(wire::items(&rows), &fields, &columns)?;
+            let (fields, rows) = information::view(self.emulator, id, view)?;
+            let rows = project(wire::items(&rows).enumerate(), &fields, &columns)?;
             return Ok((json!({"fields": schema::to_json(&fields), "view": null}), rows));
         }
-        if !self.tables.contains_key(&id) {
-            let found = self.emulator.catalog.lock().table(&id);
-            if found.is_err() && question["optional"] == true {
-                return Ok((json!({"fields": null}), Vec::new()));
+        let Seen { table, definition, .. } = match self.seen(id) {
+            Err(_) if question["optional"] == true => return Ok((json!({"fields": null}), Vec::new())),
+            seen => seen?,
+        };
+        if question["ask"] == "schema" {
+            // The table of an ALTER TABLE is not read.
+            if question["reads"] == true {
+                self.permit("bigquery.tables.getData", id)?;
             }
-            let table = found?;
-            self.tables.insert(id.clone(), (table.clone(), table.definition()));
+            let fields = schema::to_json(&definition.fields);
+            return Ok((json!({"fields": fields, "view": definition.view}), Vec::new()));
         }
-        let (table, definition) = &self.tables[&id];
-        if question["ask"] == "rows" {
-            return Ok((json!({}), project(table.read()?.iter(), &definition.fields, &columns)?));
-        }
-        Ok((json!({"fields": schema::to_json(&definition.fields), "view": definition.view}), Vec::new()))
+        let stale = table.baseline(self.emulator.clock.now()).filter(|_| self.purpose != Purpose::Tamper);
+        let rows = match stale {
+            Some(baseline) => project(wire::items(&baseline.rows).enumerate(), &definition.fields, &columns)?,
+            None => project(table.read()?.numbered(), &definition.fields, &columns)?,
+        };
+        self.bytes_read += rows.len();
+        Ok((json!({}), rows))
     }
 }
 
-/// The rows, cut down to the given columns.
+/// The rows, cut down to the given columns. The column after the last is the row's number.
 fn project<'a>(
-    rows: impl Iterator<Item = &'a [u8]>,
+    rows: impl Iterator<Item = (usize, &'a [u8])>,
     fields: &[Field],
     columns: &[usize],
 ) -> ApiResult<Vec<u8>> {
     let wanted: Vec<bool> = (0..fields.len()).map(|column| columns.contains(&column)).collect();
+    let is_numbered = columns.contains(&fields.len());
     let (mut list, mut projected) = (Vec::new(), Vec::new());
-    for row in rows {
+    for (number, row) in rows {
         projected.clear();
         let mut cells = wire::items(row);
         for (field, wanted) in fields.iter().zip(&wanted) {
@@ -83,6 +142,9 @@ fn project<'a>(
             } else {
                 wire::push_item(&mut projected, stored);
             }
+        }
+        if is_numbered {
+            wire::push_item(&mut projected, &Cell::from(Value::Integer(number as i64)).encode_to_vec());
         }
         wire::push_item(&mut list, &projected);
     }
@@ -100,50 +162,4 @@ fn widen(cell: &mut Cell, field: &Field) {
         }
         _ => {}
     }
-}
-
-fn information_schema(emulator: &Emulator, id: &TableId, view: &str) -> ApiResult<(Vec<Field>, Vec<u8>)> {
-    let own_columns: &[(&str, Type)] = match view {
-        "TABLES" => &[
-            ("table_type", Type::String),
-            ("creation_time", Type::Timestamp),
-            ("upsert_stream_apply_watermark", Type::Timestamp),
-        ],
-        "TABLE_OPTIONS" => {
-            &[("option_name", Type::String), ("option_type", Type::String), ("option_value", Type::String)]
-        }
-        _ => return Err(ApiError::unsupported(format!("INFORMATION_SCHEMA.{view}"))),
-    };
-    let common = ["table_catalog", "table_schema", "table_name"].map(|name| (name, Type::String));
-    let fields = common.iter().chain(own_columns).map(|(name, kind)| Field::new(name, *kind)).collect();
-
-    let text = |text: &str| Some(Value::String(text.to_owned()));
-    let tables: Vec<_> =
-        emulator.catalog.lock().dataset(&id.project, &id.dataset)?.tables.values().cloned().collect();
-    let mut rows = Vec::new();
-    for table in tables {
-        let definition = table.definition();
-        let mut push = |own: [Option<Value>; 3]| {
-            let values = [text(&id.project), text(&id.dataset), text(&table.id.table)].into_iter().chain(own);
-            wire::push_item(
-                &mut rows,
-                &Cells { cells: values.map(|value| Cell { value }).collect() }.encode_to_vec(),
-            );
-        };
-        if view == "TABLES" {
-            // Changes are applied as they arrive, so the watermark is the present.
-            let watermark =
-                time::timestamp(emulator.clock.now()).filter(|_| table.read().is_ok_and(|rows| rows.had_cdc));
-            let kind = if definition.view.is_some() { "VIEW" } else { "BASE TABLE" };
-            push([text(kind), time::timestamp(table.created), watermark]);
-            continue;
-        }
-        if let Some(interval) = table.max_staleness.lock().as_deref() {
-            push([text("max_staleness"), text("INTERVAL"), text(interval)]);
-        }
-        if let Some(description) = definition.resource.get("description") {
-            push([text("description"), text("STRING"), text(&description.to_string())]);
-        }
-    }
-    Ok((fields, rows))
 }

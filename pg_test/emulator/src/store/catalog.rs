@@ -1,14 +1,15 @@
 //! Creating, changing and dropping datasets and tables, within BigQuery's rate limits.
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde_json::{Value as Json, json};
 
 use super::definition::check_labels;
-use super::{Definition, Table};
-use crate::control::{Micros, SECOND};
+use super::rates::Rates;
+use super::{Definition, Routine, Rows, Table};
+use crate::control::Micros;
 use crate::error::{ApiError, ApiResult, parse, require};
 use crate::names::{self, TableId};
 
@@ -16,6 +17,7 @@ pub struct Dataset {
     pub resource: Json,
     pub location: String,
     pub tables: BTreeMap<String, Arc<Table>>,
+    pub routines: BTreeMap<String, Arc<Routine>>,
 }
 
 /// A `patch` or an `update`.
@@ -26,11 +28,16 @@ pub struct Edit<'a> {
 }
 
 impl Edit<'_> {
-    /// A patch replaces each field that it names, except that labels are merged and null removes one.
-    fn apply(&self, mut resource: Json, etag: &str) -> ApiResult<Json> {
+    pub fn check_etag(&self, etag: &str) -> ApiResult<()> {
         if self.if_match.is_some_and(|wanted| wanted != "*" && wanted.trim_matches('"') != etag) {
             return Err(ApiError::new(412, "conditionNotMet", "Precondition check failed."));
         }
+        Ok(())
+    }
+
+    /// A patch replaces each field that it names, except that labels are merged and null removes one.
+    fn apply(&self, mut resource: Json, etag: &str) -> ApiResult<Json> {
+        self.check_etag(etag)?;
         if self.replace {
             return Ok(self.body.clone());
         }
@@ -49,32 +56,14 @@ impl Edit<'_> {
     }
 }
 
-/// Sliding windows of admitted calls. They go by name, so re-creating a table resets nothing.
-#[derive(Default)]
-struct Rates(HashMap<String, VecDeque<Micros>>);
-
 impl Rates {
-    fn admit(&mut self, what: String, most: usize, seconds: Micros, now: Micros) -> ApiResult<()> {
-        let calls = self.0.entry(what.clone()).or_default();
-        while calls.pop_front_if(|at| *at <= now - seconds * SECOND).is_some() {}
-        if calls.len() >= most {
-            return Err(ApiError::new(
-                403,
-                "rateLimitExceeded",
-                format!("Exceeded rate limits: too many {what}."),
-            ));
-        }
-        calls.push_back(now);
-        Ok(())
-    }
-
     fn admit_table(&mut self, id: &TableId, definition: &Definition, now: Micros) -> ApiResult<()> {
         let most = if definition.is_partitioned() { 50 } else { 5 };
-        self.admit(format!("table update operations for table {id}"), most, 10, now)
+        self.admit("table update operations", format!("table {id}"), most, 10, now)
     }
 
     fn admit_dataset(&mut self, project: &str, name: &str, now: Micros) -> ApiResult<()> {
-        self.admit(format!("dataset metadata update operations for dataset {project}:{name}"), 5, 10, now)
+        self.admit("dataset metadata update operations", format!("dataset {project}:{name}"), 5, 10, now)
     }
 }
 
@@ -123,7 +112,12 @@ impl Catalog {
         let location = if location.len() == 2 { location.to_uppercase() } else { location.to_lowercase() };
         let resource = dataset_resource(project, name, &location, body, now)?;
         self.rates.admit_dataset(project, name, now)?;
-        let dataset = Dataset { resource: resource.clone(), location, tables: BTreeMap::new() };
+        let dataset = Dataset {
+            resource: resource.clone(),
+            location,
+            tables: BTreeMap::new(),
+            routines: BTreeMap::new(),
+        };
         self.datasets.insert((project.to_owned(), name.to_owned()), dataset);
         Ok(resource)
     }
@@ -147,7 +141,8 @@ impl Catalog {
     }
 
     pub fn delete_dataset(&mut self, project: &str, name: &str, with_contents: bool) -> ApiResult<()> {
-        if !self.dataset(project, name)?.tables.is_empty() && !with_contents {
+        let dataset = self.dataset(project, name)?;
+        if dataset.tables.len() + dataset.routines.len() > 0 && !with_contents {
             return Err(ApiError::new(
                 400,
                 "resourceInUse",
@@ -165,22 +160,44 @@ impl Catalog {
 
     /// The limit on the `tables.insert` method. The project stands in for the user.
     pub fn admit_insert(&mut self, project: &str, now: Micros) -> ApiResult<()> {
-        self.rates.admit(format!("tables.insert requests per user in project {project}"), 10, 1, now)
+        self.rates.admit("tables.insert requests", format!("one user in project {project}"), 10, 1, now)
     }
 
     pub fn admit_stream(&mut self, table: &Table, now: Micros) -> ApiResult<()> {
-        let what = format!("CreateWriteStream requests for {} in {}", table.id.project, table.location);
-        self.rates.admit(what, 10_000, 3600, now)
+        let what = format!("{} in {}", table.id.project, table.location);
+        self.rates.admit("CreateWriteStream requests", what, 10_000, 3600, now)
+    }
+
+    pub fn admit_dml(&mut self, id: &TableId, now: Micros) -> ApiResult<()> {
+        let admitted = self.rates.admit("DML statements", format!("table {id}"), 25, 10, now);
+        admitted.map_err(|error| ApiError::new(400, "jobRateLimitExceeded", error.message))
+    }
+
+    pub fn refusals(&self) -> BTreeMap<&'static str, u64> {
+        self.rates.refusals.clone()
     }
 
     pub fn insert_table(&mut self, id: &TableId, body: &Json, now: Micros) -> ApiResult<Arc<Table>> {
+        self.dataset(&id.project, &id.dataset)?;
+        self.put_table(id, Definition::new(body, None)?, Vec::new(), false, now)
+    }
+
+    pub fn put_table(
+        &mut self,
+        id: &TableId,
+        definition: Definition,
+        first_rows: Vec<Box<[u8]>>,
+        replace: bool,
+        now: Micros,
+    ) -> ApiResult<Arc<Table>> {
         names::check_table(&id.table)?;
         let location = self.dataset(&id.project, &id.dataset)?.location.clone();
-        let definition = Definition::new(body, None)?;
-        if self.table(id).is_ok() {
+        if !replace && self.table(id).is_ok() {
             return Err(ApiError::duplicate(format!("Table {id}")));
         }
         self.rates.admit_table(id, &definition, now)?;
+        let mut rows = Rows::default();
+        rows.mutate([], first_rows);
         let table = Arc::new(Table {
             id: id.clone(),
             location,
@@ -188,9 +205,10 @@ impl Catalog {
             recreated: !self.used_names.insert(id.clone()),
             history: Mutex::new(vec![(now, Arc::new(definition))]),
             max_staleness: Default::default(),
+            baseline: Default::default(),
             streamed_rows: Default::default(),
             streams: Default::default(),
-            rows: Default::default(),
+            rows: Mutex::new(rows),
         });
         self.dataset_mut(&id.project, &id.dataset)?.tables.insert(id.table.clone(), table.clone());
         Ok(table)
@@ -209,11 +227,42 @@ impl Catalog {
         let removed = self.dataset_mut(&id.project, &id.dataset)?.tables.remove(&id.table);
         removed.ok_or_else(|| ApiError::not_found(format!("Table {id}")))
     }
+
+    pub fn routine(&self, id: &TableId) -> ApiResult<Arc<Routine>> {
+        let found = self.dataset(&id.project, &id.dataset)?.routines.get(&id.table);
+        found.cloned().ok_or_else(|| ApiError::not_found(format!("Routine {id}")))
+    }
+
+    pub fn put_routine(
+        &mut self,
+        id: &TableId,
+        mut routine: Routine,
+        replace: bool,
+    ) -> ApiResult<Arc<Routine>> {
+        names::check_routine(&id.table)?;
+        if let Ok(old) = self.routine(id) {
+            if !replace {
+                return Err(ApiError::duplicate(format!("Routine {id}")));
+            }
+            routine.created = old.created;
+        }
+        self.rates.admit("routine update operations", format!("routine {id}"), 5, 10, routine.modified)?;
+        let routine = Arc::new(routine);
+        self.dataset_mut(&id.project, &id.dataset)?.routines.insert(id.table.clone(), routine.clone());
+        Ok(routine)
+    }
+
+    pub fn delete_routine(&mut self, id: &TableId) -> ApiResult<()> {
+        self.routine(id)?;
+        self.dataset_mut(&id.project, &id.dataset)?.routines.remove(&id.table);
+        Ok(())
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::control::SECOND;
 
     #[test]
     fn the_table_rate_limit_follows_the_name() {

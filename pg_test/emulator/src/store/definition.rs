@@ -2,11 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use chrono::{DateTime, Datelike};
+use prost::Message;
 use serde_json::{Map, Value as Json, json};
 
 use crate::error::{ApiError, ApiResult, integer, parse, require};
-use crate::names;
 use crate::schema::{self, Field, Mode, Type};
+use crate::value::{Cell, Value, time};
+use crate::{names, wire};
 
 /// `maxStaleness` is missing on purpose: the service accepts it and drops it.
 const KEPT: [&str; 10] = [
@@ -102,6 +105,37 @@ impl Definition {
     fn partitioning(&self) -> [Option<&Json>; 3] {
         let time = |key| self.resource.get("timePartitioning").and_then(|time| time.get(key));
         [time("type"), time("field"), self.resource.get("rangePartitioning")]
+    }
+
+    /// Whether one table may replace the other.
+    pub fn has_layout_of(&self, other: &Self) -> bool {
+        self.view.is_some() == other.view.is_some()
+            && self.partitioning() == other.partitioning()
+            && self.resource.get("clustering") == other.resource.get("clustering")
+    }
+
+    /// The partition of an encoded row. NULL has one, and the values out of range share another.
+    pub fn partition_of(&self, row: &[u8]) -> Option<i64> {
+        const OUT_OF_RANGE: i64 = i64::MIN;
+        let [unit, _, range] = self.partitioning();
+        let by_range = || schema::position(&self.fields, range?["field"].as_str()?);
+        let value =
+            Cell::decode(wire::items(row).nth(self.partition_column.or_else(by_range)?)?).ok()?.value?;
+        if let Value::Integer(number) = value {
+            let [start, end, interval] =
+                ["start", "end", "interval"].map(|key| integer(&range?["range"][key]));
+            let partition = (number.abs_diff(start?) / interval?.unsigned_abs()) as i64;
+            return Some(if (start?..end?).contains(&number) { partition } else { OUT_OF_RANGE });
+        }
+        let micros = time::instant(&value)?;
+        let at = DateTime::from_timestamp_micros(micros)?;
+        Some(match unit?.as_str()? {
+            _ if !(1960..2160).contains(&at.year()) => OUT_OF_RANGE,
+            "HOUR" => micros.div_euclid(time::DAY / 24),
+            "DAY" => micros.div_euclid(time::DAY),
+            "MONTH" => i64::from(at.year()) * 12 + i64::from(at.month()),
+            _ => at.year().into(),
+        })
     }
 
     pub fn is_partitioned(&self) -> bool {

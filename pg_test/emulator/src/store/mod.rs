@@ -2,6 +2,8 @@
 
 mod catalog;
 mod definition;
+mod rates;
+mod routine;
 mod rows;
 
 use std::collections::HashMap;
@@ -12,13 +14,23 @@ use parking_lot::{Mutex, MutexGuard};
 use serde_json::{Value as Json, json};
 
 pub use catalog::{Catalog, Edit};
-pub use definition::Definition;
+pub use definition::{Definition, check_labels};
+pub use routine::Routine;
 pub use rows::{Action, Batch, Change, Rows, Sequence};
 
 use crate::control::Micros;
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ApiError, ApiResult, require};
 use crate::names::TableId;
-use crate::write::Stream;
+use crate::value::time;
+use crate::wire;
+use crate::write::{Stream, Undecoded};
+
+/// A table's rows at the moment when its changes were last applied.
+pub struct Baseline {
+    pub at: Micros,
+    /// A list of encoded `Cells`.
+    pub rows: Vec<u8>,
+}
 
 /// One life of a table or view. Creating the name again makes another `Table`.
 ///
@@ -32,7 +44,9 @@ pub struct Table {
     pub recreated: bool,
     /// Every definition it has had, oldest first, and when each was made.
     history: Mutex<Vec<(Micros, Arc<Definition>)>>,
-    pub max_staleness: Mutex<Option<String>>,
+    /// An encoded interval.
+    pub max_staleness: Mutex<Option<Vec<u8>>>,
+    baseline: Mutex<Option<Arc<Baseline>>>,
     pub streamed_rows: AtomicU64,
     pub streams: Mutex<HashMap<String, Stream>>,
     rows: Mutex<Rows>,
@@ -72,6 +86,40 @@ impl Table {
         rows.settle()
             .map_err(|cause| ApiError::invalid(format!("Table {} holds a bad row: {cause}", self.id)))?;
         Ok(rows)
+    }
+
+    pub fn mutations(&self) -> u64 {
+        self.rows.lock().mutations
+    }
+
+    pub fn deferred(&self) -> Vec<Undecoded> {
+        self.rows.lock().deferred()
+    }
+
+    pub fn take_deferred(&self) -> Vec<Undecoded> {
+        self.rows.lock().take_deferred()
+    }
+
+    fn staleness(&self) -> Micros {
+        self.max_staleness.lock().as_deref().map_or(0, time::interval_micros)
+    }
+
+    /// Does what a background job does, after which BigQuery need apply nothing for `max_staleness`.
+    pub fn freeze(&self, now: Micros) -> ApiResult<()> {
+        let current = self.read()?;
+        require(self.staleness() > 0 && !self.definition().key.is_empty(), || {
+            format!("Table {} needs a key and a max_staleness to serve stale rows", self.id)
+        })?;
+        let mut rows = Vec::new();
+        current.iter().for_each(|row| wire::push_item(&mut rows, row));
+        *self.baseline.lock() = Some(Arc::new(Baseline { at: now, rows }));
+        Ok(())
+    }
+
+    /// What queries read, if not the current rows.
+    pub fn baseline(&self, now: Micros) -> Option<Arc<Baseline>> {
+        let staleness = self.staleness();
+        self.baseline.lock().clone().filter(|baseline| now < baseline.at + staleness)
     }
 
     pub fn to_json(&self) -> Json {

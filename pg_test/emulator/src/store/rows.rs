@@ -84,6 +84,8 @@ pub struct Rows {
     waiting: VecDeque<Batch>,
     bad_row: Option<String>,
     pub had_cdc: bool,
+    /// How many DML statements have changed the table.
+    pub mutations: u64,
 }
 
 fn key_of(row: &[u8], key: &[usize]) -> Box<[u8]> {
@@ -101,6 +103,39 @@ impl Rows {
 
     pub fn iter(&self) -> impl Iterator<Item = &[u8]> {
         self.slots.iter().filter_map(Option::as_deref)
+    }
+
+    /// Each row with a number, which stays its own until DML changes the table.
+    pub fn numbered(&self) -> impl Iterator<Item = (usize, &[u8])> {
+        self.slots.iter().enumerate().filter_map(|(number, row)| Some((number, row.as_deref()?)))
+    }
+
+    pub fn get(&self, number: usize) -> Option<&[u8]> {
+        self.slots.get(number)?.as_deref()
+    }
+
+    /// New rows count as plain inserts, so that a later change to their key replaces them.
+    pub fn mutate(&mut self, removed: impl IntoIterator<Item = usize>, added: Vec<Box<[u8]>>) {
+        for number in removed {
+            self.live -= usize::from(self.slots.get_mut(number).and_then(Option::take).is_some());
+        }
+        self.live += added.len();
+        self.slots.extend(added.into_iter().map(Some));
+        self.mutations += 1;
+    }
+
+    pub fn deferred(&self) -> Vec<Undecoded> {
+        let undecoded = |batch: &Batch| match batch {
+            Batch::Undecoded(undecoded) => Some(undecoded.clone()),
+            Batch::Decoded { .. } => None,
+        };
+        self.waiting.iter().filter_map(undecoded).collect()
+    }
+
+    pub fn take_deferred(&mut self) -> Vec<Undecoded> {
+        let taken = self.deferred();
+        self.waiting.retain(|batch| matches!(batch, Batch::Decoded { .. }));
+        taken
     }
 
     pub fn push(&mut self, batch: Batch) {

@@ -137,9 +137,21 @@ pub fn parse_interval(text: &str) -> Option<Value> {
     interval(months_sign * months, days_sign * number(days, 3_660_000)?, clock_sign * micros)
 }
 
-pub fn interval_text(bytes: &[u8]) -> String {
+/// Months, days and microseconds.
+fn interval_parts(bytes: &[u8]) -> (i64, i64, i64) {
     let bits = bytes.try_into().map_or(0, u128::from_le_bytes);
-    let (micros, days, months) = (bits as i64, (bits >> 64) as i32, (bits >> 109) as u32 & 0x3_FFFF);
+    let months = (bits >> 109) as i64 & 0x3_FFFF;
+    (if bits >> 127 == 1 { -months } else { months }, ((bits >> 64) as i32).into(), bits as i64)
+}
+
+/// The length of an interval, with 30 days to a month.
+pub fn interval_micros(bytes: &[u8]) -> i64 {
+    let (months, days, micros) = interval_parts(bytes);
+    (months * 30 + days) * DAY + micros
+}
+
+pub fn interval_text(bytes: &[u8]) -> String {
+    let (months, days, micros) = interval_parts(bytes);
     let sign = |negative| if negative { "-" } else { "" };
     let (seconds, fraction) = ((micros / SECOND).abs(), (micros % SECOND).abs());
     let fraction = match fraction {
@@ -149,7 +161,7 @@ pub fn interval_text(bytes: &[u8]) -> String {
     };
     let clock =
         format!("{}{}:{}:{}{fraction}", sign(micros < 0), seconds / 3600, seconds / 60 % 60, seconds % 60);
-    format!("{}{}-{} {days} {clock}", sign(bits >> 127 == 1), months / 12, months % 12)
+    format!("{}{}-{} {days} {clock}", sign(months < 0), months.abs() / 12, months.abs() % 12)
 }
 
 #[cfg(test)]

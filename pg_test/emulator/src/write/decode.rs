@@ -25,6 +25,7 @@ pub type UsesCdc = Arc<Mutex<Option<bool>>>;
 const BAD_CHANGE_TYPE: &str = "The given value is not a valid CHANGE_TYPE";
 
 /// The rows of one append as they came, with all that is needed to decode them later.
+#[derive(Clone)]
 pub struct Undecoded {
     pub binding: Arc<Binding>,
     pub rows: Bytes,
@@ -35,6 +36,10 @@ pub struct Undecoded {
 
 impl Undecoded {
     pub fn decode(&self) -> Result<Batch, RowErrors> {
+        Ok(Batch::Decoded { changes: self.changes()?, key: self.binding.definition.key.clone(), at: self.at })
+    }
+
+    pub fn changes(&self) -> Result<Vec<Change>, RowErrors> {
         let mut uses_cdc = *self.uses_cdc.lock();
         let window = partition_window(self.at);
         let (mut changes, mut errors) = (Vec::with_capacity(self.count), Vec::new());
@@ -58,7 +63,7 @@ impl Undecoded {
             return Err(errors);
         }
         *self.uses_cdc.lock() = uses_cdc;
-        Ok(Batch::Decoded { changes, key: self.binding.definition.key.clone(), at: self.at })
+        Ok(changes)
     }
 }
 
