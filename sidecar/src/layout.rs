@@ -11,9 +11,11 @@ use bq_cdc_protocol::names;
 use bq_cdc_protocol::schema::{Column, Kind, Schema, TABLEOID};
 use bq_cdc_protocol::types::Type;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 const MAX_KEY_COLUMNS: usize = 16;
-const MAX_CLUSTERING_COLUMNS: usize = 4;
+/// See [`key_prefix`].
+pub const KEY_PREFIX_DIGITS: usize = 4;
 
 pub const CHANGE_TYPE: &str = "_etl_change_type";
 pub const SEQUENCE_NUMBER: &str = "_etl_change_sequence_number";
@@ -39,10 +41,6 @@ pub fn wire(bq_type: Type) -> Wire {
     }
 }
 
-fn can_cluster(bq_type: Type) -> bool {
-    !matches!(bq_type, Type::Float64 | Type::Bytes | Type::Time | Type::Json)
-}
-
 /// One of bq_cdc's own columns.
 pub struct Own {
     pub name: &'static str,
@@ -50,7 +48,7 @@ pub struct Own {
     pub repeated: bool,
 }
 
-/// bq_cdc's own columns of a table, in order. A mirror's [`KEY`] is not among them.
+/// bq_cdc's own columns of a table, in order. [`KEY`] is not among them.
 pub fn own_columns(mode: WriteMode) -> Vec<Own> {
     let specific: &[_] = match mode {
         WriteMode::CurrentState => &[],
@@ -94,7 +92,7 @@ impl Mapped {
 pub struct Layout {
     /// The physical table's columns.
     pub fields: Vec<Mapped>,
-    /// A mirror's view's columns. They keep their names from one physical table to the next.
+    /// The views' columns. They keep their names from one physical table to the next.
     pub shown: Vec<Mapped>,
     pub defaults: Vec<Fill>,
 }
@@ -120,7 +118,16 @@ impl Layout {
     /// Gives each of the schema's columns a field. One in `existing` that has the right name and
     /// type is taken over: a history outlives the state of a table that is removed and added again.
     pub fn extend(&mut self, schema: &Schema, mode: WriteMode, existing: &[Field]) {
-        let is_taking_over = self.fields.is_empty();
+        self.grow(schema, mode, existing, self.fields.is_empty());
+    }
+
+    /// Begins the layout of a history that exists, with the fields whose meaning is known.
+    pub fn take_over(&mut self, schema: &Schema, existing: &[Field], known: Vec<Mapped>) {
+        self.fields = known;
+        self.grow(schema, WriteMode::AppendOnly, existing, true);
+    }
+
+    fn grow(&mut self, schema: &Schema, mode: WriteMode, existing: &[Field], is_taking_over: bool) {
         for column in in_naming_order(schema) {
             if self.field(column, mode).is_some() {
                 continue;
@@ -131,8 +138,8 @@ impl Layout {
                 .iter()
                 .map(|field| &field.name)
                 .chain(existing.iter().filter(clashes).map(|f| &f.name));
-            let shown =
-                self.shown.iter().find(|shown| shown.attnum == column.attnum && shown.has_name(column));
+            let mut shown = self.shown.iter().filter(|_| mode == WriteMode::CurrentState);
+            let shown = shown.find(|shown| shown.attnum == column.attnum && shown.has_name(column));
             let earlier = if is_taking_over && !existing.is_empty() {
                 predecessors(column, schema, existing)
             } else {
@@ -177,12 +184,6 @@ impl Layout {
             .filter_map(|&attnum| self.field(schema.column(attnum)?, WriteMode::CurrentState))
             .collect()
     }
-
-    /// As much of the key as BigQuery can cluster by.
-    pub fn clustering(&self, schema: &Schema) -> Vec<String> {
-        let fields = self.key_fields(schema).into_iter().filter(|field| can_cluster(field.bq_type));
-        fields.take(MAX_CLUSTERING_COLUMNS).map(|field| field.name.clone()).collect()
-    }
 }
 
 /// Whether a mirror's key columns can be BigQuery's primary key as they are. Otherwise [`KEY`] is:
@@ -197,6 +198,20 @@ pub fn has_plain_key(schema: &Schema) -> bool {
     };
     schema.key.len() <= MAX_KEY_COLUMNS
         && schema.key.iter().filter_map(|&attnum| schema.column(attnum)).all(is_always_exact)
+}
+
+/// What [`KEY`] has before the key's bytes, if rows of this schema have that column. A history's says
+/// what kind of key it is, since the bytes of two kinds cannot be compared.
+pub fn key_prefix(mode: WriteMode, schema: &Schema) -> Option<String> {
+    if mode == WriteMode::CurrentState {
+        return (!has_plain_key(schema)).then(String::new);
+    }
+    let key = schema.columns.iter().filter(|column| schema.key.contains(&column.attnum));
+    let describe = |column: &Column| {
+        format!("{} {} {},", column.attnum, column.kind.width().unwrap_or_default(), column.bq_type.name())
+    };
+    let digest = Sha256::digest(key.map(describe).collect::<String>());
+    (!schema.key.is_empty()).then(|| const_hex::encode(&digest[..KEY_PREFIX_DIGITS / 2]))
 }
 
 /// Of the fields `name`, `name_2`, `name_3` and so on, all but the last: they belonged to earlier
@@ -232,7 +247,7 @@ pub fn folded(name: &str) -> String {
     name.to_uppercase().to_lowercase()
 }
 
-fn free_name<'a>(source_name: &str, taken: impl Iterator<Item = &'a String>) -> String {
+pub fn free_name<'a>(source_name: &str, taken: impl Iterator<Item = &'a String>) -> String {
     let taken: HashSet<_> = taken.map(|name| folded(name)).collect();
     candidates(&names::column_name(source_name))
         .find(|name| !taken.contains(&folded(name)))

@@ -11,6 +11,7 @@ mod check;
 mod compact;
 mod encode;
 mod failure;
+mod history;
 mod journal;
 mod lane;
 mod layout;

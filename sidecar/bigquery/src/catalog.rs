@@ -14,6 +14,15 @@ pub struct Dataset {
     pub location: String,
 }
 
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Listing {
+    #[serde(default)]
+    tables: Vec<Value>,
+    #[serde(default)]
+    next_page_token: String,
+}
+
 impl Client {
     pub async fn get_dataset(&self, project: &str, dataset: &str) -> Result<Option<Dataset>, Error> {
         let answer = self.rest(Method::GET, &["projects", project, "datasets", dataset], |get| get).await;
@@ -34,6 +43,27 @@ impl Client {
         let answer =
             self.rest(Method::POST, &["projects", project, "datasets"], |post| post.json(&body)).await;
         done(answer).map_err(|error| error.during(format_args!("datasets.insert {project}.{dataset}")))
+    }
+
+    /// The names of a dataset's tables and views. A missing dataset has none.
+    pub async fn list_tables(&self, project: &str, dataset: &str) -> Result<Vec<String>, Error> {
+        let (path, mut names, mut token) =
+            (["projects", project, "datasets", dataset, "tables"], Vec::new(), None);
+        loop {
+            let parameters = [("maxResults", Some("1000".to_owned())), ("pageToken", token)];
+            let answer =
+                if_found(self.rest::<Listing>(Method::GET, &path, |get| get.query(&parameters)).await);
+            let answer =
+                answer.map_err(|error| error.during(format_args!("tables.list {project}.{dataset}")));
+            let Some(Listing { tables, next_page_token }) = answer? else { return Ok(names) };
+            names.extend(
+                tables.iter().filter_map(|table| Some(table["tableReference"]["tableId"].as_str()?.into())),
+            );
+            if next_page_token.is_empty() {
+                return Ok(names);
+            }
+            token = Some(next_page_token);
+        }
     }
 
     pub async fn get_table(&self, table: &TableRef) -> Result<Option<Table>, Error> {
@@ -73,11 +103,11 @@ fn path(table: &TableRef) -> [&str; 6] {
     ["projects", &table.project, "datasets", &table.dataset, "tables", &table.table]
 }
 
-fn done(answer: Result<IgnoredAny, Error>) -> Result<(), Error> {
+pub(crate) fn done(answer: Result<IgnoredAny, Error>) -> Result<(), Error> {
     answer.map(drop)
 }
 
-fn if_found<T>(answer: Result<T, Error>) -> Result<Option<T>, Error> {
+pub(crate) fn if_found<T>(answer: Result<T, Error>) -> Result<Option<T>, Error> {
     match answer {
         Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
         other => other.map(Some),

@@ -47,10 +47,26 @@ pub struct Table {
     pub fields: Vec<Field>,
     pub primary_key: Vec<String>,
     pub clustering: Vec<String>,
-    /// The column whose day chooses a row's partition.
-    pub partition_by_day: Option<String>,
+    pub partitioning: Option<Partitioning>,
     /// A query in GoogleSQL.
     pub view: Option<String>,
+}
+
+/// By the time in a column.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Partitioning {
+    /// Empty for the time of ingestion.
+    #[serde(rename = "field", default)]
+    pub column: String,
+    /// `HOUR`, `DAY`, `MONTH` or `YEAR`.
+    #[serde(rename = "type")]
+    pub unit: String,
+}
+
+impl Partitioning {
+    pub fn new(column: &str, unit: &str) -> Self {
+        Self { column: column.into(), unit: unit.into() }
+    }
 }
 
 /// A column.
@@ -134,8 +150,8 @@ impl Table {
         if !self.clustering.is_empty() {
             body["clustering"] = json!({ "fields": self.clustering });
         }
-        if let Some(column) = &self.partition_by_day {
-            body["timePartitioning"] = json!({ "type": "DAY", "field": column });
+        if let Some(partitioning) = &self.partitioning {
+            body["timePartitioning"] = json!(partitioning);
         }
         body
     }
@@ -144,7 +160,6 @@ impl Table {
         fn part<'de, T: Deserialize<'de> + Default>(value: &'de Value) -> Result<T, serde_json::Error> {
             Ok(Option::deserialize(value)?.unwrap_or_default())
         }
-        let partitioning = &body["timePartitioning"];
         Ok(Self {
             etag: part(&body["etag"])?,
             labels: part(&body["labels"])?,
@@ -152,11 +167,7 @@ impl Table {
             fields: part(&body["schema"]["fields"])?,
             primary_key: part(&body["tableConstraints"]["primaryKey"]["columns"])?,
             clustering: part(&body["clustering"]["fields"])?,
-            partition_by_day: if partitioning["type"] == "DAY" {
-                part(&partitioning["field"])?
-            } else {
-                None
-            },
+            partitioning: part(&body["timePartitioning"])?,
             view: part(&body["view"]["query"])?,
         })
     }

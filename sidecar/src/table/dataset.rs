@@ -1,4 +1,7 @@
-//! The dataset that a session's tables go to.
+//! The datasets that a session's tables go to.
+
+use std::collections::HashMap;
+use std::sync::Arc;
 
 use bq_cdc_bigquery::{Client, ErrorKind, TableRef};
 use bq_cdc_protocol::message::{Destination, Problem};
@@ -10,11 +13,26 @@ pub struct Dataset {
     destination: Destination,
     located: OnceCell<()>,
     creating: Mutex<()>,
+    /// The destination's dataset. If no location is named, a new one is put beside it.
+    home: String,
+    /// Those that tables have in place of this one.
+    others: parking_lot::Mutex<HashMap<String, Arc<Dataset>>>,
 }
 
 impl Dataset {
     pub fn new(destination: Destination) -> Self {
-        Self { destination, located: OnceCell::new(), creating: Mutex::default() }
+        let (home, (located, creating, others)) = (destination.dataset.clone(), Default::default());
+        Self { destination, located, creating, home, others }
+    }
+
+    /// This one, unless a table names another in the same project.
+    pub fn or_named(self: &Arc<Self>, name: Option<&str>) -> Arc<Self> {
+        let Some(name) = name.filter(|&name| name != self.destination.dataset) else {
+            return Arc::clone(self);
+        };
+        let destination = Destination { dataset: name.into(), ..self.destination.clone() };
+        let other = || Arc::new(Self { home: self.home.clone(), ..Self::new(destination) });
+        Arc::clone(self.others.lock().entry(name.into()).or_insert_with(other))
     }
 
     pub fn table(&self, name: &str) -> TableRef {
@@ -46,6 +64,12 @@ impl Dataset {
         if persist(|| client.get_dataset(project, dataset)).await?.is_some() {
             return Ok(());
         }
+        let location = match location {
+            None if *dataset != self.home => {
+                persist(|| client.get_dataset(project, &self.home)).await?.map(|home| home.location)
+            }
+            named => named.clone(),
+        };
         match persist(|| client.insert_dataset(project, dataset, location.as_deref())).await {
             Err(error) if error.kind != ErrorKind::AlreadyExists => Err(error.into()),
             _ => Ok(()),

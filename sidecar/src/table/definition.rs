@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use bq_cdc_bigquery::{Field, Mode, Table as Object, TableRef};
+use bq_cdc_bigquery::{Field, Mode, Partitioning, Routine, Table as Object, TableRef};
+use bq_cdc_protocol::intent::Placement;
 use bq_cdc_protocol::message::{Problem, WriteMode};
 
 use super::state::{Run, TableState};
-use super::view;
+use super::{placement, view};
+use crate::history::{self, AS_OF_ARGUMENT, CURRENT, Model, VERSIONS};
 use crate::layout::{self, Layout, Mapped, folded};
 
 const SOURCE: &str = "bq_cdc_source";
@@ -22,11 +24,35 @@ pub struct Owner<'a> {
     pub mode: WriteMode,
 }
 
+/// A history's views and its function, by name.
+#[derive(PartialEq)]
+pub struct Queries {
+    pub views: [(String, Object); 2],
+    pub function: (String, Routine),
+}
+
 impl Owner<'_> {
-    fn labels(self, generation: u64) -> BTreeMap<String, String> {
-        [(SOURCE, self.source), (MODE, self.mode.name()), (GENERATION, &generation.to_string())]
-            .map(|(name, value)| (name.to_owned(), value.to_owned()))
-            .into()
+    fn labels(self, generation: Option<u64>) -> BTreeMap<String, String> {
+        let owner = [(SOURCE, self.source.into()), (MODE, self.mode.name().into())];
+        let labels =
+            owner.into_iter().chain(generation.map(|generation| (GENERATION, generation.to_string())));
+        labels.map(|(name, value)| (name.to_owned(), value)).collect()
+    }
+
+    /// A routine has no labels, so its description ends in this.
+    fn signature(self) -> String {
+        format!("{SOURCE}={}", self.source)
+    }
+
+    /// Refuses a routine that is not this source's.
+    pub fn check_routine(self, name: &TableRef, routine: &Routine) -> Result<(), Problem> {
+        match routine.description.ends_with(&self.signature()) {
+            true => Ok(()),
+            false => Err(Problem::new(
+                format!("the BigQuery function {name} was not made by bq_cdc for this table"),
+                "Delete it in BigQuery, or give the table here another bq_name.",
+            )),
+        }
     }
 
     /// Refuses an object that is not this source's in this mode.
@@ -44,7 +70,7 @@ impl Owner<'_> {
     }
 
     /// The table that rows are appended to.
-    pub fn physical(self, generation: u64, run: &Run, layout: &Layout) -> Object {
+    pub fn physical(self, generation: u64, run: &Run, layout: &Layout, placed: &Placement) -> Object {
         let schema = &run.schema;
         let own = layout::own_columns(self.mode).into_iter();
         let own = own.map(|own| {
@@ -54,13 +80,15 @@ impl Owner<'_> {
                 if own.repeated { Mode::Repeated } else { Mode::Nullable },
             )
         });
-        let mut table = self.object(generation, run, &layout.fields);
+        let mut table = self.object(Some(generation), run, &layout.fields);
         table.fields.extend(own);
         if self.mode == WriteMode::AppendOnly {
-            table.partition_by_day = Some(layout::SOURCE_TIMESTAMP.into());
+            table.fields.push(Field::new(layout::KEY, "STRING", Mode::Nullable));
+            table.partitioning = Some(Partitioning::new(layout::SOURCE_TIMESTAMP, "DAY"));
             return table;
         }
-        table.clustering = layout.clustering(schema);
+        table.partitioning = placement::partitioning(placed, &layout.fields);
+        table.clustering = placement::clustering(placed, schema, &layout.fields);
         table.primary_key = layout.key_fields(schema).iter().map(|field| field.name.clone()).collect();
         if !layout::has_plain_key(schema) {
             table.fields.push(Field::new(layout::KEY, "STRING", Mode::Nullable));
@@ -81,7 +109,7 @@ impl Owner<'_> {
         run: &Run,
         state: &TableState,
     ) -> Object {
-        let mut object = self.object(generation, run, &state.layout.shown);
+        let mut object = self.object(Some(generation), run, &state.layout.shown);
         object
             .labels
             .insert(SHOWS.into(), physical.table.strip_prefix(&name.table).unwrap_or_default().into());
@@ -90,8 +118,42 @@ impl Owner<'_> {
         object
     }
 
+    /// What reads the history `name`. They serve every generation, and so are labelled with none.
+    pub fn queries(self, name: &TableRef, run: &Run, model: &Model) -> Queries {
+        let named = |suffix| TableRef { table: format!("{}{suffix}", name.table), ..name.clone() };
+        let view = |suffix, query, columns: &[Mapped]| {
+            (named(suffix).table, Object { view: Some(query), ..self.object(None, run, columns) })
+        };
+        let renamed = model.shown().into_iter().zip(model.version_names());
+        let renamed: Vec<_> = renamed.map(|(column, name)| Mapped { name, ..column }).collect();
+        let function = Routine {
+            description: format!("The source of {} as it was at a time. {}", name.table, self.signature()),
+            parameters: vec![(AS_OF_ARGUMENT, "TIMESTAMP")],
+            definition_body: model.as_of(&named(VERSIONS)),
+            etag: None,
+        };
+        Queries {
+            views: [
+                view(CURRENT, model.current_view(), &model.shown()),
+                view(VERSIONS, model.versions_view(), &renamed),
+            ],
+            function: (history::function_name(&name.table), function),
+        }
+    }
+
+    /// A history's compacted table, with the columns of [`Model::current`].
+    pub fn compacted(self, run: &Run, model: &Model, placed: &Placement) -> Object {
+        let columns = model.shown();
+        let mut table = self.object(None, run, &columns);
+        let own = [(layout::EXACT, "JSON"), (layout::KEY, "STRING")];
+        table.fields.extend(own.map(|(name, type_name)| Field::new(name, type_name, Mode::Nullable)));
+        table.partitioning = placement::partitioning(placed, &columns);
+        table.clustering = placement::clustering(placed, &run.schema, &columns);
+        table
+    }
+
     /// With the source's comments as descriptions.
-    fn object(self, generation: u64, run: &Run, columns: &[Mapped]) -> Object {
+    fn object(self, generation: Option<u64>, run: &Run, columns: &[Mapped]) -> Object {
         let comment =
             |attnum| run.makeup.comments.iter().find(|comment| comment.0 == attnum).map(|comment| &comment.1);
         let field = |column: &Mapped| {
@@ -117,7 +179,7 @@ pub fn shown_table(name: &TableRef, view: &Object) -> Option<String> {
 }
 
 /// The patch that makes `actual` serve as `wanted`, if it does not. Columns are only ever added,
-/// and what users have set is kept.
+/// and the labels and descriptions that users have set are kept.
 pub fn patch(name: &TableRef, actual: &Object, wanted: &Object) -> Result<Option<Object>, Problem> {
     let mut patch = Object { etag: actual.etag.clone(), labels: actual.labels.clone(), ..Default::default() };
     patch.labels.extend(wanted.labels.clone());
@@ -128,6 +190,9 @@ pub fn patch(name: &TableRef, actual: &Object, wanted: &Object) -> Result<Option
         .filter(|wanted| differs(wanted, actual.description.as_deref()))
         .map(String::from);
     patch.view = wanted.view.clone().filter(|_| wanted.view != actual.view);
+    if wanted.clustering != actual.clustering {
+        patch.clustering.clone_from(&wanted.clustering);
+    }
     // A view's columns come from its query, so they can be described only once that is in place.
     let mut fields = actual.fields.clone();
     let places: BTreeMap<_, _> =

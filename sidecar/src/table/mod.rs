@@ -10,22 +10,24 @@ mod copier;
 mod copies;
 mod copy_plan;
 mod dataset;
-mod definition;
+pub mod definition;
 mod drift;
-mod objects;
+pub mod objects;
 mod physical;
+mod placement;
 pub mod poll;
 pub mod removal;
 mod state;
 mod target;
-mod view;
+mod upkeep;
+pub mod view;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use bq_cdc_bigquery::TableRef;
+use bq_cdc_bigquery::{Table as Object, TableRef};
 use bq_cdc_protocol::TableId;
 use bq_cdc_protocol::message::{Problem, StoredTable, TableIntent, WriteMode};
 use bq_cdc_protocol::names;
@@ -41,10 +43,13 @@ use tracing::{Instrument, info_span};
 use self::copier::Copier;
 pub use self::dataset::Dataset;
 use self::definition::Owner;
+use self::physical::Physical;
 use self::state::Choices;
 pub use self::state::TableState;
+use self::upkeep::Upkeep;
 
 use crate::failure::Failure;
+use crate::history::Model;
 use crate::journal::TableJournal;
 use crate::lane::Streams;
 use crate::link::Link;
@@ -52,6 +57,9 @@ use crate::pace::RateLimit;
 use crate::server::Services;
 use crate::session::Session;
 use crate::verify::Taps;
+
+const WATCH_EVERY: Duration = Duration::from_secs(15);
+const WATCH_EVERY_PER_CALL: Duration = Duration::from_millis(200);
 
 /// What stays the same for as long as a table is replicated.
 pub struct Table {
@@ -66,6 +74,7 @@ pub struct Table {
     pub streams: Streams,
     pub taps: Taps,
     pub compactor: crate::compact::Compactor,
+    upkeep: Upkeep,
     /// By the object's name.
     updates: Mutex<HashMap<String, Arc<RateLimit>>>,
 }
@@ -104,17 +113,34 @@ impl Table {
         Problem::new(message, "If this server is to take over, run: SELECT bq_cdc.resume();").into()
     }
 
-    fn owner(&self) -> Owner<'_> {
+    /// How to read a history. `None` while it has no generation.
+    pub fn history_model(&self) -> Option<Model> {
+        self.journal.state(|state| Model::new(self.public_table(), state))
+    }
+
+    /// What a history's compacted table should look like.
+    pub fn compacted_object(&self, model: &Model) -> Option<Object> {
+        let placement = self.intent().placement;
+        self.journal.state(|state| Some(self.owner().compacted(state.run.as_ref()?, model, &placement)))
+    }
+
+    /// How long to leave between two looks at BigQuery that take so many calls.
+    fn watch_period(&self, calls: u32) -> Duration {
+        let period = WATCH_EVERY.max(WATCH_EVERY_PER_CALL * calls * self.session.table_count() as u32);
+        period.mul_f64(1.0 - fastrand::f64() / 4.0)
+    }
+
+    pub fn owner(&self) -> Owner<'_> {
         Owner { source: &self.source, mode: self.choices.mode }
     }
 
     /// BigQuery's limit on changes to one object, which is higher for a partitioned table.
-    fn updates(&self, name: &str) -> Arc<RateLimit> {
-        let calls = if self.choices.mode == WriteMode::AppendOnly { 50 } else { 5 };
+    pub fn updates(&self, name: &str) -> Arc<RateLimit> {
+        let Choices { mode, bq_name, .. } = &self.choices;
+        let calls = if *mode == WriteMode::AppendOnly && name == bq_name { 50 } else { 5 };
+        let is_physical = |name: &str| name.strip_prefix(bq_name).is_some_and(Physical::is_mirror_suffix);
         let mut updates = self.updates.lock();
-        updates.retain(|other, _| {
-            other == name || *other == self.choices.bq_name || name == self.choices.bq_name
-        });
+        updates.retain(|other, _| other == name || !(is_physical(other) && is_physical(name)));
         Arc::clone(
             updates
                 .entry(name.into())
@@ -179,7 +205,7 @@ pub fn start(
     stored: Option<StoredTable>,
     tasks: &mut JoinSet<()>,
 ) -> Handle {
-    let span = info_span!("table", name = ?intent.bq_name);
+    let span = info_span!("table", table = intent.bq_name.as_str());
     let (json, lanes) = stored.map(|stored| (stored.state, stored.lanes)).unwrap_or_default();
     let state = TableState::from_json(json.as_deref(), &lanes);
     let table = Arc::new(Table {
@@ -193,10 +219,11 @@ pub fn start(
         source: intent.source.clone(),
         journal: session.journal.open(intent.id, state.clone().unwrap_or_default(), lanes),
         session: Arc::clone(session),
-        dataset: Arc::clone(dataset),
+        dataset: dataset.or_named(intent.placement.dataset.as_deref()),
         streams: Streams::default(),
         taps: Taps::default(),
         compactor: Default::default(),
+        upkeep: Upkeep::default(),
         updates: Mutex::default(),
     });
     if intent.polling.is_none() {
@@ -224,6 +251,7 @@ pub fn start(
     let both = async move {
         tokio::select! {
             () = task => {}
+            never = upkeep::run(Arc::clone(&table)) => match never {},
             never = crate::compact::run(table) => match never {},
         }
     };

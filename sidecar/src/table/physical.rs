@@ -21,6 +21,8 @@ pub struct Physical {
     pub complete: bool,
     /// With `keep_detached`, every partition that it has had rows of.
     pub leaves: Vec<u32>,
+    /// As last set in BigQuery.
+    pub max_staleness_s: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,6 +47,13 @@ impl Physical {
     pub fn mirror_name(bq_name: &str, generation: u64, lsn: u64, ordinal: Option<u64>) -> String {
         let ordinal = ordinal.map(|ordinal| format!("_{ordinal:x}")).unwrap_or_default();
         format!("{bq_name}__g{generation}_{lsn:x}{ordinal}")
+    }
+
+    /// Whether [`Physical::mirror_name`] could have put this after the name.
+    pub fn is_mirror_suffix(suffix: &str) -> bool {
+        let numbers: Vec<_> =
+            suffix.strip_prefix("__g").into_iter().flat_map(|rest| rest.split('_')).collect();
+        matches!(numbers.len(), 2 | 3) && numbers.iter().all(|number| u64::from_str_radix(number, 16).is_ok())
     }
 
     pub fn add_leaves(&mut self, leaves: &[u32]) {

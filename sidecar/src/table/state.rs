@@ -12,8 +12,10 @@ use bq_cdc_protocol::schema::{Makeup, Schema};
 use serde::{Deserialize, Serialize};
 
 use super::copy_plan::CopyPlan;
-use super::drift;
 use super::physical::{Physical, Predecessors};
+use super::{drift, upkeep};
+use crate::encode::literal;
+use crate::history::Kinds;
 use crate::layout::{Fill, Layout};
 
 /// Raised when a release stores what an earlier one would misread.
@@ -39,6 +41,11 @@ pub struct TableState {
     /// The last start of the server after which changes were sent, by its WAL position.
     pub sent_since: Lsn,
     next_lane: i64,
+    /// Of all a history's generations.
+    pub kinds: Kinds,
+    pub upkeep: upkeep::State,
+    /// Why placement options are not followed, as last logged.
+    pub lapses: Vec<String>,
     pub poll: super::poll::State,
     pub compaction: crate::compact::State,
 }
@@ -132,9 +139,15 @@ impl TableState {
         let (phase, (copied_rows, copied_share)) = match (self.sound_run(), self.copy()) {
             (None, _) => (Phase::Pending, (0, 0.0)),
             (_, Some(copy)) => (Phase::Copying, copy.progress(lanes)),
+            (_, None) if self.upkeep.pending => (Phase::Copying, (self.copied_rows, 1.0)),
             (_, None) => (Phase::Streaming, (self.copied_rows, 1.0)),
         };
-        TableStatus { phase, problem, copied_rows, copied_share }
+        TableStatus {
+            phase,
+            problem: problem.or_else(|| self.upkeep.problem.clone()),
+            copied_rows,
+            copied_share,
+        }
     }
 
     /// Calls for a new generation. False if one was called for already.
@@ -163,7 +176,13 @@ impl TableState {
             WriteMode::AppendOnly => {
                 let behind_us = handovers.iter().rposition(|(_, snapshot)| snapshot.wal_end <= at.delivered);
                 handovers.drain(..behind_us.unwrap_or_default());
+                self.upkeep.pending |= self.physical.is_none();
                 self.physical.get_or_insert(Physical { name: choices.bq_name.clone(), ..Default::default() });
+                self.kinds.keyed |= !began.schema.key.is_empty();
+                self.kinds.keyless |= began.schema.key.is_empty();
+                if generation > 0 {
+                    self.keep_defaults(&began.schema);
+                }
             }
             WriteMode::CurrentState => {
                 handovers.clear();
@@ -171,10 +190,10 @@ impl TableState {
                     Physical::mirror_name(&choices.bq_name, generation, began.snapshot.wal_end.0, None);
                 self.replace_physical(Physical { name, ..Default::default() });
                 self.layout.fields.clear();
+                self.layout.defaults.clear();
             }
         }
         handovers.push((generation, began.snapshot));
-        self.layout.defaults.clear();
         self.run = Some(Run {
             life: at.life,
             lane,
@@ -191,13 +210,25 @@ impl TableState {
         generation
     }
 
+    /// A history's earlier generations go on needing their defaults. Postgres may still know those
+    /// of the columns that were added while nobody followed the table.
+    fn keep_defaults(&mut self, schema: &Schema) {
+        self.layout.defaults.retain(|fill| schema.column(fill.attnum).is_some());
+        for column in &schema.columns {
+            let is_new = self.layout.defaults.iter().all(|fill| fill.attnum != column.attnum);
+            let literal = literal(column).filter(|_| is_new && has_room_for_default(&self.layout));
+            let fill = |literal| Fill { attnum: column.attnum, bq_type: column.bq_type, literal };
+            self.layout.defaults.extend(literal.map(fill));
+        }
+    }
+
     /// Brings what derives from the run's description up to date.
     fn follow_run(&mut self, choices: &Choices) {
         let Some(run) = &self.run else { return };
+        self.layout.show(&run.schema);
         match choices.mode {
             WriteMode::AppendOnly => self.layout.follow_names(&run.schema),
             WriteMode::CurrentState => {
-                self.layout.show(&run.schema);
                 self.physical
                     .iter_mut()
                     .filter(|_| choices.keep_detached)
@@ -254,8 +285,7 @@ impl TableState {
             return Ok(());
         }
         for (column, literal) in drift::new_defaults(&run.schema, schema) {
-            let used: usize = self.layout.defaults.iter().map(|fill| fill.literal.len()).sum();
-            let literal = literal.filter(|_| used < MAX_DEFAULTS_BYTES).ok_or_else(|| {
+            let literal = literal.filter(|_| has_room_for_default(&self.layout)).ok_or_else(|| {
                 format!("Column \"{}\" was added with a default that a view cannot show.", column.name)
             })?;
             let fill = Fill { attnum: column.attnum, bq_type: column.bq_type, literal };
@@ -266,6 +296,10 @@ impl TableState {
         self.follow_run(choices);
         Ok(())
     }
+}
+
+fn has_room_for_default(layout: &Layout) -> bool {
+    layout.defaults.iter().map(|fill| fill.literal.len()).sum::<usize>() < MAX_DEFAULTS_BYTES
 }
 
 /// A comment that is removed must clear its description. Descriptions that were never ours stay.

@@ -4,20 +4,20 @@
 //! repeated after a crash.
 
 use std::sync::Arc;
-use std::time::Duration;
 
+use bq_cdc_bigquery::Field;
 use bq_cdc_protocol::message::{Problem, WriteMode};
 use bq_cdc_protocol::schema::Schema;
 use tokio::sync::Mutex;
 use tokio::time::sleep;
 
 use super::objects::Objects;
-use super::{Table, TableState, definition};
+use super::state::Run;
+use super::upkeep::{self, Wanted};
+use super::{Table, TableState, definition, placement};
 use crate::encode::Plan;
-use crate::failure::Failure;
-
-const WATCH_EVERY: Duration = Duration::from_secs(15);
-const WATCH_EVERY_PER_TABLE: Duration = Duration::from_millis(200);
+use crate::failure::{Failure, persist};
+use crate::history::{Lineage, Model, VERSIONS};
 
 pub struct Target {
     table: Arc<Table>,
@@ -36,7 +36,7 @@ impl Target {
         let target = Self { table: Arc::clone(table), objects: Mutex::new(Objects::new(table)) };
         target.seen_generation().await?;
         target.forget_deleted().await?;
-        target.align().await?;
+        target.align_objects().await?;
         Ok(target)
     }
 
@@ -77,8 +77,7 @@ impl Target {
         // The lock is never waited for: this future is not polled while its task writes.
         let existing = || self.objects.try_lock().map(|objects| objects.existing()).unwrap_or_default();
         loop {
-            let period = WATCH_EVERY.max(WATCH_EVERY_PER_TABLE * self.table.session.table_count() as u32);
-            sleep(period.mul_f64(1.0 - fastrand::f64() / 4.0)).await;
+            sleep(self.table.watch_period(1)).await;
             for name in existing() {
                 let found = self.table.services().client.get_table(&self.table.dataset.table(&name)).await;
                 if matches!(found, Ok(None)) && existing().contains(&name) {
@@ -96,24 +95,96 @@ impl Target {
             let physical = table.dataset.table(&state.physical?.name);
             Plan::new(physical, table.choices.mode, &table.source, schema, &state.layout)
         };
-        match self.align_physical(&mut *self.objects.lock().await, schemas).await?.and_then(plan) {
+        let mut objects = self.objects.lock().await;
+        let fields = table.journal.state(|state| state.layout.fields.len());
+        let state = self.align_physical(&mut objects, schemas).await?;
+        // A history's queries would show NULL for a renamed column in rows that came before them.
+        let grown = state.as_ref().filter(|state| state.layout.fields.len() > fields);
+        let must_settle = grown.is_some_and(|state| self.want_queries(state));
+        drop(objects);
+        if must_settle {
+            upkeep::settle(table).await;
+        }
+        match state.and_then(plan) {
             Some(plan) => Ok(Arc::new(plan)),
             None => Err(Problem::new("the table was reset while rows were sent", "It starts over.").into()),
         }
     }
 
-    /// Creates or patches the physical table and a mirror's view. While a copy runs, the view
+    /// Creates or patches the physical table and the views. While a copy runs, a mirror's view
     /// stays on what it showed before, if anything.
     pub async fn align(&self) -> Result<(), Failure> {
+        self.align_objects().await?;
+        if self.table.choices.mode == WriteMode::AppendOnly {
+            upkeep::settle(&self.table).await;
+        }
+        Ok(())
+    }
+
+    async fn align_objects(&self) -> Result<(), Failure> {
         let mut objects = self.objects.lock().await;
         if self.table.journal.state(|state| state.sound_run().is_none()) {
             return Ok(());
         }
-        let state = self.align_physical(&mut objects, Vec::new()).await?;
-        if let Some(state) = state.filter(|_| self.table.choices.mode == WriteMode::CurrentState) {
+        let Some(state) = self.align_physical(&mut objects, Vec::new()).await? else { return Ok(()) };
+        self.log_lapses(&state);
+        if !self.want_queries(&state) {
             let shown = self.align_view(&mut objects, &state).await?;
             self.delete_retired(&mut objects, shown).await?;
+            self.follow_placement(&mut objects, &state).await?;
         }
+        Ok(())
+    }
+
+    /// False if the table is no history.
+    fn want_queries(&self, state: &TableState) -> bool {
+        let (table, name) = (&self.table, self.table.public_table());
+        let is_history = table.choices.mode == WriteMode::AppendOnly;
+        if is_history && let Some((run, model)) = state.run.as_ref().zip(Model::new(name.clone(), state)) {
+            table.upkeep.want(Wanted::Queries(Arc::new(table.owner().queries(&name, run, &model))));
+        }
+        is_history
+    }
+
+    /// A mirror's options that a patch cannot set.
+    async fn follow_placement(&self, objects: &mut Objects, state: &TableState) -> Result<(), Failure> {
+        let (Some(physical), placed) = (&state.physical, self.table.intent().placement) else {
+            return Ok(());
+        };
+        let wanted = placement::partitioning(&placed, &state.layout.fields);
+        if objects.get(&physical.name).await?.is_some_and(|actual| actual.partitioning != wanted) {
+            self.table.recopy("Its partition_by changed.");
+        }
+        // Queries could otherwise be served a half-copied table for that long.
+        let seconds = placed.max_staleness_s.filter(|_| physical.complete);
+        self.table.upkeep.want(Wanted::Staleness { physical: physical.name.clone(), seconds });
+        Ok(())
+    }
+
+    fn log_lapses(&self, state: &TableState) {
+        let (journal, placed) = (&self.table.journal, self.table.intent().placement);
+        let lapses: Vec<_> =
+            state.run.iter().flat_map(|run| placement::lapses(&placed, &run.schema)).collect();
+        if lapses != state.lapses {
+            let new = lapses.iter().filter(|lapse| !state.lapses.contains(lapse));
+            new.for_each(|lapse| journal.log("placement", lapse));
+            journal.edit(|state| state.lapses = lapses);
+        }
+    }
+
+    /// Learns what the fields of a history mean that an earlier state has written.
+    async fn take_over(&self, existing: &[Field]) -> Result<(), Failure> {
+        let table = &self.table;
+        let name = table.dataset.table(&format!("{}{VERSIONS}", table.choices.bq_name));
+        let view = persist(|| table.services().client.get_table(&name)).await?;
+        let query = view.filter(|view| table.owner().check(&name, view).is_ok()).and_then(|view| view.view);
+        let lineage = Lineage::read(query.as_deref());
+        table.journal.edit(|state| {
+            let Some(Run { schema, .. }) = &state.run else { return };
+            state.layout.take_over(schema, existing, lineage.fields(schema, existing));
+            state.kinds.keyed |= lineage.kinds.keyed;
+            state.kinds.keyless |= lineage.kinds.keyless;
+        });
         Ok(())
     }
 
@@ -130,6 +201,9 @@ impl Target {
             Some(history) if mode == WriteMode::AppendOnly => history.fields,
             _ => Vec::new(),
         };
+        if !existing.is_empty() && journal.state(|state| state.layout.fields.is_empty()) {
+            self.take_over(&existing).await?;
+        }
         let state = journal.edit(|state| {
             for schema in state.run.iter().map(|run| &run.schema).chain(schemas) {
                 state.layout.extend(schema, mode, &existing);
@@ -137,7 +211,9 @@ impl Target {
             state.clone()
         });
         let Some((run, generation)) = state.run.as_ref().zip(state.generation) else { return Ok(None) };
-        objects.put(&physical.name, &self.table.owner().physical(generation, run, &state.layout)).await?;
+        let wanted =
+            self.table.owner().physical(generation, run, &state.layout, &self.table.intent().placement);
+        objects.put(&physical.name, &wanted).await?;
         if !physical.created {
             journal.edit(|state| state.physical.iter_mut().for_each(|physical| physical.created = true));
             journal.flush().await;

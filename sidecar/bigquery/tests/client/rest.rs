@@ -29,7 +29,7 @@ async fn a_table_reads_back_as_it_was_created() {
         fields: vec![Field::new("id", "INT64", Mode::Required), Field::new("at", "DATE", Mode::Nullable)],
         primary_key: vec!["id".into()],
         clustering: vec!["id".into()],
-        partition_by_day: Some("at".into()),
+        partitioning: Some(bq_cdc_bigquery::Partitioning::new("at", "DAY")),
         ..Table::default()
     };
     client.insert_table(&table(), &body).await.unwrap();
