@@ -318,4 +318,5 @@ def test_a_burst_of_fifty_stays_within_the_rate_limits(stack, change):
     assert len(current(stack, "history")) == stack.value("SELECT count(*) FROM history")
     # A refusal for the rate lasts longer than a table retries in silence.
     assert events(stack, "error") == []
-    assert stack.bq.tables() == ["history", "mirror", stack.table("mirror")["bq_table"]]
+    views = ["history_current", "history_versions", "mirror"]
+    assert stack.bq.tables() == ["history", *views, stack.table("mirror")["bq_table"]]

@@ -95,6 +95,8 @@ pub struct Layout {
     /// The views' columns. They keep their names from one physical table to the next.
     pub shown: Vec<Mapped>,
     pub defaults: Vec<Fill>,
+    /// The attnum that a mirror's table is partitioned by.
+    pub partition: Option<i16>,
 }
 
 /// What rows older than a column show for it.

@@ -1,6 +1,7 @@
 //! How rows of one schema are written to one BigQuery table.
 
 use std::cell::RefCell;
+use std::time::SystemTime;
 
 use bq_cdc_bigquery::{Descriptor, MAX_REQUEST_BYTES, TableRef, Wire, WireField};
 use bq_cdc_protocol::frame::FrameError;
@@ -14,7 +15,7 @@ use serde_json::{Map, json};
 use super::own::{self, History, Mirror};
 use super::request::{self, ROWS, Request, Tally};
 use super::value::{self, Value};
-use super::{Batch, Change, Stamp, wire};
+use super::{Batch, Change, Stamp, time, wire};
 use crate::layout::{self, Layout};
 
 /// A request ends with the row that takes it past this. Google advises over a megabyte.
@@ -27,6 +28,7 @@ pub(super) struct Planned {
     source_name: String,
     name: String,
     pub is_key: bool,
+    partitions: bool,
 }
 
 enum Own {
@@ -45,6 +47,7 @@ pub struct Plan {
     /// The field, and the schema's value for it.
     last_attnum: (u32, i16),
     surrogate_key: Option<u32>,
+    key_prefix: String,
 }
 
 /// Buffers that are used again.
@@ -85,6 +88,7 @@ impl Plan {
                 source_name: column.name.clone(),
                 name: field.name.clone(),
                 is_key,
+                partitions: layout.partition == Some(column.attnum),
             });
         }
         let own: Vec<_> = layout::own_columns(mode)
@@ -92,8 +96,8 @@ impl Plan {
             .map(|own| (own.name, add(own.name, layout::wire(own.bq_type), own.repeated)))
             .collect();
         let number = |name| own.iter().find(|(own, _)| *own == name).map(|&(_, number)| number);
-        let needs_surrogate = mode == WriteMode::CurrentState && !layout::has_plain_key(schema);
-        let surrogate_key = needs_surrogate.then(|| add(layout::KEY, Wire::String, false));
+        let key_prefix = layout::key_prefix(mode, schema);
+        let surrogate_key = key_prefix.is_some().then(|| add(layout::KEY, Wire::String, false));
         let own = match mode {
             WriteMode::CurrentState => Own::Mirror(Mirror {
                 change_type: add("_CHANGE_TYPE", Wire::String, false),
@@ -119,6 +123,7 @@ impl Plan {
             unchanged,
             last_attnum: (number(layout::LAST_ATTNUM)?, schema.last_attnum),
             surrogate_key,
+            key_prefix: key_prefix.unwrap_or_default(),
         })
     }
 
@@ -165,6 +170,7 @@ impl Plan {
     fn row(&self, stamp: &Stamp, cells: &[u8], scratch: &mut Scratch) -> Result<(), FrameError> {
         let Scratch { rows: row, text, key, flags: tally } = scratch;
         key.clear();
+        key.extend_from_slice(self.key_prefix.as_bytes());
         // A mirror finds the row to delete by its key alone.
         let only_key = self.is_mirror() && matches!(stamp.change, Change::Delete | Change::UpdateDelete);
         let (mut reader, mut exact) = (Reader(cells), Map::new());
@@ -172,6 +178,12 @@ impl Plan {
             let (cell, (value, flag)) = match reader.cell(column.width)? {
                 _ if only_key && !column.is_key => continue,
                 Cell::Null => continue,
+                Cell::Value(cell)
+                    if column.partitions
+                        && let Some(flag) = time::unstreamable(column.kind, cell, SystemTime::now()) =>
+                {
+                    (cell, (Value::Null, Some(flag)))
+                }
                 Cell::Value(cell) => (cell, value::convert(column.kind, column.bq_type, cell, text)),
                 Cell::Untranslatable(cell) => (cell, value::untranslatable(column.kind, cell, text)),
                 Cell::Unchanged => {

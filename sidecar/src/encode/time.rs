@@ -4,6 +4,10 @@
 //! The calendar is computed here because the date crates stop far short of Postgres's range.
 
 use std::io::Write;
+use std::ops::RangeInclusive;
+use std::time::SystemTime;
+
+use bq_cdc_protocol::schema::Kind;
 
 use super::value::{Converted, Flag, Value};
 
@@ -12,6 +16,8 @@ const DAYS_FROM_1970: i64 = 10_957;
 /// 0001-01-01 and 9999-12-31, counted from 2000.
 const FIRST_DAY: i64 = -730_119;
 const LAST_DAY: i64 = 2_921_939;
+/// From today. BigQuery takes ten years back and one ahead, and this leaves room for a slow request.
+const STREAMABLE_DAYS: RangeInclusive<i64> = -3650..=364;
 
 #[inline]
 pub fn since_1970(micros: i64) -> i64 {
@@ -61,6 +67,33 @@ fn clamp(micros: i64, zone: &str) -> (i64, Option<Box<Flag>>) {
         _ => out_of_range(micros.div_euclid(DAY), Some(micros.rem_euclid(DAY)), zone),
     };
     (held, flag)
+}
+
+/// Flags a value of a partitioning column for which BigQuery would refuse the whole row.
+pub fn unstreamable(kind: Kind, cell: &[u8], now: SystemTime) -> Option<Box<Flag>> {
+    let (days, time, zone, is_infinite) = match kind {
+        Kind::Date => {
+            let days = i32::from_le_bytes(*cell.first_chunk()?);
+            (days.into(), None, "", matches!(days, i32::MIN | i32::MAX))
+        }
+        _ => {
+            let (micros, zone) =
+                (i64::from_le_bytes(*cell.first_chunk()?), if kind == Kind::Timestamp { "" } else { "+00" });
+            (
+                micros.div_euclid(DAY),
+                Some(micros.rem_euclid(DAY)),
+                zone,
+                matches!(micros, i64::MIN | i64::MAX),
+            )
+        }
+    };
+    let today = (now.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_secs() / 86_400) as i64 - DAYS_FROM_1970;
+    if STREAMABLE_DAYS.contains(&(days - today)) {
+        return None;
+    }
+    let mut flag = if is_infinite { infinite(days < 0) } else { out_of_range(days, time, zone) }?;
+    flag.reason = "outside_partitions";
+    Some(flag)
 }
 
 #[cold]

@@ -204,15 +204,19 @@ impl Target {
         if !existing.is_empty() && journal.state(|state| state.layout.fields.is_empty()) {
             self.take_over(&existing).await?;
         }
+        let placed = self.table.intent().placement;
         let state = journal.edit(|state| {
             for schema in state.run.iter().map(|run| &run.schema).chain(schemas) {
                 state.layout.extend(schema, mode, &existing);
             }
+            if mode == WriteMode::CurrentState && !physical.created {
+                let is_usable = placement::partitioning(&placed, &state.layout.fields).is_some();
+                state.layout.partition = placed.partition.filter(|_| is_usable).map(|by| by.attnum);
+            }
             state.clone()
         });
         let Some((run, generation)) = state.run.as_ref().zip(state.generation) else { return Ok(None) };
-        let wanted =
-            self.table.owner().physical(generation, run, &state.layout, &self.table.intent().placement);
+        let wanted = self.table.owner().physical(generation, run, &state.layout, &placed);
         objects.put(&physical.name, &wanted).await?;
         if !physical.created {
             journal.edit(|state| state.physical.iter_mut().for_each(|physical| physical.created = true));
