@@ -13,7 +13,7 @@ use nix::unistd::{Uid, User};
 use parking_lot::Mutex;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::{Instrument, debug, info, info_span, warn};
@@ -38,6 +38,8 @@ pub struct Services {
     pub lanes: Allowance,
     pub request_timeout: Duration,
     pub table_creations: RateLimit,
+    /// At a start, all tables look at BigQuery at once, and each request takes a connection.
+    pub surveys: Semaphore,
     pub compactions: compact::Pool,
     pub metrics: monitor::Metrics,
     /// Turns true when the process is asked to stop.
@@ -71,6 +73,7 @@ impl Services {
             budget: Budget::new(options.memory_mb),
             lanes: Allowance::new(options.min_lanes..=options.max_lanes),
             request_timeout: options.request_timeout,
+            surveys: Semaphore::new(32),
             table_creations: RateLimit::new(10, Duration::from_secs(1)),
             compactions: compact::Pool::new(&options.compaction),
             metrics: monitor::Metrics::default(),

@@ -211,6 +211,14 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// The next cell, of a kind with this width, if it is a value.
+    #[inline]
+    pub fn fixed<const N: usize>(&mut self) -> Option<&'a [u8; N]> {
+        let value;
+        (value, self.0) = self.0.strip_prefix(&[VALUE])?.split_first_chunk()?;
+        Some(value)
+    }
+
     #[inline]
     fn sized(&mut self) -> Result<&'a [u8], FrameError> {
         let length = u32::from_le_bytes(self.array()?);

@@ -7,6 +7,7 @@ mod own;
 mod plan;
 mod pool;
 mod request;
+mod row;
 mod time;
 mod value;
 mod wire;
@@ -16,7 +17,7 @@ use std::collections::VecDeque;
 use bq_cdc_protocol::position::Position;
 use bytes::Bytes;
 
-pub use self::plan::{Plan, keys_of};
+pub use self::plan::{Plan, changes_key, keys_of};
 pub use self::pool::Encoders;
 pub use self::request::{Request, Tally};
 pub use self::value::literal;

@@ -28,19 +28,17 @@ pub fn digest<const N: usize>(bytes: &[u8]) -> [u8; N] {
     Sha256::digest(bytes).first_chunk().copied().unwrap_or([0; N])
 }
 
-#[inline]
+#[inline(always)]
 fn hex(value: u64) -> [u8; 16] {
-    let mut digits = [0; 16];
-    let _ = const_hex::encode_to_slice(value.to_be_bytes(), &mut digits);
-    digits
+    value::hex(value.to_be_bytes())
 }
 
-#[inline]
-fn sections(sections: [u64; 3]) -> [u8; 50] {
+#[inline(always)]
+fn sections([major, ordinal, part]: [u64; 3]) -> [u8; 50] {
     let mut text = [b'/'; 50];
-    for (room, section) in text.chunks_mut(17).zip(sections) {
-        room[..16].copy_from_slice(&hex(section));
-    }
+    text[..16].copy_from_slice(&hex(major));
+    text[17..33].copy_from_slice(&hex(ordinal));
+    text[34..].copy_from_slice(&hex(part));
     text
 }
 
@@ -106,12 +104,12 @@ impl Mirror {
             Change::Copied { .. } => Position::default(),
             _ => stamp.position,
         };
-        let (mut text, mut length) = ([b'/'; 51], 0);
+        let digits = |section: u64| (section | 1).ilog2() as usize / 4 + 1;
+        wire::head(out, self.sequence_number, digits(major) + digits(ordinal) + digits(part) + 2);
         for section in [major, ordinal, part] {
-            let digits = &hex(section)[(section | 1).leading_zeros() as usize / 4..];
-            text[length..][..digits.len()].copy_from_slice(digits);
-            length += digits.len() + 1;
+            wire::first(out, hex(section << (64 - 4 * digits(section))), digits(section));
+            out.push(b'/');
         }
-        wire::bytes(out, self.sequence_number, &text[..length - 1]);
+        out.pop();
     }
 }

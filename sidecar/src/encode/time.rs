@@ -58,6 +58,12 @@ pub fn timestamp<'a>(micros: i64, zone: &str) -> Converted<'a> {
     (Value::Integer(since_1970(held)), flag)
 }
 
+/// In microseconds since 1970, if BigQuery can hold it.
+#[inline]
+pub fn in_range(micros: i64) -> Option<i64> {
+    (FIRST_DAY * DAY..(LAST_DAY + 1) * DAY).contains(&micros).then(|| since_1970(micros))
+}
+
 #[inline]
 fn clamp(micros: i64, zone: &str) -> (i64, Option<Box<Flag>>) {
     let held = micros.clamp(FIRST_DAY * DAY, (LAST_DAY + 1) * DAY - 1);

@@ -223,6 +223,10 @@ impl<'a> World<'a> {
         let Some(mut task) = self.tasks[table].take_if(|task| task.acknowledged() == task.submitted) else {
             return;
         };
+        // As at the end of a copy's range.
+        let released = task.senders.iter_mut().filter(|_| self.rng.bool());
+        task.spares.extend(released.filter_map(|sender| sender.lane.release()));
+        self.journal[table] = task.states();
         let (old, width) = (task.states(), self.rng.u16(1..5));
         let is_forced =
             self.sabotage == Sabotage::RecutInReplay && old.iter().all(|lane| lane.watermark <= task.last);

@@ -36,7 +36,7 @@ pub fn is_whole(lanes: &[LaneState]) -> bool {
 #[inline]
 pub fn lane_of(position: Position, width: usize) -> usize {
     let sum = u64::from(position.major as u32) + u64::from(position.ordinal as u32);
-    usize::from((sum % PRIME) as u8 % width as u8)
+    if width == 1 { 0 } else { usize::from((sum % PRIME) as u8 % width as u8) }
 }
 
 /// [`lane_of`] in GoogleSQL, as a condition on the text of a position.

@@ -109,7 +109,9 @@ async fn prepare(
 ) -> Result<(Changes, Copies), Failure> {
     table.streams.clear();
     sleep(delay).await;
+    let turn = table.services().surveys.acquire().await;
     let target = Arc::new(Target::survey(table).await?);
+    drop(turn);
     let physical = table
         .journal
         .state(|state| state.sound_run().and(state.physical.as_ref()).map(|table| table.name.clone()));

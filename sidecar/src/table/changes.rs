@@ -15,7 +15,7 @@ use super::target::Target;
 use super::{Table, TableState};
 use crate::budget::Memory;
 use crate::compact;
-use crate::encode::{Change, Plan, Stamp, Tally, keys_of};
+use crate::encode::{Change, Plan, Stamp, Tally, changes_key};
 use crate::failure::Failure;
 use crate::lane::{Scope, Writer};
 use crate::router::{Feed, Parcel};
@@ -184,14 +184,14 @@ impl Changes {
         let schema = self.schema.as_ref().ok_or(FrameError::Malformed("a row comes before its schema"))?;
         let mut has_old = action == Action::Delete || !old.is_empty();
         if has_old && self.is_mirror() {
-            let Some(old_key) = keys_of(schema, old) else {
+            let Some(differs) = changes_key(schema, old, new) else {
                 self.revise(within, |_| {
                     Err("A row was changed while the replica identity did not cover the key.".into())
                 });
                 return Ok(());
             };
             // An upsert replaces the row, so the old one matters only if it had another key.
-            has_old = action == Action::Delete || keys_of(schema, new) != Some(old_key);
+            has_old = differs;
         }
         let is_update = action == Action::Update;
         if has_old {
