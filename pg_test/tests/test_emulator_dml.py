@@ -55,7 +55,7 @@ def test_values_pass_through_a_merge_unchanged(bq: BigQuery) -> None:
     bq.query(f"CREATE TABLE d.s AS SELECT {values}")
     bq.query("CREATE TABLE d.t AS SELECT * REPLACE (k + BIGNUMERIC '1e-38' AS k) FROM d.s")
     bq.query(
-        "MERGE d.t USING d.s ON t.k = s.k WHEN NOT MATCHED THEN INSERT ROW "
+        "MERGE d.t USING d.s n ON t.k = n.k WHEN NOT MATCHED THEN INSERT ROW "
         "WHEN NOT MATCHED BY SOURCE THEN DELETE"
     )
     show = "SELECT FORMAT('%T', t) FROM {} t"
@@ -105,6 +105,24 @@ def test_a_job_changes_at_most_4000_partitions(bq: BigQuery) -> None:
     assert len(bq.rows("months")) == 4001
     with pytest.raises(errors.BadRequest, match="PARTITION BY expression"):
         bq.query("CREATE TABLE d.bad (t TIMESTAMP) PARTITION BY t")
+
+
+def test_a_script_runs_in_order_and_stops_at_its_first_error(bq: BigQuery) -> None:
+    bq.query("CREATE TABLE d.t AS SELECT ';é' AS v;")
+    script = """CREATE TABLE `p`.`d`.`t__next` CLUSTER BY v AS SELECT CONCAT(v, ';é') AS v FROM d.t;
+        DROP TABLE `p.d.t`; ALTER TABLE `p`.`d`.`t__next` RENAME TO `t`"""
+    bq.query(script, dry_run=True)
+    assert bq.query(f"{script}; SELECT v FROM d.t") == [(";é;é",)]
+    assert (bq.rest.get_table("d.t").clustering_fields, bq.emulator.jobs()[-1]["type"]) == (["v"], "SCRIPT")
+    bq.emulator.inject("statement", {"kind": "error"}, table="DROP")
+    with pytest.raises(errors.BadRequest, match="Injected"):
+        bq.query(script)
+    assert [table.table_id for table in bq.rest.list_tables("d")] == ["t", "t__next"]
+    with pytest.raises(errors.Conflict):
+        bq.query("ALTER TABLE d.t__next RENAME TO t")
+    bq.table("keyed", {"id": "INT64"}, key=["id"])
+    with pytest.raises(errors.BadRequest, match="primary key"):
+        bq.query("ALTER TABLE d.keyed RENAME TO other")
 
 
 def test_concurrent_statements_lose_no_update(bq: BigQuery) -> None:

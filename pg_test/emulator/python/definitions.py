@@ -132,16 +132,26 @@ def alter_table(statement: Statement) -> Json:
     has_actions = statement.kind == "AlterTable"
     alter = statement.resolved.parent if has_actions else statement.resolved
     existing = {field["name"].lower() for table in statement.tables.values() for field in table.fields}
-    fields = []
+    fields, new_name = [], None
     for action in map(concrete, alter.alter_action_list if has_actions else []):
         kind = action.DESCRIPTOR.name.removeprefix("Resolved").removesuffix("ActionProto")
         if kind == "AddColumn":
             if not (action.is_if_not_exists and action.column_definition.name.lower() in existing):
                 fields.append(added_field(action.column_definition))
+        elif kind == "RenameTo":
+            if len(alter.alter_action_list) > 1:
+                raise unsupported("RENAME TO together with other actions")
+            new_name = ".".join(action.new_path)
         elif kind != "SetOptions":
             raise unsupported(f"this action of ALTER TABLE ({kind})")
     table = statement.scope.resolve(alter.name_path)
-    return {"type": "ALTER_TABLE", "table": table, "fields": fields, "conditional": alter.is_if_exists}
+    return {
+        "type": "ALTER_TABLE",
+        "table": table,
+        "fields": fields,
+        "new_name": new_name,
+        "conditional": alter.is_if_exists,
+    }
 
 
 DESCRIBERS = {

@@ -115,6 +115,11 @@ class GoogleSql:
         request = service.ParseRequest(sql_statement=sql, options=self.language)
         return service.ParseResponse.FromString(self._call("Parse", request)).parsed_statement
 
+    def parse_script(self, sql: str) -> Any:
+        request = service.ParseRequest(sql_statement=sql, options=self.language, allow_script=True)
+        script = service.ParseResponse.FromString(self._call("Parse", request)).parsed_script
+        return script.statement_list_node.statement_list
+
     def table_names(self, sql: str) -> set[tuple[str, ...]]:
         request = service.ExtractTableNamesFromStatementRequest(sql_statement=sql, options=self.language)
         answer = self._call("ExtractTableNamesFromStatement", request)

@@ -152,7 +152,7 @@ class Mutation:
         for clause in self.clauses:
             if clause.whole_row:
                 pairs = zip(clause.whole_row, query.fields, strict=True)
-                clause.values = {place: f"`{field['name']}`" for place, field in pairs}
+                clause.values = {place: f"`{self.source_alias}`.`{field['name']}`" for place, field in pairs}
         # The emulator gives a row's number as a column after the last.
         target = stored_table(self.address, [*self.fields, number_field("__emulator_t")])
         source = held_table("$.source", [*query.fields, number_field("__emulator_s")], lambda: rows)

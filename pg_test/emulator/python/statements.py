@@ -59,7 +59,7 @@ class Scope:
     depth: int = 0
     # Each has a name, a type and a value.
     parameters: Sequence[tuple[str, Any, Any]] = ()
-    # A script's variables or a function's arguments, each a field and a value. A column hides one.
+    # A function's arguments, each a field and a value. A column hides one.
     constants: Mapping[str, tuple[Json, Any]] = field(default_factory=dict)
     # Tables that exist for one statement. Their names have a dot, so that no WITH query hides one.
     scratch: Mapping[str, Table] = field(default_factory=dict)

@@ -17,7 +17,7 @@ from googlesql import GoogleSql, SqlError
 from mutations import DML, mutate
 from pipe import RefusedError, receive, send
 from statements import Scope, Statement
-from trees import Json, parameter_text, unsupported
+from trees import Json, parameter_text, span, unsupported
 
 # WebAssembly never gives memory back, so a process that has grown this large makes way for a new one.
 MAX_MEMORY = 1 << 30
@@ -41,6 +41,11 @@ def perform(engine: GoogleSql, task: Json) -> tuple[Json, bytes]:
     if task["goal"] == "view":
         scope = Scope(engine, task["project"]).inside(task, task["arguments"])
         return {"fields": Statement(scope, task["sql"]).as_view()}, b""
+    if ";" in task["sql"] and len(parts := engine.parse_script(task["sql"])) > 1:
+        return {
+            "type": "SCRIPT",
+            "script": [task["sql"].encode()[span(part)].decode() for part in parts],
+        }, b""
     scope = Scope(engine, task["project"], task["dataset"], parameters=bind(engine, task["parameters"]))
     statement, run = Statement(scope, task["sql"]), task["goal"] == "run"
     if statement.kind == "Query":

@@ -8,7 +8,7 @@ use tonic::{Code, Status};
 
 use crate::error::{ApiError, ApiResult, require};
 
-const CALLS: [&str; 32] = [
+const CALLS: [&str; 33] = [
     "append",
     "create_stream",
     "get_stream",
@@ -36,6 +36,7 @@ const CALLS: [&str; 32] = [
     "routines.update",
     "routines.delete",
     "job",
+    "statement",
     "jobs.cancel",
     "jobs.query",
     "jobs.insert",

@@ -1,5 +1,7 @@
 //! Applies a DDL statement that the analyzer has accepted.
 
+use std::sync::atomic::Ordering;
+
 use prost::Message;
 use serde_json::{Value as Json, json};
 
@@ -61,6 +63,7 @@ pub fn apply(emulator: &Emulator, id: &TableId, order: &Json, data: &[u8]) -> Ap
             catalog.put_routine(id, routine, replace).map(drop)
         }
         "DROP_TABLE_FUNCTION" => catalog.delete_routine(id),
+        "ALTER_TABLE" if !order["new_name"].is_null() => rename(catalog, id, parse(&order["new_name"])?, now),
         _ => alter_or_drop(catalog, kind, id, &order["fields"], options, now),
     }
 }
@@ -91,6 +94,22 @@ fn create_table<'a>(
     let table = catalog.put_table(id, definition, rows, replace, now)?;
     *table.max_staleness.lock() = options.max_staleness.flatten();
     Ok(())
+}
+
+fn rename(catalog: &mut Catalog, id: &TableId, name: &str, now: Micros) -> ApiResult<()> {
+    let table = catalog.table(id)?;
+    let definition = Definition::new(&table.definition().resource.clone().into(), None)?;
+    let is_streamed = table.streamed_rows.load(Ordering::Relaxed) > 0;
+    if definition.view.is_some() || !definition.key.is_empty() || is_streamed {
+        let message =
+            format!("Cannot rename {id}, because it is a view, has a primary key or has streaming data");
+        return Err(ApiError::invalid_query(message));
+    }
+    let rows = table.read()?.iter().map(Box::from).collect();
+    let renamed =
+        catalog.put_table(&TableId::new(&id.project, &id.dataset, name), definition, rows, false, now)?;
+    *renamed.max_staleness.lock() = table.max_staleness.lock().clone();
+    catalog.delete_table(id).map(drop)
 }
 
 fn alter_or_drop(

@@ -18,6 +18,7 @@ pub use dml::Changed;
 pub use evaluator::Evaluators;
 use sources::Sources;
 
+use crate::control::Failure;
 use crate::error::{ApiError, ApiResult, parse, require};
 use crate::names::TableId;
 use crate::schema::{self, Field, Mode, Type};
@@ -50,6 +51,8 @@ pub struct Outcome {
     /// The size of the cells that were read, as they are stored here.
     pub bytes_read: usize,
     pub changed: Option<Changed>,
+    /// The statements that are still to run, if it is a script.
+    script: Vec<String>,
 }
 
 impl Statement {
@@ -132,8 +135,39 @@ pub async fn view_schema(
     schema::from_json(&verdict["fields"])
 }
 
-/// Changes are applied after the last `await`, so a statement whose future is dropped has changed nothing.
+/// Runs a statement, or each statement of a script until one fails.
 pub async fn execute(
+    emulator: &Emulator,
+    statement: &Statement,
+    location: &OnceLock<String>,
+) -> ApiResult<Outcome> {
+    let mut whole = execute_one(emulator, statement, location).await?;
+    for sql in std::mem::take(&mut whole.script) {
+        let mut part = Statement { task: statement.task.clone(), purpose: statement.purpose };
+        part.task["sql"] = json!(sql);
+        let work = execute_one(emulator, &part, location);
+        let done = match part.purpose {
+            Purpose::Run => emulator.faults.around("statement", &sql, Failure::job_error, work).await?,
+            Purpose::DryRun | Purpose::Tamper => work.await?,
+        };
+        whole = Outcome {
+            fields: done.fields,
+            rows: done.rows,
+            bytes_read: whole.bytes_read + done.bytes_read,
+            ..whole
+        };
+        // What follows DDL may depend on it, so a dry run can go no further.
+        if part.purpose == Purpose::DryRun
+            && ["CREATE", "DROP", "ALTER"].iter().any(|verb| done.statement_type.starts_with(verb))
+        {
+            break;
+        }
+    }
+    Ok(whole)
+}
+
+/// Changes are applied after the last `await`, so a statement whose future is dropped has changed nothing.
+async fn execute_one(
     emulator: &Emulator,
     statement: &Statement,
     location: &OnceLock<String>,
@@ -157,7 +191,8 @@ pub async fn execute(
             }
         }
         let (statement_type, bytes_read) = (parse(&verdict["type"])?, sources.bytes_read);
-        return Ok(Outcome { statement_type, fields, rows, bytes_read, changed });
+        let script = parse::<Option<_>>(&verdict["script"])?.unwrap_or_default();
+        return Ok(Outcome { statement_type, fields, rows, bytes_read, changed, script });
     }
 }
 
