@@ -57,5 +57,5 @@ test-live: build ## Run the tests that need no fault injection against the real 
 chaos: build ## Kill everything under load and check that nothing is lost or repeated; ARGS="--kills 500 --seed 1"
 	@cd pg_test && ../$(BIN)/python -m chaos $(ARGS)
 
-bench: build ## Measure throughput into target/bench.json; ARGS="--rows 20000 --runs 1" is a quick run
-	@$(BIN)/python pg_test/bench.py $(ARGS)
+bench: build ## Measure speed, cost and memory into target/bench.json; ARGS="--help" lists the options
+	@PYTHONPATH=pg_test $(BIN)/python -m bench $(ARGS)

@@ -11,7 +11,7 @@ from chaos import audit, oracle, workload
 from chaos.faults import Fault, Faults
 from chaos.kills import Killer, Victim
 from chaos.model import Image, Table, image
-from chaos.tally import ASKED, SKIPPED, Tally
+from chaos.tally import ASKED, NARROWED, SKIPPED, WIDENED, Tally
 from harness.stack import Stack
 
 SETTINGS = {
@@ -41,6 +41,11 @@ CAUSED_BY_A_KILL = re.compile(
     r"FATAL: .* due to administrator command"
     r"|copier> ERROR: +(invalid snapshot identifier|snapshot .* does not exist|could not import)"
 )
+# The stored lanes of a table's changes. A lane's hundreds are its track.
+LANES = """
+SELECT l.* FROM bq_cdc.lanes l
+JOIN bq_cdc.table_state s USING (table_id) JOIN bq_cdc.source_tables t ON t.id = table_id
+WHERE t.bq_name = %s AND l.lane / 100 = (s.state#>>'{run,lane}')::bigint ORDER BY l.lane"""
 RECOVERED = re.compile(r"(\d+) rows were stored but not recorded")
 
 
@@ -60,9 +65,11 @@ class Arena:
         self.workload = workload.Workload(stack.pg, random)
         self.tables: list[Table] = []
         self._last_event = 0
+        self._widths: dict[Table, int] = {}
 
         self.emulator.settings(**{name: random.choice(values) for name, values in BEHAVIOURS.items()})
-        stack.start()
+        self.killer.start_sidecar()
+        stack.start(start_sidecar=False)
         self._audit = audit.Audit(stack)
         for table in workload.TABLES:
             stack.sql(workload.create(table))
@@ -87,6 +94,17 @@ class Arena:
 
     def state(self, table: Table) -> dict[str, Any]:
         return self.stack.table(table.name)
+
+    def lanes(self, table: Table) -> list[dict[str, Any]]:
+        return self.stack.rows(LANES, [table.name])
+
+    def note_widths(self) -> None:
+        for table in self.tables:
+            if width := len(self.lanes(table)):
+                before, self._widths[table] = self._widths.get(table, width), width
+                if width != before:
+                    self.note(f"    {table.name} went from {before} lanes to {width}")
+                    self.tally.counts[WIDENED if width > before else NARROWED] += 1
 
     def kill(self, victim: Victim, held: Fault | None = None) -> None:
         window = self.killer.kill(victim, held)

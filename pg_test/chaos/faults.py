@@ -63,11 +63,11 @@ class Faults:
             kinds = ["error", "lose_ack", *(["in_band", "refuse_rows"] if call == "append" else [])]
             self.add(call, random.choice(kinds), skip=random.randint(0, 3), times=random.randint(1, 2))
 
-    def has_fired(self, fault: Fault) -> bool:
-        return bool(self._emulator.faults()[fault.index]["fired"])
+    def has_fired(self, fault: Fault, times: int = 1) -> bool:
+        return bool(self._emulator.faults()[fault.index]["fired"] >= times)
 
-    def wait_for(self, fault: Fault) -> None:
-        until(lambda: self.has_fired(fault), f"{fault} to fire")
+    def wait_for(self, fault: Fault, times: int = 1) -> None:
+        until(lambda: self.has_fired(fault, times), f"{fault} to fire {times} times")
 
     def clear(self) -> None:
         """Also lets the hung calls take effect, even if their caller is long dead."""

@@ -29,6 +29,8 @@ class Victim(enum.Enum):
 
 SUDDEN = [Victim.SIDECAR, Victim.POSTGRES, Victim.WORKER]
 
+LANES = [(1, 1), (1, 16), (2, 2), (2, 3), (3, 3), (5, 5)]
+
 PHASES = "SELECT bq_name, phase FROM bq_cdc.source_tables JOIN bq_cdc.table_state ON table_id = id"
 WORKERS = "SELECT pid FROM pg_stat_activity WHERE backend_type LIKE 'bq_cdc %' ORDER BY backend_type"
 
@@ -68,9 +70,14 @@ class Killer:
         self._kills[victim, window] += 1
         return window
 
-    def revive(self, *sidecar_args: str) -> None:
+    def start_sidecar(self, *sidecar_args: str, lanes: tuple[int, int] | None = None) -> None:
+        """`lanes` are the least and the most. Left out, they are drawn anew, so tables change their width."""
+        least, most = lanes or self._random.choice(LANES)
+        self._stack.sidecar.start(f"--min-lanes={least}", f"--max-lanes={most}", *sidecar_args)
+
+    def revive(self, *sidecar_args: str, lanes: tuple[int, int] | None = None) -> None:
         if not self._stack.sidecar.running:
-            self._stack.sidecar.start(*sidecar_args)
+            self.start_sidecar(*sidecar_args, lanes=lanes)
         if not self._stack.pg.running:
             self._stack.pg.start()
 

@@ -6,13 +6,14 @@ from contextlib import closing
 from random import Random
 from time import monotonic
 
-from chaos import scenes, workload
+from chaos import lanes, scenes, workload
 from chaos.arena import SETTINGS, Arena
 from chaos.kills import SUDDEN, Victim
 from chaos.tally import Tally
 from harness import workspace
 from harness.stack import Stack
 
+REPEATABLE = scenes.REPEATABLE + lanes.REPEATABLE
 KILLS_PER_ROUND = 60
 # Past BigQuery's window for metadata changes. The sidecar's own count of them dies with it.
 QUOTA_WINDOW_S = 11
@@ -37,12 +38,12 @@ def run(seed: int, kills: int) -> Tally:
 
 def _script(random: Random, kills: int, tally: Tally) -> Iterator[tuple[scenes.Scene, Victim]]:
     """Every scene once, and then any of them until the run has so many kills."""
-    opening = scenes.REPEATABLE + scenes.ONCE
+    opening = REPEATABLE + scenes.ONCE + lanes.ONCE
     random.shuffle(opening)
     for scene in opening:
         yield scene, random.choice(SUDDEN if scene in scenes.WINDOWS else list(Victim))
     while tally.kills.total() < kills:
-        scene = random.choice(scenes.REPEATABLE + scenes.WINDOWS)
+        scene = random.choice(REPEATABLE + scenes.WINDOWS)
         yield scene, random.choice([Victim.SIDECAR, Victim.SIDECAR, *Victim])
 
 
@@ -78,6 +79,7 @@ def _play(arena: Arena, script: Iterator[tuple[scenes.Scene, Victim]]) -> None:
         arena.emulator.advance(QUOTA_WINDOW_S)
         scene(arena, victim)
         arena.read_events()
+        arena.note_widths()
         if arena.random.random() < 0.3:
             # It moves the slot's position on disk and the start of crash recovery.
             arena.stack.sql("CHECKPOINT")

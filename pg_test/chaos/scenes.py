@@ -17,7 +17,7 @@ HOLDS = ["hang", "store_and_hang"]
 STREAM_LIFETIME_S = 3 * 24 * 3600
 
 
-def _strike(arena: Arena, victim: Victim, held: Fault) -> None:
+def strike(arena: Arena, victim: Victim, held: Fault) -> None:
     arena.faults.wait_for(held)
     arena.kill(victim, held)
     if victim in SUDDEN and held.call != "append" and arena.random.random() < 0.5:
@@ -62,7 +62,7 @@ def at_random(arena: Arena, victim: Victim) -> None:
 
 def between_append_and_record(arena: Arena, victim: Victim) -> None:
     arena.stack.sync()
-    _strike(arena, victim, arena.faults.add("append", "store_and_hang", arena.pick()))
+    strike(arena, victim, arena.faults.add("append", "store_and_hang", arena.pick()))
 
 
 def with_a_late_append(arena: Arena, victim: Victim) -> None:
@@ -81,7 +81,7 @@ def _in_recovery(arena: Arena, victim: Victim, call: str) -> None:
     _leave_rows_unrecorded(arena, table)
     held = arena.faults.add(call, arena.random.choice(HOLDS), table)
     arena.killer.revive()
-    _strike(arena, victim, held)
+    strike(arena, victim, held)
 
 
 def in_finalize(arena: Arena, victim: Victim) -> None:
@@ -99,7 +99,7 @@ def in_table_rotation(arena: Arena, victim: Victim) -> None:
     call = arena.random.choice(["tables.insert", "tables.patch"])
     held = arena.faults.add(call, arena.random.choice(HOLDS), table)
     _truncate(arena, table)
-    _strike(arena, victim, held)
+    strike(arena, victim, held)
 
 
 def in_copy(arena: Arena, victim: Victim) -> None:
@@ -108,7 +108,7 @@ def in_copy(arena: Arena, victim: Victim) -> None:
     _resync(arena, table)
     # Every append hangs after the first few, so the copy stops part of the way.
     held = arena.faults.add("append", arena.random.choice(HOLDS), table, arena.random.randint(0, 4), None)
-    _strike(arena, victim, held)
+    strike(arena, victim, held)
 
 
 def in_resumed_copy(arena: Arena, _: Victim) -> None:
@@ -120,7 +120,7 @@ def in_resumed_copy(arena: Arena, _: Victim) -> None:
         held = arena.faults.add("append", "store_and_hang", table, skip=arena.random.randint(1, 2))
         _resync(arena, table)
         arena.faults.wait_for(held)
-    _strike(arena, Victim.SIDECAR, held)
+    strike(arena, Victim.SIDECAR, held)
     arena.stack.sync()
 
 
@@ -130,7 +130,7 @@ def in_generation_switch(arena: Arena, victim: Victim) -> None:
     arena.settle()
     held = arena.faults.add("tables.patch", arena.random.choice(HOLDS), table)
     _resync(arena, table)
-    _strike(arena, victim, held)
+    strike(arena, victim, held)
 
 
 def in_first_copy(arena: Arena, victim: Victim) -> None:
@@ -141,7 +141,7 @@ def in_first_copy(arena: Arena, victim: Victim) -> None:
     arena.add(table)
     arena.faults.wait_for(held)
     until(lambda: arena.state(table)["state"] == "copying", f"{table.name} to show its copy")
-    _strike(arena, victim, held)
+    strike(arena, victim, held)
 
 
 def in_schema_change(arena: Arena, victim: Victim) -> None:
@@ -233,7 +233,7 @@ def with_finalize_refused(arena: Arena, _: Victim) -> None:
     arena.emulator.settings(repeated_finalize="fail")
     held = arena.faults.add("finalize", "store_and_hang", table)
     arena.killer.revive()
-    _strike(arena, Victim.SIDECAR, held)
+    strike(arena, Victim.SIDECAR, held)
     arena.stack.sync()
     arena.emulator.settings(repeated_finalize="succeed")
 

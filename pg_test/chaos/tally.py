@@ -9,6 +9,12 @@ from chaos.kills import SUDDEN, Victim, Window
 SKIPPED = "rows skipped after a recovery"
 ASKED = "recoveries that asked the table"
 HANDOVERS = "copies begun around a held commit"
+AT_ONCE = "kills with appends open on several streams of a history"
+OVERTAKEN = "kills with one lane behind the others"
+WIDENED = "tables seen on more lanes than before"
+NARROWED = "tables seen on fewer lanes than before"
+UNDER_LOAD = "tables that widened under load"
+REQUIRED = [SKIPPED, ASKED, HANDOVERS, AT_ONCE, OVERTAKEN, WIDENED, NARROWED, UNDER_LOAD]
 
 
 @dataclass
@@ -23,7 +29,7 @@ class Tally:
         return [
             *(f"no SIGKILL hit the window '{window.value}'" for window in missed),
             *(f"no fault of the kind '{kind}' fired" for kind in KINDS if not self.faults[kind]),
-            *(f"there were no {name}" for name in (SKIPPED, ASKED, HANDOVERS) if not self.counts[name]),
+            *(f"there were no {name}" for name in REQUIRED if not self.counts[name]),
         ]
 
     def __str__(self) -> str:

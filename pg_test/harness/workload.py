@@ -1,5 +1,7 @@
 """The benchmark's table, and the check that all of it has arrived."""
 
+from collections.abc import Collection
+
 from harness.stack import Stack
 
 ROWS_PER_TRANSACTION = 1000
@@ -42,9 +44,10 @@ def write(stack: Stack, rows: int) -> None:
         stack.sql(INSERT.format(first=first, last=min(first + ROWS_PER_TRANSACTION - 1, rows)))
 
 
-def source_digest(stack: Stack) -> Digest:
-    row_hash = f"('x' || left(md5(concat_ws('|', {', '.join(DIGESTED.values())})), 16))::bit(64)::bigint"
-    count, total = stack.sql(f"SELECT count(*), sum({row_hash}) FROM orders")[0]
+def source_digest(stack: Stack, source: str = "orders", cells: Collection[str] = DIGESTED.values()) -> Digest:
+    """`source` is what follows FROM."""
+    row_hash = f"('x' || left(md5(concat_ws('|', {', '.join(cells)})), 16))::bit(64)::bigint"
+    count, total = stack.sql(f"SELECT count(*), coalesce(sum({row_hash}), 0) FROM {source}")[0]
     return count, int(total)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from chaos import oracle, rounds
 from chaos.model import REFUSABLE, Change, Snapshot, Table, Transaction, image
-from chaos.tally import Tally
+from chaos.tally import AT_ONCE, NARROWED, OVERTAKEN, UNDER_LOAD, WIDENED, Tally
 
 KEYED = Table("keyed", is_history=True)
 KEYLESS = Table("keyless", is_history=True, keyed=False, full_identity=True)
@@ -15,12 +15,14 @@ REFUSED = {"_etl_exact": {"_etl_row": "refused"}}
 
 def test_a_short_run_loses_and_repeats_nothing():
     # Even the shortest run plays every scene once, and fails unless every window was hit.
-    print(rounds.run(seed=1, kills=1))
+    tally = rounds.run(seed=1, kills=1)
+    print(tally)
+    assert all(tally.counts[name] for name in (AT_ONCE, OVERTAKEN, WIDENED, NARROWED, UNDER_LOAD))
 
 
 def test_a_run_that_did_nothing_proves_nothing():
     omissions = "\n".join(Tally().omissions())
-    for window in ("append to record", "finalize", "copy", "rotation"):
+    for window in ("append to record", "finalize", "copy", "rotation", "several streams", "fewer lanes"):
         assert window in omissions
 
 

@@ -215,17 +215,40 @@ def test_sandbox_stop_ends_what_a_killed_supervisor_left(background):
     assert not any(map(processes.alive, running.values()))
 
 
-def test_bench_writes_the_four_ratios(tmp_path):
-    output = make("bench", "--rows", 20000, "--runs", 1, "--output", tmp_path / "bench.json")
+def test_a_tiny_benchmark_writes_every_key(tmp_path):
+    tiny = ["--rows", 3000, "--runs", 1, "--tables", 3, "--seconds", 1, "--set", "fsync=off"]
+    output = make("bench", *tiny, "--output", tmp_path / "bench.json")
     results = json.loads((tmp_path / "bench.json").read_text())
-    assert set(results) == {
+    assert list(results) == [
         "stream_current_state",
         "stream_append_only",
         "copy_current_state",
         "copy_append_only",
-    }
-    assert all(ratio > 0 for ratio in results.values())
-    assert output.count("verified") == 4
+        "postgres_cpu",
+        "shaped_mb_per_s",
+        "many_tables",
+        "latency_p99_ms",
+        "pgbench_tps",
+        "sidecar_rss_mb",
+        "ten_times",
+    ]
+    assert all(value > 0 for value in results.values())
+    details = json.loads((tmp_path / "bench-details.json").read_text())
+    assert results["sidecar_rss_mb"] == round(max(details["peak_rss_mb"].values()), 3)
+    assert details["facts"]["many_tables, peak connections"] > 0
+    seconds = details["seconds"]["stream_append_only"][0]
+    assert all(seconds[kind] > 0 for kind in ("decoder", "recorder", "sidecar", "emulator"))
+    table = output.partition("Median (least to most)")[2]
+    for key in [*results, "one_row_transactions", "full_identity_updates", "large_values"]:
+        assert f"\n{key}" in table
+
+
+def test_a_failed_benchmark_leaves_no_older_figures(tmp_path):
+    output = tmp_path / "bench.json"
+    output.write_text('{"ten_times": 1}')
+    assert "no key starts with 'speed'" in make("bench", "--only", "speed", succeeds=False)
+    assert "--no-such-flag" in make("bench", "--sidecar=--no-such-flag", "--output", output, succeeds=False)
+    assert json.loads(output.read_text()) == {}
 
 
 @pytest.mark.parametrize("mode", ["current_state", "append_only"])

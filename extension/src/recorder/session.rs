@@ -7,6 +7,7 @@ use bq_cdc_protocol::message::{FromRecorder, Hello, Intent, Report, Role, Start}
 use bq_cdc_protocol::position::Lsn;
 
 use crate::link::{Link, LinkError};
+use crate::live;
 use crate::pg::{process, shared, slot};
 use crate::store::{Config, Store};
 
@@ -14,6 +15,7 @@ use crate::store::{Config, Store};
 const SILENCE_LIMIT: Duration = Duration::from_secs(10);
 /// The recorder has other duties, and waits no longer than this for the socket.
 const SOCKET_LIMIT: Duration = Duration::from_secs(2);
+const STANDING_EVERY: Duration = Duration::from_millis(400);
 
 pub enum Ended {
     Link(LinkError),
@@ -37,6 +39,7 @@ pub struct Session {
     established_at: Option<Instant>,
     heard_at: Instant,
     stored_at: Instant,
+    told_standing_at: Option<Instant>,
 }
 
 fn briefly() -> impl FnMut() -> bool {
@@ -68,6 +71,7 @@ impl Session {
             established_at: None,
             heard_at: Instant::now(),
             stored_at: Instant::now(),
+            told_standing_at: None,
         })
     }
 
@@ -103,6 +107,10 @@ impl Session {
         }
         if let Some(before) = self.let_go.take() {
             self.link.send(&FromRecorder::LetGo(before), &[], briefly())?;
+        }
+        if self.is_established() && self.told_standing_at.is_none_or(|at| at.elapsed() >= STANDING_EVERY) {
+            self.told_standing_at = Some(Instant::now());
+            self.link.send(&FromRecorder::Standing(live::standing()), &[], briefly())?;
         }
         let Some(mut report) = self.link.receive::<Report>()? else {
             return if self.heard_at.elapsed() > SILENCE_LIMIT {

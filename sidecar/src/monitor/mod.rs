@@ -70,7 +70,7 @@ impl Default for Metrics {
 }
 
 impl Metrics {
-    /// BigQuery has acknowledged an append, this long after it was last sent.
+    /// BigQuery has acknowledged an append, this long after it was first sent.
     pub fn appended(&self, latency: Duration) {
         self.append_seconds.observe(latency.as_secs_f64());
     }

@@ -36,6 +36,8 @@ struct Families {
     last_commit: Gauges,
     copied_rows: Gauges,
     copy_progress: Gauges,
+    memory_used: Gauges,
+    memory_budget: Gauges,
 }
 
 fn new<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
@@ -82,6 +84,8 @@ impl Families {
             last_commit: new(all, "table_last_commit_timestamp_seconds", "Time of the last delivered commit"),
             copied_rows: new(all, "table_copied_rows", "Rows of the latest copy that BigQuery has"),
             copy_progress: new(all, "table_copy_progress_ratio", "Share of the latest copy that is done"),
+            memory_used: new(all, "memory_used_bytes", "The part of the memory budget that is in use"),
+            memory_budget: new(all, "memory_budget_bytes", "The memory budget"),
         }
     }
 
@@ -133,6 +137,9 @@ pub(super) fn render(services: &Services) -> Result<String, fmt::Error> {
     registry.register("append_errors", "Appends that failed or got no answer", metrics.append_errors.clone());
 
     let (families, sessions) = (Families::register(&mut registry), services.sessions());
+    let (used, budget) = services.budget.usage();
+    show(&families.memory_used, &Labels::new(), used as f64);
+    show(&families.memory_budget, &Labels::new(), budget as f64);
     show(&families.sessions, &Labels::new(), sessions.len() as f64);
     sessions.iter().for_each(|session| families.add_session(session));
 
