@@ -148,7 +148,8 @@ WHERE {VALID_FROM} <= {AS_OF_ARGUMENT} AND ({VALID_TO} IS NULL OR {VALID_TO} > {
         self.kinds.keyed && column.can_be_unchanged()
     }
 
-    /// The step `stored`: the history's rows, with today's columns.
+    /// The step `stored`: the history's rows, with today's columns. `kept` names the values that an
+    /// earlier row has, which is none for a row that has just entered a filter.
     fn stored(&self, condition: Option<&str>) -> String {
         let item = |column: &Column| format!(",\n    {} AS {}", column.value("h"), column.alias());
         format!(
@@ -157,7 +158,8 @@ WHERE {VALID_FROM} <= {AS_OF_ARGUMENT} AND ({VALID_TO} IS NULL OR {VALID_TO} > {
     STARTS_WITH(h._etl_sort_keys[OFFSET(2)], 'copy/') AS copied, h._etl_copy_complete IS TRUE AS completes,
     h._etl_change_type AS change, h._etl_change_type IN ('DELETE', 'UPDATE-DELETE') AS gone,
     h.{KEY} AS row_key, IFNULL(LEFT(h.{KEY}, {KEY_PREFIX_DIGITS}), '') AS shape,
-    h._etl_source_timestamp AS committed, h._etl_unchanged AS kept, h.{SEQUENCE_NUMBER}, h.{EXACT}{}
+    IF(h._etl_change_type = 'UPDATE-INSERT', h._etl_unchanged, []) AS kept,
+    h._etl_source_timestamp AS committed, h.{SEQUENCE_NUMBER}, h.{EXACT}{}
   FROM {} AS h{})",
             self.columns.iter().map(item).collect::<String>(),
             self.table.quoted(),

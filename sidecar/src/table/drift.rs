@@ -12,6 +12,11 @@ pub fn check_schema(old: &Schema, new: &Schema) -> Result<(), String> {
     } else if old.identity != new.identity {
         return Err("Its replica identity changed.".into());
     }
+    let has_appeared =
+        |column: &&Column| (1..=old.last_attnum).contains(&column.attnum) && old.column(column.attnum).is_none();
+    if let Some(column) = new.columns.iter().find(has_appeared) {
+        return Err(format!("Column \"{}\" is no longer excluded.", column.name));
+    }
     let is_same = |old: &Column, new: &Column| match (old.kind, new.kind) {
         _ if old.bq_type != new.bq_type => false,
         // A change that rounds the values also rewrites the table, which the decoder reports.

@@ -133,7 +133,8 @@ async fn put_queries(table: &Arc<Table>, queries: &Queries) -> Result<(), Failur
         };
         outcome = outcome.and(put);
     }
-    outcome
+    outcome?;
+    put_function(table, &queries.function.0, &queries.function.1).await
 }
 
 async fn put_function(table: &Table, name: &str, wanted: &Routine) -> Result<(), Failure> {
