@@ -147,6 +147,26 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
 $$;
 COMMENT ON FUNCTION bq_cdc._clash IS 'Internal: the refusal if another table of the dataset has one of the names that this one needs';
 
+CREATE FUNCTION bq_cdc._telltales(relation regclass, facts jsonb) RETURNS jsonb
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    WITH clear AS (
+        SELECT (c->'attnum')::int AS attnum FROM jsonb_array_elements(facts->'columns') c
+        EXCEPT
+        SELECT (h->'attnum')::int FROM jsonb_array_elements(facts#>'{selection,hidden}') h
+    )
+    SELECT coalesce(jsonb_agg(DISTINCT jsonb_build_object(
+        'message', format('column "%s" is sent in clear, and is generated from "%s", which is not', g.attname, a.attname),
+        'hint', 'If it tells too much, mask or exclude it too.')), '[]')
+    FROM pg_attrdef e
+    JOIN pg_attribute g ON (g.attrelid, g.attnum) = (e.adrelid, e.adnum)
+    -- Before Postgres 15 the column has the dependency, and since then its expression.
+    JOIN pg_depend d ON (d.classid, d.objid, d.objsubid) IN (('pg_attrdef'::regclass, e.oid, 0), ('pg_class'::regclass, e.adrelid, e.adnum))
+    JOIN pg_attribute a ON (a.attrelid, a.attnum) = (d.refobjid, d.refobjsubid)
+    WHERE e.adrelid = relation AND d.refclassid = 'pg_class'::regclass AND d.refobjid = relation
+      AND g.attnum IN (TABLE clear) AND a.attnum NOT IN (TABLE clear)
+$$;
+COMMENT ON FUNCTION bq_cdc._telltales IS 'Internal: warnings of generated columns that show something of hidden ones';
+
 -- `kept` holds stored options, as bq_cdc._options gives them, that stand unless `options` names them.
 CREATE FUNCTION bq_cdc._describe(
     relation regclass, options jsonb, reader regrole DEFAULT bq_cdc._caller(), kept jsonb DEFAULT '{}'
@@ -198,6 +218,6 @@ BEGIN
                        'and into 10,000 partitions at most',
             'hint', 'Unless the column keeps within that, use cluster_by. Queries skip partitions only with max_staleness.'));
     END IF;
-    RETURN facts;
+    RETURN jsonb_set(facts, '{warnings}', facts->'warnings' || bq_cdc._telltales(relation, facts));
 END $$;
 COMMENT ON FUNCTION bq_cdc._describe IS 'Internal: what would become of a table with these options, or why it is refused';

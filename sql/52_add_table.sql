@@ -10,7 +10,8 @@ BEGIN
             ERRCODE = facts#>>'{refusal,sqlstate}', DETAIL = facts#>>'{refusal,detail}', HINT = facts#>>'{refusal,hint}';
     END IF;
     IF t.selection @? '$.hidden[*] ? (@.treatment == "sha256")' THEN
-        INSERT INTO bq_cdc.salt (secret) VALUES (concat(gen_random_uuid(), gen_random_uuid())) ON CONFLICT DO NOTHING;
+        INSERT INTO bq_cdc.salt (secret) SELECT concat(gen_random_uuid(), gen_random_uuid())
+        WHERE NOT EXISTS (SELECT FROM bq_cdc.salt);
     END IF;
     t.relation := relation;
     t.added_by := bq_cdc._caller();
@@ -34,8 +35,8 @@ COMMENT ON FUNCTION bq_cdc._warn IS 'Internal: passes on the warnings about a ta
 CREATE FUNCTION bq_cdc._retire_filter(id bigint, filter jsonb) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     INSERT INTO bq_cdc.former_filters (table_id, filter, replaced_by, replaced_at)
-    VALUES (id, filter, pg_current_xact_id()::text::bigint, pg_current_wal_insert_lsn())
-    ON CONFLICT DO NOTHING;
+    SELECT $1, $2, xid, pg_current_wal_insert_lsn() FROM (SELECT pg_current_xact_id()::text::bigint) own (xid)
+    WHERE NOT EXISTS (SELECT FROM bq_cdc.former_filters WHERE (table_id, replaced_by) = ($1, xid));
     -- The decoder must learn of this at the commit. A transaction that has notified cannot be prepared.
     SELECT pg_notify('bq_cdc', '');
 $$;
@@ -208,10 +209,6 @@ BEGIN
     IF row_filter IS NULL AND t.filter_by IS NOT NULL THEN
         t.filter_by := was.filter_by;
     END IF;
-    IF (t.selection - 'filter') = (was.selection - 'filter') AND NOT (sends_other OR moves)
-       AND (t.polling IS NULL) = (was.polling IS NULL) AND bq_cdc._unreadable(relation, was.added_by) IS NULL THEN
-        t.added_by := was.added_by;
-    END IF;
     why := CASE WHEN moves THEN format('It has a new place in BigQuery. What is in %s.%s stays there.',
                                        coalesce(was.placement->>'dataset', usual), was.bq_name)
                 WHEN t.polling - '{every_s,look_back_s}'::text[] IS DISTINCT FROM was.polling - '{every_s,look_back_s}'::text[]
@@ -221,10 +218,17 @@ BEGIN
                     THEN 'BigQuery cannot partition an existing table anew.' END;
 
     UPDATE bq_cdc.source_tables s
-    SET added_by = t.added_by, filter_by = t.filter_by, bq_name = t.bq_name, overrides = t.overrides,
+    SET filter_by = t.filter_by, bq_name = t.bq_name, overrides = t.overrides,
         selection = t.selection, placement = t.placement, polling = t.polling, compact_every = t.compact_every,
         resyncs = s.resyncs + (why IS NOT NULL AND NOT moves)::int
     WHERE s.id = target;
+    -- Nobody may have more read with rights that are another's, now or when the table gains a column.
+    IF bq_cdc._unreadable(relation, was.added_by) IS NULL
+       AND (pg_has_role(t.added_by, was.added_by, 'USAGE')
+            OR (t.selection - 'filter') = (was.selection - 'filter') AND why IS NULL) THEN
+        t.added_by := was.added_by;
+    END IF;
+    UPDATE bq_cdc.source_tables s SET added_by = t.added_by WHERE s.id = target;
     PERFORM bq_cdc._retire_filter(target, bq_cdc._filter(was)) WHERE sends_other OR t.filter_by <> was.filter_by;
     -- Under a new id, the table has no state and starts from a copy.
     UPDATE bq_cdc.source_tables s SET id = DEFAULT
@@ -233,7 +237,7 @@ BEGIN
     VALUES (was.added_as, 'altered', format('By %s: %s.', bq_cdc._caller(),
             coalesce(nullif(array_to_string(ARRAY(SELECT jsonb_object_keys(changes)) || resets, ', '), ''), 'no option')));
 
-    PERFORM bq_cdc._warn(facts) WHERE partition_by IS NOT NULL;
+    PERFORM bq_cdc._warn(facts) WHERE partition_by IS NOT NULL OR sends_other;
     IF t.added_by <> was.added_by THEN
         RAISE NOTICE 'table "%" is now read with the rights of %', relation, t.added_by;
     END IF;
