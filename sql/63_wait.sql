@@ -4,11 +4,15 @@ SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     WITH server AS (SELECT current_setting('server_encoding') = 'SQL_ASCII' AS is_raw),
          -- A dropped table has nothing more to deliver.
          awaited (name, state, detail) AS (
-            SELECT CASE WHEN is_raw THEN bq_name ELSE table_name END, own_state,
+            SELECT CASE WHEN is_raw THEN bq_name ELSE table_name END,
+                   -- A source without WAL is ready once BigQuery has a read that began after the call.
+                   CASE WHEN (question#>'{reads,tables}' @> to_jsonb(id)) IS NOT TRUE THEN own_state
+                        WHEN bq_cdc._is_read(id, (question#>'{reads,since}')::bigint) THEN 'streaming'
+                        ELSE replace(own_state, 'streaming', 'a new read') END,
                    coalesce(': ' || own_error, CASE own_state WHEN 'copying' THEN format(', %s%%', progress) END)
             FROM bq_cdc._tables, server WHERE NOT dropped)
     SELECT jsonb_build_object(
-        'replicated', (SELECT count(*) FROM bq_cdc.source_tables),
+        'replicated', (SELECT count(*) FROM bq_cdc.source_tables WHERE polling IS NULL),
         'expected', count(*),
         'unready', coalesce(jsonb_agg(format('%s (%s%s)', name, state, detail) ORDER BY state = 'pending', name)
                                 FILTER (WHERE state <> 'streaming'), '[]'))

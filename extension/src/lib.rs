@@ -15,6 +15,7 @@ mod link;
 mod live;
 #[allow(unsafe_code)]
 mod pg;
+mod poll;
 mod recorder;
 mod select;
 mod settings;

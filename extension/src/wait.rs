@@ -11,6 +11,7 @@ use serde_json::json;
 use crate::live::live;
 use crate::pg::spi::{self, Access};
 use crate::pg::{hooks, process, shared, text, transaction, wal};
+use crate::poll::wait::Reads;
 use crate::store::Config;
 
 const NOTICE_EVERY: Duration = Duration::from_secs(2);
@@ -20,6 +21,7 @@ const REPEAT_EVERY: Duration = Duration::from_secs(30);
 /// The answer of `bq_cdc._unready`.
 #[derive(Deserialize)]
 struct Tables {
+    /// Those that are followed in the WAL.
     replicated: usize,
     /// With the new tables of followed schemas.
     expected: usize,
@@ -31,12 +33,14 @@ pub fn wait(timeout: Duration) -> Option<Problem> {
     let started = Instant::now();
     let config: Config = spi::call("_config", Access::Read, &());
     refuse_to_wait_for_ourselves(&config, "wait_for_sync");
+    let mut reads = Reads::after_now(&config.tables);
     // A table that this transaction has created cannot be added before it ends.
-    let question = json!({ "new_tables": !transaction::has_written() });
+    let question = json!({ "new_tables": !transaction::has_written(), "reads": reads.demand });
     let target = wal::flush_all();
     let mut notices = Notices { looked_at: started, said_at: started, said: String::new() };
     let mut pause = Duration::from_millis(2);
     loop {
+        reads.request();
         // In this order: a table that fell out of step before `delivered` says so by now.
         let (entry, round) = (shared::read(process::database()), Instant::now());
         let behind = target.since(entry.delivered);
@@ -98,7 +102,10 @@ pub fn refuse_to_wait_for_ourselves(config: &Config, function: &'static str) {
             "The workers see the change only once it is committed.",
             commit_first.as_str(),
         )
-    } else if config.slot.is_none() && !config.tables.is_empty() && transaction::has_written() {
+    } else if config.slot.is_none()
+        && config.tables.iter().any(|table| table.polling.is_none())
+        && transaction::has_written()
+    {
         (
             "cannot wait for BigQuery in a transaction that has written",
             "The replication slot is being created, which waits for this transaction to end.",

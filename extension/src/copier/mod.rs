@@ -10,21 +10,26 @@ use std::time::{Duration, Instant};
 
 use bq_cdc_protocol::TableId;
 use bq_cdc_protocol::message::{self, FromCopier, Order, Problem};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use self::reader::{Reader, Stop};
 use crate::link::{Link, LinkError};
 use crate::pg::process::{self, Role};
 use crate::pg::{invalidation, shared};
-use crate::settings;
 use crate::store::Store;
+use crate::{poll, settings};
 
 pub fn run(database: u32, table: TableId) {
     process::begin(Role::Copier(table), database);
     invalidation::watch();
-    let source =
-        Store::open().and_then(Store::source_tables).into_iter().flatten().find(|source| source.id == table);
+    let Some(store) = Store::open() else { return };
+    let source = store.source_tables().into_iter().flatten().find(|source| source.id == table);
     let Some(source) = source else { return };
     let line = Line { database, table, connection: RefCell::new(None), progress_at: Instant::now().into() };
+    if source.polling.is_some() {
+        return poll::run(store, &source, &line);
+    }
     let mut reader = Reader::new(&source);
     let last_words = |problem: Problem| {
         let message = match reader::is_importing() {
@@ -72,7 +77,7 @@ fn obey(line: &Line, reader: &mut Reader) -> Result<(), LinkError> {
 }
 
 /// The connection to the sidecar, and how long nothing has moved on it.
-struct Line {
+pub struct Line {
     database: u32,
     table: TableId,
     connection: RefCell<Option<(Link, u64)>>,
@@ -93,7 +98,7 @@ impl Line {
         shared::read(self.database).session == session && !self.is_stalled()
     }
 
-    fn connect(&self, export: Option<String>) -> Result<(), LinkError> {
+    pub fn connect(&self, export: Option<String>) -> Result<(), LinkError> {
         let session =
             Some(shared::read(self.database).session).filter(|&token| token != 0).ok_or(LinkError::Closed)?;
         let role = message::Role::Copier { table: self.table, export };
@@ -102,7 +107,7 @@ impl Line {
         Ok(())
     }
 
-    fn send(&self, message: &FromCopier, payload: &[u8]) -> Result<(), LinkError> {
+    pub fn send(&self, message: &impl Serialize, payload: &[u8]) -> Result<(), LinkError> {
         let mut connection = self.connection.borrow_mut();
         let (link, session) = connection.as_mut().ok_or(LinkError::Closed)?;
         link.send(message, payload, || self.is_worth_waiting(*session))?;
@@ -110,7 +115,7 @@ impl Line {
         Ok(())
     }
 
-    fn receive(&self) -> Result<Order, LinkError> {
+    pub fn receive<M: DeserializeOwned>(&self) -> Result<M, LinkError> {
         let mut connection = self.connection.borrow_mut();
         let (link, session) = connection.as_mut().ok_or(LinkError::Closed)?;
         loop {

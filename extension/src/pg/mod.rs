@@ -17,6 +17,7 @@ pub mod invalidation;
 pub mod memory;
 pub mod process;
 pub mod pulse;
+pub mod query;
 pub mod relation;
 pub mod role;
 pub mod row;

@@ -70,6 +70,8 @@ pub enum FromReader {
     Done(Option<Mark>),
     /// Someone holds a conflicting lock.
     Busy,
+    /// The source had more rows, both before and after, than it gave.
+    Short,
     Failed(Problem),
 }
 

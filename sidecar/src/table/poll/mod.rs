@@ -39,7 +39,7 @@ const MAX_OBSTACLES: u32 = 5;
 /// Between two reads that nobody waits for, however long they take.
 const REST: Duration = Duration::from_millis(500);
 
-/// The stored part, in [`super::TableState`]. `bq_cdc._unread` reads some of it by name.
+/// The stored part, in [`super::TableState`]. `bq_cdc._is_read` reads some of it by name.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct State {
     /// When the last complete read began, in microseconds since 2000.

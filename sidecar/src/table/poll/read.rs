@@ -9,13 +9,14 @@ use bq_cdc_protocol::poll::{Description, FromReader, Mark, Read};
 use bq_cdc_protocol::position::{Position, Snapshot};
 use bytes::Bytes;
 use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::timeout;
 
 use super::cursor::Cursor;
 use super::rows::{Rows, with_key};
 use super::sieve::{Known, Sieve};
 use super::{is_current, polling};
 use crate::failure::Failure;
+use crate::lane::Intake;
 use crate::link::{Link, LinkError};
 use crate::table::copier::Copier;
 use crate::table::state::Beginning;
@@ -50,6 +51,11 @@ impl Setback {
             Ok((FromReader::Busy, _)) => obstacle(
                 "it is locked",
                 "Look in pg_locks for an ACCESS EXCLUSIVE lock. bq_cdc keeps trying.",
+            ),
+            Ok((FromReader::Short, _)) => obstacle(
+                "it gives fewer rows than it counts",
+                "mysql_fdw stops without an error at a BLOB that is too large for it. \
+                 Give that column to exclude_columns.",
             ),
             Err(LinkError::Closed | LinkError::Frame(FrameError::Truncated)) => obstacle(
                 "its reads are cut short",
@@ -99,16 +105,18 @@ impl Reader {
             .map_err(|error| Setback::of(Err(error)))?;
 
         // A source that fails before its first row leaves BigQuery as it is.
-        let first = next(&mut link, Instant::now(), &source).await?;
+        let mut intake = Intake::new(&table);
+        let first = next(&mut intake, &mut link, &source).await?;
         let is_routine = source.scale.is_none() && table.journal.state(is_current);
         if !is_increment {
             self.begin(target, &source, is_routine).await?;
         }
         target.align().await?;
         let mut rows = Rows::open(&table, target, &source, is_increment, Sieve::new(known)).await?;
-        let highest = receive(&mut link, first, &mut rows, &source).await?;
+        let highest = relay(&mut intake, &mut link, first, &mut rows, &source).await?;
         table.journal.want_copiers(0);
         let (sieve, count) = rows.finish().await?;
+        drop(intake);
 
         if !is_increment {
             table.journal.edit(TableState::complete_physical);
@@ -161,9 +169,7 @@ impl Reader {
             state.describe(&table.choices, Position::default(), &source.schema, settled)?;
             match state.poll.definition == source.definition {
                 true => Ok(()),
-                false => {
-                    Err("Its definition or its cursor changed, or it was truncated or rewritten.".into())
-                }
+                false => Err("Its definition changed, or it was truncated or rewritten.".into()),
             }
         });
         if let Err(reason) = outcome {
@@ -198,9 +204,13 @@ enum Part {
 }
 
 /// Cancel-safe.
-async fn next(link: &mut Link, since: Instant, source: &Description) -> Result<Part, Setback> {
+async fn next(
+    intake: &mut Intake<FromReader>,
+    link: &mut Link,
+    source: &Description,
+) -> Result<Part, Setback> {
     let limit = Duration::from_secs(source.max_stall_s);
-    match timeout_at(since + limit, link.receive()).await {
+    match timeout(limit, intake.receive(link)).await {
         Ok(Ok((FromReader::Rows, entries))) => Ok(Part::Rows(entries)),
         Ok(Ok((FromReader::Done(highest), _))) => Ok(Part::End(highest)),
         Ok(other) => Err(Setback::of(other)),
@@ -211,7 +221,9 @@ async fn next(link: &mut Link, since: Instant, source: &Description) -> Result<P
     }
 }
 
-async fn receive(
+/// Sends the rest of the read's rows.
+async fn relay(
+    intake: &mut Intake<FromReader>,
     link: &mut Link,
     mut part: Part,
     rows: &mut Rows,
@@ -219,15 +231,19 @@ async fn receive(
 ) -> Result<Option<Mark>, Setback> {
     loop {
         match part {
-            Part::Rows(entries) => rows.write(&entries).await?,
-            Part::End(highest) => return Ok(highest),
+            Part::Rows(entries) => rows.take(&entries).await?,
+            Part::End(highest) => {
+                intake.send(&mut rows.writer, Some(&rows.plan)).await?;
+                return Ok(highest);
+            }
         }
-        let since = Instant::now();
         part = loop {
+            let writer = &mut rows.writer;
+            intake.send_if_room(writer, Some(&rows.plan)).await?;
             tokio::select! {
                 biased;
-                stepped = rows.writer.step(), if rows.writer.is_busy() => stepped?,
-                part = next(link, since, source), if rows.writer.has_room() => break part?,
+                stepped = writer.step(), if writer.is_busy() => stepped?,
+                part = next(intake, link, source), if intake.gathered() < writer.round_bytes() => break part?,
             }
         };
     }

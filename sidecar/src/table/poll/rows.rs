@@ -23,7 +23,7 @@ use crate::table::Table;
 use crate::table::target::Target;
 
 /// No state refers to it, so it is not stored: a read is never resumed.
-const LANE: i64 = -1;
+const TRACK: i64 = -1;
 
 /// BigQuery upserts by a key, so a source without one has its rows numbered.
 pub fn with_key(schema: &Schema) -> Schema {
@@ -40,7 +40,7 @@ pub fn with_key(schema: &Schema) -> Schema {
 pub struct Rows {
     table: Arc<Table>,
     pub writer: Writer,
-    plan: Arc<Plan>,
+    pub plan: Arc<Plan>,
     /// As the copier sends them.
     schema: Schema,
     sieve: Sieve,
@@ -68,7 +68,7 @@ impl Rows {
             Scope::Copy { generation, first: position, end: Position { major: major + 1, ..position } };
         Ok(Self {
             table: Arc::clone(table),
-            writer: Writer::open(table, LANE, scope).await?,
+            writer: Writer::open(table, TRACK, scope).await?,
             plan: target.plan(&with_key(&source.schema), &[]).await?,
             schema: source.schema.clone(),
             sieve,
@@ -79,7 +79,8 @@ impl Rows {
         })
     }
 
-    pub async fn write(&mut self, entries: &Bytes) -> Result<(), Failure> {
+    /// Pushes the rows to the writer. They may be sent once this returns.
+    pub async fn take(&mut self, entries: &Bytes) -> Result<(), Failure> {
         self.table.taps.offer(entries);
         match self.schema.key.is_empty() {
             true => self.push_numbered(entries)?,
@@ -90,7 +91,7 @@ impl Rows {
             journal.edit(|state| state.poll.sequence = sequence);
             journal.flush().await;
         }
-        self.writer.send(&self.plan).await
+        Ok(())
     }
 
     fn push(&mut self, change: Change, frame: &Bytes, cells: &[u8]) {
