@@ -42,6 +42,12 @@ impl Caller {
         }
     }
 
+    /// The next message of a conversation that may last for as long as the sidecar keeps talking.
+    pub fn hear_within<M: DeserializeOwned>(&mut self, limit: Duration) -> Result<M, Problem> {
+        self.deadline = Instant::now() + limit;
+        self.receive()?.ok_or_else(|| LinkError::Silent.problem())
+    }
+
     /// Sends a message and waits for its answer.
     pub fn ask<M: DeserializeOwned>(&mut self, question: &impl Serialize) -> Result<M, Problem> {
         self.send(question, &[])?;

@@ -6,6 +6,7 @@
 
 mod caller;
 mod choices;
+mod compact;
 mod copier;
 mod decoder;
 mod describe;

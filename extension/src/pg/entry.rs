@@ -82,6 +82,11 @@ fn wait(timeout_ms: i64) -> Vec<u8> {
 }
 
 #[pg_extern]
+fn compact(tables: &[u8]) -> Vec<u8> {
+    super::spi::to_json(&crate::compact::compact(serde_json::from_slice(tables).unwrap_or_default()))
+}
+
+#[pg_extern]
 fn wake_at_commit() {
     hooks::wake_at_commit();
 }

@@ -7,8 +7,8 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use crate::rest::{kind_of_reason, malformed};
-use crate::{Client, Error, ErrorKind};
+use crate::rest::malformed;
+use crate::{Client, Error, ErrorKind, jobs};
 
 /// A whole query, with its polls and pages, may take this many times the timeout of one request.
 const TIMEOUTS_PER_QUERY: u32 = 10;
@@ -55,7 +55,11 @@ impl Client {
     /// Cells must be scalars. Gives up after a million rows, or after ten times the timeout; the
     /// statement may then still take effect.
     pub async fn query(&self, project: &str, sql: &str) -> Result<Vec<Vec<Option<String>>>, Error> {
-        let limit = self.shared.timeout * TIMEOUTS_PER_QUERY;
+        self.query_within(project, sql, self.shared.timeout * TIMEOUTS_PER_QUERY).await
+    }
+
+    /// As [`Client::query`], with another limit on the time.
+    pub async fn query_within(&self, project: &str, sql: &str, limit: Duration) -> Result<Rows, Error> {
         tokio::time::timeout(limit, self.run_query(project, sql, limit))
             .await
             .unwrap_or_else(|_| Err(Error::new(ErrorKind::Transient, format!("not done within {limit:?}"))))
@@ -116,13 +120,7 @@ impl Client {
         let path = ["projects", project, "jobs", &job.job_id];
         let body: Value =
             self.rest(Method::GET, &path, |get| get.query(&[("location", &job.location)])).await?;
-        let failure = &body["status"]["errorResult"];
-        if failure.is_null() {
-            return Ok(());
-        }
-        let [reason, message] = ["reason", "message"].map(|key| failure[key].as_str().unwrap_or_default());
-        let kind = kind_of_reason(reason).unwrap_or(ErrorKind::Invalid);
-        Err(Error::new(kind, format!("job {} failed: {reason}: {message}", job.job_id)))
+        jobs::check(&job.job_id, &body)
     }
 }
 

@@ -7,6 +7,7 @@ mod appends;
 mod credentials;
 mod grpc_mock;
 mod http_mock;
+mod jobs;
 mod queries;
 mod rest;
 mod rig;
