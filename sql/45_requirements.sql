@@ -1,49 +1,18 @@
 -- What the public functions require of the server and of their caller.
 
-CREATE FUNCTION bq_cdc._require_preload() RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    libraries text[] := array_remove(regexp_split_to_array(
-        replace(current_setting('shared_preload_libraries'), '"', ''), '\s*,\s*'), '') || 'bq_cdc'::text;
-BEGIN
-    IF NOT (bq_cdc._json(bq_cdc._live_bytes())->'preloaded')::boolean THEN
-        RAISE 'bq_cdc is not loaded at server start' USING
-            ERRCODE = 'object_not_in_prerequisite_state',
-            DETAIL = 'Its background workers run only if shared_preload_libraries lists it.',
-            HINT = format('Run this, then restart the server: ALTER SYSTEM SET shared_preload_libraries = %s;',
-                          (SELECT string_agg(quote_literal(l), ', ') FROM unnest(libraries) l));
-    END IF;
-END $$;
-COMMENT ON FUNCTION bq_cdc._require_preload IS 'Internal: raises unless the library is preloaded';
-
-CREATE FUNCTION bq_cdc._require_setup(needs_wal boolean DEFAULT true) RETURNS void
+-- bq_cdc.check lists them all, and the other functions raise the first that is missing.
+CREATE FUNCTION bq_cdc._prerequisites()
+RETURNS TABLE (name text, is_for_wal boolean, is_met boolean, summary text, code text, message text, detail text, hint text)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     live jsonb := bq_cdc._json(bq_cdc._live_bytes());
+    libraries text[] := array_remove(regexp_split_to_array(
+        replace(current_setting('shared_preload_libraries'), '"', ''), '\s*,\s*'), '') || 'bq_cdc'::text;
     slots int := current_setting('max_replication_slots');
+    free_slots int := slots - (SELECT count(*) FROM pg_replication_slots WHERE slot_name <> live->>'slot_name');
     workers int := current_setting('max_worker_processes');
     others int;
 BEGIN
-    PERFORM bq_cdc._require_preload();
-    IF needs_wal AND current_setting('wal_level') <> 'logical' THEN
-        RAISE 'bq_cdc needs wal_level = logical' USING
-            ERRCODE = 'object_not_in_prerequisite_state',
-            DETAIL = format('The server runs with wal_level = %s.', current_setting('wal_level')),
-            HINT = 'Run this, then restart the server: ALTER SYSTEM SET wal_level = logical;';
-    END IF;
-    IF live->>'crowded_out' IS NOT NULL THEN
-        RAISE 'too many databases have bq_cdc' USING
-            ERRCODE = 'program_limit_exceeded',
-            DETAIL = format('It works in up to %s databases of a cluster.', live->>'crowded_out'),
-            HINT = 'Run this in a database that does not need it: DROP EXTENSION bq_cdc;';
-    END IF;
-    IF needs_wal AND (SELECT count(*) FROM pg_replication_slots WHERE slot_name <> live->>'slot_name') >= slots THEN
-        RAISE 'no replication slot is free for bq_cdc' USING
-            ERRCODE = 'configuration_limit_exceeded',
-            DETAIL = format('bq_cdc needs one slot for this database, and all %s are in use.', slots),
-            HINT = format('Drop an unused slot, or run this and restart the server: '
-                          'ALTER SYSTEM SET max_replication_slots = %s;', slots + 2);
-    END IF;
     -- Parallel workers and copiers come and go, so they do not count against us.
     PERFORM pg_stat_clear_snapshot();
     SELECT count(*) INTO others FROM pg_stat_activity
@@ -52,28 +21,54 @@ BEGIN
                                'startup', 'walreceiver', 'walsender', 'walsummarizer', 'walwriter',
                                'bq_cdc copier', 'bq_cdc launcher')
       AND NOT (backend_type LIKE 'bq_cdc %' AND datname = current_database());
-    IF others + 4 > workers THEN
-        RAISE 'not enough background workers are free for bq_cdc' USING
-            ERRCODE = 'configuration_limit_exceeded',
-            DETAIL = format('bq_cdc needs a launcher, and three workers for this database. '
-                            'Of the server''s %s, others use %s.', workers, others),
-            HINT = format('Run this, then restart the server: ALTER SYSTEM SET max_worker_processes = %s;',
-                          greatest(workers, others) + 6);
-    END IF;
-    IF NOT EXISTS (SELECT FROM bq_cdc.destination) THEN
-        RAISE 'bq_cdc has no destination' USING
-            ERRCODE = 'object_not_in_prerequisite_state',
-            DETAIL = 'It does not know which BigQuery dataset the tables should go to.',
-            HINT = 'Run: SELECT bq_cdc.set_destination(project => ''my-project'', dataset => ''replica'');';
-    END IF;
-    IF (SELECT datistemplate FROM pg_database WHERE datname = current_database()) THEN
-        RAISE 'bq_cdc does not run in a template database' USING
-            ERRCODE = 'object_not_in_prerequisite_state',
-            DETAIL = 'Its workers would stay connected, and nobody could copy the template.',
-            HINT = format('Run: ALTER DATABASE %I IS_TEMPLATE false;', current_database());
-    END IF;
+    RETURN QUERY VALUES
+    ('preload', false, (live->'preloaded')::boolean, 'shared_preload_libraries has bq_cdc',
+     '55000', 'bq_cdc is not loaded at server start',
+     'Its background workers run only if shared_preload_libraries lists it.',
+     format('Run this, then restart the server: ALTER SYSTEM SET shared_preload_libraries = %s;',
+            (SELECT string_agg(quote_literal(l), ', ') FROM unnest(libraries) l))),
+    ('wal_level', true, current_setting('wal_level') = 'logical', 'logical',
+     '55000', 'bq_cdc needs wal_level = logical',
+     format('The server runs with wal_level = %s.', current_setting('wal_level')),
+     'Run this, then restart the server: ALTER SYSTEM SET wal_level = logical;'),
+    ('database', false, live->>'crowded_out' IS NULL, 'it can be replicated',
+     '54000', 'too many databases have bq_cdc',
+     format('It works in up to %s databases of a cluster.', live->>'crowded_out'),
+     'Run this in a database that does not need it: DROP EXTENSION bq_cdc;'),
+    ('slots', true, free_slots > 0, format('needs 1, has %s', free_slots),
+     '53400', 'no replication slot is free for bq_cdc',
+     format('bq_cdc needs one slot for this database, and all %s are in use.', slots),
+     format('Drop an unused slot, or run this and restart the server: ALTER SYSTEM SET max_replication_slots = %s;', slots + 2)),
+    ('workers', false, others + 4 <= workers, format('needs 4, has %s', workers - others),
+     '53400', 'not enough background workers are free for bq_cdc',
+     format('bq_cdc needs a launcher, and three workers for this database. Of the server''s %s, others use %s.', workers, others),
+     format('Run this, then restart the server: ALTER SYSTEM SET max_worker_processes = %s;', greatest(workers, others) + 6)),
+    ('destination', false, EXISTS (SELECT FROM bq_cdc.destination), (SELECT project || '.' || dataset FROM bq_cdc.destination),
+     '55000', 'bq_cdc has no destination',
+     'It does not know which BigQuery dataset the tables should go to.',
+     'Run: SELECT bq_cdc.set_destination(project => ''my-project'', dataset => ''replica'');'),
+    ('database', false, (SELECT NOT datistemplate FROM pg_database WHERE datname = current_database()), 'it can be replicated',
+     '55000', 'bq_cdc does not run in a template database',
+     'Its workers would stay connected, and nobody could copy the template.',
+     format('Run: ALTER DATABASE %I IS_TEMPLATE false;', current_database()));
+END $$;
+COMMENT ON FUNCTION bq_cdc._prerequisites IS 'Internal: each thing that bq_cdc needs of the server, with the error if it is missing';
+
+CREATE FUNCTION bq_cdc._require_setup(needs_wal boolean DEFAULT true, only_this text DEFAULT NULL) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    unmet record;
+BEGIN
+    FOR unmet IN SELECT * FROM bq_cdc._prerequisites()
+                 WHERE NOT is_met AND (needs_wal OR NOT is_for_wal) AND name = coalesce(only_this, name) LOOP
+        RAISE '%', unmet.message USING ERRCODE = unmet.code, DETAIL = unmet.detail, HINT = unmet.hint;
+    END LOOP;
 END $$;
 COMMENT ON FUNCTION bq_cdc._require_setup IS 'Internal: raises unless the server can replicate this database';
+
+CREATE FUNCTION bq_cdc._require_preload() RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp RETURN bq_cdc._require_setup(only_this => 'preload');
+COMMENT ON FUNCTION bq_cdc._require_preload IS 'Internal: raises unless the library is preloaded';
 
 CREATE FUNCTION bq_cdc._unreadable(relation regclass, reader regrole) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$

@@ -10,7 +10,10 @@ SET search_path = pg_catalog, pg_temp SET jit = off AS $$
                         WHEN bq_cdc._is_read(id, (question#>'{reads,since}')::bigint) THEN 'streaming'
                         ELSE replace(own_state, 'streaming', 'a new read') END,
                    coalesce(': ' || own_error, CASE own_state WHEN 'copying' THEN format(', %s%%', progress) END)
-            FROM bq_cdc._tables, server WHERE NOT dropped)
+            FROM bq_cdc._tables, server WHERE NOT dropped
+            UNION ALL
+            SELECT CASE WHEN is_raw THEN relation::oid::text ELSE relation::text END, 'new', NULL
+            FROM bq_cdc._coming, server WHERE (question->'new_tables')::boolean)
     SELECT jsonb_build_object(
         'replicated', (SELECT count(*) FROM bq_cdc.source_tables WHERE polling IS NULL),
         'expected', count(*),

@@ -60,7 +60,8 @@ UNION ALL
 SELECT 4, 'warning', 'replication slot', l#>>'{warning,message}', l#>>'{warning,hint}'
 FROM live WHERE l->>'warning' IS NOT NULL
 UNION ALL
-SELECT 5, 'warning', table_name, 'the table is paused, and the slot keeps the WAL since its next change',
+SELECT 5, 'warning', table_name,
+       'the table is paused' || CASE WHEN polling IS NULL THEN ', and the slot keeps its changes' ELSE '' END,
        format('Run: SELECT bq_cdc.resume(%L);', relation)
 FROM bq_cdc._named WHERE paused AND NOT dropped
 UNION ALL
@@ -76,6 +77,13 @@ SELECT 7, 'warning', 'all tables',
               (l->>'lag_micros')::bigint / 1000000 * interval '1 second', pg_size_pretty((l->>'lag_bytes')::bigint)),
        'Mend what is listed before this. Otherwise a large transaction or a backlog is going out: watch bq_cdc.status.'
 FROM live WHERE (l->>'lag_micros')::bigint > 60e6
+UNION ALL
+SELECT 8, 'warning', table_name, 'a followed schema has this table, but it is not replicated. ' || reason, hint
+FROM bq_cdc.refused_tables
+UNION ALL
+SELECT 9, 'warning', bq_name, 'the table was removed, but its data in BigQuery is not deleted yet',
+       'The sidecar keeps trying. If this lasts, bq_cdc.events has the reason.'
+FROM bq_cdc.removals
 UNION ALL
 SELECT 10, 'warning', table_name,
        format('BigQuery did not take whole rows as they were (%s): %s so far, the last at %s', reason, count, last_seen),

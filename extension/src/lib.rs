@@ -5,6 +5,7 @@
 //! sidecar's business. Only [`pg`] touches Postgres's memory; everything else is safe Rust.
 
 mod caller;
+mod check;
 mod choices;
 mod compact;
 mod copier;
@@ -17,6 +18,7 @@ mod live;
 #[allow(unsafe_code)]
 mod pg;
 mod poll;
+mod plan;
 mod recorder;
 mod select;
 mod settings;

@@ -78,10 +78,11 @@ def test_each_table_shows_its_rows_by_kind_its_bytes_and_its_last_commit(shop):
     for table in ["orders", "order_items"]:
         shop.sql(f"INSERT INTO {table} (id) SELECT generate_series(11, 15)")
         shop.sql(f"UPDATE {table} SET id = id WHERE id > 12; DELETE FROM {table} WHERE id > 13")
-    shop.sql("TRUNCATE order_items")
+        shop.sync()
+        shop.sql(f"TRUNCATE {table}")
     shop.sync()
     counts = "SELECT table_name, inserts, updates, deletes, truncates, bytes_sent > 0 FROM bq_cdc.traffic"
-    assert shop.sql(counts) == [("order_items", 5, 3, 2, 1, True), ("orders", 5, 3, 2, 0, True)]
+    assert shop.sql(counts) == [("order_items", 5, 3, 2, 1, True), ("orders", 5, 3, 2, 1, True)]
     delivered = """SELECT count(*) FROM bq_cdc.deliveries
                    WHERE last_commit_lsn BETWEEN %(lsn)s::pg_lsn AND pg_current_wal_lsn()
                      AND last_commit_time BETWEEN %(at)s AND now()"""

@@ -77,6 +77,17 @@ fn anchor_out(anchor: i64) -> std::ffi::CString {
 }
 
 #[pg_extern]
+fn check(request: &[u8]) -> Vec<u8> {
+    super::spi::to_json(&crate::check::ask_sidecar(&serde_json::from_slice(request).unwrap_or_default()))
+}
+
+#[pg_extern]
+fn plan(columns: &[u8]) -> Vec<u8> {
+    let columns: Vec<_> = serde_json::from_slice(columns).unwrap_or_default();
+    super::spi::to_json(&crate::plan::columns(&columns, super::text::is_utf8()))
+}
+
+#[pg_extern]
 fn wait(timeout_ms: i64) -> Vec<u8> {
     super::spi::to_json(&crate::wait::wait(std::time::Duration::from_millis(timeout_ms.unsigned_abs())))
 }

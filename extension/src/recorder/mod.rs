@@ -6,6 +6,7 @@
 //! sidecar hangs.
 
 mod crew;
+mod follower;
 mod lag;
 mod readers;
 mod session;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 use bq_cdc_protocol::message::Problem;
 
 use self::crew::Crew;
+use self::follower::Follower;
 use self::lag::Lag;
 use self::session::Session;
 use self::slot_keeper::{SlotKeeper, Verdict};
@@ -75,6 +77,7 @@ struct Recorder {
     crew: Crew,
     slot: SlotKeeper,
     lag: Lag,
+    follower: Follower,
     logged: Option<Problem>,
 }
 
@@ -97,6 +100,7 @@ impl Recorder {
             crew: Crew::new(database, store),
             slot: SlotKeeper::default(),
             lag: Lag::resume(wal::flushed(), behind_since),
+            follower: Follower::new(),
             logged: None,
         })
     }
@@ -106,6 +110,9 @@ impl Recorder {
             process::housekeeping();
             if transaction::is_claimed(self.database) {
                 return Err(End::DatabaseClaimed);
+            }
+            if self.config.destination.is_some() && !self.is_away() {
+                self.follower.look(self.store, shared::read(self.database).delivered).ok_or(End::Dropped)?;
             }
             // Before reading: a decoder that has ended may have recorded a new slot.
             let decoder_ended = self.crew.reap();

@@ -16,6 +16,7 @@ mod jobs;
 mod multiplex;
 mod outgoing;
 mod pool;
+mod probe;
 mod proto;
 mod query;
 mod rest;

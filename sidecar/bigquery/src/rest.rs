@@ -55,7 +55,7 @@ impl Client {
     }
 }
 
-async fn exchange<T: DeserializeOwned>(request: RequestBuilder) -> Result<T, Error> {
+pub(crate) async fn exchange<T: DeserializeOwned>(request: RequestBuilder) -> Result<T, Error> {
     let failed = |error: reqwest::Error| {
         let kind = if error.is_builder() { ErrorKind::Invalid } else { ErrorKind::Transient };
         Error::new(kind, causes(&error))

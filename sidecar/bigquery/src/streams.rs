@@ -60,7 +60,7 @@ impl Client {
             .map_err(|error| error.during(format_args!("FinalizeWriteStream {stream}")))
     }
 
-    async fn unary<Q, A>(&self, rpc: &Rpc, resource: &str, body: Q) -> Result<A, Error>
+    pub(crate) async fn unary<Q, A>(&self, rpc: &Rpc, resource: &str, body: Q) -> Result<A, Error>
     where
         Q: Message + 'static,
         A: Message + Default + 'static,

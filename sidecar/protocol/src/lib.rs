@@ -10,6 +10,7 @@ pub mod frame;
 pub mod intent;
 pub mod message;
 pub mod names;
+pub mod naming;
 pub mod poll;
 pub mod position;
 pub mod rows;

@@ -1,0 +1,72 @@
+//! Calls that only ask what this identity could do. None changes anything or costs anything.
+
+use http::Method;
+use prost::Message;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+use crate::proto::WriteStream;
+use crate::streams::Rpc;
+use crate::{Client, Error, TableRef};
+
+const GET_STREAM: Rpc =
+    Rpc { path: "/google.cloud.bigquery.storage.v1.BigQueryWrite/GetWriteStream", routed_by: "name" };
+
+#[derive(Message)]
+struct GetWriteStreamRequest {
+    #[prost(string, tag = "1")]
+    name: String,
+}
+
+impl Client {
+    /// Whether the credentials yield a token.
+    pub async fn probe_token(&self) -> Result<(), Error> {
+        self.authorized(async |_| Ok(())).await
+    }
+
+    /// Has BigQuery check a statement, and the right to run it, without running it.
+    pub async fn probe_statement(&self, project: &str, sql: &str) -> Result<(), Error> {
+        let body = json!({ "query": sql, "useLegacySql": false, "dryRun": true });
+        let answer: Result<IgnoredAny, _> =
+            self.rest(Method::POST, &["projects", project, "queries"], |post| post.json(&body)).await;
+        answer.map(drop).map_err(|error| error.during(format_args!("a dry run in project {project}")))
+    }
+
+    /// Which of `wanted` the identity lacks on a table of the dataset; `None` if it has no table.
+    /// BigQuery answers this for tables only.
+    pub async fn probe_permissions(
+        &self,
+        project: &str,
+        dataset: &str,
+        wanted: &[&'static str],
+    ) -> Result<Option<Vec<&'static str>>, Error> {
+        let tables = ["projects", project, "datasets", dataset, "tables"];
+        let listed: Value = self
+            .rest(Method::GET, &tables, |get| get.query(&[("maxResults", "1")]))
+            .await
+            .map_err(|error| error.during(format_args!("tables.list {project}.{dataset}")))?;
+        let Some(table) = listed["tables"][0]["tableReference"]["tableId"].as_str() else { return Ok(None) };
+        // The colon before the method must not be escaped, as that of a path's segment would be.
+        let mut url = self.shared.rest_root.clone();
+        tables
+            .iter()
+            .chain([&table])
+            .for_each(|segment| url += &format!("/{}", crate::rest::escape(segment)));
+        let request =
+            self.shared.http.post(url + ":testIamPermissions").json(&json!({ "permissions": wanted }));
+        let answer: Value =
+            self.authorized(|headers| crate::rest::exchange(request.headers(headers))).await.map_err(
+                |error| error.during(format_args!("tables.testIamPermissions {project}.{dataset}.{table}")),
+            )?;
+        let held = answer["permissions"].as_array().map_or(&[][..], Vec::as_slice);
+        Ok(Some(wanted.iter().copied().filter(|&name| !held.iter().any(|held| held == name)).collect()))
+    }
+
+    /// Asks the Storage Write API about the table's default stream.
+    pub async fn probe_write_api(&self, table: &TableRef) -> Result<(), Error> {
+        let name = format!("{}/streams/_default", table.resource_name());
+        let answer: Result<WriteStream, _> =
+            self.unary(&GET_STREAM, &name, GetWriteStreamRequest { name: name.clone() }).await;
+        answer.map(drop).map_err(|error| error.during("GetWriteStream"))
+    }
+}
