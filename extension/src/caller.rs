@@ -16,7 +16,7 @@ const TICK: Duration = Duration::from_secs(1);
 /// Dropping it hangs up, which is how the sidecar learns of an error or a cancel.
 pub struct Caller {
     link: Link,
-    deadline: Instant,
+    pub deadline: Instant,
 }
 
 impl Caller {

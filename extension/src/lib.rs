@@ -17,10 +17,11 @@ mod link;
 mod live;
 #[allow(unsafe_code)]
 mod pg;
-mod poll;
 mod plan;
+mod poll;
 mod recorder;
 mod select;
 mod settings;
 mod store;
+mod verify;
 mod wait;

@@ -101,3 +101,8 @@ fn compact(tables: &[u8]) -> Vec<u8> {
 fn wake_at_commit() {
     hooks::wake_at_commit();
 }
+
+#[pg_extern]
+fn verify(call: &[u8]) -> Vec<u8> {
+    super::spi::to_json(&crate::verify::call(&serde_json::from_slice(call).unwrap_or_default()))
+}

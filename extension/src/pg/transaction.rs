@@ -1,8 +1,10 @@
 //! Transactions, snapshots and the locks that are not on relations.
 
 use std::ffi::{CStr, CString};
+use std::panic::AssertUnwindSafe;
 
 use bq_cdc_protocol::position::Snapshot;
+use pgrx::PgTryBuilder;
 use pgrx::pg_sys::{self, LockTagType};
 
 use super::{process, wal};
@@ -13,6 +15,22 @@ pub fn run<T>(work: impl FnOnce() -> T) -> T {
     let result = work();
     drop(transaction);
     result
+}
+
+/// Runs `work` in a subtransaction and rolls that back, which ends the locks that it took.
+pub fn undone<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: as the procedural languages do it, inside a user's transaction.
+    let (context, owner) = unsafe {
+        let outer = (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner);
+        pg_sys::BeginInternalSubTransaction(std::ptr::null());
+        outer
+    };
+    // SAFETY: the subtransaction is the innermost, also after an error, and both outlive it.
+    let leave = move || unsafe {
+        pg_sys::RollbackAndReleaseCurrentSubTransaction();
+        (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner) = (context, owner);
+    };
+    PgTryBuilder::new(AssertUnwindSafe(work)).finally(leave).execute()
 }
 
 /// This worker's open transaction. Dropping it commits.
@@ -42,18 +60,13 @@ impl Transaction {
     fn read(self, import: Option<CString>) -> Reading {
         // SAFETY: no snapshot has been taken yet, so the isolation level may change. Postgres keeps
         // the first snapshot of such a transaction until its end.
-        let data = unsafe {
+        unsafe {
             pg_sys::XactIsoLevel = pg_sys::XACT_REPEATABLE_READ as i32;
             if let Some(name) = import {
                 pg_sys::ImportSnapshot(name.as_ptr());
             }
-            pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
-            pg_sys::GetActiveSnapshot()
-        };
-        // SAFETY: the snapshot is active.
-        let (xmax, running) = unsafe { bounds(data) };
-        let snapshot = Snapshot { xmax, running, wal_end: wal::flush_all(), time: process::now() };
-        Reading { data, snapshot, _transaction: self }
+            Reading::activate(pg_sys::GetTransactionSnapshot(), Some(self))
+        }
     }
 }
 
@@ -70,10 +83,29 @@ impl Drop for Transaction {
 pub struct Reading {
     pub(super) data: pg_sys::Snapshot,
     pub snapshot: Snapshot,
-    _transaction: Transaction,
+    _transaction: Option<Transaction>,
 }
 
 impl Reading {
+    /// A snapshot of this moment inside a user's transaction, whatever its isolation level.
+    pub fn latest() -> Self {
+        // SAFETY: a transaction is open.
+        unsafe { Self::activate(pg_sys::GetLatestSnapshot(), None) }
+    }
+
+    /// # Safety
+    /// The snapshot has just been taken.
+    unsafe fn activate(taken: pg_sys::Snapshot, transaction: Option<Transaction>) -> Self {
+        // SAFETY: Postgres keeps an active snapshot until it is popped.
+        let (data, (xmax, running)) = unsafe {
+            pg_sys::PushActiveSnapshot(taken);
+            let data = pg_sys::GetActiveSnapshot();
+            (data, bounds(data))
+        };
+        let snapshot = Snapshot { xmax, running, wal_end: wal::flush_all(), time: process::now() };
+        Self { data, snapshot, _transaction: transaction }
+    }
+
     /// Lets other workers import the snapshot for as long as this transaction lasts.
     pub fn export(&self) -> String {
         // SAFETY: the snapshot is active, and the name is a C string.
@@ -84,7 +116,7 @@ impl Reading {
 impl Drop for Reading {
     fn drop(&mut self) {
         if !std::thread::panicking() {
-            // SAFETY: `Transaction::read` pushed it.
+            // SAFETY: `activate` pushed it.
             unsafe { pg_sys::PopActiveSnapshot() }
         }
     }
@@ -152,4 +184,10 @@ fn is_free(kind: LockTagType::Type, fields: [u32; 3], mode: u32) -> bool {
 pub fn has_written() -> bool {
     // SAFETY: reads the state of the current transaction.
     unsafe { pg_sys::GetTopTransactionIdIfAny() != pg_sys::InvalidTransactionId }
+}
+
+/// Whether this is the calling session's transaction, or a subtransaction of it.
+pub fn is_own(xid: u32) -> bool {
+    // SAFETY: reads the state of the current transaction.
+    unsafe { pg_sys::TransactionIdIsCurrentTransactionId(xid.into()) }
 }

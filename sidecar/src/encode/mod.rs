@@ -20,7 +20,7 @@ use bytes::Bytes;
 pub use self::plan::{Plan, changes_key, keys_of};
 pub use self::pool::Encoders;
 pub use self::request::{Request, Tally};
-pub use self::value::literal;
+pub use self::value::{Value, convert, literal, untranslatable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {

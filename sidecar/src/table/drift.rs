@@ -12,8 +12,9 @@ pub fn check_schema(old: &Schema, new: &Schema) -> Result<(), String> {
     } else if old.identity != new.identity {
         return Err("Its replica identity changed.".into());
     }
-    let has_appeared =
-        |column: &&Column| (1..=old.last_attnum).contains(&column.attnum) && old.column(column.attnum).is_none();
+    let has_appeared = |column: &&Column| {
+        (1..=old.last_attnum).contains(&column.attnum) && old.column(column.attnum).is_none()
+    };
     if let Some(column) = new.columns.iter().find(has_appeared) {
         return Err(format!("Column \"{}\" is no longer excluded.", column.name));
     }
