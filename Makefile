@@ -1,26 +1,65 @@
-PG_CONFIG ?= /usr/lib/postgresql/15/bin/pg_config
+# Postgres is the server of PG_CONFIG, or else the major version PG, which is installed if it is missing.
+ifndef PG_CONFIG
+PG ?= 15
+PG_CONFIG := $(shell scripts/find-postgres $(PG))
+else ifndef PG
+PG := $(shell "$(PG_CONFIG)" --version | sed -E 's/[^0-9]*([0-9]+).*/\1/')
+endif
 export PG_CONFIG
 export PGRX_PG_CONFIG_PATH := $(PG_CONFIG)
 # The harness looks for the programs here, wherever the caller's other projects are built.
 export CARGO_TARGET_DIR := $(CURDIR)/target
 
-# One profile and one set of packages for every cargo command, so that dependencies compile once.
-CARGO_FLAGS := --release --locked --workspace
+CARGO_FLAGS := --release --locked --no-default-features --features bq_cdc/pg$(PG)
+KEEP_LIBRARY := install -C -D target/release/libbq_cdc.so target/pg$(PG)/bq_cdc.so
+VERSION := $(shell scripts/version)
 BIN := target/venv/bin
 PYTEST := cd pg_test && ../$(BIN)/python -m pytest
+LIBRARY_DIRECTORY = $(DESTDIR)$(shell "$(PG_CONFIG)" --pkglibdir)
+EXTENSION_DIRECTORY = $(DESTDIR)$(shell "$(PG_CONFIG)" --sharedir)/extension
 
-.PHONY: help setup build test lint unit e2e test-live demo demo-clean sandbox sandbox-stop bench chaos
+.PHONY: all help tools setup extension install uninstall package dist build demo demo-clean sandbox sandbox-stop \
+	test lint lint-containers unit e2e smoke test-install test-upgrade test-bqemulator test-live chaos bench
 .NOTPARALLEL:
 
-help: ## List these commands
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
+all: extension
+
+help: ## List these commands; PG=14 to 18, or PG_CONFIG=PATH, chooses the Postgres
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
+
+tools:
+	@scripts/setup-system build "$(PG)"
 
 setup: ## Install the system and Python packages that are missing
-	@scripts/setup-system
+	@scripts/setup-system test "$(PG)"
 	@scripts/setup-python
 
-build: setup ## Build the extension, the sidecar and the emulator into target/release
-	cargo build $(CARGO_FLAGS) $(BUILD_TARGETS)
+extension: tools ## Build only the extension
+	cargo build $(CARGO_FLAGS) --package bq_cdc
+	@$(KEEP_LIBRARY)
+
+# Under sudo there is often no cargo, and then what `make` has built is installed.
+install: $(if $(shell command -v cargo),extension) ## Install the extension into Postgres; DESTDIR stages it
+	scripts/install-extension $(PG) "$(LIBRARY_DIRECTORY)" "$(EXTENSION_DIRECTORY)"
+
+uninstall: ## Remove what install has put there
+	rm -f "$(LIBRARY_DIRECTORY)/bq_cdc.so" "$(EXTENSION_DIRECTORY)/bq_cdc.control" "$(EXTENSION_DIRECTORY)"/bq_cdc--*.sql
+
+package: extension ## Build the two Debian packages into target/packages
+	cargo build --release --locked --package bq-cdc-sidecar
+	scripts/build-packages $(PG)
+
+dist: META.json ## Put the last commit into an archive for PGXN, in target/packages
+	mkdir -p target/packages
+	git archive --prefix=bq_cdc-$(VERSION)/ --output=target/packages/bq_cdc-$(VERSION).zip HEAD
+
+META.json: packaging/META.json.in Cargo.toml
+	sed 's/@VERSION@/$(VERSION)/' $< >$@
+
+# Tests turn on more features of some dependencies. With one small test here, those compile once for both.
+build: setup ## Build the extension, the sidecar and the emulator for the commands below
+	cargo build $(CARGO_FLAGS) --workspace --lib --bins --test decoding
+	@$(KEEP_LIBRARY)
 
 demo: build ## Replicate a small shop to the emulator, or to BigQuery if BQ_PROJECT and BQ_DATASET are set
 	@$(BIN)/python pg_test/demo.py run $(ARGS)
@@ -34,22 +73,34 @@ sandbox: build ## Start an empty Postgres, sidecar and emulator in the backgroun
 sandbox-stop: ## Stop the sandbox and remove its data
 	@if [ -x $(BIN)/python ]; then $(BIN)/python pg_test/sandbox.py stop $(ARGS); fi
 
-# The Rust tests turn on extra features of ring and pgrx's dependencies. Building the programs together with
-# them spares a second compilation of everything above those.
-test: BUILD_TARGETS := --lib --bins --tests
 test: lint build unit e2e ## Run lint, unit and e2e
 
 lint: setup ## Check the format, lints and types of Rust, Python and shell
 	cargo fmt --all --check
-	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
+	cargo clippy $(CARGO_FLAGS) --workspace --all-targets -- -D warnings
 	cd pg_test && ../$(BIN)/ruff check . && ../$(BIN)/ruff format --check . && ../$(BIN)/mypy
 	scripts/check-shell
 
+lint-containers: ## Check the container files, which takes npm and micromamba but no engine
+	scripts/check-containers
+
 unit: setup ## Run the Rust tests
-	cargo test $(CARGO_FLAGS)
+	cargo test $(CARGO_FLAGS) --workspace
 
 e2e: build ## Run the end-to-end tests; ARGS goes to pytest, as in ARGS="-k truncate"
 	$(PYTEST) --numprocesses 2 $(ARGS)
+
+smoke: build ## Run the few end-to-end tests that depend most on the version of Postgres
+	$(PYTEST) --numprocesses 2 $(addprefix tests/test_,$(addsuffix .py,failover history large_values mirror relay versions))
+
+test-install: build ## As root: install from packages and from git, replicate from a Debian cluster, remove it all
+	$(PYTEST) optional/test_install.py $(ARGS)
+
+test-upgrade: build ## Upgrade to this checkout from the commit FROM, without a new copy
+	$(PYTEST) optional/test_upgrade_from.py --from "$(or $(FROM),$(error Name a commit: make test-upgrade FROM=COMMIT))" $(ARGS)
+
+test-bqemulator: build ## Write a history to the third-party bqemulator
+	$(PYTEST) optional/test_bqemulator.py $(ARGS)
 
 test-live: build ## Run the tests that need no fault injection against the real project BQ_PROJECT
 	$(PYTEST) --numprocesses 2 --live -m live $(ARGS)

@@ -9,6 +9,7 @@ import fcntl
 import functools
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -17,21 +18,35 @@ from pathlib import Path
 
 from harness import workspace
 from harness.errors import SetupError
-from harness.workspace import CHECKOUT, TARGET
+from harness.workspace import CHECKOUT
 
-LIBRARY = TARGET / "release" / "libbq_cdc.so"
-INSTALLER = CHECKOUT / "scripts" / "install-extension"
 SUPERUSER = "postgres"
 
 
+def pg_config(*options: str) -> list[str]:
+    program = os.environ.get("PG_CONFIG", "/usr/lib/postgresql/15/bin/pg_config")
+    if not shutil.which(program):
+        raise SetupError(f"There is no {program}. Run: make build")
+    return subprocess.check_output([program, *options], text=True).splitlines()
+
+
+@functools.cache
+def major() -> int:
+    return int(re.findall(r"\d+", pg_config("--version")[0])[0])
+
+
 class Installation:
-    def __init__(self) -> None:
-        pg_config = os.environ.get("PG_CONFIG", "/usr/lib/postgresql/15/bin/pg_config")
-        if not LIBRARY.exists() or not shutil.which(pg_config):
-            raise SetupError("The extension is not built. Run: make build")
-        answer = subprocess.check_output([pg_config, "--bindir", "--pkglibdir", "--sharedir"], text=True)
-        trees = [Path(line) for line in answer.splitlines()]
-        self._prefix = workspace.root() / f"build-{_fingerprint(trees[0] / 'postgres', trees[1])}"
+    """With the extension as it is built in `checkout`."""
+
+    def __init__(self, checkout: Path = CHECKOUT) -> None:
+        library = checkout / "target" / f"pg{major()}" / "bq_cdc.so"
+        if not library.exists():
+            raise SetupError(f"The extension is not built. Run: make build PG={major()}")
+        self._installer = checkout / "scripts" / "install-extension"
+        trees = [Path(line) for line in pg_config("--bindir", "--pkglibdir", "--sharedir")]
+        own = [library, self._installer, checkout / "Cargo.toml", *sorted((checkout / "sql").iterdir())]
+        # The library directory changes when the system gains an extension.
+        self._prefix = workspace.root() / f"build-{_fingerprint(trees[0] / 'postgres', trees[1], *own)}"
         common = os.path.commonpath(trees)
         copies = [self._prefix / tree.relative_to(common) for tree in trees]
         self.bin_dir, self.lib_dir, self.share_dir = copies
@@ -45,10 +60,10 @@ class Installation:
 
     def _install(self, trees: Sequence[Path], copies: Sequence[Path]) -> None:
         shutil.rmtree(self._prefix, ignore_errors=True)
-        unwanted = shutil.ignore_patterns("bitcode", "man", "pgxs", "bq_cdc*")
+        unwanted = shutil.ignore_patterns("bitcode", "man", "pgxs", "bq_cdc*", "*.a")
         for tree, copy in zip(trees, copies, strict=True):
             shutil.copytree(tree, copy, ignore=unwanted, copy_function=shutil.copy, dirs_exist_ok=True)
-        subprocess.run([INSTALLER, self.lib_dir, self.share_dir / "extension"], check=True)
+        subprocess.run([self._installer, str(major()), self.lib_dir, self.share_dir / "extension"], check=True)
         # Whatever the caller's umask, the server must be able to read it all.
         subprocess.run(["chmod", "-R", "a+rX", self._prefix], check=True)
         (self._prefix / "complete").touch()
@@ -86,9 +101,7 @@ def installation() -> Installation:
     return Installation()
 
 
-def _fingerprint(*system: Path) -> str:
-    """The library directory changes when the system gains an extension."""
-    inputs = [*system, LIBRARY, INSTALLER, CHECKOUT / "Cargo.toml", *sorted((CHECKOUT / "sql").iterdir())]
+def _fingerprint(*inputs: Path) -> str:
     facts = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in inputs]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:8]
 

@@ -22,7 +22,7 @@ class MariaDB:
 
     def __init__(self, directory: Path) -> None:
         if not SERVER.exists():
-            raise SetupError("MariaDB is not installed. Run: scripts/setup-system")
+            raise SetupError("MariaDB is not installed. Run: make setup")
         self.password = secrets.token_hex(12)
         self._home = directory / "mariadb"
         self._home.mkdir(mode=0o700)

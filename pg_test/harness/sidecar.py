@@ -19,6 +19,7 @@ class Sidecar:
     """A sidecar with its socket and log in `directory`. Every start gets `arguments` and `env`."""
 
     def __init__(self, directory: Path, env: Mapping[str, str], arguments: Sequence[str] = ()) -> None:
+        self.binary = BINARY
         self.socket = directory / "sidecar.sock"
         self.log_file = directory / "sidecar.log"
         self.env = {
@@ -57,11 +58,11 @@ class Sidecar:
     def launch(self, *extra_args: str) -> None:
         if self.running:
             raise RuntimeError("the sidecar is already running")
-        if not BINARY.exists():
+        if not self.binary.exists():
             raise SetupError("The sidecar is not built. Run: make build")
         with self.log_file.open("ab") as log:
             self._process = subprocess.Popen(
-                [BINARY, *self._arguments, *extra_args],
+                [self.binary, *self._arguments, *extra_args],
                 env=self.env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -7,11 +7,14 @@ import pytest
 from polled import add, failure
 from support import source_columns
 
+from harness.installation import installation, major
 from harness.mariadb import DATABASE, USER, MariaDB
 
 
 @pytest.fixture
 def mariadb(resources):
+    if installation().bin_dir.parent.name != str(major()):
+        pytest.skip("only Debian's Postgres has a mysql_fdw")
     server = MariaDB(resources.directory())
     resources.cleanup.callback(server.kill)
     server.start()
