@@ -6,7 +6,9 @@ CREATE TABLE bq_cdc.slot_state (
     home      text NOT NULL,
     -- False from the moment a slot is given up until the next one is ready.
     alive     boolean NOT NULL,
-    confirmed pg_lsn NOT NULL
+    confirmed pg_lsn NOT NULL,
+    -- The slots of the standbys that may take over without a new copy.
+    standbys  text[] NOT NULL DEFAULT '{}'
 );
 COMMENT ON TABLE bq_cdc.slot_state IS 'The replication slot as bq_cdc left it; a slot that differs has a gap';
 

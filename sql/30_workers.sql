@@ -47,7 +47,7 @@ BEGIN
         'database', current_database(),
         'destination', (SELECT to_jsonb(d) FROM bq_cdc.destination d),
         'home', (SELECT home FROM bq_cdc.destination),
-        'slot', (SELECT jsonb_build_object('life', life, 'home', home, 'confirmed', confirmed - '0/0')
+        'slot', (SELECT jsonb_build_object('life', life, 'home', home, 'standbys', standbys, 'confirmed', confirmed - '0/0')
                  FROM bq_cdc.slot_state WHERE alive),
         'tables', (SELECT coalesce(jsonb_agg(jsonb_build_object(
                        'id', id, 'write_mode', write_mode, 'bq_name', bq_name, 'keep_detached', keep_detached,
@@ -106,6 +106,21 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT 'null'::jsonb;
 $$;
 COMMENT ON FUNCTION bq_cdc._slot_created IS 'Internal: begins a life of the slot';
+
+CREATE FUNCTION bq_cdc._set_standbys(names jsonb) RETURNS jsonb
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    UPDATE bq_cdc.slot_state SET standbys = ARRAY(SELECT jsonb_array_elements_text(names));
+    SELECT 'null'::jsonb;
+$$;
+COMMENT ON FUNCTION bq_cdc._set_standbys IS 'Internal: tells the standbys which of them are waited for';
+
+CREATE FUNCTION bq_cdc._failed_over(here jsonb) RETURNS jsonb
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    UPDATE bq_cdc.destination SET home = here #>> '{}';
+    UPDATE bq_cdc.slot_state SET home = here #>> '{}', standbys = '{}';
+    SELECT bq_cdc._log('{"event": "failed_over", "detail": "This standby was promoted, and goes on from its copy of the slot."}');
+$$;
+COMMENT ON FUNCTION bq_cdc._failed_over IS 'Internal: makes a promoted standby the server that writes';
 
 CREATE FUNCTION bq_cdc._slot_given_up(gap jsonb) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$

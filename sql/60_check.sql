@@ -48,10 +48,6 @@ BEGIN
     ELSIF current_setting('server_version_num')::int < 170000 THEN
         outcome.detail := 'before Postgres 17 a standby has no copy of the slot, so after a failover every table is copied again';
         outcome.fix := 'Install bq_cdc and a sidecar on each standby. After a promotion, run there: SELECT bq_cdc.resume();';
-    ELSIF EXISTS (SELECT FROM pg_replication_slots s
-                  WHERE slot_name = live->>'slot_name' AND to_jsonb(s)->>'failover' <> 'true') THEN
-        outcome.detail := 'the slot is not a failover slot, so after a failover every table is copied again';
-        outcome.fix := 'After a promotion, run there: SELECT bq_cdc.resume();';
     ELSIF current_setting('synchronized_standby_slots', true) = '' THEN
         outcome.detail := 'BigQuery can get ahead of the standbys, and after a failover every table is then copied again';
         outcome.fix := 'List the standbys'' slots in synchronized_standby_slots, and turn on their sync_replication_slots.';

@@ -229,6 +229,12 @@ impl Table {
                 "Add each of those tables too.",
             ));
         }
+        for Attribute { name: column, .. } in self.root.virtual_attributes() {
+            warnings.push(Problem::new(
+                format!("the virtual generated column \"{column}\" of {name} has no stored values, and is not replicated"),
+                "Compute it in BigQuery, or make it a STORED generated column.",
+            ));
+        }
         let columns = self.columns(options).into_iter().map(|column| (column.name, true));
         for (typed, is_column) in columns.chain([(self.root.name(), false)]) {
             let Some(latin) = names::latin_twin(&typed) else { continue };

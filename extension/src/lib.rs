@@ -11,6 +11,7 @@ mod compact;
 mod copier;
 mod decoder;
 mod describe;
+mod failover;
 mod functions;
 mod launcher;
 mod link;

@@ -3,9 +3,12 @@
 use std::ffi::{CString, OsString};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting};
+
+use crate::pg::process;
 
 static SOCKET: GucSetting<Option<CString>> =
     GucSetting::<Option<CString>>::new(Some(c"/run/bq-cdc/sidecar.sock"));
@@ -14,8 +17,10 @@ static MAX_COPIERS: GucSetting<i32> = GucSetting::<i32>::new(2);
 static COPY_RANGE_BLOCKS: GucSetting<i32> = GucSetting::<i32>::new(16_384);
 static MAX_COPY_STALL_S: GucSetting<i32> = GucSetting::<i32>::new(600);
 static MAX_RETAINED_WAL_MB: GucSetting<i32> = GucSetting::<i32>::new(-1);
+static FIRST_PRIMARY_SLOT_NAME: OnceLock<String> = OnceLock::new();
 
 pub fn define() {
+    FIRST_PRIMARY_SLOT_NAME.get_or_init(|| process::setting(c"primary_slot_name"));
     GucRegistry::define_string_guc(
         c"bq_cdc.socket",
         c"Path of the sidecar's Unix socket.",
@@ -88,6 +93,12 @@ pub fn copy_range_blocks() -> u32 {
 
 pub fn max_copy_stall() -> Duration {
     Duration::from_secs(MAX_COPY_STALL_S.get() as u64)
+}
+
+/// The slot that this server streamed from as a standby. Failover managers clear the setting when they promote.
+pub fn primary_slot_name() -> Option<String> {
+    let now = Some(process::setting(c"primary_slot_name")).filter(|name| !name.is_empty());
+    now.or_else(|| FIRST_PRIMARY_SLOT_NAME.get().cloned())
 }
 
 /// In bytes, or `None` to derive it from the free space.

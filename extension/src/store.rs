@@ -35,8 +35,10 @@ impl Config {
 #[derive(Clone, Deserialize)]
 pub struct SlotState {
     pub life: i64,
-    /// The server that created the slot.
+    /// The server that created the slot, or that has taken it over in a failover.
     pub home: String,
+    /// The slots of the standbys that this server waits for.
+    pub standbys: Vec<String>,
     pub confirmed: Lsn,
 }
 
@@ -119,6 +121,14 @@ impl Store {
 
     pub fn slot_created(self, home: &str, confirmed: Lsn) -> Option<()> {
         self.call("_slot_created", Access::Write, &json!({ "home": home, "confirmed": confirmed }))
+    }
+
+    pub fn set_standbys(self, standbys: &[String]) -> Option<()> {
+        self.call("_set_standbys", Access::Write, &standbys)
+    }
+
+    pub fn failed_over(self, home: &str) -> Option<()> {
+        self.call("_failed_over", Access::Write, &home)
     }
 
     /// `gap` says why changes are lost, if any are.

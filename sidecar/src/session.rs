@@ -38,6 +38,8 @@ pub struct Session {
     pub life: Option<i64>,
     /// See [`Start::booted`].
     pub booted: Lsn,
+    /// See [`Start::regime`].
+    pub regime: String,
     /// See [`Report::forked`].
     pub forked: AtomicBool,
     pub demands: table::poll::Demands,
@@ -104,6 +106,7 @@ pub async fn run(services: Arc<Services>, token: u64, start: Start, mut link: Li
         journal,
         life: start.life,
         booted: start.booted,
+        regime: start.regime,
         forked: false.into(),
         demands: Default::default(),
         last_word: LastWord::default(),

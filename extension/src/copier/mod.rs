@@ -16,9 +16,9 @@ use serde::de::DeserializeOwned;
 use self::reader::{Reader, Stop};
 use crate::link::{Link, LinkError};
 use crate::pg::process::{self, Role};
-use crate::pg::{invalidation, shared};
+use crate::pg::{invalidation, shared, wal};
 use crate::store::Store;
-use crate::{poll, settings};
+use crate::{failover, poll, settings};
 
 pub fn run(database: u32, table: TableId) {
     process::begin(Role::Copier(table), database);
@@ -110,6 +110,14 @@ impl Line {
     pub fn send(&self, message: &impl Serialize, payload: &[u8]) -> Result<(), LinkError> {
         let mut connection = self.connection.borrow_mut();
         let (link, session) = connection.as_mut().ok_or(LinkError::Closed)?;
+        // Rows that a promoted standby lacks must never be in BigQuery.
+        let seen = wal::flushed();
+        while !payload.is_empty() && failover::horizon() < seen {
+            process::sleep(Duration::from_millis(2));
+            if !self.is_worth_waiting(*session) {
+                return Err(LinkError::Silent);
+            }
+        }
         link.send(message, payload, || self.is_worth_waiting(*session))?;
         self.progress_at.set(Instant::now());
         Ok(())

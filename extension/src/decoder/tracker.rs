@@ -3,6 +3,7 @@
 //! It sees DDL as the catalog's invalidations, in commit order and with no event trigger, so it
 //! cannot make a user's DDL fail. It only describes; what a difference means is the sidecar's call.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use bq_cdc_protocol::message::Problem;
@@ -14,6 +15,7 @@ use super::followed::{Followed, Route};
 use super::gate::Replacements;
 use super::outbox::Outbox;
 use crate::describe::{self, Table};
+use crate::failover;
 use crate::pg::decoding::{Altered, Output};
 use crate::pg::invalidation::{self, Stale};
 use crate::pg::relation::Relation;
@@ -34,6 +36,8 @@ pub struct Tracker {
     routes: FxHashMap<u32, Vec<Route>>,
     /// Invalidated since the last commit that changed the catalog.
     touched: Stale,
+    /// The standbys that may take over have the WAL at least this far.
+    horizon: Lsn,
     commit: Commit,
     /// Where the transaction first wrote.
     began: Lsn,
@@ -57,6 +61,7 @@ impl Tracker {
             replacements,
             routes,
             touched,
+            horizon: Lsn(0),
             commit,
             began,
             ordinal,
@@ -82,6 +87,14 @@ impl Tracker {
         self.outbox.announce(tables.iter().map(|(_, table)| table.id).collect());
         self.followed = tables.into_iter().collect();
         self.routes.clear();
+    }
+
+    #[inline]
+    fn is_replicated(&mut self, position: Lsn) -> bool {
+        if self.horizon < position {
+            self.horizon = failover::horizon();
+        }
+        self.horizon >= position
     }
 
     #[inline]
@@ -220,15 +233,15 @@ impl Tracker {
 impl Output for Tracker {
     /// A commit that new snapshots cannot see may still be waiting for a synchronous standby.
     /// Holding it back also means that any later snapshot contains all that has been sent.
-    fn before_commit(&mut self, xid: u32, position: Lsn) {
+    fn before_commit(&mut self, xid: u32, record: Range<Lsn>) {
         let mut pause = Duration::from_millis(1);
-        while !transaction::has_finished(xid) {
+        while !transaction::has_finished(xid) || !self.is_replicated(record.end) {
             self.outbox.pause(pause);
             pause = (pause * 2).min(Duration::from_millis(50));
         }
         // A transaction that changes options has raised the epoch by now, so its own rows obey them.
         self.follow();
-        self.replacements.read_commit(xid, position);
+        self.replacements.read_commit(xid, record.start);
     }
 
     fn begin(&mut self, commit: Commit, began: Lsn) {

@@ -105,8 +105,7 @@ pub fn attachments(relation: u32) -> Vec<(u32, u32)> {
     // SAFETY: the look-up is on pg_inherits, and the tuple is alive while it is visited.
     let children = unsafe {
         let attachment = |row: &Inherits, tuple: pg_sys::HeapTuple| {
-            (!row.detach_pending)
-                .then(|| (row.child, pg_sys::HeapTupleHeaderGetRawXmin((*tuple).t_data).into()))
+            (!row.detach_pending).then(|| (row.child, (*(*tuple).t_data).t_choice.t_heap.t_xmin.into()))
         };
         scan(BY_PARENT, relation, When::Then, attachment)
     };

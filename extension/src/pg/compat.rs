@@ -1,27 +1,47 @@
 //! Everything that differs between major versions of Postgres. Callers see no `cfg`.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_char};
 use std::ptr::null_mut;
 
 use pgrx::pg_sys;
 
-#[cfg(not(feature = "pg15"))]
-compile_error!("bq_cdc supports Postgres 15: build with the feature pg15");
-
-/// Which file holds a relation.
-pub type FileId = pg_sys::RelFileNode;
+cfg_select! {
+    any(feature = "pg14", feature = "pg15") => {
+        /// Which file holds a relation.
+        pub type FileId = pg_sys::RelFileNode;
+    }
+    _ => {
+        /// Which file holds a relation.
+        pub type FileId = pg_sys::RelFileLocator;
+    }
+}
 
 pub fn reserve_setting_prefix(prefix: &CStr) {
     // SAFETY: Postgres copies the string.
-    unsafe { pg_sys::MarkGUCPrefixReserved(prefix.as_ptr()) }
+    unsafe {
+        cfg_select! {
+            feature = "pg14" => pg_sys::EmitWarningsOnPlaceholders(prefix.as_ptr()),
+            _ => pg_sys::MarkGUCPrefixReserved(prefix.as_ptr()),
+        }
+    }
 }
 
 /// The flushed end of the WAL, and its timeline.
 pub fn flushed() -> (u64, u32) {
-    let mut timeline = 0;
     // SAFETY: reads shared memory; callers have checked that recovery is over.
-    let lsn = unsafe { pg_sys::GetFlushRecPtr(&mut timeline) };
-    (lsn, timeline)
+    unsafe {
+        cfg_select! {
+            feature = "pg14" => {
+                // A process learns the timeline by asking this.
+                pg_sys::RecoveryInProgress();
+                (pg_sys::GetFlushRecPtr(), pg_sys::ThisTimeLineID)
+            }
+            _ => {
+                let mut timeline = 0;
+                (pg_sys::GetFlushRecPtr(&mut timeline), timeline)
+            }
+        }
+    }
 }
 
 /// Has SIGTERM end the process at the next check for interrupts, and SIGHUP ask for a reload.
@@ -31,47 +51,95 @@ pub fn install_signal_handlers() {
         fn die(signal: i32);
         fn SignalHandlerForConfigReload(signal: i32);
     }
+    let handle = cfg_select! {
+        feature = "pg18" => pg_sys::pqsignal_be,
+        _ => pg_sys::pqsignal,
+    };
     // SAFETY: both are Postgres's own handlers for these signals.
     unsafe {
-        pg_sys::pqsignal(pg_sys::SIGTERM as i32, Some(die));
-        pg_sys::pqsignal(pg_sys::SIGHUP as i32, Some(SignalHandlerForConfigReload));
+        handle(pg_sys::SIGTERM as i32, Some(die));
+        handle(pg_sys::SIGHUP as i32, Some(SignalHandlerForConfigReload));
     }
 }
 
-/// Creates a logical slot that vanishes on error, and acquires it.
+/// Ends the process through Postgres's exit callbacks.
+pub fn exit() -> ! {
+    // SAFETY: the callbacks release the transaction, the slot and the locks.
+    unsafe {
+        cfg_select! {
+            feature = "pg18" => {
+                // It never returns, but this binding does not say so.
+                pg_sys::proc_exit(0);
+                std::process::abort()
+            }
+            _ => pg_sys::proc_exit(0),
+        }
+    }
+}
+
+/// Creates a logical slot that vanishes on error, and acquires it. From 17 on, standbys may copy it.
 pub fn create_slot(name: &CStr) {
+    let (name, lifetime) = (name.as_ptr(), pg_sys::ReplicationSlotPersistency::RS_EPHEMERAL);
     // SAFETY: the name is copied; Postgres checks the rest.
     unsafe {
-        pg_sys::ReplicationSlotCreate(
-            name.as_ptr(),
-            true,
-            pg_sys::ReplicationSlotPersistency::RS_EPHEMERAL,
-            false,
-        )
+        cfg_select! {
+            any(feature = "pg17", feature = "pg18") => {
+                let (two_phase, failover, synced) = (false, true, false);
+                pg_sys::ReplicationSlotCreate(name, true, lifetime, two_phase, failover, synced)
+            }
+            _ => pg_sys::ReplicationSlotCreate(name, true, lifetime, false),
+        }
     }
 }
 
 pub fn acquire_slot(name: &CStr) {
     // SAFETY: raises an error if the slot is missing or in use.
-    unsafe { pg_sys::ReplicationSlotAcquire(name.as_ptr(), true) }
+    unsafe {
+        cfg_select! {
+            feature = "pg18" => pg_sys::ReplicationSlotAcquire(name.as_ptr(), true, false),
+            _ => pg_sys::ReplicationSlotAcquire(name.as_ptr(), true),
+        }
+    }
 }
 
 pub fn slot_is_invalidated(slot: &pg_sys::ReplicationSlotPersistentData) -> bool {
-    slot.invalidated_at != 0 || slot.restart_lsn == 0
+    let is_marked = cfg_select! {
+        any(feature = "pg14", feature = "pg15") => slot.invalidated_at != 0,
+        _ => slot.invalidated != pg_sys::ReplicationSlotInvalidationCause::RS_INVAL_NONE,
+    };
+    is_marked || slot.restart_lsn == 0
+}
+
+/// Whether this server copied the slot from a primary. A promotion leaves that on record.
+pub fn slot_is_synced(_slot: &pg_sys::ReplicationSlotPersistentData) -> bool {
+    cfg_select! {
+        any(feature = "pg17", feature = "pg18") => i32::from(_slot.synced) != 0,
+        _ => false,
+    }
 }
 
 /// The record's `xl_info`, resource manager, transaction and main data.
 ///
 /// # Safety
 /// The reader has just returned a record.
-pub unsafe fn record(reader: *mut pg_sys::XLogReaderState) -> (pg_sys::XLogRecord, *mut std::ffi::c_char) {
+pub unsafe fn record(reader: *mut pg_sys::XLogReaderState) -> (pg_sys::XLogRecord, *mut c_char) {
     // SAFETY: the caller's promise.
-    unsafe { ((*(*reader).record).header, (*(*reader).record).main_data) }
+    unsafe {
+        cfg_select! {
+            feature = "pg14" => (*(*reader).decoded_record, (*reader).main_data),
+            _ => ((*(*reader).record).header, (*(*reader).record).main_data),
+        }
+    }
 }
 
 pub fn commit_time(transaction: &pg_sys::ReorderBufferTXN) -> i64 {
-    // SAFETY: both members of the union are timestamps.
-    unsafe { transaction.xact_time.commit_time }
+    cfg_select! {
+        feature = "pg14" => transaction.commit_time,
+        _ => {
+            // SAFETY: all members of the union are timestamps.
+            unsafe { transaction.xact_time.commit_time }
+        }
+    }
 }
 
 /// The old and the new tuple, either of which may be null.
@@ -81,35 +149,49 @@ pub fn commit_time(transaction: &pg_sys::ReorderBufferTXN) -> i64 {
 pub unsafe fn change_tuples(change: &pg_sys::ReorderBufferChange) -> [pg_sys::HeapTuple; 2] {
     // SAFETY: the caller's promise selects this member of the union, whose buffers are null or live.
     unsafe {
-        [change.data.tp.oldtuple, change.data.tp.newtuple]
-            .map(|buffer| if buffer.is_null() { null_mut() } else { &raw mut (*buffer).tuple })
+        let both = [change.data.tp.oldtuple, change.data.tp.newtuple];
+        cfg_select! {
+            any(feature = "pg17", feature = "pg18") => both,
+            _ => both.map(|buffer| if buffer.is_null() { null_mut() } else { &raw mut (*buffer).tuple }),
+        }
     }
 }
 
 /// # Safety
 /// The descriptor stays alive and unchanged for `'a`.
 pub unsafe fn attributes<'a>(descriptor: pg_sys::TupleDesc) -> &'a [pg_sys::FormData_pg_attribute] {
-    // SAFETY: a descriptor ends in `natts` attributes.
-    unsafe { (*descriptor).attrs.as_slice((*descriptor).natts as usize) }
+    // SAFETY: a descriptor ends in `natts` attributes, which from 18 on follow as many compact ones.
+    unsafe {
+        let count = (*descriptor).natts as usize;
+        cfg_select! {
+            feature = "pg18" => std::slice::from_raw_parts((*descriptor).compact_attrs.as_ptr().add(count).cast(), count),
+            _ => (*descriptor).attrs.as_slice(count),
+        }
+    }
 }
 
 pub fn file_of(relation: &mut pg_sys::RelationData) -> &mut FileId {
-    &mut relation.rd_node
+    cfg_select! {
+        any(feature = "pg14", feature = "pg15") => &mut relation.rd_node,
+        _ => &mut relation.rd_locator,
+    }
 }
 
 pub fn file_number(file: &FileId) -> u32 {
-    file.relNode.to_u32()
+    cfg_select! {
+        any(feature = "pg14", feature = "pg15") => file.relNode.to_u32(),
+        _ => file.relNumber.to_u32(),
+    }
 }
 
 /// The file that a row of `pg_class` names.
 pub fn file_named_by(class: &pg_sys::FormData_pg_class) -> FileId {
     // SAFETY: both globals are set once, when the process connects.
-    let (database, tablespace) = unsafe { (pg_sys::MyDatabaseId, pg_sys::MyDatabaseTableSpace) };
-    let own = class.reltablespace;
-    FileId {
-        spcNode: if own == pg_sys::InvalidOid { tablespace } else { own },
-        dbNode: database,
-        relNode: class.relfilenode,
+    let (database, usual) = unsafe { (pg_sys::MyDatabaseId, pg_sys::MyDatabaseTableSpace) };
+    let space = if class.reltablespace == pg_sys::InvalidOid { usual } else { class.reltablespace };
+    cfg_select! {
+        any(feature = "pg14", feature = "pg15") => FileId { spcNode: space, dbNode: database, relNode: class.relfilenode },
+        _ => FileId { spcOid: space, dbOid: database, relNumber: class.relfilenode },
     }
 }
 
@@ -121,10 +203,13 @@ pub fn toast_snapshot() -> pg_sys::SnapshotData {
 /// # Safety
 /// The relation is open.
 pub unsafe fn close_files(relation: pg_sys::Relation) {
-    // SAFETY: closing clears `rd_smgr`, and the next access opens it again.
+    // SAFETY: the steps of the inline RelationCloseSmgr. The next access opens the files again.
     unsafe {
         if !(*relation).rd_smgr.is_null() {
+            #[cfg(any(feature = "pg17", feature = "pg18"))]
+            pg_sys::smgrunpin((*relation).rd_smgr);
             pg_sys::smgrclose((*relation).rd_smgr);
+            (*relation).rd_smgr = null_mut();
         }
     }
 }
@@ -133,39 +218,49 @@ pub unsafe fn close_files(relation: pg_sys::Relation) {
 pub fn log_message(prefix: &CStr, message: &[u8]) {
     unsafe extern "C-unwind" {
         fn LogLogicalMessage(
-            prefix: *const std::ffi::c_char,
+            prefix: *const c_char,
             message: *const u8,
             size: usize,
             transactional: bool,
+            #[cfg(any(feature = "pg17", feature = "pg18"))] flush: bool,
         ) -> u64;
     }
     // SAFETY: both are copied into the WAL. pgrx has no binding, so its boundary for errors is set here.
     unsafe {
         pg_sys::ffi::pg_guard_ffi_boundary(|| {
-            LogLogicalMessage(prefix.as_ptr(), message.as_ptr(), message.len(), true)
+            let (prefix, size, message) = (prefix.as_ptr(), message.len(), message.as_ptr());
+            cfg_select! {
+                any(feature = "pg17", feature = "pg18") => LogLogicalMessage(prefix, message, size, true, false),
+                _ => LogLogicalMessage(prefix, message, size, true),
+            }
         })
     };
 }
 
 pub fn may_use_schema(role: u32, schema: pg_sys::Oid) -> bool {
     // SAFETY: a catalog look-up.
-    unsafe {
-        pg_sys::pg_namespace_aclcheck(schema, role.into(), pg_sys::ACL_USAGE)
-            == pg_sys::AclResult::ACLCHECK_OK
-    }
+    let verdict = unsafe {
+        cfg_select! {
+            any(feature = "pg14", feature = "pg15") => pg_sys::pg_namespace_aclcheck(schema, role.into(), pg_sys::ACL_USAGE),
+            _ => pg_sys::object_aclcheck(pg_sys::NamespaceRelationId, schema, role.into(), pg_sys::ACL_USAGE.into()),
+        }
+    };
+    verdict == pg_sys::AclResult::ACLCHECK_OK
 }
 
 /// The text of a String node; null for a node of another kind.
 ///
 /// # Safety
 /// The pointer is to a node.
-pub unsafe fn string_value(node: *mut pg_sys::Node) -> *const std::ffi::c_char {
+pub unsafe fn string_value(node: *mut pg_sys::Node) -> *const c_char {
     // SAFETY: the tag says which struct it is.
     unsafe {
-        if (*node).type_ == pg_sys::NodeTag::T_String {
-            (*node.cast::<pg_sys::String>()).sval
-        } else {
-            null_mut()
+        if (*node).type_ != pg_sys::NodeTag::T_String {
+            return null_mut();
+        }
+        cfg_select! {
+            feature = "pg14" => (*node.cast::<pg_sys::Value>()).val.str_,
+            _ => (*node.cast::<pg_sys::String>()).sval,
         }
     }
 }

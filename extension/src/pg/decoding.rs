@@ -3,6 +3,7 @@
 //! One context lives as long as the worker, outside any transaction, as in a walsender.
 
 use std::ffi::{CStr, c_char};
+use std::ops::Range;
 use std::ptr::null_mut;
 
 use bq_cdc_protocol::position::{Commit, Lsn};
@@ -25,7 +26,7 @@ unsafe extern "C-unwind" {
 /// Receives committed transactions, whole and in commit order, from every replication origin.
 pub trait Output {
     /// Comes before the transaction with this id is replayed, outside any transaction.
-    fn before_commit(&mut self, xid: u32, position: Lsn);
+    fn before_commit(&mut self, xid: u32, record: Range<Lsn>);
     /// `began` is where the transaction first wrote.
     fn begin(&mut self, commit: Commit, began: Lsn);
     /// The tuples are the old and the new row.
@@ -135,7 +136,8 @@ impl Decoding {
                 );
             }
             if let Some(xid) = local_commit(reader) {
-                with_output(context, |output| output.before_commit(xid, Lsn((*reader).ReadRecPtr)));
+                let record = Lsn((*reader).ReadRecPtr)..Lsn((*reader).EndRecPtr);
+                with_output(context, |output| output.before_commit(xid, record));
             }
             pg_sys::ffi::pg_guard_ffi_boundary(|| LogicalDecodingProcessRecord(context, reader));
             (*context).output_writer_private = null_mut();

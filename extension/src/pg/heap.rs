@@ -44,16 +44,19 @@ impl Scanner {
             let buffer = pg_sys::ReadBufferExtended(relation.raw(), fork, block, mode, self.ring);
             pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_SHARE as i32);
             let page = pg_sys::BufferGetPage(buffer);
-            let all_visible =
-                u32::from((*page.cast::<pg_sys::PageHeaderData>()).pd_flags) & pg_sys::PD_ALL_VISIBLE != 0;
-            for offset in 1..=pg_sys::PageGetMaxOffsetNumber(page) {
-                let item = pg_sys::PageGetItemId(page, offset);
-                if (*item).lp_flags() != pg_sys::LP_NORMAL {
+            let header = &*page.cast::<pg_sys::PageHeaderData>();
+            let all_visible = u32::from(header.pd_flags) & pg_sys::PD_ALL_VISIBLE != 0;
+            // Postgres's accessors for a page are inline functions, which pgrx cannot call.
+            let item_bytes = usize::from(header.pd_lower).saturating_sub(size_of::<pg_sys::PageHeaderData>());
+            for (offset, item) in
+                (1..).zip(header.pd_linp.as_slice(item_bytes / size_of::<pg_sys::ItemIdData>()))
+            {
+                if item.lp_flags() != pg_sys::LP_NORMAL {
                     continue;
                 }
                 let mut tuple = pg_sys::HeapTupleData {
-                    t_len: (*item).lp_len(),
-                    t_data: pg_sys::PageGetItem(page, item).cast(),
+                    t_len: item.lp_len(),
+                    t_data: page.add(item.lp_off() as usize).cast(),
                     t_tableOid: relation.oid().into(),
                     ..Default::default()
                 };

@@ -116,6 +116,15 @@ pub fn pin(name: &CStr, value: &CStr) {
     }
 }
 
+/// A setting's value; empty if this server has no such setting.
+pub fn setting(name: &CStr) -> String {
+    // SAFETY: answers a C string or null, which is copied at once.
+    let value = unsafe {
+        pg_sys::GetConfigOption(name.as_ptr(), true, false).as_ref().map(|value| CStr::from_ptr(value))
+    };
+    value.unwrap_or_default().to_string_lossy().into_owned()
+}
+
 fn announce(role: Role, database: u32, pid: i32) {
     match role {
         Role::Recorder => shared::update(database, |entry| (entry.recorder, entry.session) = (pid, 0)),
@@ -144,8 +153,7 @@ pub fn stop_pulse() {
 
 /// Ends this worker without an error, from however deep inside Postgres.
 pub fn exit() -> ! {
-    // SAFETY: Postgres's exit callbacks release the transaction, the slot and the locks.
-    unsafe { pg_sys::proc_exit(0) }
+    compat::exit()
 }
 
 /// Runs `work`. If it raises an error, `observe` sees that before it goes on its way.

@@ -151,9 +151,21 @@ impl Relation {
         self.class(|class| class.relnatts)
     }
 
+    /// The columns that have a place in its tuples.
     pub fn attributes(&self) -> Vec<Attribute> {
+        self.columns(false)
+    }
+
+    /// The generated columns that are computed only when a query reads them.
+    pub fn virtual_attributes(&self) -> Vec<Attribute> {
+        self.columns(true)
+    }
+
+    fn columns(&self, are_virtual: bool) -> Vec<Attribute> {
         // SAFETY: the entry is open, and the attributes are copied before anything can rebuild it.
-        let attributes = unsafe { compat::attributes(self.descriptor()) }.to_vec();
+        let mut attributes = unsafe { compat::attributes(self.descriptor()) }.to_vec();
+        attributes
+            .retain(|column| !column.attisdropped && (column.attgenerated as u8 == b'v') == are_virtual);
         let describe = |attribute: &pg_sys::FormData_pg_attribute| Attribute {
             attnum: attribute.attnum,
             name: text::name(&attribute.attname),
@@ -164,7 +176,7 @@ impl Relation {
             collation: attribute.attcollation,
             is_varlena: attribute.attlen == -1,
         };
-        attributes.iter().filter(|attribute| !attribute.attisdropped).map(describe).collect()
+        attributes.iter().map(describe).collect()
     }
 
     pub fn file(&self) -> u32 {

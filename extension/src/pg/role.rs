@@ -104,7 +104,7 @@ pub(super) fn confine<T>(role: u32, work: impl FnOnce() -> T) -> Result<T, Raise
     // catalog's snapshot is the only one there is, and SQL functions need an active one.
     unsafe {
         let (memory, owner, is_worker) =
-            (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner, pg_sys::IsBackgroundWorker);
+            (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner, !pg_sys::MyBgworkerEntry.is_null());
         pg_sys::BeginInternalSubTransaction(std::ptr::null());
         pg_sys::CurrentMemoryContext = memory;
         pg_sys::XactReadOnly = true;

@@ -24,9 +24,11 @@ pub struct Database {
     pub decoder: i32,
     /// The token of the recorder's connection to the sidecar; zero while there is none.
     pub session: u64,
+    /// The fingerprint of the standbys that the session waits for.
+    pub standbys: u64,
     /// Everything before this is in BigQuery.
     pub delivered: Lsn,
-    /// `delivered` as last committed. The slot may follow it this far.
+    /// `delivered` as last committed, also on those standbys. The slot may follow it this far.
     pub confirmed: Lsn,
     /// When the WAL first went past `delivered`, or else when it was last seen not to have.
     pub behind_since: i64,
@@ -142,13 +144,13 @@ pub fn forget(database: u32, epoch: u64) {
 }
 
 pub fn announce_launcher() {
-    let (checkpoint, mut cluster) = (wal::last_checkpoint(), CLUSTER.exclusive());
+    let (start, mut cluster) = (wal::own_start(), CLUSTER.exclusive());
     if std::mem::replace(&mut cluster.launcher, process::pid()) == 0 {
-        cluster.booted = checkpoint;
+        cluster.booted = start;
     }
 }
 
-/// Where the WAL ended when the server last started, since each start begins at a checkpoint.
+/// Where the WAL ended when the server last started or was promoted.
 pub fn booted() -> Lsn {
     CLUSTER.share().booted
 }

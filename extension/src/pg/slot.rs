@@ -1,6 +1,6 @@
-//! The database's replication slot.
+//! The database's replication slot, and those of the standbys.
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 
 use bq_cdc_protocol::position::Lsn;
 use pgrx::pg_sys;
@@ -16,6 +16,8 @@ pub struct Slot {
     /// Whether it belongs to this database and to our plugin.
     pub ours: bool,
     pub in_use: bool,
+    /// Whether this server copied it from a primary.
+    pub synced: bool,
 }
 
 pub fn name() -> String {
@@ -27,13 +29,24 @@ pub(super) fn c_name() -> CString {
 }
 
 pub fn inspect() -> Option<Slot> {
+    find(&c_name()).map(|(slot, _)| slot)
+}
+
+/// A physical slot that is valid. Its `restart` is how far the standby has flushed.
+pub fn inspect_standby(name: &str) -> Option<Slot> {
+    let (slot, is_physical) = find(&CString::new(name).ok()?)?;
+    (is_physical && !slot.invalidated).then_some(slot)
+}
+
+/// Also says whether the slot is physical.
+fn find(name: &CStr) -> Option<(Slot, bool)> {
     // SAFETY: slots live in shared memory for good. pgrx offers no spinlock, so each field that
     // others change is read in one piece; callers do not need them to be of the same instant.
     let (data, user) = unsafe {
         if pg_sys::max_replication_slots == 0 {
             return None;
         }
-        let slot = pg_sys::SearchNamedReplicationSlot(c_name().as_ptr(), true);
+        let slot = pg_sys::SearchNamedReplicationSlot(name.as_ptr(), true);
         if slot.is_null() {
             return None;
         }
@@ -44,13 +57,15 @@ pub fn inspect() -> Option<Slot> {
         };
         (data, (&raw const (*slot).active_pid).read_volatile())
     };
-    Some(Slot {
+    let slot = Slot {
         restart: Lsn(data.restart_lsn),
         confirmed: Lsn(data.confirmed_flush),
         invalidated: compat::slot_is_invalidated(&data),
         ours: data.database.to_u32() == process::database() && super::text::name(&data.plugin) == "bq_cdc",
         in_use: user != 0,
-    })
+        synced: compat::slot_is_synced(&data),
+    };
+    Some((slot, data.database == pg_sys::InvalidOid))
 }
 
 /// Drops the slot if it exists. False if someone is using it.

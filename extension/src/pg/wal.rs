@@ -20,9 +20,15 @@ pub fn flushed() -> Lsn {
     Lsn(compat::flushed().0)
 }
 
-pub fn last_checkpoint() -> Lsn {
-    // SAFETY: reads shared memory.
-    Lsn(unsafe { pg_sys::GetRedoRecPtr() })
+/// Zero on a standby.
+pub fn timeline() -> u32 {
+    if in_recovery() { 0 } else { compat::flushed().1 }
+}
+
+/// Just after recovery, where this server's own writing began: at a checkpoint, or at a promotion.
+pub fn own_start() -> Lsn {
+    // SAFETY: both read shared memory.
+    Lsn(unsafe { pg_sys::GetRedoRecPtr().max(pg_sys::GetXLogReplayRecPtr(std::ptr::null_mut())) })
 }
 
 /// Flushes all that has been written so far, and returns where it ends.
@@ -52,14 +58,23 @@ pub fn log_running_transactions() {
 /// restore changes the timeline; a copy of the files changes their inodes and birth times.
 /// A snapshot of the whole disk changes none of them.
 pub fn home() -> String {
-    let timeline = if in_recovery() { 0 } else { compat::flushed().1 };
     // The server's processes run in the data directory.
     let file = std::fs::metadata("PG_VERSION").ok();
     let born = file.as_ref().and_then(|file| file.created().ok()?.duration_since(UNIX_EPOCH).ok());
     let (inode, born) = (file.map_or(0, |file| file.ino()), born.unwrap_or_default().as_millis());
+    format!("{}{}/{inode}/{born}", lineage(), timeline())
+}
+
+/// Whether `home` is this database on an earlier timeline.
+pub fn descends_from(home: &str) -> bool {
+    let then = home.strip_prefix(&lineage()).and_then(|rest| rest.split('/').next()?.parse::<u32>().ok());
+    then.is_some_and(|then| then < timeline())
+}
+
+/// The part of [`home`] that a standby shares with its primary.
+fn lineage() -> String {
     // SAFETY: reads the control file's copy in shared memory.
-    let system = unsafe { pg_sys::GetSystemIdentifier() };
-    format!("{system}/{}/{timeline}/{inode}/{born}", process::database())
+    format!("{}/{}/", unsafe { pg_sys::GetSystemIdentifier() }, process::database())
 }
 
 /// Free bytes on the WAL's disk.

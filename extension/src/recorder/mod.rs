@@ -11,6 +11,7 @@ mod lag;
 mod readers;
 mod session;
 mod slot_keeper;
+mod standbys;
 
 use std::time::{Duration, Instant};
 
@@ -21,6 +22,8 @@ use self::follower::Follower;
 use self::lag::Lag;
 use self::session::Session;
 use self::slot_keeper::{SlotKeeper, Verdict};
+use self::standbys::Standbys;
+use crate::failover;
 use crate::link::LinkError;
 use crate::live::SILENCE_MICROS;
 use crate::pg::process::{self, Role};
@@ -76,6 +79,7 @@ struct Recorder {
     link_problem: Option<Problem>,
     crew: Crew,
     slot: SlotKeeper,
+    standbys: Standbys,
     lag: Lag,
     follower: Follower,
     logged: Option<Problem>,
@@ -99,6 +103,7 @@ impl Recorder {
             link_problem: None,
             crew: Crew::new(database, store),
             slot: SlotKeeper::default(),
+            standbys: Standbys::default(),
             lag: Lag::resume(wal::flushed(), behind_since),
             follower: Follower::new(),
             logged: None,
@@ -121,6 +126,7 @@ impl Recorder {
             if decoder_ended || stale {
                 self.reread()?;
             }
+            self.tend_standbys()?;
             self.tend_slot()?;
             self.tend_session()?;
             // Before starting workers: they join the session by its published token.
@@ -131,10 +137,14 @@ impl Recorder {
             if let Some(session) = self.session.as_ref().filter(|session| session.is_established()) {
                 self.crew.staff(&self.config.tables, &session.copiers_wanted, session.age());
             }
-            let pause = if self.crew.is_short_handed() { crew::RESTART_DELAY / 4 } else { TICK };
+            let pause = match self.standbys.waited() {
+                Some(waited) => (waited / 2).clamp(Duration::from_millis(2), TICK),
+                None if self.crew.is_short_handed() => crew::RESTART_DELAY / 4,
+                None => TICK,
+            };
             match &self.session {
                 Some(session) => session.wait(pause),
-                None => process::sleep(RECONNECT_EVERY),
+                None => process::sleep(pause.min(RECONNECT_EVERY)),
             }
         }
     }
@@ -160,6 +170,22 @@ impl Recorder {
     /// Whether this is a restored dump, a clone or a promoted standby that nobody has resumed.
     fn is_away(&self) -> bool {
         self.config.home.as_ref().is_some_and(|home| *home != wal::home())
+    }
+
+    fn tend_standbys(&mut self) -> Result<(), End> {
+        if self.standbys.refresh() {
+            self.session = None;
+        }
+        let Some(state) = &self.config.slot else { return Ok(()) };
+        let stored = if self.config.home.as_ref() == Some(&state.home) && failover::is_successor(state) {
+            self.store.failed_over(&wal::home())
+        } else if state.standbys != self.standbys.listed && !self.is_away() {
+            self.store.set_standbys(&self.standbys.listed)
+        } else {
+            return Ok(());
+        };
+        stored.ok_or(End::Dropped)?;
+        self.reread()
     }
 
     fn tend_slot(&mut self) -> Result<(), End> {
@@ -204,8 +230,10 @@ impl Recorder {
             return Ok(());
         }
         let outcome = match &mut self.session {
-            Some(session) => session.exchange(self.store, &mut self.config, self.epoch),
-            None => Session::open(self.store, &self.config, self.config.intent(self.epoch))
+            Some(session) => session.exchange(self.store, &mut self.config, self.epoch, &mut self.standbys),
+            // The sidecar acts on the state that it is given, so that must outlast a failover too.
+            None if !self.standbys.have_caught_up() => return Ok(()),
+            None => Session::open(self.store, &self.config, self.epoch, self.standbys.regime())
                 .map(|session| self.session = Some(session)),
         };
         match outcome {
@@ -227,7 +255,11 @@ impl Recorder {
             ));
         }
         let silence = self.sidecar_is_silent().then(|| LinkError::Silent.problem());
-        silence.or_else(|| self.link_problem.clone()).or_else(|| self.crew.problem())
+        self.standbys
+            .problem()
+            .or(silence)
+            .or_else(|| self.link_problem.clone())
+            .or_else(|| self.crew.problem())
     }
 
     fn sidecar_is_silent(&self) -> bool {
@@ -262,7 +294,10 @@ impl Recorder {
         let sidecar_is_silent = self.sidecar_is_silent();
         shared::update(self.database, |entry| {
             entry.session = session.map_or(0, |session| session.token);
-            entry.confirmed = confirmed.unwrap_or_default();
+            entry.standbys = failover::fingerprint(&self.standbys.listed);
+            if self.standbys.waited().is_none() {
+                entry.confirmed = confirmed.unwrap_or_default();
+            }
             entry.delivered = delivered.unwrap_or_default();
             entry.behind_since = behind_since.unwrap_or(now);
             entry.sidecar_is_silent = sidecar_is_silent;

@@ -6,6 +6,7 @@ use bq_cdc_protocol::TableId;
 use bq_cdc_protocol::message::{FromRecorder, Hello, Intent, Report, Role, Start};
 use bq_cdc_protocol::position::Lsn;
 
+use super::standbys::Standbys;
 use crate::link::{Link, LinkError};
 use crate::live;
 use crate::pg::{process, shared, slot};
@@ -48,14 +49,15 @@ fn briefly() -> impl FnMut() -> bool {
 }
 
 impl Session {
-    pub fn open(store: Store, config: &Config, intent: Intent) -> Result<Self, Ended> {
-        let mut link = Link::connect(briefly())?;
+    pub fn open(store: Store, config: &Config, epoch: u64, regime: String) -> Result<Self, Ended> {
+        let (mut link, intent) = (Link::connect(briefly())?, config.intent(epoch));
         let start = Start {
             database: config.database.clone(),
             destination: config.destination.clone(),
             life: config.slot.as_ref().map(|slot| slot.life),
             confirmed: config.slot.as_ref().map(|slot| slot.confirmed).unwrap_or_default(),
             booted: shared::booted(),
+            regime,
             intent: intent.clone(),
             stored: store.stored().ok_or(Ended::Dropped)?,
         };
@@ -98,7 +100,13 @@ impl Session {
     }
 
     /// Tells the sidecar what is new, and stores its report if one has come.
-    pub fn exchange(&mut self, store: Store, config: &mut Config, epoch: u64) -> Result<(), Ended> {
+    pub fn exchange(
+        &mut self,
+        store: Store,
+        config: &mut Config,
+        epoch: u64,
+        standbys: &mut Standbys,
+    ) -> Result<(), Ended> {
         if self.told.epoch != epoch
             || (&self.told.tables, &self.told.removals) != (&config.tables, &config.removals)
         {
@@ -113,7 +121,9 @@ impl Session {
             self.link.send(&FromRecorder::Standing(live::standing()), &[], briefly())?;
         }
         let Some(mut report) = self.link.receive::<Report>()? else {
-            return if self.heard_at.elapsed() > SILENCE_LIMIT {
+            return if standbys.waited().is_some() {
+                self.acknowledge(standbys.have_caught_up())
+            } else if self.heard_at.elapsed() > SILENCE_LIMIT {
                 Err(LinkError::Silent.into())
             } else {
                 Ok(())
@@ -122,16 +132,25 @@ impl Session {
         let (delivered, copiers) = (report.delivered, std::mem::take(&mut report.copiers));
         let moves_slot =
             config.slot.as_ref().is_some_and(|state| self.is_worth_a_commit(state.confirmed, delivered));
-        if moves_slot || report != (Report { delivered, ..Default::default() }) {
+        let is_news = moves_slot || report != (Report { delivered, ..Default::default() });
+        if is_news {
             config.removals.retain(|removal| !report.removed.contains(&removal.id));
             store.record(report).ok_or(Ended::Dropped)?;
             self.stored_at = Instant::now();
             config.slot.iter_mut().for_each(|state| state.confirmed = state.confirmed.max(delivered));
         }
         (self.delivered, self.copiers_wanted) = (delivered, copiers);
+        self.established_at.get_or_insert_with(Instant::now);
+        self.acknowledge(!is_news || standbys.have_caught_up())
+    }
+
+    /// Until the sidecar is told that its report is stored, it has nothing to say.
+    fn acknowledge(&mut self, is_stored: bool) -> Result<(), Ended> {
         self.heard_at = Instant::now();
-        self.established_at.get_or_insert(self.heard_at);
-        Ok(self.link.send(&FromRecorder::Stored, &[], briefly())?)
+        if is_stored {
+            self.link.send(&FromRecorder::Stored, &[], briefly())?;
+        }
+        Ok(())
     }
 
     /// Recording makes WAL, which is then delivered in turn. So progress with no rows in it is

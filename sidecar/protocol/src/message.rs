@@ -61,6 +61,8 @@ pub struct Start {
     pub confirmed: Lsn,
     /// Where the WAL ended when the server last started.
     pub booted: Lsn,
+    /// Names the timeline and the standbys that may take over without a new copy. Empty if none may.
+    pub regime: String,
     pub intent: Intent,
     pub stored: Vec<StoredTable>,
 }

@@ -19,6 +19,7 @@ pub mod poll;
 pub mod removal;
 mod state;
 mod target;
+mod term;
 mod upkeep;
 pub mod view;
 
@@ -111,11 +112,6 @@ impl Table {
         self.session.forked.store(true, Ordering::Relaxed);
         let message = format!("{} has rows that this server did not write", self.public_table());
         Problem::new(message, "If this server is to take over, run: SELECT bq_cdc.resume();").into()
-    }
-
-    /// How to read a history. `None` while it has no generation.
-    pub fn history_model(&self) -> Option<Model> {
-        self.journal.state(|state| Model::new(self.public_table(), state))
     }
 
     /// What a history's compacted table should look like.

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::copy_plan::CopyPlan;
 use super::physical::{Physical, Predecessors};
+use super::term::Term;
 use super::{drift, upkeep};
 use crate::encode::literal;
 use crate::history::Kinds;
@@ -40,6 +41,7 @@ pub struct TableState {
     pub copied_rows: u64,
     /// The last start of the server after which changes were sent, by its WAL position.
     pub sent_since: Lsn,
+    pub term: Term,
     next_lane: i64,
     /// Of all a history's generations.
     pub kinds: Kinds,

@@ -35,9 +35,29 @@ impl Target {
         table.dataset.check_location(&table.services().client).await?;
         let target = Self { table: Arc::clone(table), objects: Mutex::new(Objects::new(table)) };
         target.seen_generation().await?;
+        target.open_term().await?;
         target.forget_deleted().await?;
         target.align_objects().await?;
         Ok(target)
+    }
+
+    async fn open_term(&self) -> Result<(), Failure> {
+        let (mut objects, table) = (self.objects.lock().await, &self.table);
+        let object = objects.get(&table.choices.bq_name).await?;
+        let (term, goes_on) = table
+            .journal
+            .state(|state| (state.term.clone(), state.generation.is_some() && !state.takes_over));
+        if goes_on && term.is_behind(object.as_ref()) {
+            return Err(table.report_fork());
+        }
+        let next = term.next(object.as_ref(), &table.session.regime);
+        if next != term {
+            table.journal.edit(|state| state.term = next.clone());
+        }
+        match next.stamp(object) {
+            Some(stamped) => objects.put(&table.choices.bq_name, &stamped).await,
+            None => Ok(()),
+        }
     }
 
     async fn forget_deleted(&self) -> Result<(), Failure> {
