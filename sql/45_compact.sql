@@ -1,7 +1,7 @@
 -- Compaction: the sidecar merges a history into a plain table, and keeps its progress in bq_cdc.table_state.
 
 CREATE FUNCTION bq_cdc._compact_bytes(table_ids bytea) RETURNS bytea
-LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'compact_wrapper';
+LANGUAGE c STRICT SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'compact_wrapper';
 COMMENT ON FUNCTION bq_cdc._compact_bytes IS 'Internal: the wait of bq_cdc.compact';
 
 CREATE FUNCTION bq_cdc._compact_refusal(t bq_cdc._named, OUT detail text, OUT hint text)

@@ -25,7 +25,8 @@ WITH live AS MATERIALIZED (SELECT bq_cdc._json(bq_cdc._live_bytes()) AS l),
      known AS MATERIALIZED (SELECT table_name, own_state, own_error, hint FROM bq_cdc._tables),
      states AS (SELECT coalesce(array_agg(DISTINCT own_state), '{}') AS seen FROM known),
      failing AS (SELECT table_name || ': ' || message AS message, hint
-                 FROM (SELECT 1, table_name, own_error, hint FROM known WHERE own_state = 'error')
+                 FROM (SELECT 1, table_name, own_error, hint FROM known WHERE own_state = 'error'
+                       UNION ALL SELECT 2, table_name, message, hint FROM bq_cdc._compaction_failures)
                      AS f (rank, table_name, message, hint)
                  ORDER BY rank, table_name LIMIT 1)
 SELECT CASE WHEN seen = '{}' THEN 'idle'
@@ -56,6 +57,8 @@ SELECT 1, CASE WHEN EXISTS (SELECT FROM known) THEN 'error' ELSE 'warning' END, 
 FROM live WHERE l->>'problem' IS NOT NULL
 UNION ALL
 SELECT 2, 'error', table_name, own_error, hint FROM known WHERE own_state = 'error'
+UNION ALL
+SELECT 3, 'error', table_name, message, hint FROM bq_cdc._compaction_failures
 UNION ALL
 SELECT 4, 'warning', 'replication slot', l#>>'{warning,message}', l#>>'{warning,hint}'
 FROM live WHERE l->>'warning' IS NOT NULL

@@ -2,7 +2,7 @@
 
 -- Values must print here as they do in the workers.
 CREATE FUNCTION bq_cdc._verify_bytes(call bytea) RETURNS bytea
-LANGUAGE c STRICT
+LANGUAGE c STRICT SET search_path = pg_catalog, pg_temp
 SET DateStyle = 'ISO, MDY' SET IntervalStyle = 'postgres' SET TimeZone = 'UTC' SET extra_float_digits = 1
 SET bytea_output = 'hex' SET quote_all_identifiers = off
 AS 'MODULE_PATHNAME', 'verify_wrapper';

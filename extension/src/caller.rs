@@ -17,6 +17,8 @@ const TICK: Duration = Duration::from_secs(1);
 pub struct Caller {
     link: Link,
     pub deadline: Instant,
+    /// The sidecar has hung up, as it does when the recorder's session begins anew.
+    pub is_cut_off: bool,
 }
 
 impl Caller {
@@ -24,17 +26,28 @@ impl Caller {
     pub fn open(role: Role, limit: Duration) -> Result<Self, Problem> {
         let (started, session) = (Instant::now(), shared::read(process::database()).session);
         let link = Link::join(session, role, || started.elapsed() < GREETING_LIMIT);
-        Ok(Self { link: link.map_err(|error| error.problem())?, deadline: started + limit })
+        Ok(Self {
+            link: link.map_err(|error| error.problem())?,
+            deadline: started + limit,
+            is_cut_off: false,
+        })
     }
 
     pub fn send(&mut self, message: &impl Serialize, payload: &[u8]) -> Result<(), Problem> {
-        self.link.send(message, payload, || Instant::now() < self.deadline).map_err(|error| error.problem())
+        self.link
+            .send(message, payload, || Instant::now() < self.deadline)
+            .map_err(|error| self.explain(error))
+    }
+
+    fn explain(&mut self, error: LinkError) -> Problem {
+        self.is_cut_off = matches!(error, LinkError::Closed);
+        error.problem()
     }
 
     /// The next message, or `None` at the deadline.
     pub fn receive<M: DeserializeOwned>(&mut self) -> Result<Option<M>, Problem> {
         loop {
-            let message = self.link.receive().map_err(|error| error.problem())?;
+            let message = self.link.receive().map_err(|error| self.explain(error))?;
             match self.deadline.checked_duration_since(Instant::now()) {
                 Some(left) if message.is_none() => self.link.wait(left.min(TICK)),
                 _ => return Ok(message),

@@ -209,7 +209,9 @@ class Postgres:
     def clone(self, directory: Path, standby: bool) -> "Postgres":
         """A base backup with this cluster's settings, not yet started."""
         _make_directory(directory)
-        options = ["--checkpoint=fast", "--no-sync", *(["--write-recovery-conf"] if standby else [])]
+        options = ["--checkpoint=fast", "--no-sync"]
+        # A standby copies logical slots only if its connection names a database.
+        options += ["--write-recovery-conf", "--dbname=dbname=postgres"] if standby else []
         subprocess.run(
             [self.bin_dir / "pg_basebackup", "--pgdata", directory / "data", *options],
             cwd="/",

@@ -86,7 +86,9 @@ def invisible_commit(stack: Stack, statement: str) -> Iterator[None]:
     with stack.pg.connect() as connection:
         pid = connection.info.backend_pid
         connection.execute("SET synchronous_commit = on")
-        connection.pgconn.send_query(statement.encode())
+        # Apart from its commit, so that the wait holds no snapshot.
+        connection.execute(b"BEGIN; " + statement.encode())
+        connection.pgconn.send_query(b"COMMIT")
         until(lambda: waits_for(stack, pid) == "SyncRep", "the commit to wait for the standby")
         try:
             yield

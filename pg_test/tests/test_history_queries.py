@@ -203,7 +203,7 @@ def test_an_unfinished_copy_never_shows(make_stack):
     add(stack, "t", "append_only")
 
     def hold_copy(statement):
-        emulator(stack).inject("create_stream", HANG, skip=2)
+        emulator(stack).inject("append", HANG, skip=2)
         stack.sql(statement)
         wait_for_fault(stack)
 

@@ -27,7 +27,7 @@ def test_hidden_values_cross_the_socket_by_no_path(stack):
         )
         mask = {"email": "sha256", "phone": "null", "doc": "sha256", "pin": "sha256", "tan": "null"}
         add_pair(stack, "SELECT", mask=json.dumps(mask), exclude_columns=["ssn", "x"])
-        on_pair(stack, "INSERT INTO {t} VALUES (3, '', 'SECRET-h', 'SECRET-i', 'SECRET-j'), (4, '', 'SECRET-a')")
+        on_pair(stack, "INSERT INTO {t} VALUES (3, '', 'SECRET-h', 'SECRET-i', 'SECRET-j'), (4, '', 'SECRET-a', NULL, NULL)")
         on_pair(stack, "UPDATE {t} SET note = 'touched' WHERE id < 3; UPDATE {t} SET id = 5, ssn = 'SECRET-k' WHERE id = 3")
         on_pair(stack, "DELETE FROM {t} WHERE id = 5")
         # An update that leaves large values alone, which the decoder must fetch.

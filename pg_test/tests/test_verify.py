@@ -7,6 +7,8 @@ from psycopg import errors
 from support import PAIR, add, add_pair, generations, on_pair
 from verifying import CLEAN, differences, tamper, verify
 
+from harness.wait import until
+
 ORDERS = """
     CREATE TABLE {t} (id int PRIMARY KEY, item text, note text, total numeric(12, 2));
     INSERT INTO {t} SELECT n, 'item ' || n, '', n FROM generate_series(1, 60) n
@@ -117,6 +119,7 @@ def test_max_staleness_is_waited_for_and_hides_no_difference(stack):
     stack.sql(ORDERS.replace("{t}", "t"))
     stack.sql("SELECT bq_cdc.add_table('t', max_staleness => '1 hour')")
     stack.sync()
+    until(lambda: stack.value("SELECT state #>> '{physical,max_staleness_s}' = '3600' FROM bq_cdc.table_state"), "the option")
     stack.emulator.freeze(f"{stack.bq.project}.{stack.bq.dataset}.{stack.table('t')['bq_table']}")
     stack.sql("UPDATE t SET total = 0 WHERE id = 1")
     with pytest.raises(errors.ObjectNotInPrerequisiteState) as caught:

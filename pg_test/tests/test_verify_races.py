@@ -51,13 +51,11 @@ def test_writers_on_hot_rows_raise_no_alarm_and_hide_no_difference(stack):
     statements += ["INSERT INTO log VALUES ({n}), ({n})", "DELETE FROM log WHERE n = {n}"]
     for table in PAIR:
         tamper(stack, table, "UPDATE {t} SET v = -1 WHERE id = 50")
-    with writing(stack, statements):
-        for table in PAIR * 2:
+    for table in [*PAIR, "log"] * 2:
+        with writing(stack, statements):
             found = verify(stack, table)
-            assert differences(found) == {50: "changed"}
-            assert found["source_rows"] == found["bigquery_rows"]
-            found = verify(stack, "log")
-            assert found["matches"] and found["source_rows"] == found["bigquery_rows"]
+        assert found["matches"] if table == "log" else differences(found) == {50: "changed"}
+        assert found["source_rows"] == found["bigquery_rows"]
 
 
 def test_a_row_that_changes_meanwhile_is_set_aside_only_for_a_value_that_it_had(stack):

@@ -24,16 +24,21 @@ def tamper(stack, table, statement):
 
 
 @contextmanager
-def writing(stack, statements):
-    """Runs the statements in turn without pause, with `{n}` a small random number."""
+def writing(stack, statements, rounds=25):
+    """Runs the statements in turn, with `{n}` a small random number.
+
+    The rounds are few and spread out, because the emulator's queries slow down as a history grows.
+    """
     done = threading.Event()
 
     def write(seed):
         numbers = random.Random(seed)
         with stack.pg.connect() as connection:
-            while not done.is_set():
+            for _ in range(rounds):
                 for statement in statements:
                     connection.execute(statement.format(n=numbers.randrange(1, 4) + 3 * seed))
+                if done.wait(0.03):
+                    return
 
     with ThreadPoolExecutor() as pool:
         writers = [pool.submit(write, seed) for seed in range(2)]

@@ -66,6 +66,8 @@ pub fn each_row(
         let was_read_only = pg_sys::XactReadOnly;
         pg_sys::XactReadOnly = true;
         pg_sys::SPI_connect();
+        // SPI insists on an outer snapshot, though it takes a newer one for the query.
+        pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
         let sql = pg_sys::pg_any_to_server(
             sql.as_ptr(),
             sql.count_bytes() as c_int,
@@ -78,6 +80,7 @@ pub fn each_row(
         if status < 0 {
             pgrx::error!("bq_cdc's query failed with SPI status {status}");
         }
+        pg_sys::PopActiveSnapshot();
         pg_sys::SPI_finish();
         pg_sys::XactReadOnly = was_read_only;
     });

@@ -79,7 +79,8 @@ pub fn run_as<T>(role: u32, work: impl FnOnce() -> T) -> T {
 
 /// Changes a setting until the enclosing [`run_as`] returns.
 pub(super) fn set(name: &CStr, value: &CStr) {
-    let (context, source) = (pg_sys::GucContext::PGC_USERSET, pg_sys::GucSource::PGC_S_OVERRIDE);
+    // A source of lower rank would also become the session's default, and so outlast the call.
+    let (context, source) = (pg_sys::GucContext::PGC_USERSET, pg_sys::GucSource::PGC_S_SESSION);
     let action = pg_sys::GucAction::GUC_ACTION_SAVE;
     // SAFETY: both strings are copied.
     unsafe {

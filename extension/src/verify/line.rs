@@ -43,6 +43,10 @@ impl Line {
         Ok(Self { caller: caller.map_err(refusal)?, deadline, awaited, since: None })
     }
 
+    pub fn is_cut_off(&self) -> bool {
+        self.caller.is_cut_off
+    }
+
     /// Fails once the time is up.
     pub fn wait_for(&mut self, awaited: Problem) -> Result<(), Refusal> {
         if self.awaited != awaited {

@@ -18,6 +18,8 @@ use crate::describe::Refusal;
 use crate::pg::spi::{self, Access};
 use crate::pg::{process, shared, text, transaction, wal};
 
+const RECONNECT_PAUSES_MS: [u64; 4] = [20, 100, 500, 1000];
+
 /// The arguments of the SQL function.
 #[derive(Default, Deserialize)]
 pub struct Call {
@@ -70,28 +72,39 @@ fn refusal(Problem { message, hint }: Problem) -> Refusal {
 }
 
 pub fn call(call: &Call) -> Answer {
-    converse(call).unwrap_or_else(Answer::Refusal)
+    persist(call).unwrap_or_else(Answer::Refusal)
 }
 
-fn converse(call @ &Call { relation, timeout_ms, preview, .. }: &Call) -> Result<Answer, Refusal> {
-    let deadline = Instant::now() + Duration::from_millis(timeout_ms);
-    let subject = Subject::find(relation)?;
-    admit(&subject, preview.is_some())?;
-    let mut line = Line::open(deadline)?;
-    source::readable(call, subject.id, &mut line)?;
-    line.send(&Request { table: subject.id, preview }, &[])?;
+/// A new slot, such as the first table's, ends every conversation with the sidecar.
+fn persist(call: &Call) -> Result<Answer, Refusal> {
+    let deadline = Instant::now() + Duration::from_millis(call.timeout_ms);
+    let subject = Subject::find(call.relation)?;
+    admit(&subject, call.preview.is_some())?;
+    let mut pauses = RECONNECT_PAUSES_MS.into_iter().map(Duration::from_millis);
+    loop {
+        let mut line = Line::open(deadline)?;
+        match (converse(call, &subject, &mut line), pauses.next()) {
+            (Err(_), Some(pause)) if line.is_cut_off() => process::sleep(pause),
+            (outcome, _) => return outcome,
+        }
+    }
+}
+
+fn converse(call: &Call, subject: &Subject, line: &mut Line) -> Result<Answer, Refusal> {
+    source::readable(call, subject.id, line)?;
+    line.send(&Request { table: subject.id, preview: call.preview }, &[])?;
     let (mut source, mut rows) = (None, Vec::new());
     loop {
         match line.receive()? {
             Order::Begin => {
                 // Snapshots end in the reverse of their order.
                 drop(source.take());
-                let (opened, began) = Source::open(call, subject.id, &mut line)?;
+                let (opened, began) = Source::open(call, subject.id, line)?;
                 source = Some(opened);
                 line.send(&FromSource::Began(Box::new(began)), &[])?;
             }
             Order::Scan => {
-                let ending = source.as_mut().ok_or_else(removed)?.scan(&mut line)?;
+                let ending = source.as_mut().ok_or_else(removed)?.scan(line)?;
                 line.send(&ending, &[])?;
             }
             Order::Waiting(awaited) => {
@@ -108,7 +121,7 @@ fn converse(call @ &Call { relation, timeout_ms, preview, .. }: &Call) -> Result
             }
             Order::Done(None) => {
                 // The table may have been given more columns meanwhile.
-                source::readable(call, subject.id, &mut line)?;
+                source::readable(call, subject.id, line)?;
                 return Ok(Answer::Rows(format!("[{}]", rows.join(","))));
             }
             Order::Failed(problem) => return Err(refusal(problem)),

@@ -1,5 +1,6 @@
 """Turns a DDL statement that GoogleSQL has accepted into an order for the emulator."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from googlesql import SqlError
@@ -32,7 +33,8 @@ def define(statement: Statement, run: bool) -> str:
     return str(order["type"])
 
 
-def creation(statement: Statement, kind: str) -> Json:
+def creation(statement: Statement, kind: str, within: Sequence[str] = ()) -> Json:
+    """An order is about a table, so that for a dataset names one `within` it."""
     create = statement.resolved
     while create.DESCRIPTOR.name != "ResolvedCreateStatementProto":
         create = create.parent
@@ -41,10 +43,17 @@ def creation(statement: Statement, kind: str) -> Json:
     modes = create.DESCRIPTOR.fields_by_name["create_mode"].enum_type.values_by_number
     return {
         "type": kind,
-        "table": statement.scope.resolve(create.name_path),
+        "table": statement.scope.resolve([*create.name_path, *within]),
         "replace": modes[create.create_mode].name == "CREATE_OR_REPLACE",
         "conditional": modes[create.create_mode].name == "CREATE_IF_NOT_EXISTS",
     }
+
+
+def create_schema(statement: Statement) -> Json:
+    order = creation(statement, "CREATE_SCHEMA", within=["_"])
+    if order["replace"] or any(find(statement.tree, "ASTOptionsEntryProto")):
+        raise unsupported("CREATE SCHEMA with OR REPLACE or OPTIONS")
+    return order
 
 
 def create_view(statement: Statement) -> Json:
@@ -155,6 +164,7 @@ def alter_table(statement: Statement) -> Json:
 
 
 DESCRIBERS = {
+    "CreateSchema": create_schema,
     "CreateView": create_view,
     "CreateTableFunction": create_function,
     "CreateTable": create_table,

@@ -7,6 +7,7 @@ use http::Method;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
+use crate::catalog::if_found;
 use crate::rest::{kind_of_reason, malformed};
 use crate::{Client, Error, ErrorKind, quote_identifier, quote_string};
 
@@ -62,10 +63,8 @@ impl Client {
     pub async fn get_job(&self, job: &JobRef) -> Result<Option<Job>, Error> {
         let path = ["projects", &job.project, "jobs", &job.id];
         let answer = self.rest(Method::GET, &path, |get| get.query(&[("location", &job.location)])).await;
-        match answer.and_then(|body| read(&job.id, &body)) {
-            Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
-            other => other.map(Some).map_err(|error| error.during(format_args!("jobs.get {job}"))),
-        }
+        let answer = answer.and_then(|body| read(&job.id, &body));
+        if_found(answer).map_err(|error| error.during(format_args!("jobs.get {job}")))
     }
 
     /// Only asks. The job may go on, and may yet succeed.

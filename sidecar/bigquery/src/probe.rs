@@ -64,7 +64,7 @@ impl Client {
 
     /// Asks the Storage Write API about the table's default stream.
     pub async fn probe_write_api(&self, table: &TableRef) -> Result<(), Error> {
-        let name = format!("{}/streams/_default", table.resource_name());
+        let name = table.default_stream();
         let answer: Result<WriteStream, _> =
             self.unary(&GET_STREAM, &name, GetWriteStreamRequest { name: name.clone() }).await;
         answer.map(drop).map_err(|error| error.during("GetWriteStream"))

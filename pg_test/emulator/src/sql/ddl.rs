@@ -17,6 +17,7 @@ use crate::{Emulator, schema, wire};
 pub fn permission(kind: &str) -> &'static str {
     match kind {
         "CREATE_VIEW" | "CREATE_TABLE" | "CREATE_TABLE_AS_SELECT" => "bigquery.tables.create",
+        "CREATE_SCHEMA" => "bigquery.datasets.create",
         "DROP_TABLE" | "DROP_VIEW" => "bigquery.tables.delete",
         "ALTER_TABLE" => "bigquery.tables.update",
         "CREATE_TABLE_FUNCTION" => "bigquery.routines.create",
@@ -31,13 +32,17 @@ pub fn apply(emulator: &Emulator, id: &TableId, order: &Json, data: &[u8]) -> Ap
     let options = Options::new(&order["options"], rows.next().unwrap_or_default())?;
     let (kind, now): (&str, _) = (parse(&order["type"])?, emulator.clock.now());
     let catalog = &mut *emulator.catalog.lock();
-    let exists =
-        if kind.ends_with("_FUNCTION") { catalog.routine(id).is_ok() } else { catalog.table(id).is_ok() };
+    let exists = match kind {
+        "CREATE_SCHEMA" => catalog.dataset(&id.project, &id.dataset).is_ok(),
+        _ if kind.ends_with("_FUNCTION") => catalog.routine(id).is_ok(),
+        _ => catalog.table(id).is_ok(),
+    };
     if order["conditional"] == true && exists == kind.starts_with("CREATE") {
         return Ok(());
     }
     let replace = exists && order["replace"] == true;
     match kind {
+        "CREATE_SCHEMA" => catalog.insert_dataset(&id.project, &id.dataset, &json!({}), now).map(drop),
         "CREATE_VIEW" => {
             super::check_view_length(parse(&order["query"])?)?;
             let mut body = options.without_staleness()?;

@@ -70,8 +70,10 @@ impl<'a> Sources<'a> {
 
     pub fn answer(&mut self, question: Json, data: Vec<u8>) -> ApiResult<(Json, Vec<u8>)> {
         let id: TableId = parse(&question["table"])?;
-        self.enter(&id)?;
         let kind = question["type"].as_str().unwrap_or_default();
+        if kind != "CREATE_SCHEMA" {
+            self.enter(&id)?;
+        }
         match parse(&question["ask"])? {
             "schema" | "rows" => return self.read(&id, &question),
             "routine" => {

@@ -20,6 +20,7 @@ STARTED = pytest.StashKey[list[Stack | Postgres]]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--live", action="store_true", help="write to the real project named by BQ_PROJECT")
+    parser.addoption("--from", default="HEAD", metavar="COMMIT", help="what the optional test upgrades from")
 
 
 def pytest_configure(config: pytest.Config) -> None:

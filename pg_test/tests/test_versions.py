@@ -1,0 +1,66 @@
+"""What only some major versions of Postgres can do, and the one version number of bq_cdc."""
+
+import json
+import subprocess
+import tomllib
+
+import pytest
+from support import PAIR, add_pair, assert_in_step, bag, current, generations, on_pair
+
+from harness.installation import major
+from harness.sidecar import BINARY
+from harness.workspace import CHECKOUT
+
+
+def since(version):
+    return pytest.mark.skipif(major() < version, reason=f"it came with Postgres {version}")
+
+
+def test_every_version_number_is_that_of_cargo_toml(stack):
+    version = tomllib.loads((CHECKOUT / "Cargo.toml").read_text())["workspace"]["package"]["version"]
+    meta = json.loads((CHECKOUT / "META.json").read_text())
+    assert meta["version"] == meta["provides"]["bq_cdc"]["version"] == version, "Run: make META.json"
+    assert subprocess.check_output([BINARY, "--version"], text=True).split() == ["bq-cdc-sidecar", version]
+    assert stack.sql("SELECT status, detail FROM bq_cdc.check() WHERE name = 'version'") == [("ok", version)]
+
+
+@since(15)
+def test_merge_arrives_as_its_inserts_updates_and_deletes(stack):
+    add_pair(stack, "CREATE TABLE {t} (id int PRIMARY KEY, v int); INSERT INTO {t} VALUES (1, 0), (2, 0)")
+    on_pair(
+        stack,
+        """MERGE INTO {t} USING generate_series(1, 3) g ON id = g
+           WHEN MATCHED AND id = 1 THEN DELETE WHEN MATCHED THEN UPDATE SET v = 1
+           WHEN NOT MATCHED THEN INSERT VALUES (g, 2)""",
+    )
+    for table in PAIR:
+        assert_in_step(stack, table)
+
+
+@since(17)
+def test_a_new_expression_for_a_generated_column_is_copied(stack):
+    add_pair(
+        stack,
+        "CREATE TABLE {t} (id int PRIMARY KEY, g int GENERATED ALWAYS AS (id * 2) STORED);"
+        "INSERT INTO {t} VALUES (1)",
+    )
+    on_pair(stack, "ALTER TABLE {t} ALTER g SET EXPRESSION AS (id * 3)")
+    assert generations(stack) == [1, 1]
+    for table in PAIR:
+        assert_in_step(stack, table)
+
+
+@since(18)
+def test_a_virtual_column_is_left_out_with_a_warning_and_never_sent_as_null(stack):
+    add_pair(
+        stack,
+        "CREATE TABLE {t} (id int PRIMARY KEY, twice int GENERATED ALWAYS AS (id * 2) VIRTUAL, v text);"
+        "INSERT INTO {t} (id, v) VALUES (1, 'copied')",
+    )
+    assert sum('virtual generated column "twice"' in notice.message_primary for notice in stack.notices) == 2
+    on_pair(stack, "ALTER TABLE {t} ADD later int GENERATED ALWAYS AS (id) VIRTUAL")
+    on_pair(stack, "INSERT INTO {t} (id, v) VALUES (2, 'streamed')")
+    assert generations(stack) == [0, 0]
+    for table in PAIR:
+        assert bag(current(stack, table)) == bag(stack.rows(f"SELECT id, v FROM {table}"))
+        assert stack.value("SELECT matches FROM bq_cdc.verify(%s)", [table])
