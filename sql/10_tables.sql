@@ -63,6 +63,7 @@ CREATE TABLE bq_cdc.source_tables (
     anchors    bq_cdc._anchor[]
 ) WITH (user_catalog_table = true);
 COMMENT ON TABLE bq_cdc.source_tables IS 'The tables to replicate; set by bq_cdc.add_table';
+COMMENT ON SEQUENCE bq_cdc.source_tables_id_seq IS 'Internal: numbers the tables';
 
 CREATE FUNCTION bq_cdc._renumbered(options jsonb, anchors bq_cdc._anchor[], is_attnum boolean DEFAULT false)
 RETURNS jsonb LANGUAGE plpgsql IMMUTABLE STRICT SET search_path = pg_catalog, pg_temp AS $$

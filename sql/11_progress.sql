@@ -87,3 +87,4 @@ CREATE TABLE bq_cdc.event_log (
     detail     text NOT NULL
 );
 COMMENT ON TABLE bq_cdc.event_log IS 'The rows behind bq_cdc.events';
+COMMENT ON SEQUENCE bq_cdc.event_log_id_seq IS 'Internal: orders the events';

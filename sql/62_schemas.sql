@@ -18,6 +18,7 @@ CREATE TABLE bq_cdc.watched_schemas (
     UNIQUE (namespace, include)
 );
 COMMENT ON TABLE bq_cdc.watched_schemas IS 'The rules for adding tables; set by bq_cdc.add_schema';
+COMMENT ON SEQUENCE bq_cdc.watched_schemas_id_seq IS 'Internal: numbers the rules';
 
 CREATE TABLE bq_cdc.taken_tables (
     relation regclass PRIMARY KEY,

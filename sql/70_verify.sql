@@ -49,6 +49,24 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION bq_cdc._verify IS 'Internal: checks the arguments, then asks the sidecar';
 
+CREATE FUNCTION bq_cdc._storable(document text) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    escaped text;
+BEGIN
+    -- Then every backslash that is left begins an escape.
+    document := replace(document, E'\\\\', E'\\u005c');
+    FOR escaped IN SELECT DISTINCT m[1] FROM regexp_matches(document, E'(?:\\\\ud[89ab]..)?\\\\u....', 'g') m LOOP
+        BEGIN
+            PERFORM format('"%s"', escaped)::jsonb;
+        EXCEPTION WHEN untranslatable_character OR feature_not_supported THEN
+            document := replace(document, escaped, '?');
+        END;
+    END LOOP;
+    RETURN document;
+END $$;
+COMMENT ON FUNCTION bq_cdc._storable IS 'Internal: JSON with a question mark for each character that the database''s encoding lacks';
+
 CREATE FUNCTION bq_cdc.verify(
     relation regclass,
     repair boolean DEFAULT false,
@@ -68,13 +86,7 @@ BEGIN
     bigquery_rows := verdict->>'bigquery_rows';
     set_aside := verdict->>'set_aside';
     differing_rows := verdict->>'differing_rows';
-    BEGIN
-        differing_keys := verdict->>'differing_keys';
-    EXCEPTION WHEN untranslatable_character OR feature_not_supported THEN
-        -- A key has a character that the database's encoding lacks.
-        differing_keys := regexp_replace(
-            replace(verdict->>'differing_keys', E'\\\\', E'\\u005c'), E'\\\\u(?!00[0-7])[0-9a-f]{4}', '?', 'g');
-    END;
+    differing_keys := bq_cdc._storable(verdict->>'differing_keys');
     IF repair AND NOT matches THEN
         PERFORM bq_cdc.resync(relation);
         RAISE NOTICE 'table "%" will be copied again', relation USING

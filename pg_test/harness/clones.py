@@ -12,7 +12,9 @@ SHARED_TARGET = TARGET / "clones"
 
 def clone(directory: Path, commit: str = "HEAD") -> Path:
     """What is not committed is not in it."""
-    revision = run(CHECKOUT, "git", "rev-parse", "--verify", "--end-of-options", f"{commit}^{{commit}}").strip()
+    revision = run(
+        CHECKOUT, "git", "rev-parse", "--verify", "--end-of-options", f"{commit}^{{commit}}"
+    ).strip()
     run(CHECKOUT, "git", "clone", "--quiet", "--no-checkout", CHECKOUT.as_uri(), directory)
     run(directory, "git", "checkout", "--quiet", revision)
     SHARED_TARGET.mkdir(exist_ok=True)

@@ -63,7 +63,11 @@ class Installation:
         unwanted = shutil.ignore_patterns("bitcode", "man", "pgxs", "bq_cdc*", "*.a")
         for tree, copy in zip(trees, copies, strict=True):
             shutil.copytree(tree, copy, ignore=unwanted, copy_function=shutil.copy, dirs_exist_ok=True)
-        subprocess.run([self._installer, str(major()), self.lib_dir, self.share_dir / "extension"], check=True)
+        if (trees[0].parent / "conda-meta").exists():
+            _move_conda_paths(self.bin_dir / "postgres", trees[1:], copies[1:])
+        subprocess.run(
+            [self._installer, str(major()), self.lib_dir, self.share_dir / "extension"], check=True
+        )
         # Whatever the caller's umask, the server must be able to read it all.
         subprocess.run(["chmod", "-R", "a+rX", self._prefix], check=True)
         (self._prefix / "complete").touch()
@@ -99,6 +103,16 @@ class Installation:
 @functools.cache
 def installation() -> Installation:
     return Installation()
+
+
+def _move_conda_paths(program: Path, trees: Sequence[Path], copies: Sequence[Path]) -> None:
+    """Conda's Postgres does not find its files by itself. Conda wrote their paths into it, with room to spare."""
+    content = program.read_bytes()
+    for tree, copy in zip(trees, copies, strict=True):
+        old, new = bytes(tree), bytes(copy)
+        size = max(len(old), len(new)) + 1
+        content = content.replace(old.ljust(size, b"\0"), new.ljust(size, b"\0"))
+    program.write_bytes(content)
 
 
 def _fingerprint(*inputs: Path) -> str:

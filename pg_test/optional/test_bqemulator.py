@@ -1,11 +1,9 @@
 """Writes a history to bqemulator, a third party's BigQuery, which was written apart from our own emulator."""
 
-import json
 import socket
 import subprocess
 import sys
 from dataclasses import replace
-from datetime import date, datetime, time
 
 import pytest
 from support import add, bag, changes, replay
@@ -44,7 +42,9 @@ def stack(resources):
         subprocess.run([VENV / "bin" / "pip", "install", "--quiet", "bqemulator==1.4.0"], check=True)
     directory, rest, grpc = resources.directory(), free_port(), free_port()
     ports = ["--rest-host=127.0.0.1", f"--rest-port={rest}", "--grpc-host=127.0.0.1", f"--grpc-port={grpc}"]
-    server = subprocess.Popen([VENV / "bin" / "python", "-c", OFFLINE, "start", *ports], env=workspace.environment())
+    server = subprocess.Popen(
+        [VENV / "bin" / "python", "-c", OFFLINE, "start", *ports], env=workspace.environment()
+    )
     resources.cleanup.callback(server.wait)
     resources.cleanup.callback(server.kill)
     until(lambda: listens(rest) and listens(grpc), "bqemulator to listen")

@@ -74,7 +74,9 @@ def sidecar(program, google, credentials):
         "BQ_CDC_CREDENTIALS_FILE": str(credentials),
         "BQ_CDC_METRICS_ADDRESS": "off",
     }
-    process = subprocess.Popen([program], cwd="/", env=environment, user="bq-cdc", group="bq-cdc", extra_groups=[])
+    process = subprocess.Popen(
+        [program], cwd="/", env=environment, user="bq-cdc", group="bq-cdc", extra_groups=[]
+    )
     try:
         until(SOCKET.exists, "the sidecar to listen")
         assert can("postgres", "-w", SOCKET) and not can("nobody", "-e", SOCKET)
@@ -88,13 +90,17 @@ def sidecar(program, google, credentials):
 
 def psql(sql):
     command = ["runuser", "-u", "postgres", "--", "psql", "--cluster", "/".join(CLUSTER), "-XAtq"]
-    done = subprocess.run([*command, "-v", "ON_ERROR_STOP=1"], input=sql, cwd="/", capture_output=True, text=True)
+    done = subprocess.run(
+        [*command, "-v", "ON_ERROR_STOP=1"], input=sql, cwd="/", capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
 def follow_the_readme(google):
-    settings, *usage = re.findall(r"^```sql[^\n]*\n(.*?)^```", (CHECKOUT / "README.md").read_text(), re.M | re.S)
+    settings, *usage = re.findall(
+        r"^```sql[^\n]*\n(.*?)^```", (CHECKOUT / "README.md").read_text(), re.M | re.S
+    )
     run("pg_createcluster", *CLUSTER, "--start-conf=manual", "--pgoption=listen_addresses=")
     try:
         run("pg_ctlcluster", "--skip-systemctl-redirect", *CLUSTER, "start")
@@ -124,9 +130,16 @@ def test_from_packages(tmp_path, google):
         run(CHECKOUT / "scripts" / "install-packages", *files)
         run(CHECKOUT / "scripts" / "install-packages", "--reinstall", *files)
         listed = run("dpkg", "--listfiles", "bq-cdc-sidecar")
-        for part in ("man1/bq-cdc-sidecar.1.gz", "completions/bq-cdc-sidecar", "_bq-cdc-sidecar", "sidecar.fish"):
+        for part in (
+            "man1/bq-cdc-sidecar.1.gz",
+            "completions/bq-cdc-sidecar",
+            "_bq-cdc-sidecar",
+            "sidecar.fish",
+        ):
             assert part in listed
-        assert "bq-cdc-sidecar" in run("bash", "-c", ". /usr/share/bash-completion/completions/bq-cdc-sidecar; complete")
+        assert "bq-cdc-sidecar" in run(
+            "bash", "-c", ". /usr/share/bash-completion/completions/bq-cdc-sidecar; complete"
+        )
         if shutil.which("systemd-analyze"):
             run("systemd-analyze", "verify", "--man=no", UNIT)
             run("systemd-analyze", "security", "--offline=true", "--threshold=20", UNIT)
@@ -142,7 +155,16 @@ def test_from_git(tmp_path, google):
     with contextlib.ExitStack() as undo:
         undo.callback(clones.run, CHECKOUT, "make", "uninstall")
         clones.run(checkout, "make", "install")
-        run("cargo", "install", "--locked", "--no-track", "--root=/usr/local", "--git", checkout.as_uri(), "bq-cdc-sidecar")
+        run(
+            "cargo",
+            "install",
+            "--locked",
+            "--no-track",
+            "--root=/usr/local",
+            "--git",
+            checkout.as_uri(),
+            "bq-cdc-sidecar",
+        )
         undo.callback(os.unlink, "/usr/local/bin/bq-cdc-sidecar")
         shutil.rmtree(checkout)
         run("useradd", "--system", "--user-group", "bq-cdc")

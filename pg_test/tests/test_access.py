@@ -67,7 +67,12 @@ def test_nothing_is_public_every_function_pins_its_path_and_every_object_has_a_c
         internal = f"{functions} AND has_function_privilege('{role}', oid, 'EXECUTE') AND prosecdef = (proname ~ '^_')"
         # Public functions check their caller. Internal ones that views call have no more rights than the reader.
         assert column(stack, internal) == []
-    assert column(stack, f"{functions} AND has_function_privilege('watcher', oid, 'EXECUTE') AND proname !~ '^_'") == []
+    assert (
+        column(
+            stack, f"{functions} AND has_function_privilege('watcher', oid, 'EXECUTE') AND proname !~ '^_'"
+        )
+        == []
+    )
 
     with acting_as(stack, "ann"):
         denied(stack, "SELECT bq_cdc.grant_admin('plain')")
@@ -100,15 +105,22 @@ def test_an_administrator_replicates_only_what_it_may_read_in_full(stack):
         }.items():
             sqlstate, text = refusal(stack, f"SELECT bq_cdc.add_table({arguments})")
             assert sqlstate == "42501" and words in text, arguments
-        stack.sql("SELECT bq_cdc.add_table('open'), bq_cdc.add_table('partly', exclude_columns => '{salary}')")
-        assert '"salary"' in denied(stack, "SELECT bq_cdc.alter_table('partly', reset => '{exclude_columns}')")
+        stack.sql(
+            "SELECT bq_cdc.add_table('open'), bq_cdc.add_table('partly', exclude_columns => '{salary}')"
+        )
+        assert '"salary"' in denied(
+            stack, "SELECT bq_cdc.alter_table('partly', reset => '{exclude_columns}')"
+        )
         stack.sql("SELECT bq_cdc.pause(), bq_cdc.resume(), bq_cdc.resync('open')")
-        assert_in_step(stack, "open")
-        assert_holds(stack, "partly", "SELECT id, v FROM partly")
+        stack.sync()
+    assert_in_step(stack, "open")
+    assert_holds(stack, "partly", "SELECT id, v FROM partly")
     assert events(stack, "paused") == ["By ann."] * 2
 
     # The role that counts is the one that SET ROLE chose, also inside another's SECURITY DEFINER function.
-    stack.sql("CREATE FUNCTION add(t regclass) RETURNS void SECURITY DEFINER LANGUAGE sql RETURN bq_cdc.add_table(t)")
+    stack.sql(
+        "CREATE FUNCTION add(t regclass) RETURNS void SECURITY DEFINER LANGUAGE sql RETURN bq_cdc.add_table(t)"
+    )
     assert "Role ann" in denied(stack, "SET LOCAL ROLE ann; SELECT add('closed')")
 
     # Bob may read neither table, so he can do nothing to them.
@@ -121,7 +133,9 @@ def test_an_administrator_replicates_only_what_it_may_read_in_full(stack):
     stack.sql("GRANT SELECT ON open TO bob")
     with acting_as(stack, "bob"):
         assert "rights of" not in said(stack, "SELECT bq_cdc.alter_table('open', max_staleness => '0')")
-        assert "rights of bob" in said(stack, """SELECT bq_cdc.alter_table('open', mask => '{"v": "null"}')""")
+        assert "rights of bob" in said(
+            stack, """SELECT bq_cdc.alter_table('open', mask => '{"v": "null"}')"""
+        )
     assert "rights of" not in said(stack, "SELECT bq_cdc.alter_table('open', reset => '{mask}')")
     dropped = stack.value("SELECT 'partly'::regclass::oid")
     stack.sql("DROP TABLE partly")
@@ -156,7 +170,9 @@ def test_a_table_stops_when_its_reader_loses_a_right_and_goes_on_with_nothing_lo
     stack.sql("INSERT INTO other VALUES (1)")
     wait_for_rows(stack, "other", 1)
     for table in cases:
-        stopped(stack, table, {"secured": "Row-level security", "orphaned": "dropped"}.get(table, "may not read"))
+        stopped(
+            stack, table, {"secured": "Row-level security", "orphaned": "dropped"}.get(table, "may not read")
+        )
         assert [row["v"] for row in stack.history(table)] == ["before"]
     assert "SECRET" not in everything_shown(stack)
 
@@ -173,7 +189,9 @@ def test_a_table_stops_when_its_reader_loses_a_right_and_goes_on_with_nothing_lo
 
 def test_a_row_filter_runs_with_the_rights_of_its_author_and_no_others(stack):
     with_admins(stack)
-    stack.sql("CREATE TABLE vault AS SELECT true AS open; CREATE TABLE diary (n int); GRANT ALL ON diary TO ann")
+    stack.sql(
+        "CREATE TABLE vault AS SELECT true AS open; CREATE TABLE diary (n int); GRANT ALL ON diary TO ann"
+    )
     # Each is declared immutable, and is not.
     bodies = {
         "who": "RETURN current_user = 'ann'",
@@ -184,17 +202,25 @@ def test_a_row_filter_runs_with_the_rights_of_its_author_and_no_others(stack):
         "restyle": "RETURN set_config('IntervalStyle', 'iso_8601', false) <> ''",
     }
     with acting_as(stack, "ann"):
-        stack.sql("CREATE FUNCTION jot() RETURNS boolean LANGUAGE sql AS 'INSERT INTO public.diary VALUES (1) RETURNING true'")
+        stack.sql(
+            "CREATE FUNCTION jot() RETURNS boolean LANGUAGE sql AS 'INSERT INTO public.diary VALUES (1) RETURNING true'"
+        )
         for name, body in bodies.items():
-            stack.sql(f"CREATE FUNCTION {name}(int) RETURNS boolean IMMUTABLE LANGUAGE plpgsql AS $$BEGIN {body}; END$$")
+            stack.sql(
+                f"CREATE FUNCTION {name}(int) RETURNS boolean IMMUTABLE LANGUAGE plpgsql AS $$BEGIN {body}; END$$"
+            )
             stack.sql(f"CREATE TABLE {name} (id int PRIMARY KEY, span interval DEFAULT '1 day')")
             stack.sql(f"SELECT bq_cdc.add_table('{name}', row_filter => '{name}(id)')")
         # Planning calls a function whose arguments are constants.
-        assert "permission denied for table vault" in denied(stack, "SELECT bq_cdc.alter_table('who', row_filter => 'peek(1)')")
+        assert "permission denied for table vault" in denied(
+            stack, "SELECT bq_cdc.alter_table('who', row_filter => 'peek(1)')"
+        )
     stack.sync()
 
     # A superuser who changes another option does not lend the filter more rights.
-    stack.sql("""INSERT INTO who VALUES (1); SELECT bq_cdc.alter_table('who', column_types => '{"id": "STRING"}')""")
+    stack.sql(
+        """INSERT INTO who VALUES (1); SELECT bq_cdc.alter_table('who', column_types => '{"id": "STRING"}')"""
+    )
     stack.sync()
     for name in bodies:
         stack.sql(f"INSERT INTO {name} VALUES (2)")

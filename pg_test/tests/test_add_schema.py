@@ -52,7 +52,10 @@ def test_patterns_choose_tables_and_modes_and_a_refused_table_stops_no_other(sta
         "order_own": "skipped",
         **dict.fromkeys(["order_cache", "order_notes"], "refused"),
     }
-    assert "no primary key" in outcome["order_notes"]["reason"] and "unlogged" in outcome["order_cache"]["reason"]
+    assert (
+        "no primary key" in outcome["order_notes"]["reason"]
+        and "unlogged" in outcome["order_cache"]["reason"]
+    )
     assert replicated(stack) == {
         **dict.fromkeys(["order_days", "orders"], "current_state"),
         **dict.fromkeys(["order_log", "order_own", "payments"], "append_only"),
@@ -61,7 +64,9 @@ def test_patterns_choose_tables_and_modes_and_a_refused_table_stops_no_other(sta
     assert stack.sql("SELECT subject FROM bq_cdc.problems") == [("order_cache",), ("order_notes",)]
 
     # The more exact rule decides, whichever came first.
-    assert results(add_schema(stack, "'public', 'order_n%', write_mode => 'append_only'")) == {"order_notes": "added"}
+    assert results(add_schema(stack, "'public', 'order_n%', write_mode => 'append_only'")) == {
+        "order_notes": "added"
+    }
     add_schema(stack, "'public', 'o%', exclude => '%tmp, %x'")
     create(stack, "order_new", "order_2_log", "other")
     assert replicated(stack).items() >= {
@@ -98,7 +103,10 @@ def test_new_tables_follow_and_late_keys_removals_partitions_and_successors_are_
 
     stack.sql(f"DROP TABLE first; CREATE TABLE first {KEYED}; INSERT INTO first VALUES (2, 'b')")
     stack.sync()
-    assert stack.sql("SELECT table_name, state FROM bq_cdc.tables") == [("days", "streaming"), ("first", "streaming")]
+    assert stack.sql("SELECT table_name, state FROM bq_cdc.tables") == [
+        ("days", "streaming"),
+        ("first", "streaming"),
+    ]
     assert_in_step(stack, "first")
 
 
@@ -126,7 +134,9 @@ def test_later_tables_are_added_with_the_rights_of_the_caller(stack):
     with pytest.raises(psycopg.errors.InsufficientPrivilege):
         stack.sql(as_dba)
     stack.sql(f"GRANT USAGE ON SCHEMA app TO dba; {as_dba}")
-    stack.sql(f"CREATE TABLE app.open {KEYED}; GRANT SELECT ON app.open TO dba; CREATE TABLE app.secret {KEYED}")
+    stack.sql(
+        f"CREATE TABLE app.open {KEYED}; GRANT SELECT ON app.open TO dba; CREATE TABLE app.secret {KEYED}"
+    )
     assert list(replicated(stack)) == ["app.open"] and "dba" in refused(stack)["app.secret"]
     assert stack.sql("SELECT added_by::text FROM bq_cdc.source_tables") == [("dba",)]
     stack.sql("GRANT SELECT ON app.secret TO dba")

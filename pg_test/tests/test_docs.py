@@ -11,7 +11,9 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 BLOCK = re.compile(r"^ *```sql *([^\n]*)\n(.*?)^ *```|<!-- setup:(.*?)-->", re.MULTILINE | re.DOTALL)
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```sql" in page.read_text()]
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```sql" in page.read_text()
+]
 SHOP = """
 CREATE TABLE customers (id bigint PRIMARY KEY, name text, email text, country text, ssn text,
                         created_at timestamptz DEFAULT now(), updated_at timestamptz DEFAULT now());
@@ -56,7 +58,7 @@ def test_the_examples_run(make_stack, page):
 
 def test_the_reference_has_every_public_function_argument_view_and_column(make_stack):
     stack = make_stack(start_sidecar=False)
-    sections = re.split(r"^#+ ", (ROOT / "docs/sql.md").read_text(), flags=re.MULTILINE)
+    sections = re.split(r"^#+ ", BLOCK.sub("", (ROOT / "docs/sql.md").read_text()), flags=re.MULTILINE)
     described = {name: text for text in sections for name in re.findall(r"`(\w+)`", text.partition("\n")[0])}
     public = stack.sql("""
         SELECT proname::text, coalesce(proargnames, '{}') || ARRAY(

@@ -30,7 +30,9 @@ def with_standby(stack, listed="standby"):
         on_pair(stack, "UPDATE {t} SET v = 'first'; SELECT pg_log_standby_snapshot()")
         stack.sync()
         with standby.connect() as connection:
-            return connection.execute("SELECT 1 FROM pg_replication_slots WHERE synced AND NOT temporary").fetchone()
+            return connection.execute(
+                "SELECT 1 FROM pg_replication_slots WHERE synced AND NOT temporary"
+            ).fetchone()
 
     until(has_slot, "the standby to have the slot", timeout=120)
     return standby

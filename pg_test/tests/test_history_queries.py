@@ -275,7 +275,9 @@ def test_the_past_survives_removing_and_adding_the_table(stack):
 
 
 def test_old_values_take_every_new_type(stack):
-    samples = dict.fromkeys(["bool", "int8", "float8", "numeric(9)", "numeric", "text", "bytea", "jsonb"], "1")
+    samples = dict.fromkeys(
+        ["bool", "int8", "float8", "numeric(9)", "numeric", "text", "bytea", "jsonb"], "1"
+    )
     samples |= dict.fromkeys(["date", "time", "timestamp", "timestamptz"], "2020-01-02 00:00Z")
     pairs = [(old, new) for old in samples for new in samples if old != new]
     columns = ", ".join(f"c{n} {old} DEFAULT '{samples[old]}'" for n, (old, _) in enumerate(pairs))

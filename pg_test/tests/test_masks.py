@@ -27,15 +27,23 @@ def test_hidden_values_cross_the_socket_by_no_path(stack):
         )
         mask = {"email": "sha256", "phone": "null", "doc": "sha256", "pin": "sha256", "tan": "null"}
         add_pair(stack, "SELECT", mask=json.dumps(mask), exclude_columns=["ssn", "x"])
-        on_pair(stack, "INSERT INTO {t} VALUES (3, '', 'SECRET-h', 'SECRET-i', 'SECRET-j'), (4, '', 'SECRET-a', NULL, NULL)")
-        on_pair(stack, "UPDATE {t} SET note = 'touched' WHERE id < 3; UPDATE {t} SET id = 5, ssn = 'SECRET-k' WHERE id = 3")
+        on_pair(
+            stack,
+            "INSERT INTO {t} VALUES (3, '', 'SECRET-h', 'SECRET-i', 'SECRET-j'), (4, '', 'SECRET-a', NULL, NULL)",
+        )
+        on_pair(
+            stack,
+            "UPDATE {t} SET note = 'touched' WHERE id < 3; UPDATE {t} SET id = 5, ssn = 'SECRET-k' WHERE id = 3",
+        )
         on_pair(stack, "DELETE FROM {t} WHERE id = 5")
         # An update that leaves large values alone, which the decoder must fetch.
         on_pair(stack, "ALTER TABLE {t} REPLICA IDENTITY DEFAULT")
         stack.sync()
         on_pair(stack, "UPDATE {t} SET note = 'again' WHERE id = 2")
         # A mask stays with a renamed column, and also covers one that takes its name.
-        on_pair(stack, "ALTER TABLE {t} RENAME email TO old; ALTER TABLE {t} ADD email text DEFAULT 'SECRET-l'")
+        on_pair(
+            stack, "ALTER TABLE {t} RENAME email TO old; ALTER TABLE {t} ADD email text DEFAULT 'SECRET-l'"
+        )
         on_pair(stack, "ALTER TABLE {t} DROP ssn; ALTER TABLE {t} ADD ssn text DEFAULT 'SECRET-m'")
         on_pair(stack, "INSERT INTO {t} (id, old, email, ssn) VALUES (6, 'SECRET-n', 'SECRET-o', 'SECRET-p')")
 
@@ -64,7 +72,9 @@ def test_hashes_join_across_tables_and_types_and_can_be_keys(stack):
     mask = json.dumps(dict.fromkeys(["id", "name", "amount", "u"], "sha256"))
     uuid = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11"
     for table, mode in zip("abc", [*MODES, MODES[0]], strict=True):
-        stack.sql(f"INSERT INTO {table} VALUES (1, 'Zoë', 100, '{uuid}'), (2, '', 0, NULL), (3, NULL, NULL, NULL)")
+        stack.sql(
+            f"INSERT INTO {table} VALUES (1, 'Zoë', 100, '{uuid}'), (2, '', 0, NULL), (3, NULL, NULL, NULL)"
+        )
         stack.sql("SELECT bq_cdc.add_table(%s, %s, mask => %s)", [table, mode, mask])
     stack.sync()
     values = [["1", "Zoë", "100", uuid], ["4", "", "0", None]]
@@ -83,7 +93,9 @@ def test_a_list_of_columns_leaves_out_later_ones_and_an_exclusion_sends_them(sta
     assert 'column "shout" is sent in clear, and is generated from "b"' in warned
     stack.sync()
     for table in ("listed", "rest"):
-        stack.sql(f"ALTER TABLE {table} RENAME a TO x; ALTER TABLE {table} RENAME b TO y; ALTER TABLE {table} ADD c int")
+        stack.sql(
+            f"ALTER TABLE {table} RENAME a TO x; ALTER TABLE {table} RENAME b TO y; ALTER TABLE {table} ADD c int"
+        )
         stack.sql(f"INSERT INTO {table} (id, x, y, c) VALUES (1, 'x', 'y', 3)")
     assert shown(stack, "listed") == [{"id": 1, "x": "x"}]
     assert shown(stack, "rest") == [{"id": 1, "x": "x", "shout": "Y", "c": 3}]
@@ -100,14 +112,20 @@ def test_a_key_is_never_withheld_even_if_it_changes_later(stack):
     stack.sql(table.replace("{t}", "other"))
     for mode in MODES:
         for option in ("exclude_columns => '{id}'", "columns => '{code}'", """mask => '{"id": "null"}'"""):
-            assert "part of its key" in refusal(stack, f"SELECT bq_cdc.add_table('other', '{mode}', {option})")[1]
+            assert (
+                "part of its key"
+                in refusal(stack, f"SELECT bq_cdc.add_table('other', '{mode}', {option})")[1]
+            )
     add_pair(stack, table, exclude_columns=["code"])
     on_pair(stack, "ALTER TABLE {t} DROP CONSTRAINT {t}_pkey, ADD PRIMARY KEY (code)")
     on_pair(stack, "INSERT INTO {t} VALUES (2, 'SECRET2'); DELETE FROM {t} WHERE id = 1")
     for name in PAIR:
         stopped(stack, name, '"code" is part of its key')
         assert "SECRET" not in repr(stack.physical(name))
-    on_pair(stack, """SELECT bq_cdc.alter_table('{t}', mask => '{"code": "sha256"}', reset => '{exclude_columns}')""")
+    on_pair(
+        stack,
+        """SELECT bq_cdc.alter_table('{t}', mask => '{"code": "sha256"}', reset => '{exclude_columns}')""",
+    )
     for name in PAIR:
         assert rows_of(stack, name) == [{"id": 2, "code": hashed(stack, "SECRET2")}]
 
@@ -116,7 +134,9 @@ def test_changes_that_were_held_back_obey_a_mask_that_came_after_them(stack):
     add_pair(stack, "CREATE TABLE {t} (id int PRIMARY KEY, email text, ssn text)")
     stack.sidecar.stop()
     on_pair(stack, "INSERT INTO {t} VALUES (1, 'SECRET', 'SECRET')")
-    alter = """SELECT bq_cdc.alter_table('history', mask => '{"email": "sha256"}', exclude_columns => '{ssn}')"""
+    alter = (
+        """SELECT bq_cdc.alter_table('history', mask => '{"email": "sha256"}', exclude_columns => '{ssn}')"""
+    )
     assert "stay as they are" in said(stack, alter)
     stack.sql(alter.replace("history", "mirror"))
     stack.sidecar.start()
@@ -136,9 +156,13 @@ def test_the_salt_and_every_option_find_their_columns_in_a_restored_dump(stack, 
         ALTER TABLE t DROP gone;
         ALTER TABLE t RENAME "E.mail" TO "Ad""dress"; ALTER TABLE t RENAME ssn TO tax; ALTER TABLE t RENAME n TO m""")
     before = shown(stack, "t")
-    assert [(row['Ad_dress'], row["m"]) for row in before] == [(hashed(stack, "SECRET-a"), m) for m in "23"]
+    assert [(row["Ad_dress"], row["m"]) for row in before] == [(hashed(stack, "SECRET-a"), m) for m in "23"]
 
-    settings = {"shared_preload_libraries": "bq_cdc", "wal_level": "logical", "bq_cdc.socket": stack.sidecar.socket}
+    settings = {
+        "shared_preload_libraries": "bq_cdc",
+        "wal_level": "logical",
+        "bq_cdc.socket": stack.sidecar.socket,
+    }
     restored = make_postgres(settings)
     restored.run("psql", "--set=ON_ERROR_STOP=1", input=stack.pg.run("pg_dump"))
     stack.pg.stop()
@@ -149,5 +173,7 @@ def test_the_salt_and_every_option_find_their_columns_in_a_restored_dump(stack, 
     assert stack.table("t")["generation"] == 1
     placement = stack.value("SELECT placement FROM bq_cdc.source_tables")
     assert (placement["partition"]["attnum"], placement["cluster"]) == (4, [5])
-    stack.sql("""SELECT bq_cdc.alter_table('t', columns => '{id}', reset => '{exclude_columns,partition_by,cluster_by}')""")
+    stack.sql(
+        """SELECT bq_cdc.alter_table('t', columns => '{id}', reset => '{exclude_columns,partition_by,cluster_by}')"""
+    )
     assert_holds(stack, "t", "SELECT id FROM t WHERE m > 1")

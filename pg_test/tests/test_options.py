@@ -62,7 +62,10 @@ def test_names_clash_within_a_dataset_with_those_that_come_with_a_table_too(make
         assert sqlstate == "42710" and f'already has the BigQuery name "{name}"' in words
     assert "would also need" in refusal(stack, "SELECT bq_cdc.add_table('c', 'append_only', 'x')")[1]
     assert refusal(stack, "SELECT bq_cdc.alter_table('a', bq_name => 'x')")[0] == "42710"
-    assert refusal(stack, "SELECT bq_cdc.add_table('c', bq_name => 'a', dataset => %s)", [stack.bq.dataset])[0] == "42710"
+    assert (
+        refusal(stack, "SELECT bq_cdc.add_table('c', bq_name => 'a', dataset => %s)", [stack.bq.dataset])[0]
+        == "42710"
+    )
     stack.sql("SELECT bq_cdc.add_table('c', bq_name => 'a', dataset => 'elsewhere')")
     assert refusal(stack, "SELECT bq_cdc.alter_table('c', reset => '{dataset}')")[0] == "42710"
     assert refusal(stack, "SELECT bq_cdc.set_destination(%s, 'elsewhere')", [stack.bq.project])[0] == "42710"
@@ -125,7 +128,9 @@ def test_a_table_moves_leaves_and_comes_back_and_its_data_goes_only_if_asked(sta
     on_pair(stack, "SELECT bq_cdc.remove_table('{t}'); INSERT INTO {t} (id) VALUES (3)")
     stack.sync()
     assert {"history", "moved"} <= set(stack.bq.tables())
-    stack.sql("SELECT bq_cdc.add_table('mirror', bq_name => 'moved'), bq_cdc.add_table('history', 'append_only')")
+    stack.sql(
+        "SELECT bq_cdc.add_table('mirror', bq_name => 'moved'), bq_cdc.add_table('history', 'append_only')"
+    )
     for table in PAIR:
         assert_in_step(stack, table)
 

@@ -83,7 +83,9 @@ def test_a_value_outside_the_partitions_is_flagged_and_its_row_arrives(stack):
     found = {row["v"]: (row["at"], row["_etl_exact"]) for row in stack.mirror("t")}
     assert found.pop("now")[0] <= datetime.now(UTC)
     assert found == {"old": (None, {"at": "1999-12-31 23:00:00+00"}), "never": (None, {"at": "infinity"})}
-    assert stack.sql("SELECT column_name, reason FROM bq_cdc.flagged_values") == [("at", "outside_partitions")]
+    assert stack.sql("SELECT column_name, reason FROM bq_cdc.flagged_values") == [
+        ("at", "outside_partitions")
+    ]
 
 
 def test_max_staleness_is_set_in_place_and_on_each_new_table(stack):

@@ -34,7 +34,9 @@ def relay(make_stack, make_postgres):
     relay = Relay(stack, make_postgres({"wal_level": "logical"}))
     relay.upstream(TABLE + "; INSERT INTO {t} VALUES (1, 'copied', repeat('x', 10000)), (2, 'copied', NULL)")
     relay.managed.run("psql", "--command", "CREATE PUBLICATION to_bigquery FOR TABLE mirror, history")
-    schema = relay.managed.run("pg_dump", "--schema-only", "--no-owner", "--no-privileges", "--no-publications")
+    schema = relay.managed.run(
+        "pg_dump", "--schema-only", "--no-owner", "--no-privileges", "--no-publications"
+    )
     stack.pg.run("psql", "--set=ON_ERROR_STOP=1", input=schema)
     source = f"host={relay.managed.directory} port={PORT} user=postgres dbname=postgres"
     stack.sql(f"CREATE SUBSCRIPTION from_managed CONNECTION '{source}' PUBLICATION to_bigquery")

@@ -61,7 +61,9 @@ def test_a_filter_on_the_key_needs_no_full_identity_and_serves_partitions_of_any
     condition = "is_even(id) AND is_small(id) AND tier IN ('paid')"
     add_pair(stack, tree, row_filter=condition)
     assert_pair_holds(stack, condition)
-    on_pair(stack, "UPDATE {t} SET id = id + 3 WHERE id IN (1, 101); UPDATE {t} SET tier = 'free' WHERE id = 102")
+    on_pair(
+        stack, "UPDATE {t} SET id = id + 3 WHERE id IN (1, 101); UPDATE {t} SET tier = 'free' WHERE id = 102"
+    )
     on_pair(stack, "UPDATE {t} SET id = 200 WHERE id = 2; INSERT INTO {t} VALUES (6, 'paid'), (7, 'paid')")
     on_pair(stack, "UPDATE {t} SET body = 'short' WHERE id IN (6, 7)")
     assert_pair_holds(stack, condition)
@@ -172,7 +174,9 @@ def test_a_replay_judges_what_was_sent_by_the_filter_of_its_commit(make_stack):
     with stack.pg.connect() as long, long.transaction():
         long.execute("INSERT INTO history VALUES (9), (10)")
         stack.sql("SELECT bq_cdc.alter_table('history', row_filter => 'id % 3 = 0')")
-    stack.sql("SELECT bq_cdc.alter_table('history', reset => '{row_filter}'); INSERT INTO history VALUES (11)")
+    stack.sql(
+        "SELECT bq_cdc.alter_table('history', reset => '{row_filter}'); INSERT INTO history VALUES (11)"
+    )
     stack.pg.restart()
     stack.sidecar.start()
     assert_holds(stack, "history", "SELECT * FROM history")

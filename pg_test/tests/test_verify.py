@@ -54,12 +54,17 @@ def test_a_changed_cell_a_missing_row_an_extra_row_and_swapped_values_are_found_
 
 
 def test_only_checksums_leave_bigquery_and_a_wide_difference_gives_a_sample(stack):
-    stack.sql("CREATE TABLE t (id int PRIMARY KEY, v int); INSERT INTO t SELECT n, n FROM generate_series(1, 4000) n")
+    stack.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, v int); INSERT INTO t SELECT n, n FROM generate_series(1, 4000) n"
+    )
     add(stack, "t")
     tamper(stack, "t", "UPDATE {t} SET v = 0 WHERE id = 1234")
     earlier = len(stack.emulator.jobs())
     assert differences(verify(stack, "t")) == {1234: "changed"}
-    sums, names = [stack.bq.query(f"SELECT COUNT(*) AS n FROM ({job['sql']})")[0]["n"] for job in stack.emulator.jobs()[earlier:]]
+    sums, names = [
+        stack.bq.query(f"SELECT COUNT(*) AS n FROM ({job['sql']})")[0]["n"]
+        for job in stack.emulator.jobs()[earlier:]
+    ]
     assert sums < 2400 and names == 1
 
     tamper(stack, "t", "UPDATE {t} SET v = -v WHERE MOD(id, 2) = 1")
@@ -119,7 +124,10 @@ def test_max_staleness_is_waited_for_and_hides_no_difference(stack):
     stack.sql(ORDERS.replace("{t}", "t"))
     stack.sql("SELECT bq_cdc.add_table('t', max_staleness => '1 hour')")
     stack.sync()
-    until(lambda: stack.value("SELECT state #>> '{physical,max_staleness_s}' = '3600' FROM bq_cdc.table_state"), "the option")
+    until(
+        lambda: stack.value("SELECT state #>> '{physical,max_staleness_s}' = '3600' FROM bq_cdc.table_state"),
+        "the option",
+    )
     stack.emulator.freeze(f"{stack.bq.project}.{stack.bq.dataset}.{stack.table('t')['bq_table']}")
     stack.sql("UPDATE t SET total = 0 WHERE id = 1")
     with pytest.raises(errors.ObjectNotInPrerequisiteState) as caught:
@@ -159,7 +167,9 @@ def test_only_a_role_that_may_read_the_table_sees_its_values(stack):
     stack.sql("GRANT SELECT ON t TO clerk")
     tamper(stack, "t", "DELETE FROM {t} WHERE id = 1")
     assert stack.value("SET LOCAL ROLE clerk; SELECT bq_cdc.preview('t')")["id"] == 2
-    assert stack.value("SET LOCAL ROLE clerk; SELECT matches FROM bq_cdc.verify('t', repair => true)") is False
+    assert (
+        stack.value("SET LOCAL ROLE clerk; SELECT matches FROM bq_cdc.verify('t', repair => true)") is False
+    )
     assert stack.value("SET LOCAL ROLE clerk; SELECT matches FROM bq_cdc.verify('t')")
     stack.sql("ALTER TABLE t ENABLE ROW LEVEL SECURITY")
     with pytest.raises(errors.InsufficientPrivilege):

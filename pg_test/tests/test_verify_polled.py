@@ -10,7 +10,9 @@ ITEMS = """
 
 def test_what_a_cursor_cannot_see_is_found_and_mended(stack):
     stack.sql(ITEMS)
-    stack.sql("SELECT bq_cdc.add_table('items', capture => 'poll', cursor_column => 'changed', every => '1 hour')")
+    stack.sql(
+        "SELECT bq_cdc.add_table('items', capture => 'poll', cursor_column => 'changed', every => '1 hour')"
+    )
     assert verify(stack, "items") == CLEAN | {"source_rows": 50, "bigquery_rows": 50}
     stack.sql("UPDATE items SET v = 1, changed = now() WHERE id = 20; UPDATE items SET v = 1 WHERE id = 21")
     stack.sql("DELETE FROM items WHERE id = 22")

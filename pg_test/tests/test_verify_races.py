@@ -11,7 +11,9 @@ from verifying import differences, tamper, verify, writing
 
 from harness.wait import until
 
-TABLE = "CREATE TABLE {t} (id int PRIMARY KEY, v int); INSERT INTO {t} SELECT n, 0 FROM generate_series(1, 100) n"
+TABLE = (
+    "CREATE TABLE {t} (id int PRIMARY KEY, v int); INSERT INTO {t} SELECT n, 0 FROM generate_series(1, 100) n"
+)
 # Only the query for the checksums has this.
 SUMS = "row_check"
 
@@ -62,7 +64,9 @@ def test_a_row_that_changes_meanwhile_is_set_aside_only_for_a_value_that_it_had(
     stack.sql(TABLE.replace("{t}", "t"))
     add(stack, "t")
     with held_verify(stack, "t") as (result, _):
-        stack.sql("UPDATE t SET v = 1 WHERE id <= 3; DELETE FROM t WHERE id = 4; INSERT INTO t VALUES (101), (102)")
+        stack.sql(
+            "UPDATE t SET v = 1 WHERE id <= 3; DELETE FROM t WHERE id = 4; INSERT INTO t VALUES (101), (102)"
+        )
         stack.sync()
         tamper(stack, "t", "UPDATE {t} SET v = 2 WHERE id = 3")
     found = result.result()
@@ -76,7 +80,9 @@ def test_a_row_that_changes_meanwhile_is_set_aside_only_for_a_value_that_it_had(
 
 
 def test_a_commit_that_the_snapshot_lacks_is_counted_in_a_table_without_a_key(stack):
-    stack.sql("CREATE TABLE log (n int); ALTER TABLE log REPLICA IDENTITY FULL; INSERT INTO log VALUES (1), (1)")
+    stack.sql(
+        "CREATE TABLE log (n int); ALTER TABLE log REPLICA IDENTITY FULL; INSERT INTO log VALUES (1), (1)"
+    )
     add(stack, "log", "append_only")
     stack.pg.configure(synchronous_standby_names="absent")
     waiting = "SELECT pid FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
@@ -86,7 +92,9 @@ def test_a_commit_that_the_snapshot_lacks_is_counted_in_a_table_without_a_key(st
         # Its commit is in the WAL, and nobody sees it until its wait for the standby ends.
         pool.submit(writer.execute, "INSERT INTO log VALUES (1), (2)")
         pid = until(lambda: stack.value(waiting), "the commit to wait")
-        result = pool.submit(checker.execute, "SELECT matches, source_rows, bigquery_rows FROM bq_cdc.verify('log')")
+        result = pool.submit(
+            checker.execute, "SELECT matches, source_rows, bigquery_rows FROM bq_cdc.verify('log')"
+        )
         try:
             until(lambda: "waiting for BigQuery to get the latest changes" in notices, "the check to wait")
         finally:
@@ -114,9 +122,17 @@ def test_the_callers_transaction_neither_ages_the_check_nor_leaks_into_it(stack)
     with stack.pg.connect() as old:
         old.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM mirror")
         on_pair(stack, "DELETE FROM {t} WHERE id > 10")
-        assert old.execute("SELECT matches, source_rows FROM bq_cdc.verify('mirror')").fetchone() == (True, 10)
-    for statement, cause in [("DELETE FROM mirror", "has written"), ("SELECT bq_cdc.resync('mirror')", "has changed")]:
-        assert cause in refusal(stack, f"{statement}; SELECT bq_cdc.verify('mirror')", errors.ActiveSqlTransaction)
+        assert old.execute("SELECT matches, source_rows FROM bq_cdc.verify('mirror')").fetchone() == (
+            True,
+            10,
+        )
+    for statement, cause in [
+        ("DELETE FROM mirror", "has written"),
+        ("SELECT bq_cdc.resync('mirror')", "has changed"),
+    ]:
+        assert cause in refusal(
+            stack, f"{statement}; SELECT bq_cdc.verify('mirror')", errors.ActiveSqlTransaction
+        )
 
     for table in PAIR:
         tamper(stack, table, "DELETE FROM {t} WHERE id = 1")
@@ -151,7 +167,13 @@ def test_a_check_that_cannot_be_made_says_why_and_can_be_cancelled(stack):
     stack.sql("SELECT bq_cdc.pause()")
     assert "paused" in refusal(stack, check)
     stack.sql("SELECT bq_cdc.resume()")
-    denied = {"kind": "error", "code": "PERMISSION_DENIED", "http": 403, "reason": "accessDenied", "message": "keep out"}
+    denied = {
+        "kind": "error",
+        "code": "PERMISSION_DENIED",
+        "http": 403,
+        "reason": "accessDenied",
+        "message": "keep out",
+    }
     for call in ["jobs.query", "append"]:
         stack.emulator.inject(call, denied, times=None)
         stack.sql("UPDATE t SET v = v + 1")

@@ -130,7 +130,9 @@ def test_renamed_added_dropped_omitted_and_refused_values_are_no_difference(stac
         INSERT INTO {t} VALUES (1, 'infinity', 'infinity', 2.5, repeat('x', 17 << 20))
     """
     add_pair(stack, definition, column_types=json.dumps({"n": "INT64"}))
-    on_pair(stack, "ALTER TABLE {t} RENAME due TO \"Due date\"; ALTER TABLE {t} DROP gone, ADD rank int DEFAULT 7")
+    on_pair(
+        stack, 'ALTER TABLE {t} RENAME due TO "Due date"; ALTER TABLE {t} DROP gone, ADD rank int DEFAULT 7'
+    )
     on_pair(stack, "INSERT INTO {t} VALUES (2, '-infinity')")
     assert_clean(stack, 2)
     stack.emulator.inject("append", {"kind": "refuse_rows", "containing": "poison"}, times=None)
@@ -142,7 +144,16 @@ def test_renamed_added_dropped_omitted_and_refused_values_are_no_difference(stac
 @pytest.mark.parametrize("column", ["date", "timestamptz"])
 def test_values_outside_a_mirrors_partitions_are_compared_by_their_exact_text(stack, column):
     stack.sql(f"CREATE TABLE t (id serial PRIMARY KEY, at {column})")
-    times = ["now", None, "1990-05-06 07:08:09.5+00", "2990-01-01", "infinity", "-infinity", "0044-03-15 BC", "20231-05-01"]
+    times = [
+        "now",
+        None,
+        "1990-05-06 07:08:09.5+00",
+        "2990-01-01",
+        "infinity",
+        "-infinity",
+        "0044-03-15 BC",
+        "20231-05-01",
+    ]
     stack.sql(f"INSERT INTO t (at) SELECT unnest(%s::{column}[])", [times])
     stack.sql("SELECT bq_cdc.add_table('t', partition_by => 'at')")
     assert verify(stack, "t") == CLEAN | {"source_rows": 8, "bigquery_rows": 8}

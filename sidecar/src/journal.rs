@@ -190,13 +190,19 @@ impl TableJournal {
 
     /// Changes the state. Lanes that it no longer refers to go with the same report.
     pub fn edit<T>(&self, edit: impl FnOnce(&mut TableState) -> T) -> T {
+        self.edit_and_compare(edit).0
+    }
+
+    /// As [`Self::edit`], and also says whether the state is now different.
+    pub fn edit_and_compare<T>(&self, edit: impl FnOnce(&mut TableState) -> T) -> (T, bool) {
         self.change(|record| {
             let before = record.state.clone();
             let result = edit(&mut record.state);
-            record.state_changed |= record.state != before;
+            let differs = record.state != before;
+            record.state_changed |= differs;
             let retired = record.lanes.extract_if(.., |&lane, _| !record.state.has_lane(track_of(lane)));
             record.pending.retired_lanes.extend(retired.map(|(lane, _)| lane));
-            result
+            (result, differs)
         })
     }
 

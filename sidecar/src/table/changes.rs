@@ -317,9 +317,9 @@ impl Changes {
         if self.handovers.last().is_none_or(|&(newest, _)| newest != within.generation) {
             return;
         }
-        match self.table.journal.edit(change) {
-            Ok(()) => self.misaligned = true,
-            Err(reason) => self.table.recopy(&reason),
+        match self.table.journal.edit_and_compare(change) {
+            (Ok(()), differs) => self.misaligned |= differs,
+            (Err(reason), _) => self.table.recopy(&reason),
         }
         self.read_handovers();
     }

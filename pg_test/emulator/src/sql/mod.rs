@@ -174,7 +174,11 @@ async fn execute_one(
 ) -> ApiResult<Outcome> {
     loop {
         let mut sources = Sources::new(emulator, location, statement.purpose);
-        let (verdict, rows) = converse(emulator, statement.task.clone(), &mut sources).await?;
+        let (verdict, rows) = match converse(emulator, statement.task.clone(), &mut sources).await {
+            // BigQuery reads a view and its tables as of one moment. Here they are looked up in turn.
+            Err(error) if error.http == 404 && sources.has_outdated_view() => continue,
+            outcome => outcome?,
+        };
         let fields = schema::from_json(&verdict["fields"])?;
         block_in_place(|| check_arrays(&fields, &rows))?;
         let mut changed = None;

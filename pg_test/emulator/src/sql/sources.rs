@@ -68,6 +68,10 @@ impl<'a> Sources<'a> {
         Ok(seen)
     }
 
+    pub fn has_outdated_view(&self) -> bool {
+        self.tables.values().any(|seen| seen.definition.view != seen.table.definition().view)
+    }
+
     pub fn answer(&mut self, question: Json, data: Vec<u8>) -> ApiResult<(Json, Vec<u8>)> {
         let id: TableId = parse(&question["table"])?;
         let kind = question["type"].as_str().unwrap_or_default();
