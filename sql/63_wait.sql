@@ -1,5 +1,7 @@
-CREATE FUNCTION bq_cdc._unready(question jsonb) RETURNS jsonb LANGUAGE sql STABLE
-SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+-- In PL/pgSQL for its kept plan, since planning takes longer than running.
+CREATE FUNCTION bq_cdc._unready(question jsonb) RETURNS jsonb LANGUAGE plpgsql STABLE
+SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN RETURN (
     -- There, a name need not be valid text.
     WITH server AS (SELECT current_setting('server_encoding') = 'SQL_ASCII' AS is_raw),
          -- A dropped table has nothing more to deliver.
@@ -19,8 +21,8 @@ SET search_path = pg_catalog, pg_temp SET jit = off AS $$
         'expected', count(*),
         'unready', coalesce(jsonb_agg(format('%s (%s%s)', name, state, detail) ORDER BY state = 'pending', name)
                                 FILTER (WHERE state <> 'streaming'), '[]'))
-    FROM awaited
-$$;
+    FROM awaited);
+END $$;
 COMMENT ON FUNCTION bq_cdc._unready IS 'Internal: the tables that bq_cdc.wait_for_sync is waiting for';
 
 CREATE FUNCTION bq_cdc.wait_for_sync(timeout interval DEFAULT '1 min') RETURNS boolean

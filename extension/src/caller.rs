@@ -35,7 +35,7 @@ impl Caller {
 
     pub fn send(&mut self, message: &impl Serialize, payload: &[u8]) -> Result<(), Problem> {
         self.link
-            .send(message, payload, || Instant::now() < self.deadline)
+            .send(message, &[payload], || Instant::now() < self.deadline)
             .map_err(|error| self.explain(error))
     }
 

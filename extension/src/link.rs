@@ -1,6 +1,6 @@
 //! A worker's connection to the sidecar. It never blocks: every wait also watches the latch.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
@@ -65,7 +65,7 @@ impl Link {
     /// Connects and exchanges greetings. `patient` is as for [`Link::send`].
     pub fn connect(mut patient: impl FnMut() -> bool) -> Result<Self, LinkError> {
         let mut link = Self { stream: connect(&settings::socket())?, inbox: Vec::new() };
-        link.write(&frame::greeting(), &mut patient)?;
+        link.write(&mut [IoSlice::new(&frame::greeting())], &mut patient)?;
         while !link.fill(PREFIX_BYTES)? {
             link.pause(Socket::Readable(link.stream.as_raw_fd()), &mut patient)?;
         }
@@ -81,15 +81,16 @@ impl Link {
         Ok(link)
     }
 
-    /// Sends one frame. While the socket is full, `patient` says now and then whether to keep trying.
+    /// Sends one frame, whose payload is in parts. While the socket is full, `patient` says now and then whether to keep trying.
     pub fn send(
         &mut self,
         message: &impl Serialize,
-        payload: &[u8],
+        payload: &[&[u8]],
         mut patient: impl FnMut() -> bool,
     ) -> Result<(), LinkError> {
-        self.write(&frame::head(message, payload.len())?, &mut patient)?;
-        self.write(payload, &mut patient)
+        let head = frame::head(message, payload.iter().map(|part| part.len()).sum())?;
+        let mut parts: Vec<_> = [&head[..]].iter().chain(payload).map(|part| IoSlice::new(part)).collect();
+        self.write(&mut parts, &mut patient)
     }
 
     /// The next message, if all of it has arrived.
@@ -125,10 +126,14 @@ impl Link {
         }
     }
 
-    fn write(&mut self, mut bytes: &[u8], patient: &mut impl FnMut() -> bool) -> Result<(), LinkError> {
-        while !bytes.is_empty() {
-            match self.stream.write(bytes) {
-                Ok(written) => bytes = &bytes[written..],
+    fn write(
+        &mut self,
+        mut parts: &mut [IoSlice],
+        patient: &mut impl FnMut() -> bool,
+    ) -> Result<(), LinkError> {
+        while !parts.is_empty() {
+            match self.stream.write_vectored(parts) {
+                Ok(written) => IoSlice::advance_slices(&mut parts, written),
                 Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
                     self.pause(Socket::Writable(self.stream.as_raw_fd()), patient)?;
                 }

@@ -18,6 +18,9 @@ const NOTICE_EVERY: Duration = Duration::from_secs(2);
 /// A notice that says nothing new comes only this often.
 const REPEAT_EVERY: Duration = Duration::from_secs(30);
 
+/// For what changes a table's state unannounced.
+const ASK_EVERY: Duration = Duration::from_millis(500);
+
 /// The answer of `bq_cdc._unready`.
 #[derive(Deserialize)]
 struct Tables {
@@ -38,15 +41,20 @@ pub fn wait(timeout: Duration) -> Option<Problem> {
     let question = json!({ "new_tables": !transaction::has_written(), "reads": reads.demand });
     let target = wal::flush_all();
     let mut notices = Notices { looked_at: started, said_at: started, said: String::new() };
-    let mut pause = Duration::from_millis(2);
+    let (mut pause, mut asked) = (Duration::from_millis(2), None);
     loop {
         reads.request();
         // In this order: a table that fell out of step before `delivered` says so by now.
-        let (entry, round) = (shared::read(process::database()), Instant::now());
+        let (entry, round) = (shared::await_progress(process::database()), Instant::now());
         let behind = target.since(entry.delivered);
         let has_slot = entry.delivered.0 != 0;
         let expired = started.elapsed() >= timeout;
-        if behind == 0 || !has_slot || config.tables.is_empty() || expired || notices.is_due() {
+        let facts = (entry.epoch, entry.turns, has_slot);
+        let is_known =
+            asked.is_some_and(|(then, at): (_, Instant)| then == facts && at.elapsed() < ASK_EVERY);
+        let may_be_done = behind == 0 || !has_slot || config.tables.is_empty();
+        if may_be_done && !is_known || expired || notices.is_due() {
+            asked = may_be_done.then_some((facts, round));
             let tables: Tables = spi::call("_unready", Access::Read, &question);
             if tables.unready.is_empty() && (behind == 0 || tables.replicated == 0) {
                 return None;
@@ -58,11 +66,10 @@ pub fn wait(timeout: Duration) -> Option<Problem> {
                 notices.report(&tables, awaited().message);
             }
         }
-        process::wake(entry.decoder);
         // However many tables there are, asking takes at most a fifth of the time.
         let rest = pause.max(round.elapsed() * 4).min(NOTICE_EVERY);
         process::sleep(rest.min(timeout.saturating_sub(started.elapsed())));
-        pause = (pause * 2).min(Duration::from_millis(20));
+        pause = (pause * 2).min(Duration::from_millis(10));
     }
 }
 

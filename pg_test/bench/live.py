@@ -75,14 +75,15 @@ def _latency(rig: Rig, mode: str, seconds: int) -> float:
     def received() -> int:
         return int(rig.emulator.stats()["tables"].get(destination, {}).get("rows", 0))
 
+    before = received()
     with rig.timed(f"latency {mode}"):
         rows, rate = _pgbench(rig, seconds, f"--rate={TRANSACTIONS_PER_S}", f"--file={script}")
         # Not with wait_for_sync, which wakes the decoder and would hurry the last rows.
-        until(lambda: received() >= rows, "the last rows")
+        until(lambda: received() >= before + rows, "the last rows")
     rig.sync()
     arrived = {key: at for at, keys in rig.emulator.arrivals(destination, "id") for key in keys}
     rig.verify_appended(workload.source_digest(rig.stack))
-    delays = [(arrived[key] - started) / 1000 for key, started in rig.stack.sql(STARTED)]
+    delays = [(arrived[key] - rig.clock_ahead_us - started) / 1000 for key, started in rig.stack.sql(STARTED)]
     if min(delays) < 0:
         raise Mismatch("a row arrived before it was written; was the clock set back?")
     rig.remove()

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from itertools import count
 from time import perf_counter
 
 from bench import usage
@@ -55,7 +54,8 @@ class Rig:
         self.stack = stack
         self.emulator = stack.emulator
         self.report = report
-        self._names = (f"orders_{number}" for number in count(1))
+        #: How far the emulator's clock is ahead of the machine's.
+        self.clock_ahead_us = 0
         self.emulator.settings(defer_decoding=True)
         stack.start()
         self._commit_quickly()
@@ -104,15 +104,16 @@ class Rig:
         self.stack.sql(workload.CREATE)
 
     def add(self, mode: str, table: str = "orders") -> None:
-        self.stack.sql("SELECT bq_cdc.add_table(%s, %s, bq_name => %s)", [table, mode, next(self._names)])
+        self.stack.sql("SELECT bq_cdc.add_table(%s, %s, bq_name => %s)", [table, mode, f"{table}_{mode}"])
         self.sync()
 
     def remove(self, table: str = "orders") -> None:
-        physical = self.stack.table(table)["bq_table"]
-        self.stack.sql("SELECT bq_cdc.remove_table(%s)", [table])
+        self.stack.sql("SELECT bq_cdc.remove_table(%s, drop_data => true)", [table])
+        until(lambda: not self.stack.sql("SELECT FROM bq_cdc.removals"), "the table to be deleted")
         self.sync()
-        # This frees the emulator's memory.
-        self.stack.bq.delete(physical)
+        # Past BigQuery's limit on changes to one name, which the next run uses again.
+        self.emulator.advance(60)
+        self.clock_ahead_us += 60_000_000
 
     def destinations(self) -> dict[str, str]:
         """Each physical table's full name. It must be the first, or rows were copied rather than streamed."""
@@ -194,11 +195,11 @@ def total(*digests: Digest) -> Digest:
 
 
 @contextmanager
-def new_rig(plan: Plan, report: Report) -> Iterator[Rig]:
+def new_rig(plan: Plan, report: Report, emulator_env: Mapping[str, str] | None = None) -> Iterator[Rig]:
     directory = workspace.new_directory("bench")
     settings = {"shared_buffers": "2GB", **plan.settings}
     try:
-        with closing(Stack(directory, settings, sidecar_args=plan.sidecar_args)) as stack:
+        with closing(Stack(directory, settings, sidecar_args=plan.sidecar_args, emulator_env=emulator_env)) as stack:
             try:
                 yield Rig(stack, report)
                 if crashes := stack.crashes():

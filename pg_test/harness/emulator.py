@@ -1,6 +1,7 @@
 """Starts the local BigQuery and drives its control API. docs/emulator.md describes that API."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -26,7 +27,8 @@ class Emulator:
     on the same ports.
     """
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, env: Mapping[str, str] | None = None) -> None:
+        self._env = {**os.environ, **(env or {})}
         self.directory = directory
         self.log = directory / "emulator.log"
         self.rest_url = ""
@@ -57,7 +59,7 @@ class Emulator:
         for option, url in (("--rest-port", self.rest_url), ("--grpc-port", self.grpc_url)):
             command += [option, url.rpartition(":")[2] or "0"]
         with self.log.open("ab") as log:
-            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            self._process = subprocess.Popen(command, env=self._env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         deadline = time.monotonic() + START_TIMEOUT_S
         while not ready.exists():
             if self._process.poll() is not None or time.monotonic() > deadline:

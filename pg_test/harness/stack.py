@@ -35,6 +35,7 @@ class Stack:
         sidecar_args: Sequence[str] = (),
         initdb_args: Sequence[str] = (),
         fresh: bool = False,
+        emulator_env: Mapping[str, str] | None = None,
     ) -> None:
         self.directory = directory
         self.notices: list[Diagnostic] = []
@@ -45,7 +46,7 @@ class Stack:
         self._clones: list[Postgres] = []
         with ExitStack() as cleanup:
             if live is None:
-                self.emulator = Emulator(directory)
+                self.emulator = Emulator(directory, emulator_env)
                 cleanup.callback(self.emulator.stop)
                 self.emulator.start()
                 self.destination = emulated(self.emulator)

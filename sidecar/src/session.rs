@@ -27,7 +27,10 @@ use crate::table::{self, Dataset, Table};
 /// The recorder takes silence for a hung sidecar.
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// Each report is a commit on the primary, so those that nobody waits for are gathered this long.
-const GATHER: Duration = Duration::from_millis(50);
+const GATHER: Duration = Duration::from_millis(250);
+/// While a user waits, and for how long one word of that counts.
+const HURRIED_GATHER: Duration = Duration::from_millis(25);
+const HURRY: Duration = Duration::from_millis(500);
 
 pub struct Session {
     pub database: String,
@@ -86,6 +89,7 @@ struct Conductor {
     removing: HashSet<TableId>,
     removals: JoinSet<TableId>,
     draining: bool,
+    hurries_until: Instant,
 }
 
 impl Drop for Conductor {
@@ -120,6 +124,7 @@ pub async fn run(services: Arc<Services>, token: u64, start: Start, mut link: Li
         removing: HashSet::new(),
         removals: JoinSet::new(),
         draining: false,
+        hurries_until: Instant::now(),
     };
     conductor.apply(start.intent);
     session.services.register(token, &session);
@@ -156,6 +161,7 @@ impl Conductor {
                     FromRecorder::Intent(intent) => self.apply(intent),
                     FromRecorder::LetGo(before) => session.tables.lock().values().for_each(|table| table.let_go(before)),
                     FromRecorder::Standing(standing) => session.last_word.note(standing),
+                    FromRecorder::Hurry => self.hurries_until = Instant::now() + HURRY,
                     FromRecorder::Stored => {
                         session.journal.confirm();
                         sent.took = Some(sent.at.elapsed());
@@ -183,7 +189,8 @@ impl Conductor {
             Duration::ZERO
         } else if journal.has_changes() || self.session.router.delivered() != sent.delivered {
             // However many tables are busy, the recorder works at most a tenth of the time.
-            (took * 10).clamp(GATHER, HEARTBEAT)
+            let least = if Instant::now() < self.hurries_until { HURRIED_GATHER } else { GATHER };
+            (took * 10).clamp(least, HEARTBEAT)
         } else {
             HEARTBEAT
         };

@@ -118,7 +118,7 @@ impl Line {
                 return Err(LinkError::Silent);
             }
         }
-        link.send(message, payload, || self.is_worth_waiting(*session))?;
+        link.send(message, &[payload], || self.is_worth_waiting(*session))?;
         self.progress_at.set(Instant::now());
         Ok(())
     }

@@ -18,7 +18,7 @@ use self::tracker::Tracker;
 use crate::pg::decoding::{self, Decoding};
 use crate::pg::process::{self, Role};
 use crate::pg::shared::{self, Notice};
-use crate::pg::{invalidation, slot, transaction, wal};
+use crate::pg::{invalidation, memory, slot, transaction, wal};
 use crate::store::Store;
 
 /// Records to decode between two looks at the clock and the configuration.
@@ -62,6 +62,7 @@ fn create_slot(database: u32, store: Store) -> Option<()> {
 
 fn stream(database: u32, session: u64, store: Store, start: Lsn) -> Option<()> {
     invalidation::watch();
+    memory::keep_freed();
     let outbox = Outbox::open(database, session, start);
     let mut decoding = Decoding::start(start)?;
     let mut tracker = Tracker::new(outbox, store, slot::inspect()?.restart);

@@ -17,10 +17,9 @@ const FRAME_BYTES: usize = 192 << 10;
 const FRAME_BYTES_PER_TABLE: usize = 16 << 10;
 const MAX_FRAME_BYTES: usize = 4 << 20;
 
-/// Nothing wakes a worker when WAL is flushed, so it looks this often: less so when all is quiet.
-const POLL: Duration = Duration::from_millis(10);
-const QUIET_POLL: Duration = Duration::from_millis(50);
-const QUIET_AFTER: Duration = Duration::from_secs(1);
+/// Nothing wakes a worker when WAL is flushed, so it looks this often. Under a steady load each look
+/// is also a request for each table, and more of them would cost the application its CPU.
+const POLL: Duration = Duration::from_millis(40);
 
 #[derive(Default)]
 struct Pending {
@@ -38,7 +37,6 @@ pub struct Outbox {
     bytes: usize,
     /// Buffers to use again.
     spare: Vec<EntryWriter>,
-    payload: Vec<u8>,
     decoded: Lsn,
     announced: Lsn,
     sent_at: Instant,
@@ -65,19 +63,8 @@ impl Outbox {
     pub fn open(database: u32, session: u64, start: Lsn) -> Self {
         let patient = || shared::read(database).session == session;
         let link = or_exit(Link::join(session, Role::Decoder { start }, patient));
-        let (tables, spare, payload, decoded, announced) = Default::default();
-        Self {
-            database,
-            session,
-            link,
-            tables,
-            bytes: 0,
-            spare,
-            payload,
-            decoded,
-            announced,
-            sent_at: Instant::now(),
-        }
+        let (tables, spare, decoded, announced) = Default::default();
+        Self { database, session, link, tables, bytes: 0, spare, decoded, announced, sent_at: Instant::now() }
     }
 
     /// Every commit before this position has been added.
@@ -106,19 +93,20 @@ impl Outbox {
 
     pub fn announce(&mut self, tables: Vec<TableId>) {
         self.flush();
-        self.send(&FromDecoder::Following(tables));
+        let patient = || keep_up(self.database, self.session, self.decoded);
+        or_exit(self.link.send(&FromDecoder::Following(tables), &[], patient));
     }
 
     /// For when there is more to decode: keeps rows from waiting long for a frame to fill.
     pub fn tick(&mut self) {
-        if self.sent_at.elapsed() >= QUIET_POLL {
+        if self.sent_at.elapsed() >= POLL {
             self.flush();
         }
     }
 
     /// For when there is nothing to decode: sends what there is, and sleeps a little.
     pub fn rest(&mut self) {
-        self.pause(if self.sent_at.elapsed() < QUIET_AFTER { POLL } else { QUIET_POLL });
+        self.pause(POLL);
     }
 
     pub fn pause(&mut self, duration: Duration) {
@@ -135,25 +123,26 @@ impl Outbox {
         if self.tables.is_empty() && self.decoded == self.announced {
             return;
         }
-        let mut segments = Vec::with_capacity(self.tables.len());
-        for (table, Pending { mut entries, count, .. }) in self.tables.drain() {
-            segments.push(Segment { table, bytes: entries.bytes().len() as u32, rows: count });
-            self.payload.extend_from_slice(entries.bytes());
+        let describe = |(&table, Pending { entries, count, .. }): (_, &_)| Segment {
+            table,
+            bytes: entries.bytes().len() as u32,
+            rows: *count,
+        };
+        let (epoch, segments) =
+            (shared::read(self.database).epoch, self.tables.iter().map(describe).collect());
+        let parts: Vec<_> = self.tables.values().map(|pending| pending.entries.bytes()).collect();
+        let patient = || keep_up(self.database, self.session, self.decoded);
+        or_exit(self.link.send(
+            &FromDecoder::Changes { decoded: self.decoded, epoch, segments },
+            &parts,
+            patient,
+        ));
+        for (_, Pending { mut entries, .. }) in self.tables.drain() {
             if self.spare.len() < 8 && entries.bytes().len() <= 2 * FRAME_BYTES {
                 entries.clear();
                 self.spare.push(entries);
             }
         }
-        let epoch = shared::read(self.database).epoch;
-        self.send(&FromDecoder::Changes { decoded: self.decoded, epoch, segments });
-        self.payload.clear();
-        self.payload.shrink_to(2 * MAX_FRAME_BYTES);
         (self.bytes, self.announced, self.sent_at) = (0, self.decoded, Instant::now());
-    }
-
-    fn send(&mut self, message: &FromDecoder) {
-        or_exit(
-            self.link.send(message, &self.payload, || keep_up(self.database, self.session, self.decoded)),
-        );
     }
 }

@@ -253,12 +253,15 @@ impl Output for Tracker {
     #[inline]
     fn change(&mut self, relation: &Relation, action: Action, tuples: [Option<Tuple>; 2]) {
         self.take_invalidations();
-        if !self.routes.contains_key(&relation.oid()) {
-            let routes = self.plan_routes(relation);
-            self.routes.insert(relation.oid(), routes);
-        }
+        let routes = match self.routes.get_mut(&relation.oid()) {
+            Some(routes) => routes,
+            None => {
+                let routes = self.plan_routes(relation);
+                self.routes.entry(relation.oid()).or_insert(routes)
+            }
+        };
         let mut is_gated = false;
-        for route in self.routes.get_mut(&relation.oid()).into_iter().flatten() {
+        for route in routes {
             if route.gate.is_some() {
                 is_gated = true;
                 continue;

@@ -16,8 +16,12 @@ use super::relation::Relation;
 use super::row::Tuple;
 use super::{catalog, compat, process, slot, wal};
 
-// pgrx has no binding for the first, and the reader needs the other two as plain C functions.
+// Without pgrx's boundary for errors: the first two share one, and the reader calls the others from C.
 unsafe extern "C-unwind" {
+    fn XLogReadRecord(
+        reader: *mut pg_sys::XLogReaderState,
+        error: *mut *mut c_char,
+    ) -> *mut pg_sys::XLogRecord;
     fn LogicalDecodingProcessRecord(context: *mut Context, reader: *mut pg_sys::XLogReaderState);
     fn wal_segment_open(reader: *mut pg_sys::XLogReaderState, segment: pg_sys::XLogSegNo, timeline: *mut u32);
     fn wal_segment_close(reader: *mut pg_sys::XLogReaderState);
@@ -127,7 +131,17 @@ impl Decoding {
         unsafe {
             let (context, reader, mut error) = (self.0, (*self.0).reader, null_mut());
             (*context).output_writer_private = (&raw mut output).cast();
-            if pg_sys::XLogReadRecord(reader, &mut error).is_null() {
+            // A boundary costs as much as a small record, so all but commits pass only this one.
+            let (is_read, is_processed) = pg_sys::ffi::pg_guard_ffi_boundary(|| {
+                let is_read = !XLogReadRecord(reader, &mut error).is_null();
+                let is_plain =
+                    is_read && u32::from(compat::record(reader).0.xl_rmid) != pg_sys::RmgrIds::RM_XACT_ID;
+                if is_plain {
+                    LogicalDecodingProcessRecord(context, reader);
+                }
+                (is_read, is_plain)
+            });
+            if !is_read {
                 let cause = if error.is_null() { c"no record" } else { CStr::from_ptr(error) };
                 pgrx::error!(
                     "bq_cdc could not read the WAL at {}: {}",
@@ -135,11 +149,13 @@ impl Decoding {
                     cause.to_string_lossy()
                 );
             }
-            if let Some(xid) = local_commit(reader) {
-                let record = Lsn((*reader).ReadRecPtr)..Lsn((*reader).EndRecPtr);
-                with_output(context, |output| output.before_commit(xid, record));
+            if !is_processed {
+                if let Some(xid) = local_commit(reader) {
+                    let record = Lsn((*reader).ReadRecPtr)..Lsn((*reader).EndRecPtr);
+                    with_output(context, |output| output.before_commit(xid, record));
+                }
+                pg_sys::ffi::pg_guard_ffi_boundary(|| LogicalDecodingProcessRecord(context, reader));
             }
-            pg_sys::ffi::pg_guard_ffi_boundary(|| LogicalDecodingProcessRecord(context, reader));
             (*context).output_writer_private = null_mut();
         }
     }
@@ -148,16 +164,13 @@ impl Decoding {
 /// The transaction that the record commits, if it is one of this database.
 ///
 /// # Safety
-/// The reader has just returned a record.
-#[inline]
+/// The reader has just returned a record about a transaction.
 unsafe fn local_commit(reader: *mut pg_sys::XLogReaderState) -> Option<u32> {
     // SAFETY: the caller's promise; the main data is parsed only for commit records.
     unsafe {
         let (header, data) = compat::record(reader);
         let operation = u32::from(header.xl_info) & pg_sys::XLOG_XACT_OPMASK;
-        if u32::from(header.xl_rmid) != pg_sys::RmgrIds::RM_XACT_ID
-            || !matches!(operation, pg_sys::XLOG_XACT_COMMIT | pg_sys::XLOG_XACT_COMMIT_PREPARED)
-        {
+        if !matches!(operation, pg_sys::XLOG_XACT_COMMIT | pg_sys::XLOG_XACT_COMMIT_PREPARED) {
             return None;
         }
         let mut parsed = pg_sys::xl_xact_parsed_commit::default();

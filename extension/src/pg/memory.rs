@@ -1,6 +1,18 @@
-//! A memory context for Postgres's short-lived allocations.
+//! A memory context for Postgres's short-lived allocations, and the allocator beneath it.
 
 use pgrx::pg_sys;
+
+/// Has this process keep a little of what it frees. glibc would give back each transaction's
+/// memory, and the next would take a page fault for every page of it.
+pub fn keep_freed() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: only sets two limits of the allocator, in a process that has one thread.
+    unsafe {
+        use nix::libc::{M_MMAP_THRESHOLD, M_TRIM_THRESHOLD, mallopt};
+        mallopt(M_TRIM_THRESHOLD, 16 << 20);
+        mallopt(M_MMAP_THRESHOLD, 9 << 20);
+    }
+}
 
 pub struct Context(pub(super) pg_sys::MemoryContext);
 

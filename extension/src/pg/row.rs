@@ -70,12 +70,26 @@ pub(super) struct Deformed {
 
 impl Deformed {
     pub(super) fn fill(&mut self, relation: &Relation, tuple: Tuple) {
+        unsafe extern "C-unwind" {
+            fn heap_deform_tuple(
+                tuple: pg_sys::HeapTuple,
+                descriptor: pg_sys::TupleDesc,
+                values: *mut Datum,
+                nulls: *mut bool,
+            );
+        }
         let descriptor = relation.descriptor();
         // SAFETY: the tuple belongs to the relation, and both arrays are as long as its descriptor.
+        // Only a default for a column that the tuple lacks can raise an error, and needs pgrx's costly boundary.
         unsafe {
             self.values.resize((*descriptor).natts as usize, Datum::null());
             self.nulls.resize(self.values.len(), true);
-            pg_sys::heap_deform_tuple(tuple.0, descriptor, self.values.as_mut_ptr(), self.nulls.as_mut_ptr());
+            let (values, nulls) = (self.values.as_mut_ptr(), self.nulls.as_mut_ptr());
+            let stored = u32::from((*(*tuple.0).t_data).t_infomask2) & pg_sys::HEAP_NATTS_MASK;
+            match stored as usize >= self.values.len() {
+                true => heap_deform_tuple(tuple.0, descriptor, values, nulls),
+                false => pg_sys::heap_deform_tuple(tuple.0, descriptor, values, nulls),
+            }
         }
     }
 

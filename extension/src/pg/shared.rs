@@ -34,6 +34,10 @@ pub struct Database {
     pub behind_since: i64,
     /// When the recorder last found nothing wrong, or else when the entry was made.
     pub well_at: i64,
+    /// Raised when the recorder has stored more of a table than how far it has got.
+    pub turns: u64,
+    /// When a session last waited for progress to be stored.
+    pub awaited_at: i64,
     pub sidecar_is_silent: bool,
     /// A table that should give up a copier, because another has none.
     pub crowding: Option<TableId>,
@@ -132,6 +136,17 @@ pub fn wake(database: u32) -> bool {
     drop(cluster);
     sleepers.into_iter().for_each(process::wake);
     true
+}
+
+/// Has progress reported promptly for a moment, and returns the entry.
+pub fn await_progress(database: u32) -> Database {
+    let (entry, now) = (read(database), process::now());
+    if entry.oid != 0 && now.abs_diff(entry.awaited_at) > 100_000 {
+        update(database, |entry| entry.awaited_at = now);
+        process::wake(entry.recorder);
+    }
+    process::wake(entry.decoder);
+    entry
 }
 
 /// Frees the database's entry, unless it has been woken since `epoch`.

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use bq_cdc_protocol::TableId;
-use bq_cdc_protocol::message::{FromRecorder, Hello, Intent, Report, Role, Start};
+use bq_cdc_protocol::message::{FromRecorder, Hello, Intent, Report, Role, Start, TableReport};
 use bq_cdc_protocol::position::Lsn;
 
 use super::standbys::Standbys;
@@ -41,6 +41,8 @@ pub struct Session {
     heard_at: Instant,
     stored_at: Instant,
     told_standing_at: Option<Instant>,
+    /// The last wait of a user that the sidecar was told of.
+    told_awaited_at: i64,
 }
 
 fn briefly() -> impl FnMut() -> bool {
@@ -74,6 +76,7 @@ impl Session {
             heard_at: Instant::now(),
             stored_at: Instant::now(),
             told_standing_at: None,
+            told_awaited_at: 0,
         })
     }
 
@@ -120,6 +123,10 @@ impl Session {
             self.told_standing_at = Some(Instant::now());
             self.link.send(&FromRecorder::Standing(live::standing()), &[], briefly())?;
         }
+        let awaited_at = shared::read(process::database()).awaited_at;
+        if std::mem::replace(&mut self.told_awaited_at, awaited_at) != awaited_at {
+            self.link.send(&FromRecorder::Hurry, &[], briefly())?;
+        }
         let Some(mut report) = self.link.receive::<Report>()? else {
             return if standbys.waited().is_some() {
                 self.acknowledge(standbys.have_caught_up())
@@ -135,7 +142,9 @@ impl Session {
         let is_news = moves_slot || report != (Report { delivered, ..Default::default() });
         if is_news {
             config.removals.retain(|removal| !report.removed.contains(&removal.id));
+            let is_turn = report.tables.iter().any(TableReport::is_turn) || !report.removed.is_empty();
             store.record(report).ok_or(Ended::Dropped)?;
+            shared::update(process::database(), |entry| entry.turns += u64::from(is_turn));
             self.stored_at = Instant::now();
             config.slot.iter_mut().for_each(|state| state.confirmed = state.confirmed.max(delivered));
         }

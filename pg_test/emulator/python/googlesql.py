@@ -6,6 +6,7 @@ module and the message classes are taken from it. Run as a script with a directo
 
 import ctypes
 import fcntl
+import functools
 import importlib
 import importlib.metadata
 import re
@@ -68,6 +69,8 @@ class GoogleSql:
         linker.define_wasi()
         self._exports: Any = linker.instantiate(self._store, compiled(engine, cache)).exports(self._store)
         self._invoke("_initialize")
+        # Only evaluating depends on more than its request, and each use of a view analyzes that again.
+        self._recall = functools.lru_cache(maxsize=128)(self._send)
 
         request = service.LanguageOptionsRequest(maximum_features=True)
         self.language = service.AnalyzeRequest().options.language_options
@@ -95,7 +98,10 @@ class GoogleSql:
         return ctypes.addressof(self._exports["memory"].data_ptr().contents)
 
     def _call(self, method: str, request: Any) -> bytes:
-        data = request.SerializeToString()
+        data = request.SerializeToString(deterministic=True)
+        return self._send(method, data) if method == "EvaluateQuery" else self._recall(method, data)
+
+    def _send(self, method: str, data: bytes) -> bytes:
         # The service writes the size of its answer into the four bytes before the request.
         size = self._invoke("wasm_malloc", 4 + len(data))
         if not size:

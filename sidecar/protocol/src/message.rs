@@ -112,6 +112,8 @@ pub enum FromRecorder {
     /// The slot retains too much: tables that hold it below this position must give up their place.
     LetGo(Lsn),
     Standing(Standing),
+    /// A user is waiting for progress to be stored.
+    Hurry,
 }
 
 /// What `bq_cdc.status` says, for the sidecar's metrics. The amounts are unknown without a slot.
@@ -151,6 +153,13 @@ pub struct TableReport {
     pub events: Vec<Event>,
     /// Since the last report.
     pub totals: Totals,
+}
+
+impl TableReport {
+    /// Whether this may have made the table ready.
+    pub fn is_turn(&self) -> bool {
+        self.state.is_some() || self.status.as_ref().is_some_and(|status| status.phase == Phase::Streaming)
+    }
 }
 
 /// What BigQuery has acknowledged. The counts are of the source's changes, without copied rows.

@@ -1,7 +1,7 @@
 //! The values of bq_cdc's own columns: a row's place in the history, or in a mirror's order of changes.
 
 use bq_cdc_protocol::position::Position;
-use sha2::{Digest, Sha256};
+use twox_hash::{XxHash3_64, XxHash3_128};
 
 use super::{Change, Stamp, time, value, wire};
 
@@ -23,9 +23,10 @@ pub struct Mirror {
     pub sequence_number: u32,
 }
 
+/// These hashes only tell rows apart, and hide nothing. SHA-256 would be a third of the encoding.
 #[inline]
-pub fn digest<const N: usize>(bytes: &[u8]) -> [u8; N] {
-    Sha256::digest(bytes).first_chunk().copied().unwrap_or([0; N])
+pub fn digest(bytes: &[u8]) -> [u8; 16] {
+    XxHash3_128::oneshot(bytes).to_be_bytes()
 }
 
 #[inline(always)]
@@ -59,7 +60,7 @@ impl History {
         wire::bytes(out, self.sort_keys, &hex(stamp.generation));
         let in_copy = if let Change::Copied { last } | Change::Resync { last } = stamp.change {
             // RESYNC has no hash, and so sorts before the copy that it opens.
-            let hash = if name == "RESYNC" { 0 } else { u64::from_be_bytes(digest(cells)) };
+            let hash = if name == "RESYNC" { 0 } else { XxHash3_64::oneshot(cells) };
             let (sequence_number, mut place) = (sections([0, 0, hash]), [0; 55]);
             place[..5].copy_from_slice(b"copy/");
             place[5..].copy_from_slice(&position);
@@ -86,7 +87,7 @@ impl History {
         let mut identity = [in_copy.into(); 49];
         identity[..16].copy_from_slice(&self.salt);
         identity[16..48].copy_from_slice(place.map(u64::to_be_bytes).as_flattened());
-        let mut bytes: [u8; 16] = digest(&identity);
+        let mut bytes = digest(&identity);
         // Version 8, which is for UUIDs of one's own making.
         (bytes[6], bytes[8]) = (bytes[6] & 0x0F | 0x80, bytes[8] & 0x3F | 0x80);
         value::uuid(bytes)
