@@ -1,7 +1,7 @@
 //! The values of bq_cdc's own columns: a row's place in the history, or in a mirror's order of changes.
 
 use bq_cdc_protocol::position::Position;
-use twox_hash::{XxHash3_64, XxHash3_128};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use super::{Change, Stamp, time, value, wire};
 
@@ -26,7 +26,7 @@ pub struct Mirror {
 /// These hashes only tell rows apart, and hide nothing. SHA-256 would be a third of the encoding.
 #[inline]
 pub fn digest(bytes: &[u8]) -> [u8; 16] {
-    XxHash3_128::oneshot(bytes).to_be_bytes()
+    xxh3_128(bytes).to_be_bytes()
 }
 
 #[inline(always)]
@@ -60,7 +60,7 @@ impl History {
         wire::bytes(out, self.sort_keys, &hex(stamp.generation));
         let in_copy = if let Change::Copied { last } | Change::Resync { last } = stamp.change {
             // RESYNC has no hash, and so sorts before the copy that it opens.
-            let hash = if name == "RESYNC" { 0 } else { XxHash3_64::oneshot(cells) };
+            let hash = if name == "RESYNC" { 0 } else { xxh3_64(cells) };
             let (sequence_number, mut place) = (sections([0, 0, hash]), [0; 55]);
             place[..5].copy_from_slice(b"copy/");
             place[5..].copy_from_slice(&position);
