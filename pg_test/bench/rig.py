@@ -15,6 +15,8 @@ from harness.wait import until
 from harness.workload import Digest, Mismatch
 
 SYNC_TIMEOUT_S = 3600
+KEEP_MEMORY = {"MIMALLOC_PURGE_DELAY": "-1"}
+STORED_BYTES_PER_ROW = {"current_state": 300, "append_only": 520}
 COLUMNS = list(workload.DIGESTED)
 
 STREAM_BASELINE = """
@@ -98,6 +100,10 @@ class Rig:
         self.repeat(workload.INSERT.format(first="low", last="high").replace("orders", "model"), rows)
         self.stack.sql("ANALYZE model")
         return workload.source_digest(self.stack, "model")
+
+    def make_room(self, rows: int, mode: str) -> None:
+        """On a virtual machine, new pages for the emulator's rows can cost more than all of bq_cdc's work."""
+        self.emulator.warm(rows * STORED_BYTES_PER_ROW[mode] >> 20)
 
     def new_orders(self) -> None:
         self.stack.sql("DROP TABLE IF EXISTS orders")
@@ -195,11 +201,13 @@ def total(*digests: Digest) -> Digest:
 
 
 @contextmanager
-def new_rig(plan: Plan, report: Report, emulator_env: Mapping[str, str] | None = None) -> Iterator[Rig]:
+def new_rig(plan: Plan, report: Report) -> Iterator[Rig]:
     directory = workspace.new_directory("bench")
     settings = {"shared_buffers": "2GB", **plan.settings}
     try:
-        with closing(Stack(directory, settings, sidecar_args=plan.sidecar_args, emulator_env=emulator_env)) as stack:
+        with closing(
+            Stack(directory, settings, sidecar_args=plan.sidecar_args, emulator_env=KEEP_MEMORY)
+        ) as stack:
             try:
                 yield Rig(stack, report)
                 if crashes := stack.crashes():

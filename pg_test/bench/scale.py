@@ -34,6 +34,7 @@ def measure(plan: Plan, report: Report) -> None:
             large.write_backlog()
         single = rigs.enter_context(new_rig(plan, report))
         source = single.make_model(plan.rows)
+        single.make_room(plan.rows, plan.mode)
         if many:
             many.finish_setup()
 
@@ -89,6 +90,7 @@ class Large:
     def write_backlog(self) -> None:
         self._rig.begin_backlog(self._mode)
         self._rig.repeat(FROM_MODEL, self._rows)
+        self._rig.make_room(self._rows, self._mode)
         self._rig.stack.sql("CHECKPOINT")
 
     def stream(self) -> float:
@@ -104,6 +106,7 @@ class ManyTables:
     def __init__(self, rig: Rig, plan: Plan) -> None:
         self._rig = rig
         self._rows = plan.rows
+        rig.make_room(plan.rows, plan.mode)
         self._tables = [f"orders_{number}" for number in range(plan.tables)]
         for table in self._tables:
             rig.stack.sql(workload.CREATE.replace("orders", table))

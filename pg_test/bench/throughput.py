@@ -8,13 +8,12 @@ SHAPED = "shaped_mb_per_s"
 KEYS = [*(f"{phase}_{mode}" for phase in ("stream", "copy") for mode in MODES), "postgres_cpu", SHAPED]
 ROUND_TRIP_MS = 50
 CONNECTION_MB_PER_S = 10
-# The emulator stores each run's rows in the memory of the last. New pages would cost as much as the encoding.
-KEEP_MEMORY = {"MIMALLOC_PURGE_DELAY": "-1"}
 
 
 def measure(plan: Plan, report: Report) -> None:
-    with new_rig(plan, report, KEEP_MEMORY) as rig:
+    with new_rig(plan, report) as rig:
         source = rig.make_model(plan.rows)
+        rig.make_room(plan.rows, "append_only")
         for _ in range(plan.runs):
             _streams(rig, source)
             _copies(rig, source)

@@ -59,7 +59,9 @@ class Emulator:
         for option, url in (("--rest-port", self.rest_url), ("--grpc-port", self.grpc_url)):
             command += [option, url.rpartition(":")[2] or "0"]
         with self.log.open("ab") as log:
-            self._process = subprocess.Popen(command, env=self._env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            self._process = subprocess.Popen(
+                command, env=self._env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
         deadline = time.monotonic() + START_TIMEOUT_S
         while not ready.exists():
             if self._process.poll() is not None or time.monotonic() > deadline:
@@ -104,6 +106,9 @@ class Emulator:
 
     def advance(self, seconds: float) -> None:
         self._control("POST", "clock", json={"advance_s": seconds})
+
+    def warm(self, megabytes: int) -> None:
+        self._control("POST", "warm", json={"megabytes": megabytes})
 
     def stats(self) -> dict[str, Any]:
         return dict(self._control("GET", "stats"))

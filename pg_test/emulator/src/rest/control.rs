@@ -30,6 +30,12 @@ struct Advance {
     advance_s: f64,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Warming {
+    megabytes: u16,
+}
+
 pub async fn route(emulator: &Emulator, method: &str, name: &str, request: &Request) -> ApiResult<Json> {
     match (method, name) {
         ("GET" | "POST", "settings") => {
@@ -73,6 +79,11 @@ pub async fn route(emulator: &Emulator, method: &str, name: &str, request: &Requ
             let Freezing { table } = parse(&request.body)?;
             let table = emulator.catalog.lock().table(&TableId::from_dotted(&table)?)?;
             block_in_place(|| table.freeze(emulator.clock.now())).map(|()| json!({}))
+        }
+        ("POST", "warm") => {
+            let Warming { megabytes } = parse(&request.body)?;
+            block_in_place(|| drop(std::hint::black_box(vec![vec![1_u8; 1 << 20]; megabytes.into()])));
+            Ok(json!({}))
         }
         ("GET", "digest") => block_in_place(|| digest::digest(emulator, request)),
         ("POST", "drain") => block_in_place(|| digest::drain(emulator, request)),
