@@ -9,6 +9,21 @@ use super::relation::Relation;
 use super::row::Tuple;
 use super::transaction::Reading;
 
+const ROWS_AHEAD: usize = 4;
+
+/// A page's rows run backwards and each row's columns forwards, which the processor does not foresee.
+#[inline]
+fn prefetch(tuple: &pg_sys::HeapTupleData) {
+    for offset in (0..tuple.t_len.min(512) as usize).step_by(64) {
+        let _line = tuple.t_data.cast::<i8>().wrapping_add(offset);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch is only a hint, whatever its address.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch(_line, std::arch::x86_64::_MM_HINT_T0)
+        };
+    }
+}
+
 pub struct Scanner {
     /// A small ring of buffers, so that a copy does not push the application's pages out.
     ring: pg_sys::BufferAccessStrategy,
@@ -66,10 +81,12 @@ impl Scanner {
                 }
             }
             pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_UNLOCK as i32);
-            let flow = self
-                .visible
-                .iter_mut()
-                .try_for_each(|(offset, tuple)| visit(Ctid::new(block, *offset), Tuple::new(tuple)));
+            self.visible.iter().take(ROWS_AHEAD).for_each(|(_, tuple)| prefetch(tuple));
+            let flow = (0..self.visible.len()).try_for_each(|index| {
+                self.visible.get(index + ROWS_AHEAD).inspect(|(_, tuple)| prefetch(tuple));
+                let (offset, tuple) = &mut self.visible[index];
+                visit(Ctid::new(block, *offset), Tuple::new(tuple))
+            });
             pg_sys::ReleaseBuffer(buffer);
             flow
         }
