@@ -130,7 +130,7 @@ def test_what_bigquery_refuses_is_refused(bq: BigQuery) -> None:
         "DELETE FROM d.t WHERE TRUE": "UPSERT streams",
         "TRUNCATE TABLE d.t": "UPSERT streams",
         "MERGE d.t USING d.plain s ON t.id = s.id WHEN MATCHED THEN DELETE": "UPSERT streams",
-        "CREATE SCHEMA e": "does not support",
+        "DROP SCHEMA d": "does not support",
         "ALTER TABLE d.t SET OPTIONS (max_staleness = 10)": "wrong type",
         "ALTER TABLE d.t ADD COLUMN n INT64 NOT NULL": "REQUIRED|NOT NULL",
         "DROP VIEW d.t": "is a table",

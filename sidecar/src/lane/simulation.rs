@@ -113,6 +113,8 @@ struct World<'a> {
     tasks: [Option<Task>; TABLES],
     /// The next change that the decoder sends, while it is connected.
     cursor: Option<usize>,
+    /// The steps until a recorder that hangs is killed.
+    hangs_for: Option<u8>,
 }
 
 const END: Lsn = Lsn(u32::MAX as u64);
@@ -141,6 +143,7 @@ impl<'a> World<'a> {
             ledger,
             tasks,
             cursor: None,
+            hangs_for: None,
         };
         world.restart();
         world
@@ -149,7 +152,7 @@ impl<'a> World<'a> {
     /// A new session. What the old one had on the network stays there.
     fn restart(&mut self) {
         (self.journal, self.ledger) = (self.stored.1.clone(), Ledger::new(self.stored.0));
-        (self.tasks, self.report, self.cursor) = Default::default();
+        (self.tasks, self.report, self.cursor, self.hangs_for) = Default::default();
         (0..TABLES).for_each(|table| self.ledger.add(table as TableId));
     }
 
@@ -224,7 +227,7 @@ impl<'a> World<'a> {
             return;
         };
         // As at the end of a copy's range.
-        let released = task.senders.iter_mut().filter(|_| self.rng.bool());
+        let released = task.senders.iter_mut().filter(|_| self.rng.u8(..4) == 0);
         task.spares.extend(released.filter_map(|sender| sender.lane.release()));
         self.journal[table] = task.states();
         let (old, width) = (task.states(), self.rng.u16(1..5));
@@ -239,6 +242,8 @@ impl<'a> World<'a> {
             task.senders =
                 self.journal[table].clone().into_iter().map(|lane| self.sender(Lane::new(lane))).collect();
             task.must_flush |= self.sabotage != Sabotage::AppendBeforeStoringWidth;
+            // Chance alone would seldom leave a new width unstored for long.
+            self.hangs_for = self.hangs_for.or((self.rng.u8(..8) == 0).then_some(80));
         } else {
             self.coverage.recuts_refused += 1;
         }
@@ -393,6 +398,11 @@ impl<'a> World<'a> {
     }
 
     fn step(&mut self, faulty: bool) {
+        match &mut self.hangs_for {
+            Some(0) => self.restart(),
+            Some(steps) => *steps -= 1,
+            None => {}
+        }
         let table = self.rng.usize(..TABLES);
         match self.rng.u8(..if faulty { 100 } else { 88 }) {
             0..10 => self.decode(),
@@ -400,7 +410,7 @@ impl<'a> World<'a> {
             25..47 => self.pump(table, None),
             47..50 if faulty => self.recut(table),
             50..68 => self.serve(false),
-            68..80 => self.record(),
+            68..80 if self.hangs_for.is_none() => self.record(),
             80..88 if self.tasks[table].is_none() => self.start_task(table, faulty),
             88..91 => self.pump(table, Some(ErrorKind::Transient)),
             91..93 => self.serve(true),
