@@ -28,10 +28,7 @@ def cpu_seconds(pid: int) -> float:
 
 
 def peak_rss_mb(pid: int) -> float:
-    found = re.search(r"^VmHWM:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text(), re.MULTILINE)
-    if found is None:
-        raise RuntimeError(f"process {pid} has ended during the measurement")
-    return int(found[1]) * 1024 / MB
+    return processes.memory(pid, "VmHWM") / MB
 
 
 def _ended_children(pid: int) -> float:

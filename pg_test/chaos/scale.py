@@ -1,7 +1,6 @@
 """Measures the WAL that a large copy retains, and the memory that a large transaction takes."""
 
 import argparse
-import re
 import shutil
 import sys
 import threading
@@ -9,9 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from pathlib import Path
 
-from harness import command, workload, workspace
+from harness import command, processes, workload, workspace
 from harness.stack import Stack
 
 MODES = ["current_state", "append_only"]
@@ -55,13 +53,6 @@ def peak(read: Callable[[], int]) -> Iterator[Callable[[], int]]:
             done.set()
 
 
-def memory(pid: int, field: str) -> int:
-    found = re.search(rf"^{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text(), re.MULTILINE)
-    if found is None:
-        raise RuntimeError(f"process {pid} has ended during the measurement")
-    return int(found[1]) * 1024
-
-
 def verify(stack: Stack) -> None:
     if stack.table("orders")["generation"] != 0:
         raise workload.Mismatch("the table was copied again; is the disk nearly full?")
@@ -101,10 +92,10 @@ def transaction_memory(mode: str, rows: int) -> str:
         stack.sync()
         decoder = stack.value(DECODER)
         # The rest of a server process's resident memory is shared buffers and the program's files.
-        with peak(lambda: memory(decoder, "RssAnon")) as private:
+        with peak(lambda: processes.memory(decoder, "RssAnon")) as private:
             stack.sql(workload.INSERT.format(first=1, last=rows))
             stack.sync(SYNC_TIMEOUT_S)
-        sidecar = memory(stack.sidecar.pid, "VmHWM")
+        sidecar = processes.memory(stack.sidecar.pid, "VmHWM")
         verify(stack)
     return (
         f"{mode}: one transaction of {rows:,} rows; peak private memory of the decoder "

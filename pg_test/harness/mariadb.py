@@ -1,11 +1,10 @@
 """A private MariaDB on a loopback port, as a source for mysql_fdw."""
 
 import secrets
-import socket
 import subprocess
 from pathlib import Path
 
-from harness import workspace
+from harness import processes, workspace
 from harness.errors import SetupError
 from harness.wait import until
 
@@ -30,9 +29,7 @@ class MariaDB:
         self._socket = self._home / "socket"
         self._log = directory / "mariadb.log"
         self._process: subprocess.Popen[bytes] | None = None
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port: int = probe.getsockname()[1]
+        self.port = processes.free_port()
         self._options = [
             "--no-defaults",
             f"--datadir={self._home / 'data'}",

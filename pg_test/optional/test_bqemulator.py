@@ -11,6 +11,7 @@ from support import add, changes, replay
 
 from harness import destination, workspace
 from harness.emulator import Emulator
+from harness.processes import free_port
 from harness.stack import Stack
 from harness.wait import until
 
@@ -20,12 +21,6 @@ VENV = workspace.TARGET / "bqemulator-1.4.0"
 # It needs numpy without saying so.
 PACKAGES = ["bqemulator==1.4.0", "duckdb==2.0.1", "numpy"]
 LAUNCH = Path(__file__).with_name("launch_bqemulator.py")
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def listens(port):
