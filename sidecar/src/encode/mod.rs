@@ -1,7 +1,10 @@
 //! From Postgres's cells to the rows of an append request. No I/O.
 
 mod array;
+mod hex;
 mod json;
+mod key;
+mod literal;
 mod numeric;
 mod own;
 mod plan;
@@ -17,10 +20,12 @@ use std::collections::VecDeque;
 use bq_cdc_protocol::position::Position;
 use bytes::Bytes;
 
-pub use self::plan::{Plan, changes_key, keys_of};
+pub use self::key::{changes_key, keys_of};
+pub use self::literal::literal;
+pub use self::plan::Plan;
 pub use self::pool::Encoders;
 pub use self::request::{Request, Tally};
-pub use self::value::{Value, convert, literal, untranslatable};
+pub use self::value::{Value, convert, untranslatable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {

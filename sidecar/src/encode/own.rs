@@ -3,7 +3,7 @@
 use bq_cdc_protocol::position::Position;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
-use super::{Change, Stamp, time, value, wire};
+use super::{Change, Stamp, hex, time, wire};
 
 /// Field numbers of a history's own columns.
 pub struct History {
@@ -31,7 +31,7 @@ pub fn digest(bytes: &[u8]) -> [u8; 16] {
 
 #[inline(always)]
 fn hex(value: u64) -> [u8; 16] {
-    value::hex(value.to_be_bytes())
+    hex::word(value.to_be_bytes())
 }
 
 #[inline(always)]
@@ -90,7 +90,7 @@ impl History {
         let mut bytes = digest(&identity);
         // Version 8, which is for UUIDs of one's own making.
         (bytes[6], bytes[8]) = (bytes[6] & 0x0F | 0x80, bytes[8] & 0x3F | 0x80);
-        value::uuid(bytes)
+        hex::uuid(bytes)
     }
 }
 

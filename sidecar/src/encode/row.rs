@@ -11,10 +11,11 @@ use bq_cdc_protocol::types::Type;
 use bytes::Bytes;
 use serde_json::{Map, json};
 
+use super::key::extend_key;
 use super::plan::{Own, Plan, Planned};
 use super::request::{self, ROWS, Request, Tally};
 use super::value::{self, Value};
-use super::{Batch, Change, Stamp, time, wire};
+use super::{Batch, Change, Stamp, hex, time, wire};
 
 /// A request ends with the row that takes it past this. Google advises over a megabyte.
 const REQUEST_BYTES: usize = 1 << 20;
@@ -59,7 +60,7 @@ impl Shortcut {
             Self::Float8 => {
                 ahead.fixed().inspect(|&&cell| wire::double(out, number, f64::from_le_bytes(cell)))?
             }
-            Self::Uuid => ahead.fixed().inspect(|&&cell| wire::bytes(out, number, &value::uuid(cell)))?,
+            Self::Uuid => ahead.fixed().inspect(|&&cell| wire::bytes(out, number, &hex::uuid(cell)))?,
             Self::Timestamp => {
                 let cell = ahead.fixed()?;
                 wire::integer(out, number, time::in_range(i64::from_le_bytes(*cell))?);
@@ -214,19 +215,4 @@ impl Plan {
         }
         Some(cell)
     }
-}
-
-/// Adds a cell's bytes in hex, and a slash.
-#[inline]
-fn extend_key(key: &mut Vec<u8>, cell: &[u8]) {
-    let (words, rest) = cell.as_chunks();
-    words.iter().for_each(|&word| key.extend_from_slice(&value::hex(word)));
-    if !rest.is_empty() {
-        wire::first(
-            key,
-            value::hex(std::array::from_fn(|at| rest.get(at).copied().unwrap_or(0))),
-            2 * rest.len(),
-        );
-    }
-    key.push(b'/');
 }

@@ -40,7 +40,12 @@ pub fn time(micros: i64, text: &mut Vec<u8>) -> Converted<'_> {
     (Value::Text(text), if micros < DAY { None } else { Flag::new("out_of_range", b"24:00:00") })
 }
 
-/// `zone` is what Postgres prints after such a value.
+/// What Postgres prints after a timestamp of this kind.
+#[inline]
+pub fn zone(kind: Kind) -> &'static str {
+    if kind == Kind::Timestamp { "" } else { "+00" }
+}
+
 pub fn datetime<'a>(micros: i64, zone: &str, text: &'a mut Vec<u8>) -> Converted<'a> {
     let (held, flag) = clamp(micros, zone);
     let (year, month, day) = civil(held.div_euclid(DAY));
@@ -83,12 +88,11 @@ pub fn unstreamable(kind: Kind, cell: &[u8], now: SystemTime) -> Option<Box<Flag
             (days.into(), None, "", matches!(days, i32::MIN | i32::MAX))
         }
         _ => {
-            let (micros, zone) =
-                (i64::from_le_bytes(*cell.first_chunk()?), if kind == Kind::Timestamp { "" } else { "+00" });
+            let micros = i64::from_le_bytes(*cell.first_chunk()?);
             (
                 micros.div_euclid(DAY),
                 Some(micros.rem_euclid(DAY)),
-                zone,
+                zone(kind),
                 matches!(micros, i64::MIN | i64::MAX),
             )
         }

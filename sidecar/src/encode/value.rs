@@ -3,12 +3,10 @@
 //! A value that BigQuery cannot hold, or would round without a word, is *flagged*: a stand-in
 //! goes in its place, and its exact text beside it.
 
-use bq_cdc_bigquery::quote_string;
-use bq_cdc_protocol::rows::{Cell, Reader};
-use bq_cdc_protocol::schema::{Column, Kind};
+use bq_cdc_protocol::schema::Kind;
 use bq_cdc_protocol::types::Type;
 
-use super::{array, json, numeric, time};
+use super::{array, hex, json, numeric, time};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Value<'a> {
@@ -35,7 +33,7 @@ impl Flag {
 pub type Converted<'a> = (Value<'a>, Option<Box<Flag>>);
 
 #[inline(always)]
-fn fixed<const N: usize>(cell: &[u8]) -> [u8; N] {
+pub fn fixed<const N: usize>(cell: &[u8]) -> [u8; N] {
     cell.first_chunk().copied().unwrap_or([0; N])
 }
 
@@ -59,14 +57,13 @@ pub fn convert<'a>(kind: Kind, bq_type: Type, cell: &'a [u8], scratch: &'a mut V
         Kind::Bytea => exact(Value::Text(cell)),
         Kind::Uuid if bq_type == Type::Bytes => exact(Value::Text(cell)),
         Kind::Uuid => {
-            scratch.extend_from_slice(&uuid(fixed(cell)));
+            scratch.extend_from_slice(&hex::uuid(fixed(cell)));
             exact(Value::Text(scratch))
         }
         Kind::Date => time::date(i32::from_le_bytes(fixed(cell))),
         Kind::Time => time::time(i64::from_le_bytes(fixed(cell)), scratch),
         Kind::Timestamp | Kind::Timestamptz => {
-            let (micros, zone) =
-                (i64::from_le_bytes(fixed(cell)), if kind == Kind::Timestamp { "" } else { "+00" });
+            let (micros, zone) = (i64::from_le_bytes(fixed(cell)), time::zone(kind));
             if bq_type == Type::DateTime {
                 time::datetime(micros, zone, scratch)
             } else {
@@ -100,56 +97,6 @@ fn invalid_text<'a>(kind: Kind, cell: &[u8], readable: &str, scratch: &'a mut Ve
     (stand_in, Flag::new("invalid_utf8", format!("\\x{}", const_hex::encode(cell)).as_bytes()))
 }
 
-/// A history's row takes over a hundred digits, and a call for each sixteen would cost more than they do.
-#[inline(always)]
-pub fn hex(bytes: [u8; 8]) -> [u8; 16] {
-    let half = |bytes: u32| {
-        let spread = u64::from(bytes);
-        let spread = (spread | spread << 16) & 0x0000_FFFF_0000_FFFF;
-        let spread = (spread | spread << 8) & 0x00FF_00FF_00FF_00FF;
-        let nibbles = (spread | spread << 4) & 0x0F0F_0F0F_0F0F_0F0F;
-        let letters = nibbles.wrapping_add(0x0606_0606_0606_0606) >> 4 & 0x0101_0101_0101_0101;
-        nibbles.wrapping_add(0x3030_3030_3030_3030).wrapping_add(letters.wrapping_mul(39))
-    };
-    let value = u64::from_be_bytes(bytes);
-    (u128::from(half((value >> 32) as u32)) << 64 | u128::from(half(value as u32))).to_be_bytes()
-}
-
-#[inline(always)]
-pub fn uuid(bytes: [u8; 16]) -> [u8; 36] {
-    let (digits, mut text) = ([hex(fixed(&bytes)), hex(fixed(&bytes[8..]))], [b'-'; 36]);
-    let digits = digits.as_flattened();
-    text[..8].copy_from_slice(&digits[..8]);
-    text[9..13].copy_from_slice(&digits[8..12]);
-    text[14..18].copy_from_slice(&digits[12..16]);
-    text[19..23].copy_from_slice(&digits[16..20]);
-    text[24..].copy_from_slice(&digits[20..]);
-    text
-}
-
-/// GoogleSQL for what rows older than the column show. `None` if that would be flagged, or would bloat a view.
-pub fn literal(&Column { kind, bq_type, ref missing, .. }: &Column) -> Option<String> {
-    const MAX_BYTES: usize = 2048;
-    let Ok(Cell::Value(cell)) = Reader(missing.as_ref()?).cell(kind.width()) else { return None };
-    let mut scratch = Vec::new();
-    let (value, None) = convert(kind, bq_type, cell, &mut scratch) else { return None };
-    let quoted = |text| quote_string(&String::from_utf8_lossy(text));
-    Some(match (value, bq_type) {
-        (Value::Null, _) => return None,
-        (Value::Text(text), _) if text.len() > MAX_BYTES => return None,
-        (Value::Integer(value), Type::Bool) => (value != 0).to_string(),
-        (Value::Integer(days), Type::Date) => format!("DATE_FROM_UNIX_DATE({days})"),
-        (Value::Integer(micros), Type::Timestamp) => format!("TIMESTAMP_MICROS({micros})"),
-        (Value::Integer(value), _) => value.to_string(),
-        (Value::Float(value), _) => format!("CAST('{value:e}' AS FLOAT64)"),
-        (Value::Text(bytes), Type::Bytes) => format!("FROM_HEX('{}')", const_hex::encode(bytes)),
-        (Value::Text(text), Type::Json) => {
-            format!("PARSE_JSON({}, wide_number_mode => 'round')", quoted(text))
-        }
-        (Value::Text(text), _) => format!("CAST({} AS {})", quoted(text), bq_type.name()),
-    })
-}
-
 #[cfg(test)]
 pub mod tests {
     use super::*;
@@ -163,14 +110,6 @@ pub mod tests {
             Value::Text(text) => String::from_utf8_lossy(text).into_owned(),
         };
         (text, flag.map(|flag| (flag.reason, flag.exact)))
-    }
-
-    #[test]
-    fn every_byte_has_its_two_digits_in_every_place() {
-        for byte in 0..=255_u8 {
-            let bytes = std::array::from_fn(|place| byte.wrapping_add(place as u8 * 31));
-            assert_eq!(hex(bytes), const_hex::encode(bytes).as_bytes());
-        }
     }
 
     #[test]
