@@ -11,6 +11,7 @@ use crate::multiplex::DefaultCalls;
 use crate::pool::Pool;
 use crate::settings::{parse_endpoint, read_roots};
 use crate::tokens::Tokens;
+use crate::turns::Turns;
 use crate::{Error, ErrorKind, Settings, pool, rest};
 
 pub(crate) const USER_AGENT: &str = concat!("bq_cdc/", env!("CARGO_PKG_VERSION"));
@@ -32,6 +33,7 @@ pub(crate) struct Shared {
     pub tokens: Tokens,
     pub http: reqwest::Client,
     pub rest_root: String,
+    pub turns: Turns,
     /// Apart from `appends`, so that a short call never queues behind megabytes of rows.
     pub unary: Pool,
     pub appends: Pool,
@@ -60,6 +62,7 @@ impl Client {
 
         let endpoint = pool::endpoint(&write_url, roots.as_deref(), settings.timeout)?;
         let shared = Shared {
+            turns: Turns::new(runtime.clone()),
             runtime,
             timeout: settings.timeout,
             tokens: Tokens::new(settings.credentials_file)?,

@@ -26,6 +26,7 @@ mod sql;
 mod streams;
 mod table;
 mod tokens;
+mod turns;
 
 pub use append::{Appender, MAX_REQUEST_BYTES};
 pub use catalog::Dataset;

@@ -35,7 +35,7 @@ pub(crate) fn http_client(endpoint: &Url, roots: Option<&[u8]>) -> Result<reqwes
 
 impl Client {
     /// Sends a request to `path` under `/bigquery/v2`, after `complete` has added what else it needs.
-    pub(crate) async fn rest<T: DeserializeOwned>(
+    pub(crate) async fn rest<T: DeserializeOwned + Send + 'static>(
         &self,
         method: Method,
         path: &[&str],
@@ -50,8 +50,12 @@ impl Client {
             url.push('/');
             url.extend(escape(segment));
         }
-        let request = complete(self.shared.http.request(method, url));
-        self.authorized(|headers| exchange(request.headers(headers))).await
+        // Every other segment is a name. The rest, with the verb, tell which method of the API this is.
+        let words = path.iter().enumerate().map(|(place, word)| if place % 2 == 0 { word } else { "/" });
+        let api_method = format!("{method} {}", words.collect::<String>());
+        let (client, request) = (self.clone(), complete(self.shared.http.request(method, url)));
+        let call = async move { client.authorized(|headers| exchange(request.headers(headers))).await };
+        self.shared.turns.take(api_method, call).await
     }
 }
 

@@ -13,6 +13,7 @@ use crate::names::TableId;
 
 struct Call<'a> {
     emulator: &'a Emulator,
+    request: &'a Request,
     /// What the permission is needed on.
     resource: String,
     /// What faults are matched against.
@@ -22,6 +23,9 @@ struct Call<'a> {
 impl Call<'_> {
     async fn to(self, method: &'static str, work: impl Future<Output = ApiResult<Json>>) -> ApiResult<Json> {
         let permitted = async {
+            if let Some(token) = &self.request.token {
+                self.emulator.catalog.lock().admit_request(method, token, self.emulator.clock.now())?;
+            }
             if let Some(permission) = Permissions::of_method(method) {
                 self.emulator.permissions.check(&permission, &self.resource)?;
             }
@@ -31,8 +35,8 @@ impl Call<'_> {
     }
 }
 
-fn on<'a>(emulator: &'a Emulator, id: &TableId) -> Call<'a> {
-    Call { emulator, resource: id.dotted(), subject: id.dotted() }
+fn on<'a>(emulator: &'a Emulator, request: &'a Request, id: &TableId) -> Call<'a> {
+    Call { emulator, request, resource: id.dotted(), subject: id.dotted() }
 }
 
 pub async fn route(
@@ -43,8 +47,12 @@ pub async fn route(
     r: &Request,
 ) -> ApiResult<Json> {
     let text = |pointer| r.body.pointer(pointer).and_then(Json::as_str).unwrap_or_default();
-    let in_project =
-        |subject: &str| Call { emulator: e, resource: project.to_owned(), subject: subject.to_owned() };
+    let in_project = |subject: &str| Call {
+        emulator: e,
+        request: r,
+        resource: project.to_owned(),
+        subject: subject.to_owned(),
+    };
     let in_dataset = |name: &str| Call { resource: format!("{project}.{name}"), ..in_project(name) };
     let replace = method == "PUT";
     match (method, path) {
@@ -76,11 +84,13 @@ pub async fn route(
         }
         ("POST", ["datasets", dataset, "tables"]) => {
             let id = TableId::new(project, dataset, text("/tableReference/tableId"));
-            on(e, &id).to("tables.insert", metadata::insert_table(e, &id, r)).await
+            on(e, r, &id).to("tables.insert", metadata::insert_table(e, &id, r)).await
         }
         ("POST", ["datasets", dataset, "tables", last]) if last.ends_with(":testIamPermissions") => {
             let id = TableId::new(project, dataset, last.trim_end_matches(":testIamPermissions"));
-            on(e, &id).to("tables.testIamPermissions", async { metadata::test_permissions(e, &id, r) }).await
+            on(e, r, &id)
+                .to("tables.testIamPermissions", async { metadata::test_permissions(e, &id, r) })
+                .await
         }
         (_, ["datasets", dataset, "tables", table, rest @ ..]) => {
             table_call(e, method, &TableId::new(project, dataset, table), rest, r).await
@@ -90,7 +100,7 @@ pub async fn route(
         }
         ("POST", ["datasets", dataset, "routines"]) => {
             let id = TableId::new(project, dataset, text("/routineReference/routineId"));
-            on(e, &id).to("routines.insert", routines::put(e, &id, r, false)).await
+            on(e, r, &id).to("routines.insert", routines::put(e, &id, r, false)).await
         }
         (_, ["datasets", dataset, "routines", routine]) => {
             routine_call(e, method, &TableId::new(project, dataset, routine), r).await
@@ -115,7 +125,7 @@ pub async fn route(
 }
 
 async fn table_call(e: &Emulator, method: &str, id: &TableId, rest: &[&str], r: &Request) -> ApiResult<Json> {
-    let call = on(e, id);
+    let call = on(e, r, id);
     match (method, rest) {
         ("GET", []) => call.to("tables.get", async { Ok(e.catalog.lock().table(id)?.to_json()) }).await,
         ("PATCH", []) => call.to("tables.patch", metadata::edit_table(e, id, r, false)).await,
@@ -129,7 +139,7 @@ async fn table_call(e: &Emulator, method: &str, id: &TableId, rest: &[&str], r: 
 }
 
 async fn routine_call(e: &Emulator, method: &str, id: &TableId, r: &Request) -> ApiResult<Json> {
-    let call = on(e, id);
+    let call = on(e, r, id);
     match method {
         "GET" => call.to("routines.get", async { Ok(e.catalog.lock().routine(id)?.to_json(id)) }).await,
         "PUT" => call.to("routines.update", routines::put(e, id, r, true)).await,

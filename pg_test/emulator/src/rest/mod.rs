@@ -33,6 +33,8 @@ pub struct Request {
     /// Always an object; empty where no body was sent.
     body: Json,
     if_match: Option<String>,
+    /// Stands in for the user.
+    token: Option<String>,
 }
 
 impl Request {
@@ -91,10 +93,12 @@ async fn route(emulator: Arc<Emulator>, request: axum::extract::Request) -> ApiR
     let body = if body.is_empty() { Ok(json!({})) } else { serde_json::from_slice(&body) };
     let body = body.map_err(|error| ApiError::invalid(format!("Invalid JSON payload received: {error}")))?;
     require(body.is_object(), || "The body must be a JSON object".into())?;
+    let header = |name| head.headers.get(name).map(|value| value.to_str().unwrap_or_default().to_owned());
     let request = Request {
         query: form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()).into_owned().collect(),
         body,
-        if_match: head.headers.get(header::IF_MATCH).map(|etag| etag.to_str().unwrap_or_default().to_owned()),
+        if_match: header(header::IF_MATCH),
+        token: header(header::AUTHORIZATION),
     };
     match segments[..] {
         ["emulator", name] => control::route(&emulator, method, name, &request).await,

@@ -163,6 +163,11 @@ impl Catalog {
         self.rates.admit("tables.insert requests", format!("one user in project {project}"), 10, 1, now)
     }
 
+    /// BigQuery has this limit on most methods, and here all have it.
+    pub fn admit_request(&mut self, method: &str, token: &str, now: Micros) -> ApiResult<()> {
+        self.rates.admit("API requests", format!("{method} by the user of {token}"), 100, 1, now)
+    }
+
     pub fn admit_stream(&mut self, table: &Table, now: Micros) -> ApiResult<()> {
         let what = format!("{} in {}", table.id.project, table.location);
         self.rates.admit("CreateWriteStream requests", what, 10_000, 3600, now)
@@ -263,6 +268,17 @@ impl Catalog {
 mod tests {
     use super::*;
     use crate::control::SECOND;
+
+    #[test]
+    fn requests_are_counted_by_method_and_user() {
+        let mut catalog = Catalog::default();
+        let mut admitted = |method, token, now| {
+            (0..150).filter(|_| catalog.admit_request(method, token, now).is_ok()).count()
+        };
+        assert_eq!([admitted("tables.get", "a", 0), admitted("tables.get", "a", SECOND - 1)], [100, 0]);
+        assert_eq!([admitted("tables.get", "b", 0), admitted("jobs.get", "a", 0)], [100, 100]);
+        assert_eq!(admitted("tables.get", "a", SECOND), 100);
+    }
 
     #[test]
     fn the_table_rate_limit_follows_the_name() {
