@@ -8,9 +8,10 @@ from pathlib import Path
 from time import monotonic
 
 from bench import cliffs, live, scale, throughput
-from bench.report import MODES, TARGETS, Report
+from bench.report import TARGETS, Report
 from bench.rig import Plan
 from harness import command, workload, workspace
+from harness.stack import MODES
 
 SUITES = [
     (throughput.KEYS, throughput.measure),

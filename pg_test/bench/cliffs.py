@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from bench.report import MODES, Report, Sample
+from bench.report import Report, Sample
 from bench.rig import COLUMNS, FROM_MODEL, Plan, Rig, check, new_rig, total
 from harness import workload
+from harness.stack import MODES
 
 
 @dataclass(frozen=True)

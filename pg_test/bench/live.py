@@ -4,9 +4,10 @@ import math
 import re
 from time import perf_counter
 
-from bench.report import MODES, Report, Sample
+from bench.report import Report, Sample
 from bench.rig import Plan, Rig, check, new_rig
 from harness import workload
+from harness.stack import MODES
 from harness.wait import until
 from harness.workload import Mismatch
 

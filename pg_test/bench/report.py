@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median
 
-MODES = ["current_state", "append_only"]
 RSS = "sidecar_rss_mb"
 
 

@@ -14,7 +14,6 @@ from harness.stack import Stack
 from harness.wait import until
 from harness.workload import Digest, Mismatch
 
-SYNC_TIMEOUT_S = 3600
 KEEP_MEMORY = {"MIMALLOC_PURGE_DELAY": "-1"}
 STORED_BYTES_PER_ROW = {"current_state": 300, "append_only": 520}
 COLUMNS = list(workload.DIGESTED)
@@ -71,7 +70,7 @@ class Rig:
         self._commit_quickly()
 
     def sync(self) -> None:
-        self.stack.sync(SYNC_TIMEOUT_S)
+        self.stack.sync(workload.SYNC_TIMEOUT_S)
 
     def note_memory(self, case: str) -> None:
         """The peak is the process's, so it covers everything since the sidecar started."""

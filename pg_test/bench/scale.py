@@ -8,10 +8,10 @@ from contextlib import ExitStack
 
 from bench import usage
 from bench.report import RSS, Report, Sample
-from bench.rig import COLUMNS, FROM_MODEL, SYNC_TIMEOUT_S, Plan, Rig, check, new_rig, total
+from bench.rig import COLUMNS, FROM_MODEL, Plan, Rig, check, new_rig, total
 from harness import workload
 from harness.wait import until
-from harness.workload import Digest
+from harness.workload import SYNC_TIMEOUT_S, Digest
 
 MANY, TEN_TIMES = "many_tables", "ten_times"
 KEYS = [MANY, TEN_TIMES, RSS]

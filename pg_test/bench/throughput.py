@@ -1,7 +1,8 @@
 """One table, streamed and copied in both modes: at full speed, and over a shaped network."""
 
-from bench.report import MODES, Report, Sample
+from bench.report import Report, Sample
 from bench.rig import FROM_MODEL, Plan, Rig, new_rig
+from harness.stack import MODES
 from harness.workload import Digest
 
 SHAPED = "shaped_mb_per_s"

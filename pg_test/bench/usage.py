@@ -1,17 +1,16 @@
 """What processes have used, read from Linux."""
 
 import ctypes
-import os
 import re
 import time
 from collections import defaultdict
 from pathlib import Path
 
 from harness import processes
+from harness.processes import MB
 from harness.stack import Stack
 
 WORKER = re.compile(rb"bq_cdc (decoder|copier|recorder)")
-MB = 1 << 20
 
 Cpu = dict[str, float]
 
@@ -28,12 +27,7 @@ def cpu_seconds(pid: int) -> float:
 
 
 def peak_rss_mb(pid: int) -> float:
-    return processes.memory(pid, "VmHWM") / MB
-
-
-def _ended_children(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
+    return processes.peak_memory(pid) / MB
 
 
 def _role(pid: int) -> str:
@@ -46,12 +40,12 @@ def _role(pid: int) -> str:
 
 def _postgres(postmaster: int) -> Cpu:
     while True:
-        ended, children = _ended_children(postmaster), processes.children(postmaster)
+        ended, children = processes.cpu_of_ended_children(postmaster), processes.children(postmaster)
         used = defaultdict(float, backends=cpu_seconds(postmaster))
         for pid in children:
             used[_role(pid)] += cpu_seconds(pid)
         # A child that ends meanwhile would count twice or not at all.
-        if (ended, children) == (_ended_children(postmaster), processes.children(postmaster)):
+        if (ended, children) == (processes.cpu_of_ended_children(postmaster), processes.children(postmaster)):
             # An ended process no longer says what it was: a copier, or the backend of psql or pgbench.
             used["copiers and ended"] = used.pop("copier", 0) + ended
             return {role: used[role] for role in ("decoder", "copiers and ended", "recorder", "backends")}

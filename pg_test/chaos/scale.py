@@ -10,12 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 from harness import command, processes, workload, workspace
-from harness.stack import Stack
+from harness.processes import MB
+from harness.stack import MODES, Stack
 
-MODES = ["current_state", "append_only"]
-SYNC_TIMEOUT_S = 3600
 SAMPLE_EVERY_S = 0.05
-MB = 1 << 20
 
 RETAINED = "SELECT coalesce(max(pg_current_wal_insert_lsn() - restart_lsn), 0) FROM pg_replication_slots"
 DECODER = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'bq_cdc decoder'"
@@ -76,7 +74,7 @@ def retained_wal(mode: str, rows: int, rate: int) -> str:
                 stack.sql(workload.INSERT.format(first=rows + done + 1, last=rows + last))
                 if stack.table("orders")["state"] == "copying":
                     during_copy += last - done
-            stack.sync(SYNC_TIMEOUT_S)
+            stack.sync(workload.SYNC_TIMEOUT_S)
         seconds = time.monotonic() - started
         written = int(stack.value("SELECT pg_current_wal_insert_lsn() - %s::pg_lsn", [start]))
         verify(stack)
@@ -94,8 +92,8 @@ def transaction_memory(mode: str, rows: int) -> str:
         # The rest of a server process's resident memory is shared buffers and the program's files.
         with peak(lambda: processes.memory(decoder, "RssAnon")) as private:
             stack.sql(workload.INSERT.format(first=1, last=rows))
-            stack.sync(SYNC_TIMEOUT_S)
-        sidecar = processes.memory(stack.sidecar.pid, "VmHWM")
+            stack.sync(workload.SYNC_TIMEOUT_S)
+        sidecar = processes.peak_memory(stack.sidecar.pid)
         verify(stack)
     return (
         f"{mode}: one transaction of {rows:,} rows; peak private memory of the decoder "

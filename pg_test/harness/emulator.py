@@ -1,21 +1,22 @@
 """Starts the local BigQuery and drives its control API. docs/emulator.md describes that API."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import requests
 
-TARGET = Path(__file__).resolve().parents[2] / "target"
+from harness.wait import until
+from harness.workspace import TARGET
+
 BINARY = TARGET / "release" / "bq-cdc-emulator"
 CACHE = TARGET / "zetasql-cache"
 
-START_TIMEOUT_S = 30
 # A digest decodes every deferred row first, which takes a while for a benchmark's tables.
 REQUEST_TIMEOUT_S = 600
 
@@ -62,12 +63,12 @@ class Emulator:
             self._process = subprocess.Popen(
                 command, env=self._env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
-        deadline = time.monotonic() + START_TIMEOUT_S
-        while not ready.exists():
-            if self._process.poll() is not None or time.monotonic() > deadline:
-                self.stop()
-                raise RuntimeError(f"the emulator did not start:\n{self.log.read_text()}")
-            time.sleep(0.005)
+        process = self._process
+        with contextlib.suppress(TimeoutError):
+            until(lambda: ready.exists() or process.poll() is not None, "the emulator to start")
+        if not ready.exists():
+            self.stop()
+            raise RuntimeError(f"the emulator did not start:\n{self.log.read_text()}")
         urls = json.loads(ready.read_text())
         self.rest_url, self.grpc_url = urls["rest_url"], urls["grpc_url"]
 

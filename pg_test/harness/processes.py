@@ -7,6 +7,8 @@ import signal
 import socket
 from pathlib import Path
 
+MB = 1 << 20
+
 
 def _stat(pid: int) -> list[str]:
     """The fields after the command's name, which may itself hold spaces. Empty if the process is gone."""
@@ -57,6 +59,15 @@ def memory(pid: int, field: str) -> int:
     if found is None:
         raise RuntimeError(f"process {pid} has ended during the measurement")
     return int(found[1]) * 1024
+
+
+def peak_memory(pid: int) -> int:
+    return memory(pid, "VmHWM")
+
+
+def cpu_of_ended_children(pid: int) -> float:
+    """In seconds."""
+    return sum(map(int, _stat(pid)[13:15])) / os.sysconf("SC_CLK_TCK")
 
 
 def free_port() -> int:

@@ -17,6 +17,8 @@ from harness.postgres import Connection, Postgres
 from harness.sidecar import Sidecar
 from harness.wait import until
 
+MODES = ["current_state", "append_only"]
+
 Params = Sequence[Any] | Mapping[str, Any] | None
 Row = dict[str, Any]
 

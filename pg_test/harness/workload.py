@@ -5,6 +5,7 @@ from collections.abc import Collection
 from harness.stack import Stack
 
 ROWS_PER_TRANSACTION = 1000
+SYNC_TIMEOUT_S = 3600
 
 # Autovacuum would start in the middle of a measurement.
 CREATE = """

@@ -7,9 +7,7 @@ import os
 import socket
 import threading
 
-import psycopg
-import pytest
-from support import bag, current
+from support import bag, current, error_of
 
 from harness import workspace
 from harness.wait import until
@@ -17,10 +15,7 @@ from harness.wait import until
 
 def refusal(stack, statement, params=None):
     """The error's SQLSTATE, and its message, detail and hint as one text."""
-    with pytest.raises(psycopg.Error) as caught:
-        stack.sql(statement, params)
-    error = caught.value.diag
-    assert error.sqlstate != "XX000" and error.message_detail and error.message_hint, caught.value
+    error = error_of(stack, statement, params)
     return error.sqlstate, f"{error.message_primary} | {error.message_detail} | {error.message_hint}"
 
 

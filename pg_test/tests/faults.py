@@ -1,10 +1,8 @@
 """Ways to stop the system at a chosen point, so that a test decides what happens next."""
 
-import re
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from harness import processes
@@ -145,11 +143,6 @@ def standing_still(server: Postgres) -> Iterator[None]:
     finally:
         for pid in stopped:
             processes.send(pid, signal.SIGCONT)
-
-
-def peak_memory(pid: int) -> int:
-    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
-    return int(kilobytes) << 10
 
 
 def write_wal(stack: Stack, megabytes: int) -> None:

@@ -3,9 +3,12 @@
 import json
 from collections import Counter
 
+import psycopg
+import pytest
+
+from harness.stack import MODES
 from harness.wait import until
 
-MODES = ["current_state", "append_only"]
 PAIR = ["mirror", "history"]
 
 
@@ -71,6 +74,26 @@ def assert_in_step(stack, table, key=("id",)):
     expected, found = bag(stack.rows(f"SELECT * FROM {table}")), bag(current(stack, table, key))
     missing, extra = list(expected - found), list(found - expected)
     assert not missing and not extra, f"{len(missing)} missing, {len(extra)} extra: {missing[:3]} {extra[:3]}"
+
+
+def assert_pair_in_step(stack):
+    for table in PAIR:
+        assert_in_step(stack, table)
+
+
+def assert_once(stack, last):
+    """The history `t` has the ids up to `last`, and no new generation, which would hide a loss."""
+    stack.sync()
+    assert changes(stack.history("t"), "id") == [("INSERT", id) for id in range(1, last + 1)]
+
+
+def error_of(stack, statement, params=None):
+    """The diagnostic of a statement that must fail, with a SQLSTATE of its own, a cause and a fix."""
+    with pytest.raises(psycopg.Error) as caught:
+        stack.sql(statement, params)
+    error = caught.value.diag
+    assert error.sqlstate != "XX000" and error.message_detail and error.message_hint, caught.value
+    return error
 
 
 def events(stack, event):

@@ -18,7 +18,6 @@ from faults import (
     worker,
 )
 from support import (
-    MODES,
     add,
     assert_in_step,
     bag,
@@ -30,6 +29,7 @@ from support import (
     workers,
 )
 
+from harness.stack import MODES
 from harness.wait import until
 
 # In rows, rounded up.

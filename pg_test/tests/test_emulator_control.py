@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from test_emulator_support import BigQuery, Proto, bigquery, errors, grpc, outcome, running
+from google_clients import BigQuery, Proto, bigquery, errors, grpc, outcome, running
 
 
 @pytest.fixture

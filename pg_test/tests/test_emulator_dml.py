@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from test_emulator_support import BigQuery, Proto, bigquery, errors, running, wait_until
+from google_clients import BigQuery, Proto, bigquery, errors, running
+
+from harness.wait import until
 
 
 @pytest.fixture
@@ -143,7 +145,7 @@ def test_jobs_can_be_held_failed_cancelled_and_looked_up(bq: BigQuery) -> None:
         return submit(bq, f"INSERT d.t VALUES ({n})", **configuration)
 
     def ending(job: Any) -> str | None:
-        wait_until(lambda: bq.rest.get_job(job.job_id).state == "DONE")
+        until(lambda: bq.rest.get_job(job.job_id).state == "DONE", "the job to end")
         return (bq.rest.get_job(job.job_id).error_result or {}).get("reason")
 
     assert ending(insert(1, {"kind": "error"})) == "jobBackendError"
@@ -158,7 +160,7 @@ def test_jobs_can_be_held_failed_cancelled_and_looked_up(bq: BigQuery) -> None:
     assert (ending(timed), ending(delayed)) == ("stopped", None)
 
     late = insert(5, {"kind": "store_and_hang"})
-    wait_until(lambda: (5,) in bq.rows("t"))
+    until(lambda: (5,) in bq.rows("t"), "the row")
     bq.emulator.settings(unstoppable_jobs=True)
     deaf = insert(6, {"kind": "hang"})
     late.cancel(), deaf.cancel()

@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 import requests
-from test_emulator_support import BigQuery, Proto, bigquery, errors, running
+from google_clients import BigQuery, Proto, bigquery, errors, running
 
 
 @pytest.fixture

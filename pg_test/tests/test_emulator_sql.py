@@ -8,7 +8,9 @@ from typing import Any
 
 import pytest
 import requests
-from test_emulator_support import BigQuery, Proto, bigquery, errors, outcome, running, wait_until
+from google_clients import BigQuery, Proto, bigquery, errors, outcome, running
+
+from harness.wait import until
 
 
 @pytest.fixture
@@ -191,7 +193,7 @@ def test_jobs_have_ids_pages_locations_and_failures(bq: BigQuery) -> None:
     with pytest.raises(errors.Conflict):
         bq.rest.query("SELECT 1", job_id="mine", job_retry=None)
     failed = bq.rest.query("SELECT nope", job_retry=None)
-    wait_until(lambda: bq.rest.get_job(failed.job_id).state == "DONE")
+    until(lambda: bq.rest.get_job(failed.job_id).state == "DONE", "the job to end")
     assert bq.rest.get_job(failed.job_id).error_result["reason"] == "invalidQuery"
     assert [entry["id"] for entry in bq.emulator.stats()["jobs"]] == ["mine", failed.job_id]
 
@@ -233,4 +235,4 @@ def test_a_slow_query_blocks_nothing_and_ends_with_the_emulator(bq: BigQuery) ->
         except OSError:
             return True
 
-    wait_until(lambda: all(map(is_gone, children)))
+    until(lambda: all(map(is_gone, children)), "the evaluators to end")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from test_emulator_support import (
+from google_clients import (
     BigQuery,
     Detail,
     Proto,
@@ -20,8 +20,9 @@ from test_emulator_support import (
     outcome,
     running,
     storage,
-    wait_until,
 )
+
+from harness.wait import until
 
 COLUMNS = {"id": "INT64", "v": "STRING"}
 PLAIN = Proto(id="int64", v="string")
@@ -138,7 +139,7 @@ def test_headers_wait_for_the_first_request(bq: BigQuery) -> None:
     connection = bq.connect(bq.table("t", COLUMNS), PLAIN)
     with ThreadPoolExecutor() as pool:
         headers = pool.submit(connection.call.initial_metadata)
-        wait_until(lambda: bq.emulator.stats()["open_connections"] == 1)
+        until(lambda: bq.emulator.stats()["open_connections"] == 1, "a connection to close")
         came_early = headers.done()
         connection.send({"id": 1})
         headers.result()
@@ -236,13 +237,17 @@ def test_a_hung_append_outlives_its_client(bq: BigQuery, kind: str, stored: int)
     bq.emulator.inject("append", {"kind": kind})
     for key in range(3):
         connection.send({"id": key})
-    wait_until(
-        lambda: bq.emulator.stats()["peak_unanswered_requests"] == 3 and bq.emulator.faults()[0]["fired"]
+    until(
+        lambda: bq.emulator.stats()["peak_unanswered_requests"] == 3 and bq.emulator.faults()[0]["fired"],
+        "all three requests to wait",
     )
     connection.close()
-    wait_until(lambda: bq.emulator.stats()["open_connections"] == 0 and len(bq.rows("t")) == stored)
+    until(
+        lambda: bq.emulator.stats()["open_connections"] == 0 and len(bq.rows("t")) == stored,
+        "the connection to close",
+    )
     bq.emulator.clear_faults()
-    wait_until(lambda: len(bq.rows("t")) == 3)
+    until(lambda: len(bq.rows("t")) == 3, "the held rows")
 
 
 def test_shaping_delays_answers_and_overlaps_round_trips(bq: BigQuery) -> None:

@@ -2,7 +2,7 @@
 
 import pytest
 from faults import appended, switch_to, unacknowledged, wait_for_error
-from support import PAIR, add_pair, assert_in_step, events, generations, on_pair
+from support import add_pair, assert_pair_in_step, events, generations, on_pair
 
 from harness.installation import major
 from harness.wait import until
@@ -53,15 +53,10 @@ def promote(stack, standby):
     stack.sql("SELECT pg_promote()")
 
 
-def assert_both_in_step(stack):
-    for table in PAIR:
-        assert_in_step(stack, table)
-
-
 def assert_went_on(stack):
-    assert_both_in_step(stack)
+    assert_pair_in_step(stack)
     on_pair(stack, "INSERT INTO {t} (v) VALUES ('promoted'); DELETE FROM {t} WHERE id = 1")
-    assert_both_in_step(stack)
+    assert_pair_in_step(stack)
     assert generations(stack) == [0, 0]
     assert (len(events(stack, "failed_over")), events(stack, "gap")) == (1, [])
 
@@ -73,7 +68,7 @@ def assert_waits_for_resume(stack):
     assert not stack.value("SELECT bq_cdc.wait_for_sync('0.5 s')")
     assert appended(stack) == before
     stack.sql("SELECT bq_cdc.resume()")
-    assert_both_in_step(stack)
+    assert_pair_in_step(stack)
     assert generations(stack) == [1, 1]
 
 
@@ -137,4 +132,4 @@ def test_the_old_primary_does_not_write_once_it_is_replaced(stack):
     on_pair(stack, "INSERT INTO {t} VALUES (900, 'from the old primary')")
     wait_for_error(stack, "restored, cloned or promoted")
     switch_to(stack, standby)
-    assert_both_in_step(stack)
+    assert_pair_in_step(stack)

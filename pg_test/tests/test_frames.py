@@ -7,10 +7,11 @@ import struct
 import threading
 
 import pytest
-from faults import peak_memory, wait_for_error, worker
+from faults import wait_for_error, worker
 from support import add, assert_in_step
 
 from harness import workspace
+from harness.processes import peak_memory
 from harness.wait import until
 
 pytestmark = pytest.mark.live

@@ -4,8 +4,9 @@ import json
 
 import pytest
 from faults import DENIED, OUTAGE, appended, wait_for_error, wait_for_rows
-from support import MODES, add, assert_in_step, changes, current, events, wait_for_state
+from support import add, assert_in_step, changes, current, events, wait_for_state
 
+from harness.stack import MODES
 from harness.wait import until
 
 POISON = {"kind": "refuse_rows", "containing": "poison"}

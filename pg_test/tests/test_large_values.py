@@ -1,7 +1,7 @@
 """TOASTed values, generated columns and rows too large for a request."""
 
 import pytest
-from support import PAIR, add, add_pair, assert_in_step, both_ways, changes, on_pair
+from support import add, add_pair, assert_in_step, assert_pair_in_step, both_ways, changes, on_pair
 
 pytestmark = pytest.mark.live
 
@@ -22,8 +22,7 @@ def test_an_update_keeps_the_large_values_that_it_leaves_alone(stack, identity):
     )
     assert stack.value("SELECT pg_column_size(packed) BETWEEN 8192 AND length(packed) / 2 FROM mirror")
     on_pair(stack, "UPDATE {t} SET n = 1")
-    for table in PAIR:
-        assert_in_step(stack, table)
+    assert_pair_in_step(stack)
 
 
 def test_a_later_large_value_does_not_leak_into_the_past(stack):
@@ -57,8 +56,7 @@ def test_a_large_key_that_is_left_alone_still_finds_its_row(stack):
         INSERT INTO {t} VALUES (repeat('k', 2500), 0)""",
     )
     on_pair(stack, "UPDATE {t} SET n = 1")
-    for table in PAIR:
-        assert_in_step(stack, table)
+    assert_pair_in_step(stack)
 
 
 def test_stored_generated_columns_arrive(stack):

@@ -1,8 +1,9 @@
 """The workers come and go with the extension, and are never in the way."""
 
 import pytest
-from support import MODES, add, assert_in_step, changes, slots, workers
+from support import add, assert_in_step, changes, slots, workers
 
+from harness.stack import MODES
 from harness.wait import until
 
 

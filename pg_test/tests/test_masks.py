@@ -4,7 +4,9 @@ import json
 
 from choosing import assert_holds, everything_shown, hashed, overheard, refusal, said, stopped
 from faults import switch_to
-from support import MODES, PAIR, add_pair, current, on_pair, shown, source_columns
+from support import PAIR, add_pair, current, on_pair, shown, source_columns
+
+from harness.stack import MODES
 
 BIG = "(SELECT 'SECRET' || string_agg(md5(g::text), '') FROM generate_series(1, 400) g)"
 

@@ -1,4 +1,4 @@
-"""The sidecar's metrics, health check, log and manual page."""
+"""The sidecar's metrics, alerts, health check and log."""
 
 import json
 import os
@@ -15,7 +15,7 @@ import requests
 from faults import DENIED, HANG, OUTAGE, PATIENT, freeze_asleep
 from support import add, changes, events, wait_for_fault
 
-from harness import processes, sidecar, workspace
+from harness import processes, workspace
 from harness.wait import until
 
 ANY_PORT = ["--metrics-address", "127.0.0.1:0"]
@@ -250,31 +250,6 @@ def test_idle_clients_take_few_descriptors_and_are_let_go(stack):
         assert clients[0].recv(1) == b""
     assert get(stack, "/healthz").ok
     assert get(stack, "/other").status_code == 404
-
-
-def run_sidecar(*arguments):
-    return subprocess.run([sidecar.BINARY, *arguments], env={}, capture_output=True, text=True)
-
-
-def test_the_manual_page_and_completions_have_every_flag():
-    flags = set(re.findall(r"^ +(?:-\w, )?--([a-z-]+)", run_sidecar("--help").stdout, re.MULTILINE))
-    assert {"socket", "metrics-address", "log-format"} <= flags and "print-manual" not in flags
-    manual = run_sidecar("--print-manual").stdout.replace("\\-", "-")
-    assert ".TH bq-cdc-sidecar 1" in manual
-    for text in [
-        manual,
-        *(run_sidecar("--print-completions", shell).stdout for shell in ("bash", "zsh", "fish")),
-    ]:
-        assert [flag for flag in flags if flag not in text] == []
-
-
-def test_bad_values_are_refused_with_the_good_ones():
-    for flag, value, good in [
-        ("--metrics-address", "9487", "127.0.0.1:9487"),
-        ("--log-format", "xml", "json"),
-    ]:
-        refused = run_sidecar(flag, value, "--print-manual")
-        assert refused.returncode == 2 and good in refused.stderr
 
 
 def test_the_manual_lists_every_alert():

@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 from choosing import assert_holds, refusal, said
-from support import PAIR, add_pair, assert_in_step, events, generations, on_pair, shown
+from support import add_pair, assert_in_step, assert_pair_in_step, events, generations, on_pair, shown
 
 from harness.wait import until
 
@@ -131,8 +131,7 @@ def test_a_table_moves_leaves_and_comes_back_and_its_data_goes_only_if_asked(sta
     stack.sql(
         "SELECT bq_cdc.add_table('mirror', bq_name => 'moved'), bq_cdc.add_table('history', 'append_only')"
     )
-    for table in PAIR:
-        assert_in_step(stack, table)
+    assert_pair_in_step(stack)
 
     on_pair(stack, "SELECT bq_cdc.remove_table('{t}', drop_data => true)")
     until(lambda: not stack.sql("SELECT * FROM bq_cdc.removals"), "the removals to be done")

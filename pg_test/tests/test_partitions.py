@@ -1,7 +1,16 @@
 """A partitioned table arrives as one, whatever happens to its partitions."""
 
 import pytest
-from support import PAIR, add_pair, assert_in_step, current, events, generations, on_pair, shown
+from support import (
+    add_pair,
+    assert_in_step,
+    assert_pair_in_step,
+    current,
+    events,
+    generations,
+    on_pair,
+    shown,
+)
 
 pytestmark = pytest.mark.live
 
@@ -12,11 +21,6 @@ TREE = """
     CREATE TABLE {t}_2a PARTITION OF {t}_2 FOR VALUES FROM (10) TO (20);
     INSERT INTO {t} VALUES (5, 1), (15, 1)
 """
-
-
-def assert_both_in_step(stack):
-    for table in PAIR:
-        assert_in_step(stack, table)
 
 
 def ids(stack):
@@ -35,9 +39,9 @@ def test_new_and_empty_partitions_and_moving_rows_copy_nothing(stack):
     on_pair(stack, "ALTER TABLE {t} ATTACH PARTITION {t}_3 FOR VALUES FROM (30) TO (40)")
     on_pair(stack, "UPDATE {t} SET id = id + 20 WHERE id = 15; INSERT INTO {t}_3 VALUES (3, 36)")
     stack.sql("SELECT bq_cdc.resume()")
-    assert_both_in_step(stack)
+    assert_pair_in_step(stack)
     on_pair(stack, "TRUNCATE {t}; INSERT INTO {t} VALUES (6, 4)")
-    assert_both_in_step(stack)
+    assert_pair_in_step(stack)
     stack.sql("ALTER TABLE mirror ADD w int DEFAULT 9")
     assert shown(stack, "mirror") == [{"id": 6, "v": 4, "w": 9}]
     assert generations(stack) == [0, 0]
@@ -69,7 +73,7 @@ def test_rows_that_come_or_go_with_a_partition_do_so_in_bigquery(stack, change):
     add_pair(stack, TREE)
     on_pair(stack, change)
     assert generations(stack) == [1, 1]
-    assert_both_in_step(stack)
+    assert_pair_in_step(stack)
 
 
 def test_a_partition_and_its_parent_can_both_be_replicated(stack):

@@ -13,17 +13,17 @@ from faults import (
     fill,
     freeze_asleep,
     invisible_commit,
-    peak_memory,
     wait_for_error,
     worker,
     write_wal,
 )
-from support import MODES, add, assert_in_step, events, slots, wait_for_fault, wait_for_state
+from support import add, assert_in_step, events, slots, wait_for_fault, wait_for_state
 
 from harness import processes
+from harness.processes import MB, peak_memory
+from harness.stack import MODES
 from harness.wait import until
 
-MB = 1 << 20
 CAPPED = {"bq_cdc.max_retained_wal": "8MB"}
 
 

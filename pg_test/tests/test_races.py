@@ -16,9 +16,10 @@ from faults import (
     waits_for,
     worker,
 )
-from support import MODES, add, assert_in_step, changes, events, generation, is_copied, wait_for_state
+from support import add, assert_in_step, changes, events, generation, is_copied, wait_for_state
 
 from harness import processes
+from harness.stack import MODES
 from harness.wait import until
 
 LARGE = "(SELECT string_agg(md5(g::text || '{}'), '') FROM generate_series(1, 500) g)"

@@ -18,10 +18,9 @@ from faults import (
     worker,
 )
 from support import (
-    MODES,
     add,
     assert_in_step,
-    changes,
+    assert_once,
     events,
     generation,
     is_copied,
@@ -31,6 +30,7 @@ from support import (
 
 from harness import processes
 from harness.sidecar import Sidecar
+from harness.stack import MODES
 from harness.wait import until
 
 
@@ -47,12 +47,6 @@ def stack(make_stack):
 
 def insert(stack, *ids):
     stack.sql("INSERT INTO t SELECT unnest(%s::int[])", [list(ids)])
-
-
-def assert_once(stack, last):
-    """A new generation would hide a loss, so there must be none."""
-    stack.sync()
-    assert changes(stack.history("t"), "id") == [("INSERT", id) for id in range(1, last + 1)]
 
 
 def crash_sidecar(stack):

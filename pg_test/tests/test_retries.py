@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 from faults import HANG, OUTAGE, STORE_AND_HANG, wait_for_error
-from support import MODES, add, assert_in_step, changes, events
+from support import add, assert_in_step, assert_once, events
 
+from harness.stack import MODES
 from harness.wait import until
 
 
@@ -14,11 +15,6 @@ def start(stack):
     stack.sql("CREATE TABLE t (id int PRIMARY KEY)")
     add(stack, "t", "append_only")
     return stack
-
-
-def assert_once(stack, last):
-    stack.sync()
-    assert changes(stack.history("t"), "id") == [("INSERT", id) for id in range(1, last + 1)]
 
 
 @pytest.mark.parametrize("kind", ["error", "lose_ack", "in_band"])

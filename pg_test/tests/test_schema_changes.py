@@ -8,7 +8,7 @@ from support import (
     PAIR,
     add,
     add_pair,
-    assert_in_step,
+    assert_pair_in_step,
     bag,
     changes,
     current,
@@ -109,8 +109,7 @@ def test_what_changes_data_without_row_events_starts_a_generation(stack, change)
     add_pair(stack, BASIC)
     on_pair(stack, change)
     assert generations(stack) == [1, 1]
-    for table in PAIR:
-        assert_in_step(stack, table)
+    assert_pair_in_step(stack)
     assert bag(shown(stack, "mirror")) == bag(stack.rows("SELECT * FROM mirror"))
 
 
@@ -163,8 +162,7 @@ def test_a_label_renamed_under_an_open_writer_arrives_renamed(stack):
         until(lambda: len(events(stack, "recopy")) == len(PAIR), "the rename to be noticed")
         assert stack.value("SELECT bq_cdc.wait_for_sync('1 s')") is False
         writer.execute("COMMIT")
-    for table in PAIR:
-        assert_in_step(stack, table)
+    assert_pair_in_step(stack)
 
 
 @pytest.mark.live
@@ -187,8 +185,7 @@ def test_what_leaves_the_values_alone_copies_nothing(stack):
     ]:
         on_pair(stack, change)
     assert generations(stack) == [0, 0]
-    for table in PAIR:
-        assert_in_step(stack, table)
+    assert_pair_in_step(stack)
 
 
 @pytest.mark.live
@@ -305,8 +302,7 @@ def test_a_new_column_that_bigquery_is_slow_to_accept_arrives_in_the_end(stack):
     on_pair(stack, "ALTER TABLE {t} ADD d int; INSERT INTO {t} VALUES (2, 8, 9)")
     assert "minutes" in wait_for_state(stack, "history", "error")["hint"]
     stack.emulator.advance(61)
-    for table in PAIR:
-        assert_in_step(stack, table)
+    assert_pair_in_step(stack)
 
 
 @pytest.mark.parametrize("change", ["ALTER TABLE {t} ADD c{n} int DEFAULT {n}", "TRUNCATE {t}"])

@@ -6,17 +6,9 @@ import re
 
 import psycopg
 import pytest
-from support import add, slots, wait_for_state
+from support import add, error_of, slots, wait_for_state
 
 from harness.wait import until
-
-
-def refusal(stack, statement, params=None):
-    with pytest.raises(psycopg.Error) as caught:
-        stack.sql(statement, params)
-    error = caught.value.diag
-    assert error.sqlstate != "XX000" and error.message_detail and error.message_hint
-    return error
 
 
 def statement_in(hint):
@@ -40,7 +32,7 @@ def assert_nothing_was_started(stack):
 def test_the_hint_mends_a_server_that_is_not_set_up(make_stack, settings, sqlstate, cause):
     stack = make_stack(settings, destination=False)
     stack.sql("CREATE TABLE t (id int PRIMARY KEY)")
-    error = refusal(stack, "SELECT bq_cdc.add_table('t')")
+    error = error_of(stack, "SELECT bq_cdc.add_table('t')")
     assert (error.sqlstate, cause in error.message_primary) == (sqlstate, True)
     assert_nothing_was_started(stack)
 
@@ -59,7 +51,7 @@ def test_a_database_past_the_limit_is_refused_until_another_makes_room(make_stac
     until(lambda: stack.sidecar.log().count("Postgres connected") >= 64, "every database's recorder")
     stack.sql("CREATE EXTENSION bq_cdc; CREATE TABLE t (id int PRIMARY KEY)")
     stack.sql("SELECT bq_cdc.set_destination(%s, %s)", [stack.bq.project, stack.bq.dataset])
-    assert refusal(stack, "SELECT bq_cdc.add_table('t')").sqlstate == "54000"
+    assert error_of(stack, "SELECT bq_cdc.add_table('t')").sqlstate == "54000"
 
     stack.sql("DROP DATABASE d0")
 
@@ -73,7 +65,7 @@ def test_a_database_past_the_limit_is_refused_until_another_makes_room(make_stac
 
 def test_a_table_needs_a_destination(make_stack):
     stack = make_stack(destination=False)
-    error = refusal(stack, "CREATE TABLE t (id int PRIMARY KEY); SELECT bq_cdc.add_table('t')")
+    error = error_of(stack, "CREATE TABLE t (id int PRIMARY KEY); SELECT bq_cdc.add_table('t')")
     assert error.sqlstate == "55000" and "set_destination" in error.message_hint
 
 
@@ -98,7 +90,7 @@ def test_a_table_needs_a_destination(make_stack):
 )
 def test_a_table_that_cannot_be_a_mirror_is_refused(stack, definition, sqlstate, cause, hint_mends):
     stack.sql(definition)
-    error = refusal(stack, "SELECT bq_cdc.add_table('t')")
+    error = error_of(stack, "SELECT bq_cdc.add_table('t')")
     assert (error.sqlstate, cause in error.message_detail) == (sqlstate, True)
     assert_nothing_was_started(stack)
     assert slots(stack) == []
@@ -130,7 +122,7 @@ def test_bad_arguments_are_named(stack):
         "wait_for_sync('-1 s')": "22023",
         "wait_for_sync(NULL)": "22023",
     }
-    assert {call: refusal(stack, f"SELECT bq_cdc.{call}").sqlstate for call in cases} == cases
+    assert {call: error_of(stack, f"SELECT bq_cdc.{call}").sqlstate for call in cases} == cases
     assert stack.sql("SELECT table_name FROM bq_cdc.tables") == [("t",)]
 
 
@@ -152,7 +144,7 @@ def test_the_write_mode_cannot_change_in_place(stack):
     add(stack, "t")
     add(stack, "t")
     assert "already replicated" in stack.notices[-1].message_primary
-    error = refusal(stack, "SELECT bq_cdc.add_table('t', 'append_only')")
+    error = error_of(stack, "SELECT bq_cdc.add_table('t', 'append_only')")
     assert "cannot change the write mode" in error.message_primary
 
     stack.sql("SELECT bq_cdc.remove_table('t'); SELECT bq_cdc.add_table('t', 'append_only')")
@@ -199,7 +191,7 @@ def test_a_new_destination_gets_a_copy_of_every_table(stack):
 
 def test_rollback_undoes_add_table_and_waiting_inside_the_transaction_is_refused(stack):
     stack.sql("CREATE TABLE t (id int PRIMARY KEY)")
-    error = refusal(stack, "SELECT bq_cdc.add_table('t'); SELECT bq_cdc.wait_for_sync()")
+    error = error_of(stack, "SELECT bq_cdc.add_table('t'); SELECT bq_cdc.wait_for_sync()")
     assert error.sqlstate == "25001" and "COMMIT" in error.message_hint
     assert stack.value("SELECT bq_cdc.wait_for_sync()") is True
     assert_nothing_was_started(stack)
@@ -229,7 +221,7 @@ def test_only_the_decoder_may_use_the_output_plugin(stack):
     stack.sql(
         "SELECT set_config(name, 'bq_cdc', false) FROM pg_settings WHERE name = 'output_plugin_libraries'"
     )
-    error = refusal(stack, "SELECT pg_create_logical_replication_slot('mine', 'bq_cdc')")
+    error = error_of(stack, "SELECT pg_create_logical_replication_slot('mine', 'bq_cdc')")
     assert error.sqlstate == "0A000"
     assert slots(stack) == []
 

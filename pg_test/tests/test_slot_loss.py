@@ -6,9 +6,10 @@ import signal
 import psycopg
 import pytest
 from faults import appended, freeze_asleep, standing_still, switch_to, wait_for_error, worker, write_wal
-from support import MODES, add, assert_in_step, events, slots
+from support import add, assert_in_step, events, slots
 
 from harness import processes, workspace
+from harness.stack import MODES
 from harness.wait import until
 
 

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 import pytest
 from psycopg import errors
 from psycopg.rows import dict_row
-from support import MODES, PAIR, add, add_pair, on_pair, wait_for_fault, wait_for_state
+from support import PAIR, add, add_pair, on_pair, wait_for_fault, wait_for_state
 from verifying import differences, tamper, verify, writing
 
+from harness.stack import MODES
 from harness.wait import until
 
 TABLE = (

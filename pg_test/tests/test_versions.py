@@ -5,7 +5,7 @@ import subprocess
 import tomllib
 
 import pytest
-from support import PAIR, add_pair, assert_in_step, bag, current, generations, on_pair
+from support import PAIR, add_pair, assert_pair_in_step, bag, current, generations, on_pair
 
 from harness.installation import major
 from harness.sidecar import BINARY
@@ -33,8 +33,7 @@ def test_merge_arrives_as_its_inserts_updates_and_deletes(stack):
            WHEN MATCHED AND id = 1 THEN DELETE WHEN MATCHED THEN UPDATE SET v = 1
            WHEN NOT MATCHED THEN INSERT VALUES (g, 2)""",
     )
-    for table in PAIR:
-        assert_in_step(stack, table)
+    assert_pair_in_step(stack)
 
 
 @since(17)
@@ -46,8 +45,7 @@ def test_a_new_expression_for_a_generated_column_is_copied(stack):
     )
     on_pair(stack, "ALTER TABLE {t} ALTER g SET EXPRESSION AS (id * 3)")
     assert generations(stack) == [1, 1]
-    for table in PAIR:
-        assert_in_step(stack, table)
+    assert_pair_in_step(stack)
 
 
 @since(18)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from faults import unacknowledged
-from support import PAIR, add_pair, assert_in_step, events, generations, on_pair
+from support import add_pair, assert_pair_in_step, events, generations, on_pair
 
 from harness.installation import Installation
 from harness.stack import Stack
@@ -81,8 +81,7 @@ def assert_upgrades(stack: Stack, old: Path, new: Path, order: str) -> None:
     use_sidecar(stack, new)
     on_pair(stack, "DELETE FROM {t} WHERE id = 1; INSERT INTO {t} (v) VALUES ('after')")
     assert (generations(stack), events(stack, "gap")) == ([0, 0], []), "the tables were copied again"
-    for table in PAIR:
-        assert_in_step(stack, table)
+    assert_pair_in_step(stack)
 
     stack.sql("CREATE DATABASE fresh")
     with stack.pg.connect("fresh") as fresh:

@@ -1,11 +1,10 @@
-"""Google's official clients, pointed at the emulator. The other test_emulator files build on this."""
+"""Google's official clients, pointed at the emulator."""
 
 import queue
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
-from time import monotonic, sleep
 from typing import Any
 from urllib.parse import quote
 
@@ -23,13 +22,6 @@ message_factory: Any = import_module("google.protobuf.message_factory")
 grpc: Any = import_module("grpc")
 
 Detail = storage.types.StorageError.StorageErrorCode
-
-
-def wait_until(condition: Callable[[], object]) -> None:
-    deadline = monotonic() + 30
-    while not condition():
-        assert monotonic() < deadline, "the condition did not come true"
-        sleep(0.005)
 
 
 class Proto:
