@@ -13,6 +13,8 @@ from harness import workspace
 from harness.postgres import Postgres
 from harness.stack import Stack
 
+pytest_plugins = ["google_clients"]
+
 TEST_SETTINGS = {"fsync": "off", "max_worker_processes": 16}
 LOG_LINES_SHOWN = 150
 STARTED = pytest.StashKey[list[Stack | Postgres]]()

@@ -2,11 +2,13 @@
 
 import queue
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
+
+import pytest
 
 from harness.emulator import Emulator
 
@@ -156,10 +158,10 @@ class BigQuery:
         ]
 
 
-@contextmanager
-def running(directory: Path) -> Iterator[BigQuery]:
+@pytest.fixture
+def bq(tmp_path: Path) -> Iterator[BigQuery]:
     with ExitStack() as cleanup:
-        emulator = Emulator(directory)
+        emulator = Emulator(tmp_path)
         emulator.start()
         cleanup.callback(emulator.stop)
         yield BigQuery(emulator, cleanup)

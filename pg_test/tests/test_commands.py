@@ -19,6 +19,7 @@ from harness.background import Background
 from harness.bigquery import BigQuery
 from harness.emulator import Emulator
 from harness.installation import installation
+from harness.stack import MODES
 from harness.wait import until
 
 
@@ -251,7 +252,7 @@ def test_a_failed_benchmark_leaves_no_older_figures(tmp_path):
     assert json.loads(output.read_text()) == {}
 
 
-@pytest.mark.parametrize("mode", ["current_state", "append_only"])
+@pytest.mark.parametrize("mode", MODES)
 def test_the_check_behind_the_benchmark_notices_one_changed_cell(stack, mode):
     stack.sql(workload.CREATE)
     workload.write(stack, 100)

@@ -1,17 +1,9 @@
 """The emulator's table functions, permissions, quotas and aids to the benchmark."""
 
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import pytest
-from google_clients import BigQuery, Proto, bigquery, errors, grpc, outcome, running
-
-
-@pytest.fixture
-def bq(tmp_path: Path) -> Iterator[BigQuery]:
-    with running(tmp_path) as started:
-        yield started
+from google_clients import BigQuery, Proto, bigquery, errors, grpc, outcome
 
 
 def function(name: str, body: str) -> Any:

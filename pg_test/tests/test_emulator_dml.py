@@ -1,20 +1,12 @@
 """The emulator's DML, its tables made by SQL, and the life of a job."""
 
-from collections.abc import Iterator
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
 
 import pytest
-from google_clients import BigQuery, Proto, bigquery, errors, running
+from google_clients import BigQuery, Proto, bigquery, errors
 
 from harness.wait import until
-
-
-@pytest.fixture
-def bq(tmp_path: Path) -> Iterator[BigQuery]:
-    with running(tmp_path) as started:
-        yield started
 
 
 def submit(bq: BigQuery, sql: str, **configuration: Any) -> Any:

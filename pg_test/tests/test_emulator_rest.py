@@ -1,18 +1,10 @@
 """The emulator's datasets, tables, tokens and control API."""
 
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import pytest
 import requests
-from google_clients import BigQuery, Proto, bigquery, errors, running
-
-
-@pytest.fixture
-def bq(tmp_path: Path) -> Iterator[BigQuery]:
-    with running(tmp_path) as started:
-        yield started
+from google_clients import BigQuery, Proto, bigquery, errors
 
 
 def http(bq: BigQuery, method: str, path: str, **arguments: Any) -> requests.Response:

@@ -1,6 +1,5 @@
 """The emulator's SQL, and every type's way from an append to a query's result."""
 
-from collections.abc import Iterator
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from pathlib import Path
@@ -8,15 +7,9 @@ from typing import Any
 
 import pytest
 import requests
-from google_clients import BigQuery, Proto, bigquery, errors, outcome, running
+from google_clients import BigQuery, Proto, bigquery, errors, outcome
 
 from harness.wait import until
-
-
-@pytest.fixture
-def bq(tmp_path: Path) -> Iterator[BigQuery]:
-    with running(tmp_path) as started:
-        yield started
 
 
 def orders(bq: BigQuery) -> None:

@@ -2,10 +2,8 @@
 
 import hashlib
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -18,7 +16,6 @@ from google_clients import (
     errors,
     grpc,
     outcome,
-    running,
     storage,
 )
 
@@ -28,12 +25,6 @@ COLUMNS = {"id": "INT64", "v": "STRING"}
 PLAIN = Proto(id="int64", v="string")
 CDC = Proto(id="int64", v="string", _CHANGE_TYPE="string", _CHANGE_SEQUENCE_NUMBER="string")
 DAY = 86_400
-
-
-@pytest.fixture
-def bq(tmp_path: Path) -> Iterator[BigQuery]:
-    with running(tmp_path) as started:
-        yield started
 
 
 def change(kind: str, key: int | None, sequence: str, value: str | None = None) -> dict[str, Any]:
@@ -139,7 +130,7 @@ def test_headers_wait_for_the_first_request(bq: BigQuery) -> None:
     connection = bq.connect(bq.table("t", COLUMNS), PLAIN)
     with ThreadPoolExecutor() as pool:
         headers = pool.submit(connection.call.initial_metadata)
-        until(lambda: bq.emulator.stats()["open_connections"] == 1, "a connection to close")
+        until(lambda: bq.emulator.stats()["open_connections"] == 1, "the connection to open")
         came_early = headers.done()
         connection.send({"id": 1})
         headers.result()

@@ -1,7 +1,5 @@
 """A table or a row in trouble stops nothing else."""
 
-import json
-
 import pytest
 from faults import DENIED, OUTAGE, appended, wait_for_error, wait_for_rows
 from support import add, assert_in_step, changes, current, events, wait_for_state
@@ -32,11 +30,6 @@ def assert_caught_up_without_a_copy(stack):
 
 def flags(stack):
     return stack.sql("SELECT table_name, column_name, reason, count FROM bq_cdc.flagged_values")
-
-
-def exact(row):
-    note = row["_etl_exact"]
-    return json.loads(note) if isinstance(note, str) else note
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -103,7 +96,7 @@ def test_a_refused_row_becomes_a_placeholder_and_delays_no_other(stack, mode):
     stack.sync()
     rows = sorted(current(stack, "t"), key=lambda row: row["id"])
     assert [(row["id"], row["v"]) for row in rows] == [(1, "a"), (2, None), (3, None), (4, "b")]
-    assert [exact(row) for row in rows[1:3]] == [{"_etl_row": "refused"}] * 2
+    assert [row["_etl_exact"] for row in rows[1:3]] == [{"_etl_row": "refused"}] * 2
     assert flags(stack) == [("t", None, "refused", 2)]
     assert events(stack, "error") == []
 
@@ -145,7 +138,7 @@ def test_a_value_too_large_for_a_request_is_left_out_and_counted(stack, mode):
     stack.sync()
     rows = sorted(current(stack, "t"), key=lambda row: row["id"])
     assert [row["v"] for row in rows] == [None, None, "small"]
-    assert [exact(row) for row in rows[:2]] == [{"v": {"omitted_bytes": 25 << 20}}] * 2
+    assert [row["_etl_exact"] for row in rows[:2]] == [{"v": {"omitted_bytes": 25 << 20}}] * 2
     assert flags(stack) == [("t", "v", "too_large", 2)]
 
 

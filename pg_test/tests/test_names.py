@@ -6,6 +6,8 @@ import pytest
 from psycopg.sql import Identifier
 from support import PAIR, add, add_pair, both_ways, events, generations, on_pair, shown, source_columns
 
+from harness.stack import MODES
+
 pytestmark = pytest.mark.live
 
 NAMES = {
@@ -55,7 +57,7 @@ def test_odd_column_names_stay_distinct_and_the_mapping_is_shown(stack):
         assert mapping[-1] == ("TAG", "TAG_3", "text", "STRING")
 
 
-@pytest.mark.parametrize("mode", ["current_state", "append_only"])
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("name", "there"), [("заказы 2", "заказы 2"), ("a`b.c'; --", "a_b_c__ --")])
 def test_odd_table_names_work(stack, mode, name, there):
     stack.sql(f"CREATE TABLE {quoted(name)} (id int PRIMARY KEY); INSERT INTO {quoted(name)} VALUES (1)")

@@ -8,6 +8,7 @@ import psycopg
 import pytest
 from support import add, error_of, slots, wait_for_state
 
+from harness.installation import major
 from harness.wait import until
 
 
@@ -45,7 +46,7 @@ def test_the_hint_mends_a_server_that_is_not_set_up(make_stack, settings, sqlsta
 def test_a_database_past_the_limit_is_refused_until_another_makes_room(make_stack):
     stack = make_stack({"max_worker_processes": 80}, extension=False)
     for number in range(64):
-        stack.sql(f"CREATE DATABASE d{number} STRATEGY file_copy")
+        stack.sql(f"CREATE DATABASE d{number} {'STRATEGY file_copy' if major() >= 15 else ''}")
         with stack.pg.connect(f"d{number}") as connection:
             connection.execute("CREATE EXTENSION bq_cdc")
     until(lambda: stack.sidecar.log().count("Postgres connected") >= 64, "every database's recorder")

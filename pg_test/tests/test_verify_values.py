@@ -3,9 +3,9 @@
 import json
 
 import pytest
+from edge_values import EXACT, FLAGGED
+from literals import Literals
 from support import PAIR, add, add_pair, both_ways, on_pair
-from test_random_values import Literals
-from test_values import EXACT, FLAGGED
 from verifying import CLEAN, differences, tamper, verify
 
 TYPES = """
