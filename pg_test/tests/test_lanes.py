@@ -150,19 +150,3 @@ def test_many_mirrors_share_connections_and_one_that_fails_stops_no_other(make_s
     assert stack.sql("SELECT DISTINCT table_name FROM bq_cdc.events WHERE event = 'error'") == [
         ("public.t35",)
     ]
-
-
-def test_a_sidecar_takes_up_many_tables_within_the_limit_on_requests(make_stack):
-    stack = make_stack({"bq_cdc.max_copiers": 8})
-    tables = [f"t{number}" for number in range(70)]
-    stack.sql(";".join(f"CREATE TABLE {table} (id int PRIMARY KEY)" for table in tables))
-    stack.sql("SELECT bq_cdc.add_schema('public')")
-    stack.sync(200)
-    stack.sidecar.stop()
-    before = stack.emulator.stats()["calls"]["tables.get"]
-    stack.sql(";".join(f"INSERT INTO {table} VALUES (1)" for table in tables))
-    stack.sidecar.start()
-    stack.sync()
-    stats = stack.emulator.stats()
-    assert stats["calls"]["tables.get"] - before > 100
-    assert "API requests" not in stats["refusals_by_quota"]

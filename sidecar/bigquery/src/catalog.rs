@@ -45,9 +45,10 @@ impl Client {
         done(answer).map_err(|error| error.during(format_args!("datasets.insert {project}.{dataset}")))
     }
 
-    /// The names of a dataset's tables and views. A missing dataset has none.
-    pub async fn list_tables(&self, project: &str, dataset: &str) -> Result<Vec<String>, Error> {
-        let (path, mut names, mut token) =
+    /// A dataset's tables and views by name, with only their labels, partitioning and clustering.
+    /// A missing dataset has none.
+    pub async fn list_tables(&self, project: &str, dataset: &str) -> Result<Vec<(String, Table)>, Error> {
+        let (path, mut listed, mut token) =
             (["projects", project, "datasets", dataset, "tables"], Vec::new(), None);
         loop {
             let parameters = [("maxResults", Some("1000".to_owned())), ("pageToken", token)];
@@ -55,12 +56,13 @@ impl Client {
                 if_found(self.rest::<Listing>(Method::GET, &path, |get| get.query(&parameters)).await);
             let answer =
                 answer.map_err(|error| error.during(format_args!("tables.list {project}.{dataset}")));
-            let Some(Listing { tables, next_page_token }) = answer? else { return Ok(names) };
-            names.extend(
-                tables.iter().filter_map(|table| Some(table["tableReference"]["tableId"].as_str()?.into())),
-            );
+            let Some(Listing { tables, next_page_token }) = answer? else { return Ok(listed) };
+            listed.extend(tables.iter().filter_map(|table| {
+                let name = table["tableReference"]["tableId"].as_str()?;
+                Some((name.into(), Table::from_json(table).unwrap_or_default()))
+            }));
             if next_page_token.is_empty() {
-                return Ok(names);
+                return Ok(listed);
             }
             token = Some(next_page_token);
         }

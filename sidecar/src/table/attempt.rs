@@ -30,7 +30,7 @@ pub(super) async fn supervise(
     mut copiers: UnboundedReceiver<Copier>,
 ) {
     let (mut backoff, mut delay, mut probe) = (RETRIES, Duration::ZERO, None);
-    loop {
+    for turn in 0_u64.. {
         let current = *orders.borrow_and_update();
         if current.draining {
             return;
@@ -40,7 +40,7 @@ pub(super) async fn supervise(
             stand_aside(&table, &current);
         }
         let prepared = tokio::select! {
-            prepared = prepare(&table, delay, probe.as_deref()), if !current.paused => prepared,
+            prepared = prepare(&table, turn == 0, delay, probe.as_deref()), if !current.paused => prepared,
             () = interrupted(&table, &mut orders, current, feed.is_some()) => {
                 delay = Duration::ZERO;
                 continue;
@@ -104,13 +104,15 @@ async fn interrupted(table: &Table, orders: &mut watch::Receiver<Orders>, curren
 
 async fn prepare(
     table: &Arc<Table>,
+    is_first: bool,
     delay: Duration,
     probe: Option<&Probe>,
 ) -> Result<(Changes, Copies), Failure> {
     table.streams.clear();
     sleep(delay).await;
+    let outlines = if is_first { table.dataset.listing.take(table).await } else { Vec::new() };
     let turn = table.services().surveys.acquire().await;
-    let target = Arc::new(Target::survey(table).await?);
+    let target = Arc::new(Target::survey(table, outlines).await?);
     drop(turn);
     let physical = table
         .journal
@@ -131,7 +133,7 @@ async fn work(
     mut placed: u64,
 ) -> Result<(), Failure> {
     let target = Arc::clone(&changes.target);
-    let mut deletion = pin!(target.await_deletion());
+    let mut interference = pin!(target.await_interference());
     loop {
         let placements = orders.borrow().placements;
         if std::mem::replace(&mut placed, placements) != placements {
@@ -160,7 +162,7 @@ async fn work(
                 writer.adapt().await?;
             },
             Ok(()) = orders.changed() => {}
-            failure = &mut deletion => return Err(failure),
+            failure = &mut interference => return Err(failure),
         }
     }
     copies.stop().await?;

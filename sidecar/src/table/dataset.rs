@@ -7,9 +7,11 @@ use bq_cdc_bigquery::{Client, ErrorKind, TableRef};
 use bq_cdc_protocol::message::{Destination, Problem};
 use tokio::sync::{Mutex, OnceCell};
 
+use super::listing::Listing;
 use crate::failure::{Failure, persist};
 
 pub struct Dataset {
+    pub(super) listing: Listing,
     destination: Destination,
     located: OnceCell<()>,
     creating: Mutex<()>,
@@ -21,8 +23,8 @@ pub struct Dataset {
 
 impl Dataset {
     pub fn new(destination: Destination) -> Self {
-        let (home, (located, creating, others)) = (destination.dataset.clone(), Default::default());
-        Self { destination, located, creating, home, others }
+        let (home, (listing, located, creating, others)) = (destination.dataset.clone(), Default::default());
+        Self { listing, destination, located, creating, home, others }
     }
 
     /// This one, unless a table names another in the same project.

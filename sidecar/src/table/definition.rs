@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use bq_cdc_bigquery::{Field, Mode, Partitioning, Routine, Table as Object, TableRef};
 use bq_cdc_protocol::intent::Placement;
 use bq_cdc_protocol::message::{Problem, WriteMode};
+use xxhash_rust::xxh3::xxh3_128;
 
 use super::state::{Run, TableState};
 use super::{placement, view};
@@ -16,6 +17,8 @@ const MODE: &str = "bq_cdc_mode";
 const GENERATION: &str = "bq_cdc_generation";
 /// On a mirror's view: its physical table's name, less the view's.
 const SHOWS: &str = "bq_cdc_shows";
+/// On a mirror's objects: a hash of the definition that was last written.
+const SHAPE: &str = "bq_cdc_shape";
 
 /// The source table and mode that an object is labelled with.
 #[derive(Clone, Copy)]
@@ -97,7 +100,7 @@ impl Owner<'_> {
         for field in table.fields.iter_mut().filter(|field| table.primary_key.contains(&field.name)) {
             field.mode = Mode::Required;
         }
-        table
+        with_shape(table)
     }
 
     /// A mirror's view.
@@ -115,7 +118,7 @@ impl Owner<'_> {
             .insert(SHOWS.into(), physical.table.strip_prefix(&name.table).unwrap_or_default().into());
         object.view =
             Some(view::query(physical, &state.layout, &run.schema.key, &state.predecessors.archives));
-        object
+        with_shape(object)
     }
 
     /// What reads the history `name`. They serve every generation, and so are labelled with none.
@@ -164,6 +167,27 @@ impl Owner<'_> {
         let (labels, fields) = (self.labels(generation), columns.iter().map(field).collect());
         Object { labels, description: comment(0).cloned(), fields, ..Default::default() }
     }
+}
+
+fn with_shape(mut object: Object) -> Object {
+    let Object { etag: _, labels, description, fields, primary_key, clustering, partitioning, view } =
+        &object;
+    let text = serde_json::json!([labels, description, fields, primary_key, clustering, partitioning, view]);
+    object.labels.insert(SHAPE.into(), format!("{:032x}", xxh3_128(text.to_string().as_bytes())));
+    object
+}
+
+/// What counts of a listed object, if it is a mirror's.
+pub fn outline(Object { mut labels, partitioning, .. }: Object) -> Option<Object> {
+    labels.retain(|name, _| name.starts_with("bq_cdc_"));
+    labels.contains_key(SHAPE).then(|| Object { labels, partitioning, ..Default::default() })
+}
+
+/// Whether the object with this outline was last written as `wanted`.
+pub fn is_outline_of(outline: &Object, wanted: &Object) -> bool {
+    outline.partitioning == wanted.partitioning
+        && wanted.labels.contains_key(SHAPE)
+        && wanted.labels.iter().all(|(name, value)| outline.labels.get(name) == Some(value))
 }
 
 pub fn generation(object: &Object) -> Option<u64> {

@@ -12,6 +12,7 @@ mod copy_plan;
 mod dataset;
 pub mod definition;
 mod drift;
+mod listing;
 pub mod objects;
 mod physical;
 mod placement;

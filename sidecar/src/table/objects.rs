@@ -1,6 +1,6 @@
 //! Reads and writes a table's objects in BigQuery, within its rate limits, and remembers them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use bq_cdc_bigquery::{ErrorKind, Table as Object};
@@ -17,11 +17,29 @@ pub struct Objects {
     table: Arc<Table>,
     /// By name. `None` is one that does not exist.
     known: HashMap<String, Option<Object>>,
+    /// Those that are known only from the [`super::listing`].
+    unread: HashSet<String>,
 }
 
 impl Objects {
     pub fn new(table: &Arc<Table>) -> Self {
-        Self { table: Arc::clone(table), known: HashMap::new() }
+        Self::from_outlines(table, Vec::new())
+    }
+
+    pub fn from_outlines(table: &Arc<Table>, outlines: Vec<(String, Object)>) -> Self {
+        let unread = outlines.iter().map(|(name, _)| name.clone()).collect();
+        let known = outlines.into_iter().map(|(name, outline)| (name, Some(outline))).collect();
+        Self { table: Arc::clone(table), known, unread }
+    }
+
+    /// Takes note of an object that has been read. False if it is not what its outline promised.
+    pub fn confirm(&mut self, name: &str, actual: Object) -> bool {
+        let Some(Some(assumed)) = self.unread.take(name).and_then(|name| self.known.get_mut(&name)) else {
+            return true;
+        };
+        let patch = definition::patch(&self.table.dataset.table(name), &actual, assumed);
+        *assumed = actual;
+        matches!(patch, Ok(None))
     }
 
     pub fn existing(&self) -> Vec<String> {
@@ -30,6 +48,7 @@ impl Objects {
 
     pub fn forget(&mut self, name: &str) {
         self.known.remove(name);
+        self.unread.remove(name);
     }
 
     /// Fails on an object that is not this table's.
@@ -52,6 +71,15 @@ impl Objects {
     /// Makes the object serve as `wanted`. After each write it is read again, which also settles
     /// a write whose answer was lost and one that raced with someone else's.
     pub async fn put(&mut self, name: &str, wanted: &Object) -> Result<(), Failure> {
+        if self.unread.contains(name) {
+            if let Some(Some(outline)) = self.known.get_mut(name)
+                && definition::is_outline_of(outline, wanted)
+            {
+                *outline = Object { labels: std::mem::take(&mut outline.labels), ..wanted.clone() };
+                return Ok(());
+            }
+            self.forget(name);
+        }
         let reference = self.table.dataset.table(name);
         for _ in 0..MAX_WRITES {
             let patch = match self.get(name).await? {

@@ -95,7 +95,8 @@ impl Sweeper<'_> {
             }),
         };
         let listed = persist(|| self.client.list_tables(&place.project, &place.dataset)).await?;
-        let numbered = listed.into_iter().filter(|name| name.strip_prefix(bq_name).is_some_and(is_numbered));
+        let names = listed.into_iter().map(|(name, _)| name);
+        let numbered = names.filter(|name| name.strip_prefix(bq_name).is_some_and(is_numbered));
         Ok(suffixes.iter().map(|suffix| format!("{bq_name}{suffix}")).chain(numbered).collect())
     }
 }

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use bq_cdc_bigquery::Field;
+use bq_cdc_bigquery::{Field, Table as Object};
 use bq_cdc_protocol::message::{Problem, WriteMode};
 use bq_cdc_protocol::schema::Schema;
 use tokio::sync::Mutex;
@@ -31,10 +31,11 @@ fn deleted(name: &str) -> Failure {
 
 impl Target {
     /// Looks at what BigQuery has, checks that it is ours, and mends what is missing.
-    pub async fn survey(table: &Arc<Table>) -> Result<Self, Failure> {
+    pub async fn survey(table: &Arc<Table>, outlines: Vec<(String, Object)>) -> Result<Self, Failure> {
         table.dataset.check_location(&table.services().client).await?;
-        let target = Self { table: Arc::clone(table), objects: Mutex::new(Objects::new(table)) };
-        target.seen_generation().await?;
+        let objects = Mutex::new(Objects::from_outlines(table, outlines));
+        let target = Self { table: Arc::clone(table), objects };
+        target.check_generation(&mut *target.objects.lock().await).await?;
         target.open_term().await?;
         target.forget_deleted().await?;
         target.align_objects().await?;
@@ -80,8 +81,13 @@ impl Target {
 
     /// The highest generation that BigQuery has seen. Refuses to go on behind another server.
     pub async fn seen_generation(&self) -> Result<Option<u64>, Failure> {
-        let (mut objects, name) = (self.objects.lock().await, self.table.public_table());
-        objects.forget(&name.table);
+        let mut objects = self.objects.lock().await;
+        objects.forget(&self.table.choices.bq_name);
+        self.check_generation(&mut objects).await
+    }
+
+    async fn check_generation(&self, objects: &mut Objects) -> Result<Option<u64>, Failure> {
+        let name = self.table.public_table();
         let seen = objects.get(&name.table).await?.as_ref().and_then(definition::generation);
         let is_behind = |state: &TableState| state.generation.is_some() && state.generation < seen;
         if self.table.journal.state(|state| is_behind(state) && !state.takes_over) {
@@ -91,17 +97,24 @@ impl Target {
         Ok(seen)
     }
 
-    /// Ends when someone has deleted one of the objects. No write would show that of a view, or
-    /// of a table that is idle.
-    pub async fn await_deletion(&self) -> Failure {
+    /// Ends when someone has deleted one of the objects, or has changed one that was only listed.
+    /// No write would show that of a view, or of a table that is idle.
+    pub async fn await_interference(&self) -> Failure {
         // The lock is never waited for: this future is not polled while its task writes.
         let existing = || self.objects.try_lock().map(|objects| objects.existing()).unwrap_or_default();
         loop {
             sleep(self.table.watch_period(1)).await;
             for name in existing() {
                 let found = self.table.services().client.get_table(&self.table.dataset.table(&name)).await;
-                if matches!(found, Ok(None)) && existing().contains(&name) {
-                    return deleted(&name);
+                match found {
+                    Ok(None) if existing().contains(&name) => return deleted(&name),
+                    Ok(Some(actual)) => {
+                        if self.objects.try_lock().is_ok_and(|mut objects| !objects.confirm(&name, actual)) {
+                            let message = format!("the BigQuery table {name} is not as it was written");
+                            return Problem::new(message, "It is checked again.").into();
+                        }
+                    }
+                    _ => {}
                 }
             }
         }

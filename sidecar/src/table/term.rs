@@ -21,10 +21,14 @@ impl Term {
         self.number < labelled(object)
     }
 
+    pub fn is_under(&self, regime: &str) -> bool {
+        self.regime == regime
+    }
+
     /// The term to write in.
     pub fn next(&self, object: Option<&Object>, regime: &str) -> Self {
         Self {
-            number: self.number.max(labelled(object)) + u64::from(self.regime != regime),
+            number: self.number.max(labelled(object)) + u64::from(!self.is_under(regime)),
             regime: regime.into(),
         }
     }

@@ -124,7 +124,7 @@ async fn persevere(table: &Arc<Table>, reader: &mut Reader) -> Infallible {
 }
 
 async fn attempt(table: &Arc<Table>, reader: &mut Reader) -> Result<Infallible, Setback> {
-    let target = Target::survey(table).await?;
+    let target = Target::survey(table, Vec::new()).await?;
     let reading = async {
         loop {
             await_turn(table).await;
@@ -135,7 +135,7 @@ async fn attempt(table: &Arc<Table>, reader: &mut Reader) -> Result<Infallible, 
     };
     tokio::select! {
         setback = reading => setback,
-        deleted = target.await_deletion() => Err(deleted.into()),
+        failure = target.await_interference() => Err(failure.into()),
     }
 }
 
