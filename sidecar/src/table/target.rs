@@ -106,15 +106,13 @@ impl Target {
             sleep(self.table.watch_period(1)).await;
             for name in existing() {
                 let found = self.table.services().client.get_table(&self.table.dataset.table(&name)).await;
-                match found {
-                    Ok(None) if existing().contains(&name) => return deleted(&name),
-                    Ok(Some(actual)) => {
-                        if self.objects.try_lock().is_ok_and(|mut objects| !objects.confirm(&name, actual)) {
-                            let message = format!("the BigQuery table {name} is not as it was written");
-                            return Problem::new(message, "It is checked again.").into();
-                        }
-                    }
-                    _ => {}
+                if matches!(found, Ok(None)) && existing().contains(&name) {
+                    return deleted(&name);
+                } else if let (Ok(Some(actual)), Ok(mut objects)) = (found, self.objects.try_lock())
+                    && !objects.confirm(&name, actual)
+                {
+                    let message = format!("the BigQuery table {name} is not as it was written");
+                    return Problem::new(message, "It is checked again.").into();
                 }
             }
         }
