@@ -106,7 +106,7 @@ class ManyTables:
     def __init__(self, rig: Rig, plan: Plan) -> None:
         self._rig = rig
         self._rows = plan.rows
-        rig.make_room(plan.rows, plan.mode)
+        self._mode = plan.mode
         self._tables = [f"orders_{number}" for number in range(plan.tables)]
         for table in self._tables:
             rig.stack.sql(workload.CREATE.replace("orders", table))
@@ -130,6 +130,7 @@ class ManyTables:
         for number, first in enumerate(range(before + 1, last + 1, step)):
             insert = workload.INSERT.format(first=first, last=min(first + step - 1, last))
             rig.stack.sql(insert.replace("orders", self._tables[number % len(self._tables)]))
+        rig.make_room(self._rows, self._mode)
         timing = rig.stream(MANY)
         for table, destination in rig.destinations().items():
             expected = workload.source_digest(rig.stack, f"{table} WHERE id > {before}")
