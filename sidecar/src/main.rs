@@ -40,6 +40,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[tokio::main]
 async fn main() -> ExitCode {
+    // The allocator asks for huge pages and fills few of them, which doubles what is resident.
+    let _ = nix::sys::prctl::set_thp_disable(true);
     let options = Options::parse();
     monitor::start_logging(&options.monitoring);
     let outcome = if options.print_manual || options.print_completions.is_some() {
