@@ -17,6 +17,7 @@ from harness.workspace import TARGET
 BINARY = TARGET / "release" / "bq-cdc-emulator"
 CACHE = TARGET / "zetasql-cache"
 
+START_TIMEOUT_S = 30
 # A digest decodes every deferred row first, which takes a while for a benchmark's tables.
 REQUEST_TIMEOUT_S = 600
 
@@ -65,7 +66,9 @@ class Emulator:
             )
         process = self._process
         with contextlib.suppress(TimeoutError):
-            until(lambda: ready.exists() or process.poll() is not None, "the emulator to start")
+            until(
+                lambda: ready.exists() or process.poll() is not None, "the emulator to start", START_TIMEOUT_S
+            )
         if not ready.exists():
             self.stop()
             raise RuntimeError(f"the emulator did not start:\n{self.log.read_text()}")

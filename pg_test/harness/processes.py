@@ -67,7 +67,10 @@ def peak_memory(pid: int) -> int:
 
 def cpu_of_ended_children(pid: int) -> float:
     """In seconds."""
-    return sum(map(int, _stat(pid)[13:15])) / os.sysconf("SC_CLK_TCK")
+    fields = _stat(pid)
+    if not fields:
+        raise RuntimeError(f"process {pid} has ended during the measurement")
+    return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
 
 
 def free_port() -> int:
