@@ -59,6 +59,8 @@ CREATE TABLE bq_cdc.source_tables (
     keep_detached boolean NOT NULL,
     paused     boolean NOT NULL DEFAULT false,
     resyncs    bigint NOT NULL DEFAULT 0,
+    -- Where bq_cdc.resync was last called on this server. Commits before it may be given up if they cannot be sent.
+    resynced_at pg_lsn NOT NULL DEFAULT '0/0',
     -- For each attnum that the options may use, its column.
     anchors    bq_cdc._anchor[]
 ) WITH (user_catalog_table = true);

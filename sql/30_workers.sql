@@ -51,7 +51,7 @@ BEGIN
                  FROM bq_cdc.slot_state WHERE alive),
         'tables', (SELECT coalesce(jsonb_agg(jsonb_build_object(
                        'id', id, 'write_mode', write_mode, 'bq_name', bq_name, 'keep_detached', keep_detached,
-                       'paused', paused, 'resyncs', resyncs,
+                       'paused', paused, 'resyncs', resyncs, 'resynced_at', resynced_at - '0/0',
                        'placement', placement, 'polling', polling,
                        'compact_every_s', ceil(extract(epoch FROM compact_every))::bigint,
                        'source', bq_cdc._source_label(added_as)) ORDER BY id), '[]')

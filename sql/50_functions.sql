@@ -88,7 +88,7 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     target bigint := bq_cdc._id(relation);
 BEGIN
-    UPDATE bq_cdc.source_tables SET resyncs = resyncs + 1 WHERE id = target;
+    UPDATE bq_cdc.source_tables SET resyncs = resyncs + 1, resynced_at = pg_current_wal_insert_lsn() WHERE id = target;
 END $$;
 COMMENT ON FUNCTION bq_cdc.resync IS 'Copies a table again, as a new generation';
 
@@ -127,7 +127,7 @@ BEGIN
         PERFORM bq_cdc._require_setup(EXISTS (SELECT FROM bq_cdc.source_tables WHERE polling IS NULL));
         PERFORM bq_cdc._id(t.relation) FROM bq_cdc.source_tables t;
         UPDATE bq_cdc.destination SET home = here;
-        UPDATE bq_cdc.source_tables SET resyncs = resyncs + 1;
+        UPDATE bq_cdc.source_tables SET resyncs = resyncs + 1, resynced_at = DEFAULT;
         INSERT INTO bq_cdc.event_log (event, detail) VALUES ('took_over', format('By %s.', bq_cdc._caller()));
         RAISE NOTICE 'this server takes over, and every table will be copied again';
     END IF;

@@ -157,9 +157,59 @@ def test_a_filter_that_loses_what_it_needs_or_never_ends_stops_its_table(stack):
     for table in cases:
         stack.sql("SELECT bq_cdc.alter_table(%s, row_filter => 'id > 0')", [table])
     stack.sync(120)
-    for table in "abd":
-        assert streamed(stack, table) == [("INSERT", 1), ("INSERT", 2), ("DELETE", 1)]
+    for table in cases:
+        assert streamed(stack, table) == [("INSERT", 1), ("INSERT", 2), ("DELETE", 1)], table
     assert [row["id"] for row in stack.history("c") if row["_etl_copy_complete"]] == [2]
+    assert events(stack, "gap") == []
+
+
+def test_a_filter_that_fails_after_it_was_replaced_loses_nothing(stack):
+    stack.sql("""
+        CREATE FUNCTION held(int) RETURNS boolean IMMUTABLE LANGUAGE plpgsql
+            AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(1); RAISE division_by_zero; END';
+        CREATE TABLE history (id int PRIMARY KEY)""")
+    stack.sql("SELECT bq_cdc.add_table('history', 'append_only', row_filter => 'held(id)')")
+    stack.sync()
+    with stack.pg.connect() as holder:
+        holder.execute("SELECT pg_advisory_lock(1)")
+        stack.sql("INSERT INTO history VALUES (1)")
+        until(
+            lambda: stack.sql("SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"),
+            "the filter",
+        )
+        stack.sql("SELECT bq_cdc.alter_table('history', row_filter => 'id > 0')")
+    stack.sync()
+    assert (streamed(stack), events(stack, "gap")) == ([("INSERT", 1)], [])
+
+
+def test_a_history_waits_for_a_filter_that_works_however_many_it_takes(stack):
+    stack.sql(TABLE.replace("{t}", "history"))
+    stack.sql("SELECT bq_cdc.add_table('history', 'append_only', row_filter => 'region::int > 0')")
+    stack.sync()
+    stack.sql("INSERT INTO history VALUES (1, 'eu'), (2, '2'); DELETE FROM history WHERE id = 1")
+    stopped(stack, "history", "raised invalid_text_representation")
+    stack.sql("SELECT bq_cdc.alter_table('history', row_filter => '1 / (id - 1) > 0')")
+    stopped(stack, "history", "raised division_by_zero")
+    stack.sql("SELECT bq_cdc.alter_table('history', row_filter => 'id > 0')")
+    assert_holds(stack, "history", "SELECT * FROM history")
+    assert streamed(stack) == [("INSERT", 1), ("INSERT", 2), ("DELETE", 1)]
+    assert (stack.table("history")["generation"], events(stack, "gap")) == (1, [])
+
+
+def test_resync_gives_up_only_the_changes_before_it_that_cannot_be_sent(stack):
+    add_pair(stack, TABLE, row_filter="region::int > 0")
+    on_pair(stack, "INSERT INTO {t} VALUES (1, 'eu'), (2, '2'); DELETE FROM {t} WHERE id = 1")
+    for table in PAIR:
+        assert "bq_cdc.resync" in stopped(stack, table, "raised invalid_text_representation")["hint"]
+    on_pair(stack, "SELECT bq_cdc.resync('{t}')")
+    assert_pair_holds(stack, "true")
+    assert stack.sql("SELECT table_name FROM bq_cdc.events WHERE event = 'gap'") == [("public.history",)]
+
+    stack.sql("INSERT INTO history VALUES (3, 'us')")
+    stopped(stack, "history", "raised invalid_text_representation")
+    stack.sql("SELECT bq_cdc.alter_table('history', row_filter => 'id > 0')")
+    stack.sync()
+    assert (streamed(stack), len(events(stack, "gap"))) == ([("INSERT", 3)], 1)
 
 
 def test_a_replay_judges_what_was_sent_by_the_filter_of_its_commit(make_stack):

@@ -13,6 +13,7 @@ use crate::choices::Filter;
 use crate::describe::Refusal;
 use crate::pg::relation::Relation;
 use crate::pg::row::Tuple;
+use crate::pg::text;
 use crate::select::{self, Sieve};
 use crate::store::Former;
 
@@ -139,7 +140,16 @@ impl Gate {
                 }
             }
         }
-        Err(failure.unwrap_or_else(Refusal::dropped))
+        Err(failure.map_or_else(Refusal::dropped, |refusal| self.with_last_resort(refusal)))
+    }
+
+    /// A change is judged by the catalog of its commit, so what is mended afterwards may not help it.
+    fn with_last_resort(&self, mut refusal: Refusal) -> Refusal {
+        if let Some(root) = Relation::open(self.root) {
+            let table = text::literal(&root.qualified_name());
+            refusal.hint += &format!(" Or give up its changes since then: SELECT bq_cdc.resync({table});");
+        }
+        refusal
     }
 }
 

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::TableId;
 use crate::poll::Polling;
+use crate::position::Lsn;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Intent {
@@ -23,8 +24,10 @@ pub struct TableIntent {
     /// A mirror keeps the rows of partitions that leave the table.
     pub keep_detached: bool,
     pub paused: bool,
-    /// Raised by each call of `bq_cdc.resync`.
+    /// Raised by each request for a new copy.
     pub resyncs: i64,
+    /// Where `bq_cdc.resync` was last called. The user gives up the commits before it that cannot be sent.
+    pub resynced_at: Lsn,
     #[serde(default)]
     pub placement: Placement,
     /// Set for a source that is read again and again, and not followed in the WAL.

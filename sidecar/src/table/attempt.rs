@@ -140,6 +140,7 @@ async fn work(
             target.align().await?;
         }
         changes.acknowledge(feed);
+        let obstacle_at = watch_obstacle(&changes.table);
         if copies.tend().await? {
             changes.follow_generation().await?;
         }
@@ -147,7 +148,7 @@ async fn work(
         let (has_room, round_bytes) =
             writer.map_or((true, 0), |writer| (writer.has_room(), writer.round_bytes()));
         let adapts_at = writer.and_then(Writer::adapts_at);
-        let wake_at = watch_obstacle(&changes.table).into_iter().chain(copies.wake_at).min();
+        let wake_at = obstacle_at.into_iter().chain(copies.wake_at).min();
         let busy = changes.writer.as_mut().filter(|writer| writer.is_busy());
         tokio::select! {
             Some(stepped) = async { Some(busy?.step().await) } => stepped?,
@@ -177,7 +178,8 @@ async fn work(
 /// Clears an obstacle that is behind the table or moot. Otherwise says when to look again.
 fn watch_obstacle(table: &Table) -> Option<Instant> {
     let commit = table.journal.obstacle()?;
-    if table.reach() <= commit && table.journal.state(|state| state.sound_run().is_some()) {
+    let takes_changes = table.journal.state(|state| state.written_run(table.choices.mode).is_some());
+    if table.reach() <= commit && takes_changes {
         return Some(Instant::now() + Duration::from_millis(50));
     }
     table.journal.set_obstacle(None);

@@ -31,7 +31,7 @@ pub struct Changes {
     pub target: Arc<Target>,
     /// `None` until the first generation begins.
     pub writer: Option<Writer>,
-    /// The generations whose commits are written. A stale mirror has none: it waits for its new copy.
+    /// The generations whose commits are written.
     handovers: Vec<(u64, Snapshot)>,
     /// A mirror's last TRUNCATE.
     since: Position,
@@ -88,7 +88,7 @@ impl Changes {
 
     fn read_handovers(&mut self) {
         (self.handovers, self.since) = self.table.journal.state(|state| {
-            let run = if self.is_mirror() { state.sound_run() } else { state.run.as_ref() };
+            let run = state.written_run(self.table.choices.mode);
             let since = state.physical.as_ref().map(|physical| physical.since);
             (run.map(|run| run.handovers.clone()).unwrap_or_default(), since.unwrap_or_default())
         });
@@ -299,14 +299,15 @@ impl Changes {
         Ok(())
     }
 
-    /// The table waits before the commit. If a new copy has been called for, that is the way on.
+    /// The table waits before the commit, unless the user has given it up. That a new copy is due is no
+    /// such sign: a new filter calls for one too, and the decoder may not have tried that filter yet.
     fn stop(&self, within: Within, problem: Problem) -> Failure {
         let journal = &self.table.journal;
-        if journal.state(|state| state.sound_run().is_some() && state.generation == Some(within.generation)) {
-            journal.set_obstacle(Some(within.commit.lsn));
-        } else {
+        if !self.is_mirror() && within.commit.lsn < self.table.intent().resynced_at {
             journal.edit(|state| state.run = None);
-            journal.log("gap", format!("The changes up to the next copy are left out: {}.", problem.message));
+            journal.log("gap", format!("The changes up to the next copy are left out: {}", problem.message));
+        } else {
+            journal.set_obstacle(Some(within.commit.lsn));
         }
         problem.into()
     }

@@ -102,11 +102,13 @@ impl Copies {
             Need::Generation => {
                 self.tasks.shutdown().await;
                 self.running.clear();
-                if let Some(copier) = self.idle.pop_if(|_| self.following && is_due) {
+                // Each try at an obstacle ends the attempt, and would cut the copy short.
+                let may_begin = self.following && self.table.journal.obstacle().is_none();
+                if let Some(copier) = self.idle.pop_if(|_| may_begin && is_due) {
                     self.wake_at = Some(Instant::now());
                     return self.begin(copier).await;
                 }
-                self.table.journal.want_copiers((self.following && (is_due || !self.idle.is_empty())).into());
+                self.table.journal.want_copiers((may_begin && (is_due || !self.idle.is_empty())).into());
                 return Ok(false);
             }
             Need::Jobs(jobs, export) => {

@@ -27,7 +27,7 @@ const MAX_DEFAULTS_BYTES: usize = 16 << 10;
 /// Stored as JSON in `bq_cdc.table_state`, where the views read some of it by name.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TableState {
-    /// The calls of `bq_cdc.resync` that have been taken up.
+    /// The requests for a new copy that have been taken up.
     pub resyncs: i64,
     /// A user has asked for the next generation, which may therefore overrule another server's.
     pub takes_over: bool,
@@ -121,6 +121,14 @@ impl TableState {
     /// The run, if its newest generation is sound.
     pub fn sound_run(&self) -> Option<&Run> {
         self.run.as_ref().filter(|run| run.stale.is_none())
+    }
+
+    /// The run, if its changes are written. A stale mirror waits for its new copy instead.
+    pub fn written_run(&self, mode: WriteMode) -> Option<&Run> {
+        match mode {
+            WriteMode::CurrentState => self.sound_run(),
+            WriteMode::AppendOnly => self.run.as_ref(),
+        }
     }
 
     pub fn copy(&self) -> Option<&CopyPlan> {
