@@ -39,7 +39,7 @@ def test_one_listing_is_enough_and_without_it_the_objects_are_read_in_turn(stopp
     stack.sidecar.start()
     assert_in_step(stack, "t69")
     until(lambda: stack.emulator.stats()["calls"]["tables.get"] >= before + 140, "every object to be read")
-    assert "API requests" not in stack.emulator.stats()["refusals_by_quota"]
+    assert stack.emulator.stats()["refusals_by_quota"] == {}
     assert events(stack, "error") == []
 
 

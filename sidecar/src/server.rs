@@ -23,7 +23,6 @@ use crate::encode::Encoders;
 use crate::lane::Allowance;
 use crate::link::{Link, LinkError};
 use crate::options::Options;
-use crate::pace::RateLimit;
 use crate::session::{self, Session};
 use crate::{check, compact, monitor, table, verify};
 
@@ -37,7 +36,6 @@ pub struct Services {
     pub budget: Budget,
     pub lanes: Allowance,
     pub request_timeout: Duration,
-    pub table_creations: RateLimit,
     /// At a start, all tables look at BigQuery at once, and each request takes a connection.
     pub surveys: Semaphore,
     pub compactions: compact::Pool,
@@ -74,7 +72,6 @@ impl Services {
             lanes: Allowance::new(options.min_lanes..=options.max_lanes),
             request_timeout: options.request_timeout,
             surveys: Semaphore::new(32),
-            table_creations: RateLimit::new(10, Duration::from_secs(1)),
             compactions: compact::Pool::new(&options.compaction),
             metrics: monitor::Metrics::default(),
             draining: watch::Sender::new(false),

@@ -62,7 +62,7 @@ impl Client {
 
         let endpoint = pool::endpoint(&write_url, roots.as_deref(), settings.timeout)?;
         let shared = Shared {
-            turns: Turns::new(runtime.clone()),
+            turns: Turns::new(),
             runtime,
             timeout: settings.timeout,
             tokens: Tokens::new(settings.credentials_file)?,

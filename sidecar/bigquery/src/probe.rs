@@ -46,18 +46,13 @@ impl Client {
             .await
             .map_err(|error| error.during(format_args!("tables.list {project}.{dataset}")))?;
         let Some(table) = listed["tables"][0]["tableReference"]["tableId"].as_str() else { return Ok(None) };
-        // The colon before the method must not be escaped, as that of a path's segment would be.
-        let mut url = self.shared.rest_root.clone();
-        tables
-            .iter()
-            .chain([&table])
-            .for_each(|segment| url += &format!("/{}", crate::rest::escape(segment)));
-        let request =
-            self.shared.http.post(url + ":testIamPermissions").json(&json!({ "permissions": wanted }));
-        let answer: Value =
-            self.authorized(|headers| crate::rest::exchange(request.headers(headers))).await.map_err(
-                |error| error.during(format_args!("tables.testIamPermissions {project}.{dataset}.{table}")),
-            )?;
+        let (path, body) = ([&tables[..], &[table]].concat(), json!({ "permissions": wanted }));
+        let answer: Value = self
+            .rest_with_suffix(Method::POST, &path, ":testIamPermissions", |post| post.json(&body))
+            .await
+            .map_err(|error| {
+                error.during(format_args!("tables.testIamPermissions {project}.{dataset}.{table}"))
+            })?;
         let held = answer["permissions"].as_array().map_or(&[][..], Vec::as_slice);
         Ok(Some(wanted.iter().copied().filter(|&name| !held.iter().any(|held| held == name)).collect()))
     }

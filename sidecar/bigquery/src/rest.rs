@@ -41,6 +41,17 @@ impl Client {
         path: &[&str],
         complete: impl FnOnce(RequestBuilder) -> RequestBuilder,
     ) -> Result<T, Error> {
+        self.rest_with_suffix(method, path, "", complete).await
+    }
+
+    /// `suffix` follows the path unescaped, as a custom method such as `:testIamPermissions` must.
+    pub(crate) async fn rest_with_suffix<T: DeserializeOwned + Send + 'static>(
+        &self,
+        method: Method,
+        path: &[&str],
+        suffix: &'static str,
+        complete: impl FnOnce(RequestBuilder) -> RequestBuilder,
+    ) -> Result<T, Error> {
         let mut url = self.shared.rest_root.clone();
         for segment in path {
             // No escaping keeps these from addressing the parent resource.
@@ -51,15 +62,15 @@ impl Client {
             url.extend(escape(segment));
         }
         // Every other segment is a name. The rest, with the verb, tell which method of the API this is.
-        let words = path.iter().enumerate().map(|(place, word)| if place % 2 == 0 { word } else { "/" });
-        let api_method = format!("{method} {}", words.collect::<String>());
-        let (client, request) = (self.clone(), complete(self.shared.http.request(method, url)));
+        let words = path.iter().enumerate().map(|(place, word)| if place % 2 == 0 { *word } else { "*" });
+        let api_method = format!("{method} {}{suffix}", words.collect::<Vec<_>>().join("/"));
+        let (client, request) = (self.clone(), complete(self.shared.http.request(method, url + suffix)));
         let call = async move { client.authorized(|headers| exchange(request.headers(headers))).await };
         self.shared.turns.take(api_method, call).await
     }
 }
 
-pub(crate) async fn exchange<T: DeserializeOwned>(request: RequestBuilder) -> Result<T, Error> {
+async fn exchange<T: DeserializeOwned>(request: RequestBuilder) -> Result<T, Error> {
     let failed = |error: reqwest::Error| {
         let kind = if error.is_builder() { ErrorKind::Invalid } else { ErrorKind::Transient };
         Error::new(kind, causes(&error))

@@ -1,31 +1,32 @@
-//! Keeps REST calls within BigQuery's limits for one user: 100 a second of each method, and 300 at once.
+//! Keeps REST calls within BigQuery's limits for one user: so many a second of each method, and 300 at once.
 //!
 //! BigQuery counts a call when it arrives, which can be any time before its answer. So a call keeps
 //! its turn until a second after that.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, oneshot};
 
 use crate::{Error, ErrorKind};
 
-const PER_METHOD: usize = 100;
 const PERIOD: Duration = Duration::from_secs(1);
 const AT_ONCE: usize = 300;
 
+/// A method is its verb and its path, with `*` for each name.
+fn calls_per_period(method: &str) -> usize {
+    if method == "POST projects/*/datasets/*/tables" { 10 } else { 100 }
+}
+
 pub(crate) struct Turns {
-    runtime: Handle,
     methods: Mutex<HashMap<String, Arc<Semaphore>>>,
     open: Arc<Semaphore>,
 }
 
 impl Turns {
-    pub fn new(runtime: Handle) -> Self {
-        Self { runtime, methods: Mutex::default(), open: Arc::new(Semaphore::new(AT_ONCE)) }
+    pub fn new() -> Self {
+        Self { methods: Mutex::default(), open: Arc::new(Semaphore::new(AT_ONCE)) }
     }
 
     /// Makes the call when its turn has come, unless this future is dropped first. It runs in a
@@ -35,10 +36,12 @@ impl Turns {
         method: String,
         call: impl Future<Output = Result<T, Error>> + Send + 'static,
     ) -> Result<T, Error> {
-        let new = || Arc::new(Semaphore::new(PER_METHOD));
-        let turns = Arc::clone(self.methods.lock().entry(method).or_insert_with(new));
+        let new = |method: &String| Arc::new(Semaphore::new(calls_per_period(method)));
+        let turns = Arc::clone(
+            self.methods.lock().unwrap_or_else(PoisonError::into_inner).entry(method).or_insert_with_key(new),
+        );
         let (open, (mut caller, answer)) = (Arc::clone(&self.open), oneshot::channel());
-        self.runtime.spawn(async move {
+        tokio::spawn(async move {
             let mut turn = None;
             let work = async {
                 turn = turns.acquire().await.ok();
@@ -85,7 +88,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn each_method_has_its_turns_and_all_share_the_open_calls() {
-        let turns = || Turns::new(Handle::current());
+        let turns = Turns::new;
         assert_eq!(starts(&turns(), &["get"], 250, 0).await, [100, 100, 50]);
         assert_eq!(starts(&turns(), &["get"], 150, 1).await, [100, 0, 50]);
         assert_eq!(starts(&turns(), &["a", "b", "c", "d"], 400, 0).await, [400]);
@@ -94,7 +97,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn callers_that_leave_or_stop_polling_give_their_turns_back() {
-        let turns = Turns::new(Handle::current());
+        let turns = Turns::new();
         let hung = (0..500).map(|_| turns.take("get".into(), pending::<Result<(), _>>()).boxed());
         let neglected = (0..100).map(|_| turns.take("get".into(), async { Ok(()) }).boxed());
         let mut callers: Vec<_> = hung.chain(neglected).collect();

@@ -105,10 +105,7 @@ impl Objects {
         table.updates(name).admit().await;
         let outcome = match patch {
             Some(patch) => persist(|| client.patch_table(&reference, patch)).await,
-            None => {
-                table.services().table_creations.admit().await;
-                persist(|| client.insert_table(&reference, wanted)).await
-            }
+            None => persist(|| client.insert_table(&reference, wanted)).await,
         };
         let Err(error) = outcome else { return Ok(()) };
         match error.kind {
