@@ -19,7 +19,7 @@ from compaction import (
     shown,
 )
 from faults import HANG, PATIENT, STORE_AND_HANG, switch_to, wait_for_error, wait_for_rows
-from support import bag, events, wait_for_fault
+from support import bag, events, wait_for_fault, wait_for_state
 
 from harness.wait import until
 
@@ -145,7 +145,7 @@ def test_a_failing_schedule_shows_in_the_status_and_the_history_streams_on(stack
     assert "jobUser" in stack.value("SELECT hint FROM bq_cdc._compaction_failures")
     stack.sql("INSERT INTO t VALUES (4, 4)")
     wait_for_rows(stack, "t", 4)
-    assert stack.table("t")["state"] == "streaming"
+    wait_for_state(stack, "t", "streaming")
 
     stack.emulator.deny()
     until(lambda: is_equal(stack) and stack.status()["last_error"] is None, "the schedule to recover")
