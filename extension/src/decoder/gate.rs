@@ -147,7 +147,8 @@ impl Gate {
     fn with_last_resort(&self, mut refusal: Refusal) -> Refusal {
         if let Some(root) = Relation::open(self.root) {
             let table = text::literal(&root.qualified_name());
-            refusal.hint += &format!(" Or give up its changes since then: SELECT bq_cdc.resync({table});");
+            refusal.hint +=
+                &format!(" Or copy it without the waiting changes: SELECT bq_cdc.resync({table});");
         }
         refusal
     }
