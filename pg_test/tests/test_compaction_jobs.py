@@ -143,9 +143,10 @@ def test_a_failing_schedule_shows_in_the_status_and_the_history_streams_on(stack
     until(lambda: shown(stack)["state"] == "failed", "the failure")
     wait_for_error(stack, "jobs.insert")
     assert "jobUser" in stack.value("SELECT hint FROM bq_cdc._compaction_failures")
+    wait_for_state(stack, "t", "streaming")
     stack.sql("INSERT INTO t VALUES (4, 4)")
     wait_for_rows(stack, "t", 4)
-    wait_for_state(stack, "t", "streaming")
+    assert stack.table("t")["state"] == "streaming"
 
     stack.emulator.deny()
     until(lambda: is_equal(stack) and stack.status()["last_error"] is None, "the schedule to recover")
