@@ -2,9 +2,11 @@
 
 from datetime import UTC, datetime
 
+import pytest
 from faults import STORE_AND_HANG, emulator
 from support import add, add_pair, assert_in_step, events, wait_for_fault, wait_for_state
 
+from harness.stack import MODES
 from harness.wait import until
 
 REFUSED = {"kind": "error", "http": 403, "reason": "accessDenied", "message": "refused for the test"}
@@ -152,3 +154,24 @@ def test_a_crash_while_dropping_data_is_made_up_for_before_the_table_starts_agai
     assert [row["id"] for row in stack.history("t")] == [2]
     assert names_in(stack, stack.bq.dataset) == ["t", "t_as_of", "t_current", "t_versions"]
     assert stack.value("SELECT count(*) FROM bq_cdc.removals") == 0
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_deleting_a_table_loses_no_row_of_one_with_its_name_in_another_dataset(stack, mode):
+    for tenant in "ab":
+        stack.sql(f"CREATE SCHEMA {tenant}; CREATE TABLE {tenant}.orders (id int PRIMARY KEY)")
+        stack.sql(
+            f"SELECT bq_cdc.add_table('{tenant}.orders', %s, dataset => 'tenant_{tenant}', bq_name => 'orders')",
+            [mode],
+        )
+    stack.sql("CREATE TABLE other (id int PRIMARY KEY); SELECT bq_cdc.add_table('other')")
+    stack.sync()
+    stack.sidecar.stop()
+    stack.sql("INSERT INTO b.orders SELECT generate_series(1, 100)")
+    stack.sql("SELECT bq_cdc.remove_table('a.orders', drop_data => true)")
+    stack.sidecar.start()
+    until(lambda: events(stack, "data_dropped"), "the other tenant's table to be deleted")
+    stack.sql("INSERT INTO b.orders VALUES (101)")
+    stack.sync()
+    assert stack.bq.query("SELECT COUNT(*) AS n FROM tenant_b.orders") == [{"n": 101}]
+    assert stack.table("b.orders")["generation"] == 0

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bq_cdc_protocol::TableId;
+use bq_cdc_protocol::intent::Removal;
 use bq_cdc_protocol::message::{Destination, FromRecorder, Intent, Report, Start, StoredTable};
 use bq_cdc_protocol::position::Lsn;
 use futures_util::FutureExt;
@@ -217,13 +218,16 @@ impl Conductor {
         let mut before = std::mem::take(&mut *tables);
         for wanted in intent.tables {
             let (id, stored) = (wanted.id, self.stored.remove(&wanted.id));
+            let object = |named: Option<&str>, name: &str| dataset.or_named(named).table(name);
+            let is_being_deleted = |removal: &Removal| {
+                object(removal.dataset.as_deref(), &removal.bq_name)
+                    == object(wanted.placement.dataset.as_deref(), &wanted.bq_name)
+            };
             let handle = match before.remove(&id) {
                 Some(handle) => handle.update(wanted),
                 // Its objects would be deleted under it. The next intent comes when they are gone.
-                None if intent.removals.iter().any(|removal| removal.bq_name == wanted.bq_name) => {
-                    self.stored.extend(stored.map(|stored| (id, stored)));
-                    continue;
-                }
+                // A table that waits here does not hold the slot, so only one that has never run may.
+                None if stored.is_none() && intent.removals.iter().any(is_being_deleted) => continue,
                 None => table::start(&self.session, dataset, wanted, stored, &mut self.tasks),
             };
             tables.insert(id, handle);
