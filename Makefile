@@ -15,11 +15,14 @@ KEEP_LIBRARY := install -C -D target/release/libbq_cdc.so target/pg$(PG)/bq_cdc.
 VERSION := $(shell scripts/version)
 BIN := target/venv/bin
 PYTEST := cd pg_test && ../$(BIN)/python -m pytest
+FROM_COMMIT = --from "$(or $(FROM),$(error Name a commit: make $@ FROM=COMMIT))"
+SMOKE_TESTS := $(addprefix tests/,api/test_rights.py recovery/test_failover.py recovery/test_one_table.py values/test_large_values.py \
+	$(addprefix replication/,test_history.py test_mirror.py test_relay.py test_versions.py))
 LIBRARY_DIRECTORY = $(DESTDIR)$(shell "$(PG_CONFIG)" --pkglibdir)
 EXTENSION_DIRECTORY = $(DESTDIR)$(shell "$(PG_CONFIG)" --sharedir)/extension
 
 .PHONY: all help tools setup extension install uninstall package dist build demo demo-clean sandbox sandbox-stop \
-	test lint lint-containers unit e2e smoke test-install test-upgrade test-bqemulator test-live chaos bench
+	test lint lint-containers unit e2e smoke test-install test-upgrade test-pg-upgrade test-bqemulator test-live chaos bench
 .NOTPARALLEL:
 
 all: extension
@@ -80,6 +83,7 @@ lint: setup ## Check the format, lints and types of Rust, Python and shell
 	cargo clippy $(CARGO_FLAGS) --workspace --all-targets -- -D warnings
 	cd pg_test && ../$(BIN)/ruff check . && ../$(BIN)/ruff format --check . && ../$(BIN)/mypy
 	scripts/check-shell
+	scripts/check-imports
 
 lint-containers: ## Check the container files, which takes npm and micromamba but no engine
 	scripts/check-containers
@@ -91,13 +95,19 @@ e2e: build ## Run the end-to-end tests; ARGS goes to pytest, as in ARGS="-k trun
 	$(PYTEST) --numprocesses 2 $(ARGS)
 
 smoke: build ## Run the few end-to-end tests that depend most on the version of Postgres
-	$(PYTEST) --numprocesses 2 $(addprefix tests/test_,$(addsuffix .py,failover history large_values mirror relay versions))
+	$(PYTEST) --numprocesses 2 $(SMOKE_TESTS)
 
 test-install: build ## As root: install from packages and from git, replicate from a Debian cluster, remove it all
 	$(PYTEST) optional/test_install.py $(ARGS)
 
 test-upgrade: build ## Upgrade to this checkout from the commit FROM, without a new copy
-	$(PYTEST) optional/test_upgrade_from.py --from "$(or $(FROM),$(error Name a commit: make test-upgrade FROM=COMMIT))" $(ARGS)
+	$(PYTEST) optional/test_upgrade_from.py $(FROM_COMMIT) $(ARGS)
+
+TO ?= 18
+test-pg-upgrade: ## Upgrade from the commit FROM, and then with pg_upgrade from this Postgres to the major version TO
+	env -u PG_CONFIG -u MAKEFLAGS $(MAKE) build PG=$(TO)
+	$(MAKE) build
+	$(PYTEST) optional/test_pg_upgrade.py $(FROM_COMMIT) --to $(TO) $(ARGS)
 
 test-bqemulator: build ## Write a history to the third-party bqemulator
 	$(PYTEST) optional/test_bqemulator.py $(ARGS)

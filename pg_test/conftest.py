@@ -13,7 +13,7 @@ from harness import workspace
 from harness.postgres import Postgres
 from harness.stack import Stack
 
-pytest_plugins = ["google_clients"]
+pytest_plugins = ["support.google_clients"]
 
 TEST_SETTINGS = {"fsync": "off", "max_worker_processes": 16}
 LOG_LINES_SHOWN = 150
@@ -22,7 +22,8 @@ STARTED = pytest.StashKey[list[Stack | Postgres]]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--live", action="store_true", help="write to the real project named by BQ_PROJECT")
-    parser.addoption("--from", default="HEAD", metavar="COMMIT", help="what the optional test upgrades from")
+    parser.addoption("--from", default="HEAD", metavar="COMMIT", help="what the optional tests upgrade from")
+    parser.addoption("--to", default="18", metavar="MAJOR", help="the Postgres that pg_upgrade is tested to")
 
 
 def pytest_configure(config: pytest.Config) -> None:

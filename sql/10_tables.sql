@@ -36,6 +36,12 @@ COMMENT ON CAST (bigint AS bq_cdc._anchor) IS 'Internal: makes an anchor';
 CREATE CAST (bq_cdc._anchor AS bigint) WITHOUT FUNCTION;
 COMMENT ON CAST (bq_cdc._anchor AS bigint) IS 'Internal: takes an anchor apart';
 
+-- A reader of a publication that asks for binary values would fail on an array of a type without it.
+CREATE FUNCTION bq_cdc._anchor_send(bq_cdc._anchor) RETURNS bytea
+LANGUAGE internal IMMUTABLE STRICT SET search_path = pg_catalog, pg_temp AS 'int8send';
+COMMENT ON FUNCTION bq_cdc._anchor_send IS 'Internal: an anchor in binary';
+ALTER TYPE bq_cdc._anchor SET (SEND = bq_cdc._anchor_send);
+
 -- The decoder reads this while vacuum ignores its snapshot. As a catalog table, the slot protects it.
 CREATE TABLE bq_cdc.source_tables (
     id         bigserial PRIMARY KEY,
@@ -106,15 +112,31 @@ CREATE TRIGGER anchor BEFORE INSERT OR UPDATE OF overrides, selection, placement
     FOR EACH ROW EXECUTE FUNCTION bq_cdc._anchor_options();
 ALTER TABLE bq_cdc.source_tables ENABLE ALWAYS TRIGGER anchor;
 
+-- Text that prints as empty, except to a superuser or a member of pg_read_all_data outside replication.
+CREATE TYPE bq_cdc._secret;
+
+CREATE FUNCTION bq_cdc._secret_in(cstring) RETURNS bq_cdc._secret
+LANGUAGE c STABLE STRICT SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'secret_in_wrapper';
+COMMENT ON FUNCTION bq_cdc._secret_in IS 'Internal: reads a secret';
+
+CREATE FUNCTION bq_cdc._secret_out(bq_cdc._secret) RETURNS cstring
+LANGUAGE c STABLE STRICT SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'secret_out_wrapper';
+COMMENT ON FUNCTION bq_cdc._secret_out IS 'Internal: a secret, or nothing to those who may not know it';
+
+CREATE TYPE bq_cdc._secret (INPUT = bq_cdc._secret_in, OUTPUT = bq_cdc._secret_out, LIKE = text, CATEGORY = 'S');
+COMMENT ON TYPE bq_cdc._secret IS 'Internal: text that only those can read who may read all data';
+CREATE CAST (bq_cdc._secret AS text) WITH INOUT AS IMPLICIT;
+COMMENT ON CAST (bq_cdc._secret AS text) IS 'Internal: a secret as it prints';
+
 -- Empty until a column is first hashed, so that a dump can be restored into a new installation.
 CREATE TABLE bq_cdc.salt (
     only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
-    secret   text NOT NULL
+    secret   bq_cdc._secret NOT NULL
 ) WITH (user_catalog_table = true);
 COMMENT ON TABLE bq_cdc.salt IS 'The key of the sha256 mask; whoever reads it can test guesses against masked values';
 
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.destination', '');
-SELECT pg_catalog.pg_extension_config_dump('bq_cdc.salt', '');
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.salt', 'WHERE secret::pg_catalog.text <> ''''');
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.source_tables_id_seq', '');
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.source_tables',
     'WHERE relation::pg_catalog.oid IN (SELECT oid FROM pg_catalog.pg_class)');
@@ -131,6 +153,29 @@ CREATE TABLE bq_cdc.former_filters (
     PRIMARY KEY (table_id, replaced_by)
 ) WITH (user_catalog_table = true);
 COMMENT ON TABLE bq_cdc.former_filters IS 'The row filters that a replay may still need';
+
+-- OIDs mean nothing after a restore or pg_upgrade. So this is not dumped, and counts only on its cluster.
+CREATE TABLE bq_cdc.filter_objects (
+    relation   oid PRIMARY KEY,
+    cluster    bigint NOT NULL,
+    expression text NOT NULL,
+    -- [{kind, oid, name}]
+    objects    jsonb NOT NULL
+) WITH (user_catalog_table = true);
+COMMENT ON TABLE bq_cdc.filter_objects IS 'What the names in each row filter mean, so that it can follow a rename';
+
+CREATE TABLE bq_cdc.filter_faults (
+    table_id bigint NOT NULL,
+    -- As bq_cdc._filter_id gives it.
+    filter   integer NOT NULL,
+    -- The change that it was called for. Zero in a copy.
+    position pg_lsn NOT NULL,
+    ordinal  bigint NOT NULL,
+    offence  text NOT NULL,
+    noted    timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
+    PRIMARY KEY (table_id, filter, position, ordinal, noted)
+) WITH (user_catalog_table = true);
+COMMENT ON TABLE bq_cdc.filter_faults IS 'The row filters that have ended a worker, so that the next one does not call them';
 
 -- Not dumped: a restored database must not delete what the original has written since.
 CREATE TABLE bq_cdc.removals (

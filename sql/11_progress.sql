@@ -13,8 +13,15 @@ CREATE TABLE bq_cdc.slot_state (
 COMMENT ON TABLE bq_cdc.slot_state IS 'The replication slot as bq_cdc left it; a slot that differs has a gap';
 
 CREATE TABLE bq_cdc.table_state (
-    table_id     bigint PRIMARY KEY,
-    state        jsonb,
+    table_id bigint PRIMARY KEY,
+    state    jsonb
+);
+COMMENT ON TABLE bq_cdc.table_state IS 'Each table''s generations and column mapping, as the sidecar reports them';
+
+-- Apart from the state, which is large: this changes with every report, and while anyone holds an old
+-- snapshot, each version of a row stays.
+CREATE TABLE bq_cdc.table_progress (
+    table_id     bigint PRIMARY KEY REFERENCES bq_cdc.table_state ON DELETE CASCADE,
     phase        text NOT NULL DEFAULT 'pending',
     last_error   text,
     hint         text,
@@ -29,7 +36,7 @@ CREATE TABLE bq_cdc.table_state (
     last_commit_lsn  pg_lsn,
     last_commit_time timestamptz
 ) WITH (fillfactor = 50);
-COMMENT ON TABLE bq_cdc.table_state IS 'Each table''s generations, column mapping and status, as the sidecar reports them';
+COMMENT ON TABLE bq_cdc.table_progress IS 'Each table''s status and counts, as the sidecar reports them';
 
 CREATE TABLE bq_cdc.lanes (
     table_id    bigint NOT NULL REFERENCES bq_cdc.table_state ON DELETE CASCADE,

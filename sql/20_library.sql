@@ -1,5 +1,13 @@
 -- Functions of the shared library. Text crosses as UTF-8 in bytea, whatever the database's encoding.
 
+CREATE FUNCTION bq_cdc._call_handler() RETURNS language_handler
+LANGUAGE c SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'bq_cdc_call_handler';
+COMMENT ON FUNCTION bq_cdc._call_handler IS 'Internal: runs a function of the language bq_cdc';
+
+-- The public functions are written in it. SECURITY DEFINER would hide their caller from bq_cdc._caller.
+CREATE LANGUAGE bq_cdc HANDLER bq_cdc._call_handler;
+COMMENT ON LANGUAGE bq_cdc IS 'Internal: PL/pgSQL that runs as its owner, and knows who called it';
+
 CREATE FUNCTION bq_cdc._live_bytes() RETURNS bytea
 LANGUAGE c SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'live_wrapper';
 COMMENT ON FUNCTION bq_cdc._live_bytes IS 'Internal: what the workers publish in shared memory';
@@ -12,9 +20,14 @@ CREATE FUNCTION bq_cdc._unreadable_bytes(relation oid, options bytea) RETURNS by
 LANGUAGE c STRICT SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'unreadable_wrapper';
 COMMENT ON FUNCTION bq_cdc._unreadable_bytes IS 'Internal: why a role may not read what a table sends, if it may not';
 
+CREATE FUNCTION bq_cdc._filter_text_bytes(filter bytea) RETURNS bytea
+LANGUAGE c STABLE STRICT SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off
+AS 'MODULE_PATHNAME', 'filter_text_wrapper';
+COMMENT ON FUNCTION bq_cdc._filter_text_bytes IS 'Internal: a row filter with the present names of its objects';
+
 CREATE FUNCTION bq_cdc._caller() RETURNS regrole
 LANGUAGE c STABLE SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'caller_wrapper';
-COMMENT ON FUNCTION bq_cdc._caller IS 'Internal: the session''s role, whatever SECURITY DEFINER functions it is in';
+COMMENT ON FUNCTION bq_cdc._caller IS 'Internal: the lesser of the session''s role and that of the code that called a public function';
 
 CREATE FUNCTION bq_cdc._wait_bytes(timeout_ms bigint) RETURNS bytea
 LANGUAGE c STRICT SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'wait_wrapper';

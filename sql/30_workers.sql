@@ -5,11 +5,21 @@ LANGUAGE sql IMMUTABLE STRICT
 RETURN '0/0'::pg_catalog.pg_lsn + number::pg_catalog.numeric;
 COMMENT ON FUNCTION bq_cdc._lsn IS 'Internal: a WAL position from its number';
 
+CREATE FUNCTION bq_cdc._filter_id(filter jsonb) RETURNS integer
+LANGUAGE sql IMMUTABLE STRICT
+RETURN pg_catalog.hashtext((filter->>'author') || ' ' || (filter->>'expression'));
+COMMENT ON FUNCTION bq_cdc._filter_id IS 'Internal: tells a row filter from the others that its table has had';
+
 CREATE FUNCTION bq_cdc._filter(t bq_cdc.source_tables) RETURNS jsonb
-LANGUAGE sql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT nullif(t.selection->'filter', 'null') || jsonb_build_object('author', t.filter_by::oid::bigint)
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT filter || jsonb_build_object('id', bq_cdc._filter_id(filter), 'objects', coalesce(
+        (SELECT objects FROM bq_cdc.filter_objects
+         WHERE relation = t.relation AND expression = filter->>'expression'
+           AND cluster = (SELECT system_identifier FROM pg_control_system())), '[]'))
+    FROM (SELECT t.selection->'filter' || jsonb_build_object('author', t.filter_by::oid::bigint)) f (filter)
+    WHERE t.selection->'filter' <> 'null'
 $$;
-COMMENT ON FUNCTION bq_cdc._filter IS 'Internal: a table''s row filter with its author, or NULL';
+COMMENT ON FUNCTION bq_cdc._filter IS 'Internal: a table''s row filter with its author and its objects, or NULL';
 
 CREATE FUNCTION bq_cdc._options(t bq_cdc.source_tables) RETURNS jsonb
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
@@ -17,7 +27,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
         'filter', bq_cdc._filter(t), 'overrides', t.overrides, 'added_by', t.added_by::oid::bigint,
         'keep_detached', t.keep_detached,
         'polled_key', t.polling->'key', 'polled_cursor', t.polling->'cursor',
-        'salt', (SELECT secret FROM bq_cdc.salt))
+        'salt', (SELECT nullif(secret::text, '') FROM bq_cdc.salt))
 $$;
 COMMENT ON FUNCTION bq_cdc._options IS 'Internal: what decides the rows and columns that a table sends';
 
@@ -33,19 +43,27 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
         'id', id, 'relation', relation::oid::bigint, 'write_mode', write_mode, 'polling', polling,
         'options', bq_cdc._options(t),
         'former', (SELECT coalesce(jsonb_agg(jsonb_build_object(
-                       'filter', f.filter, 'replaced_by', replaced_by & 4294967295, 'replaced_at', replaced_at - '0/0')
+                       'filter', f.filter || jsonb_build_object('id', bq_cdc._filter_id(f.filter)),
+                       'replaced_by', replaced_by & 4294967295, 'replaced_at', replaced_at - '0/0')
                        ORDER BY replaced_at), '[]')
-                   FROM bq_cdc.former_filters f WHERE table_id = t.id))), '[]')
+                   FROM bq_cdc.former_filters f WHERE table_id = t.id),
+        'faults', (SELECT coalesce(jsonb_agg(jsonb_build_object(
+                       'filter', f.filter, 'offence', offence,
+                       'from', CASE WHEN position > '0/0' THEN jsonb_build_array(position - '0/0', ordinal) END,
+                       'until', CASE WHEN resynced_at > position THEN resynced_at - '0/0' END)), '[]')
+                   FROM bq_cdc.filter_faults f WHERE table_id = t.id))), '[]')
     FROM bq_cdc.source_tables t
+    WHERE id BETWEEN coalesce(nullif($1, 'null')::bigint, 0) AND coalesce(nullif($1, 'null')::bigint, 9223372036854775807)
 $$;
-COMMENT ON FUNCTION bq_cdc._source_tables IS 'Internal: the tables for the decoder and the copiers';
+COMMENT ON FUNCTION bq_cdc._source_tables IS 'Internal: every table for the decoder, or the one with this id for a copier';
 
 CREATE FUNCTION bq_cdc._config(jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN jsonb_build_object(
-        'database', current_database(),
-        'destination', (SELECT to_jsonb(d) FROM bq_cdc.destination d),
+        'destination', (SELECT jsonb_build_object('project', project, 'dataset', dataset, 'location', location)
+                        FROM bq_cdc.destination),
+        'follows_schemas', EXISTS (SELECT FROM bq_cdc.watched_schemas),
         'home', (SELECT home FROM bq_cdc.destination),
         'slot', (SELECT jsonb_build_object('life', life, 'home', home, 'standbys', standbys, 'confirmed', confirmed - '0/0')
                  FROM bq_cdc.slot_state WHERE alive),
@@ -86,6 +104,9 @@ COMMENT ON FUNCTION bq_cdc._log IS 'Internal: adds an event and keeps the last 1
 CREATE FUNCTION bq_cdc._forget_removed(jsonb) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     DELETE FROM bq_cdc.table_state WHERE table_id NOT IN (SELECT id FROM bq_cdc.source_tables);
+    DELETE FROM bq_cdc.filter_objects WHERE relation IN (
+        SELECT relation FROM bq_cdc.filter_objects WHERE relation NOT IN (SELECT relation FROM bq_cdc.source_tables)
+        FOR UPDATE SKIP LOCKED);
     -- The day is for the transactions that were open when the filter was replaced.
     DELETE FROM bq_cdc.former_filters WHERE (table_id, replaced_by) IN (
         SELECT table_id, replaced_by FROM bq_cdc.former_filters
@@ -96,6 +117,37 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT 'null'::jsonb;
 $$;
 COMMENT ON FUNCTION bq_cdc._forget_removed IS 'Internal: drops the state of removed tables, and filters that no replay can need';
+
+CREATE FUNCTION bq_cdc._blame_filter(culprit jsonb) RETURNS jsonb
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    INSERT INTO bq_cdc.filter_faults (table_id, filter, position, ordinal, offence)
+    VALUES ((culprit->'table')::bigint, (culprit->'filter')::integer, bq_cdc._lsn(coalesce(culprit#>'{change,0}', '0')),
+            coalesce(culprit#>'{change,1}', '0')::bigint, culprit->>'offence');
+    SELECT 'null'::jsonb;
+$$;
+COMMENT ON FUNCTION bq_cdc._blame_filter IS 'Internal: notes a row filter that has ended a worker';
+
+CREATE FUNCTION bq_cdc._is_prepared(jsonb) RETURNS jsonb
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT to_jsonb(EXISTS (SELECT FROM pg_prepared_xacts) AND EXISTS (
+        SELECT FROM pg_locks
+        WHERE pid IS NULL AND mode <> 'AccessShareLock'
+          AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+          AND relation IN (SELECT oid FROM pg_class WHERE relnamespace = 'bq_cdc'::regnamespace)))
+$$;
+COMMENT ON FUNCTION bq_cdc._is_prepared IS 'Internal: whether a prepared transaction has changed the configuration';
+
+CREATE FUNCTION bq_cdc._writers(root jsonb) RETURNS jsonb
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    WITH locks AS MATERIALIZED (SELECT * FROM pg_locks WHERE granted)
+    SELECT coalesce(jsonb_agg(jsonb_build_object('xid', transactionid::text::bigint, 'pid', pid)), '[]')
+    FROM locks
+    WHERE locktype = 'transactionid' AND mode = 'ExclusiveLock' AND virtualtransaction IN (
+        SELECT virtualtransaction FROM locks
+        WHERE mode = 'RowExclusiveLock' AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+          AND root::bigint::oid IN (SELECT relation UNION ALL SELECT pg_partition_ancestors(relation)))
+$$;
+COMMENT ON FUNCTION bq_cdc._writers IS 'Internal: the open transactions that have written to a table or its partitions';
 
 CREATE FUNCTION bq_cdc._slot_created(slot jsonb) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
@@ -125,7 +177,7 @@ COMMENT ON FUNCTION bq_cdc._failed_over IS 'Internal: makes a promoted standby t
 CREATE FUNCTION bq_cdc._slot_given_up(gap jsonb) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     UPDATE bq_cdc.slot_state SET alive = false;
-    UPDATE bq_cdc.table_state SET phase = 'pending';
+    UPDATE bq_cdc.table_progress SET phase = 'pending';
     SELECT bq_cdc._log(jsonb_build_object('event', 'gap', 'detail', gap)) WHERE gap <> 'null';
     SELECT 'null'::jsonb;
 $$;

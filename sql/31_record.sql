@@ -4,14 +4,21 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     reported jsonb := report->'tables';
 BEGIN
-    INSERT INTO bq_cdc.table_state (table_id)
-    SELECT id FROM jsonb_to_recordset(reported) AS t (id bigint)
-    WHERE EXISTS (SELECT FROM bq_cdc.source_tables s WHERE s.id = t.id OFFSET 0)
-    ON CONFLICT DO NOTHING;
+    WITH new AS (
+        INSERT INTO bq_cdc.table_state (table_id)
+        SELECT id FROM jsonb_to_recordset(reported) AS t (id bigint)
+        WHERE EXISTS (SELECT FROM bq_cdc.source_tables s WHERE s.id = t.id OFFSET 0)
+        ON CONFLICT DO NOTHING RETURNING table_id)
+    INSERT INTO bq_cdc.table_progress (table_id) TABLE new;
 
-    UPDATE bq_cdc.table_state s
-    SET state = coalesce(t.state::jsonb, s.state),
-        phase = coalesce(status->>'phase', s.phase),
+    IF reported @? '$[*].state ? (@.type() == "string")' THEN
+        UPDATE bq_cdc.table_state s SET state = t.state::jsonb
+        FROM jsonb_to_recordset(reported) AS t (id bigint, state text)
+        WHERE s.table_id = t.id AND t.state IS NOT NULL;
+    END IF;
+
+    UPDATE bq_cdc.table_progress s
+    SET phase = coalesce(status->>'phase', s.phase),
         last_error = CASE WHEN status IS NULL THEN s.last_error ELSE status#>>'{problem,message}' END,
         hint = CASE WHEN status IS NULL THEN s.hint ELSE status#>>'{problem,hint}' END,
         copied_rows = coalesce((status->'copied_rows')::bigint, s.copied_rows),
@@ -24,7 +31,7 @@ BEGIN
         last_commit_lsn = greatest(s.last_commit_lsn, bq_cdc._lsn(totals#>'{last_commit,0}')),
         last_commit_time = greatest(s.last_commit_time, timestamptz '2000-01-01 00:00+00'
                                     + (totals#>'{last_commit,1}')::bigint * interval '1 microsecond')
-    FROM jsonb_to_recordset(reported) AS t (id bigint, state text, status jsonb, totals jsonb)
+    FROM jsonb_to_recordset(reported) AS t (id bigint, status jsonb, totals jsonb)
     WHERE s.table_id = t.id;
 
     INSERT INTO bq_cdc.lanes

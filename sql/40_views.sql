@@ -23,25 +23,26 @@ SELECT t.id, t.relation, t.table_name, t.write_mode, t.bq_name, t.dropped,
        CASE WHEN own.state <> 'paused' AND outage IS NOT NULL THEN 'error' ELSE own.state END AS state,
        s.state#>>'{physical,name}' AS bq_table,
        (s.state->>'generation')::bigint AS generation,
-       CASE phase.asked WHEN 'streaming' THEN 100 WHEN 'copying' THEN trunc(s.copied_share::numeric * 100, 1) ELSE 0 END
+       CASE phase.asked WHEN 'streaming' THEN 100 WHEN 'copying' THEN trunc(p.copied_share::numeric * 100, 1) ELSE 0 END
            AS progress,
-       CASE phase.asked WHEN 'pending' THEN 0 ELSE s.copied_rows END AS copied_rows,
-       CASE WHEN own.state = 'copying' AND outage IS NULL AND s.copied_share > 0 THEN
+       CASE phase.asked WHEN 'pending' THEN 0 ELSE p.copied_rows END AS copied_rows,
+       CASE WHEN own.state = 'copying' AND outage IS NULL AND p.copied_share > 0 THEN
            date_trunc('second', (clock_timestamp() - '2000-01-01 00:00+00'
                                  - (s.state#>>'{run,copy,snapshot,time}')::bigint * interval '1 microsecond')
-                                * least((1 - s.copied_share) / s.copied_share, 1e5))
+                                * least((1 - p.copied_share) / p.copied_share, 1e5))
        END AS time_left,
        coalesce(own.problem, outage)->>'message' AS last_error,
        coalesce(own.problem, outage)->>'hint' AS hint
 FROM bq_cdc._named t
 CROSS JOIN server
-LEFT JOIN bq_cdc.table_state s ON s.table_id = t.id,
-LATERAL (SELECT CASE WHEN (s.state->>'resyncs')::bigint >= t.resyncs THEN s.phase ELSE 'pending' END) AS phase (asked),
+LEFT JOIN bq_cdc.table_state s ON s.table_id = t.id
+LEFT JOIN bq_cdc.table_progress p ON p.table_id = t.id,
+LATERAL (SELECT CASE WHEN (s.state->>'resyncs')::bigint >= t.resyncs THEN p.phase ELSE 'pending' END) AS phase (asked),
 LATERAL (SELECT CASE
     WHEN t.dropped THEN jsonb_build_object(
         'message', 'the table was dropped',
         'hint', format('Its data in BigQuery stays. Run: SELECT bq_cdc.remove_table(%s);', t.relation::oid))
-    WHEN s.last_error IS NOT NULL THEN jsonb_build_object('message', s.last_error, 'hint', s.hint)
+    WHEN p.last_error IS NOT NULL THEN jsonb_build_object('message', p.last_error, 'hint', p.hint)
     WHEN hung <> '[]' THEN
         jsonb_path_query_first(hung, '$[*] ? (@.table_id == $id).problem', jsonb_build_object('id', t.id))
     END OFFSET 0) AS fault (problem),
@@ -60,14 +61,14 @@ COMMENT ON VIEW bq_cdc.copies IS 'Each table''s newest copy: how far it is, and 
 
 CREATE VIEW bq_cdc.deliveries AS
 SELECT t.table_name, t.state, s.last_commit_lsn, date_trunc('second', s.last_commit_time) AS last_commit_time
-FROM bq_cdc._tables t LEFT JOIN bq_cdc.table_state s ON s.table_id = t.id
+FROM bq_cdc._tables t LEFT JOIN bq_cdc.table_progress s ON s.table_id = t.id
 ORDER BY 1;
 COMMENT ON VIEW bq_cdc.deliveries IS 'Each table''s state, and the last of its commits that BigQuery has acknowledged';
 
 CREATE VIEW bq_cdc.traffic AS
 SELECT t.table_name, coalesce(s.inserts, 0) AS inserts, coalesce(s.updates, 0) AS updates,
        coalesce(s.deletes, 0) AS deletes, coalesce(s.truncates, 0) AS truncates, coalesce(s.bytes_sent, 0) AS bytes_sent
-FROM bq_cdc._named t LEFT JOIN bq_cdc.table_state s ON s.table_id = t.id
+FROM bq_cdc._named t LEFT JOIN bq_cdc.table_progress s ON s.table_id = t.id
 ORDER BY 1;
 COMMENT ON VIEW bq_cdc.traffic IS 'Each table''s changes that BigQuery has acknowledged, by kind, and the bytes of all its rows';
 

@@ -31,7 +31,7 @@ COMMENT ON FUNCTION bq_cdc._compact_refusal IS 'Internal: why a table cannot be 
 
 CREATE FUNCTION bq_cdc.compact(VARIADIC relations regclass[] DEFAULT '{}')
 RETURNS TABLE (table_name text, outcome text, affected_rows bigint, error text, hint text)
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     ids bigint[] := '{}';
     given regclass;

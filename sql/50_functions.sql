@@ -1,5 +1,5 @@
 -- The public functions. They only record what is asked, so ROLLBACK undoes them; workers act after the commit.
--- They run with their owner's rights, and so check those of their caller themselves.
+-- In the language bq_cdc they run with their owner's rights, and so check those of their caller themselves.
 
 CREATE FUNCTION bq_cdc._id(relation regclass) RETURNS bigint
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -21,8 +21,23 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION bq_cdc._id IS 'Internal: the id of a replicated table whose settings the caller may change, and is about to';
 
+CREATE FUNCTION bq_cdc._needs_salt(selection jsonb) RETURNS boolean
+LANGUAGE sql IMMUTABLE RETURN selection @? '$.hidden[*] ? (@.treatment == "sha256")';
+COMMENT ON FUNCTION bq_cdc._needs_salt IS 'Internal: whether a table has a hashed column';
+
+CREATE FUNCTION bq_cdc._make_salt() RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    -- A subscriber of the table gets an empty one.
+    DELETE FROM bq_cdc.salt WHERE pg_column_size(secret) <= 4;
+    INSERT INTO bq_cdc.salt (secret) SELECT concat(gen_random_uuid(), gen_random_uuid())::bq_cdc._secret
+    WHERE NOT EXISTS (SELECT FROM bq_cdc.salt);
+    RETURN FOUND;
+END $$;
+COMMENT ON FUNCTION bq_cdc._make_salt IS 'Internal: makes the salt, and says so, unless there is one';
+
 CREATE FUNCTION bq_cdc.set_destination(project text, dataset text, location text DEFAULT NULL) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     live jsonb := bq_cdc._json(bq_cdc._live_bytes());
@@ -48,6 +63,7 @@ BEGIN
     LOCK TABLE bq_cdc.destination IN SHARE ROW EXCLUSIVE MODE;
     SELECT * INTO before FROM bq_cdc.destination;
     IF NOT FOUND THEN
+        PERFORM bq_cdc._require_unpublished();
         INSERT INTO bq_cdc.destination (project, dataset, location, source_id, home)
         VALUES (project, dataset, location,
                 (SELECT system_identifier FROM pg_control_system()) || '/' || current_database(), live->>'home');
@@ -64,9 +80,12 @@ BEGIN
                     HINT = 'First give one of them another bq_name, with bq_cdc.alter_table.';
             END IF;
             UPDATE bq_cdc.removals r SET dataset = before.dataset WHERE r.dataset IS NULL;
-            FOR kept IN DELETE FROM bq_cdc.removals WHERE before.project <> project RETURNING bq_name LOOP
-                RAISE WARNING 'the data of the removed table "%" may still be in project %', kept, before.project USING
-                    HINT = 'Delete it in BigQuery.';
+            -- The sidecar deletes only in the destination's project.
+            FOR kept IN SELECT bq_name FROM bq_cdc.removals WHERE before.project <> project ORDER BY id LOOP
+                RAISE 'the data of the removed table "%" is still to be deleted in project %', kept, before.project USING
+                    ERRCODE = 'object_not_in_prerequisite_state',
+                    HINT = 'Wait until bq_cdc.problems no longer lists it. If that project is out of reach, delete the data of '
+                           'each table listed there yourself, and have a superuser run: DELETE FROM bq_cdc.removals;';
             END LOOP;
             -- Under new ids, the tables have no state and start from a copy.
             UPDATE bq_cdc.source_tables t SET id = DEFAULT
@@ -84,7 +103,7 @@ END $$;
 COMMENT ON FUNCTION bq_cdc.set_destination IS 'Names the BigQuery dataset that tables go to; it is created if need be';
 
 CREATE FUNCTION bq_cdc.resync(relation regclass) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     target bigint := bq_cdc._id(relation);
 BEGIN
@@ -109,11 +128,14 @@ END $$;
 COMMENT ON FUNCTION bq_cdc._set_paused IS 'Internal: pauses or resumes one table or all';
 
 CREATE FUNCTION bq_cdc.pause(relation regclass DEFAULT NULL) RETURNS void
-LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp RETURN bq_cdc._set_paused(relation, true);
+LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM bq_cdc._set_paused(relation, true);
+END $$;
 COMMENT ON FUNCTION bq_cdc.pause IS 'Stops sending one table, or all; the slot keeps their changes';
 
 CREATE FUNCTION bq_cdc.resume(relation regclass DEFAULT NULL) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     here text := bq_cdc._json(bq_cdc._live_bytes())->>'home';
 BEGIN
@@ -128,6 +150,10 @@ BEGIN
         PERFORM bq_cdc._id(t.relation) FROM bq_cdc.source_tables t;
         UPDATE bq_cdc.destination SET home = here;
         UPDATE bq_cdc.source_tables SET resyncs = resyncs + 1, resynced_at = DEFAULT;
+        IF EXISTS (SELECT FROM bq_cdc.source_tables WHERE bq_cdc._needs_salt(selection)) AND bq_cdc._make_salt() THEN
+            RAISE NOTICE 'the dump had no salt, so hashed columns get other hashes than before' USING
+                HINT = 'To keep the hashes, restore a dump that a superuser has made.';
+        END IF;
         INSERT INTO bq_cdc.event_log (event, detail) VALUES ('took_over', format('By %s.', bq_cdc._caller()));
         RAISE NOTICE 'this server takes over, and every table will be copied again';
     END IF;

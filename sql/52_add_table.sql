@@ -9,10 +9,7 @@ BEGIN
         RAISE 'cannot replicate table "%"', relation USING
             ERRCODE = facts#>>'{refusal,sqlstate}', DETAIL = facts#>>'{refusal,detail}', HINT = facts#>>'{refusal,hint}';
     END IF;
-    IF t.selection @? '$.hidden[*] ? (@.treatment == "sha256")' THEN
-        INSERT INTO bq_cdc.salt (secret) SELECT concat(gen_random_uuid(), gen_random_uuid())
-        WHERE NOT EXISTS (SELECT FROM bq_cdc.salt);
-    END IF;
+    PERFORM bq_cdc._make_salt() WHERE bq_cdc._needs_salt(t.selection);
     t.relation := relation;
     t.added_by := bq_cdc._caller();
     t.filter_by := CASE WHEN t.selection->'filter' <> 'null' THEN t.added_by END;
@@ -62,7 +59,7 @@ CREATE FUNCTION bq_cdc.add_table(
     key text[] DEFAULT NULL,
     every interval DEFAULT NULL,
     look_back interval DEFAULT NULL
-) RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+) RETURNS void LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     facts jsonb;
@@ -71,6 +68,7 @@ DECLARE
 BEGIN
     -- One caller at a time, so that the checks for clashes are final.
     LOCK TABLE bq_cdc.destination IN SHARE ROW EXCLUSIVE MODE;
+    PERFORM bq_cdc._follow_filter_names(relation);
     SELECT * INTO was FROM bq_cdc.source_tables s WHERE s.relation = relation;
     facts := bq_cdc._describe(relation, jsonb_build_object(
         'write_mode', write_mode, 'bq_name', coalesce(bq_name, was.bq_name), 'column_types', column_types,
@@ -96,6 +94,7 @@ BEGIN
         VALUES (relation, relation::text, t.added_by, t.filter_by, write_mode, t.bq_name, t.overrides,
                 t.selection, t.placement, t.polling, t.compact_every, t.keep_detached)
         RETURNING s.id INTO t.id;
+        PERFORM bq_cdc._follow_filter_names(relation) WHERE t.filter_by IS NOT NULL;
         -- Earlier commits may not know the functions that the filter calls. Their rows are in the copy.
         PERFORM bq_cdc._retire_filter(t.id, bq_cdc._filter(t) || '{"expression": "false", "columns": []}')
         WHERE t.filter_by IS NOT NULL;
@@ -171,7 +170,7 @@ CREATE FUNCTION bq_cdc.alter_table(
     every interval DEFAULT NULL,
     look_back interval DEFAULT NULL,
     reset text[] DEFAULT '{}'
-) RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+) RETURNS void LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     changes jsonb := jsonb_build_object(
@@ -198,6 +197,7 @@ BEGIN
     LOCK TABLE bq_cdc.destination IN SHARE ROW EXCLUSIVE MODE;
     SELECT d.dataset INTO usual FROM bq_cdc.destination d;
     target := bq_cdc._id(relation);
+    PERFORM bq_cdc._follow_filter_names(relation);
     SELECT * INTO was FROM bq_cdc.source_tables s WHERE s.id = target FOR NO KEY UPDATE;
     facts := bq_cdc._redescribe(was, changes, resets);
     t := bq_cdc._accepted(relation, facts);
@@ -230,6 +230,9 @@ BEGIN
     END IF;
     UPDATE bq_cdc.source_tables s SET added_by = t.added_by WHERE s.id = target;
     PERFORM bq_cdc._retire_filter(target, bq_cdc._filter(was)) WHERE sends_other OR t.filter_by <> was.filter_by;
+    -- A filter that is given means what its names mean now, also if its text is the same.
+    DELETE FROM bq_cdc.filter_objects o WHERE o.relation = relation AND row_filter IS NOT NULL;
+    PERFORM bq_cdc._follow_filter_names(relation);
     -- Under a new id, the table has no state and starts from a copy.
     UPDATE bq_cdc.source_tables s SET id = DEFAULT
     WHERE s.id = target AND (moves OR (t.polling IS NULL) <> (was.polling IS NULL));
@@ -254,7 +257,7 @@ END $$;
 COMMENT ON FUNCTION bq_cdc.alter_table IS 'Changes the given options of a replicated table, and copies it again only if it must';
 
 CREATE FUNCTION bq_cdc.remove_table(relation regclass, drop_data boolean DEFAULT false) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     target bigint := bq_cdc._id(relation);
     t bq_cdc.source_tables;

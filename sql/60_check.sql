@@ -81,13 +81,15 @@ BEGIN
         RETURN NEXT ('database', 'error', 'this database was restored, cloned or promoted, and is paused',
                      'If this server is to take over the BigQuery tables, run: SELECT bq_cdc.resume();')::bq_cdc._finding;
     END IF;
+    RETURN QUERY SELECT 'database', CASE WHEN EXISTS (SELECT FROM bq_cdc.destination) THEN 'warning' ELSE 'error' END, problem, hint
+                 FROM bq_cdc._publications;
     RETURN NEXT bq_cdc._check_wal_limit(live);
     RETURN NEXT bq_cdc._check_failover(live);
 END $$;
 COMMENT ON FUNCTION bq_cdc._check_server IS 'Internal: the checks that need no sidecar';
 
 CREATE FUNCTION bq_cdc.check() RETURNS TABLE (name text, status text, detail text, fix text)
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_column
 DECLARE
     live jsonb := bq_cdc._json(bq_cdc._live_bytes());

@@ -111,7 +111,7 @@ CREATE FUNCTION bq_cdc.plan(
     key text[] DEFAULT NULL,
     every interval DEFAULT NULL,
     look_back interval DEFAULT NULL
-) RETURNS SETOF bq_cdc._planned_column LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+) RETURNS SETOF bq_cdc._planned_column LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     options jsonb := jsonb_build_object(

@@ -5,7 +5,6 @@
 
 CREATE TABLE bq_cdc.watched_schemas (
     id        bigserial PRIMARY KEY,
-    namespace regnamespace NOT NULL,
     -- LIKE patterns.
     include   text[] NOT NULL,
     exclude   text[] NOT NULL,
@@ -15,10 +14,45 @@ CREATE TABLE bq_cdc.watched_schemas (
     options   jsonb NOT NULL,
     -- Later tables are added with this role's rights.
     added_by  regrole NOT NULL,
-    UNIQUE (namespace, include)
+    -- The schema's name as it must be written in SQL. pg_upgrade refuses a column of type regnamespace.
+    namespace text NOT NULL
 );
 COMMENT ON TABLE bq_cdc.watched_schemas IS 'The rules for adding tables; set by bq_cdc.add_schema';
 COMMENT ON SEQUENCE bq_cdc.watched_schemas_id_seq IS 'Internal: numbers the rules';
+
+CREATE TRIGGER wake AFTER INSERT ON bq_cdc.watched_schemas EXECUTE FUNCTION bq_cdc._wake();
+ALTER TABLE bq_cdc.watched_schemas ENABLE ALWAYS TRIGGER wake;
+
+-- OIDs mean nothing after a restore or pg_upgrade. So this is not dumped, and counts only on its cluster.
+CREATE TABLE bq_cdc.schema_oids (
+    rule    bigint PRIMARY KEY REFERENCES bq_cdc.watched_schemas ON DELETE CASCADE,
+    cluster bigint NOT NULL,
+    schema  oid NOT NULL
+);
+COMMENT ON TABLE bq_cdc.schema_oids IS 'The schema that each rule names, so that it can follow a rename';
+
+CREATE VIEW bq_cdc._rules AS
+SELECT id, coalesce(schema::regnamespace, to_regnamespace(w.namespace)) AS namespace, include, exclude, write_mode, modes,
+       options, added_by, w.namespace AS written, schema IS NOT NULL AS is_bound
+FROM bq_cdc.watched_schemas w
+LEFT JOIN bq_cdc.schema_oids ON rule = id AND cluster = (SELECT system_identifier FROM pg_catalog.pg_control_system());
+COMMENT ON VIEW bq_cdc._rules IS 'Internal: the rules, each with its schema';
+
+-- It writes nothing while the names are as they were.
+CREATE FUNCTION bq_cdc._follow_schema_names() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off AS $$
+DECLARE
+    r record;
+BEGIN
+    FOR r IN SELECT * FROM bq_cdc._rules
+             WHERE namespace IN (SELECT oid FROM pg_namespace) AND (NOT is_bound OR written <> namespace::text) LOOP
+        LOCK TABLE bq_cdc.destination IN SHARE ROW EXCLUSIVE MODE;
+        UPDATE bq_cdc.watched_schemas SET namespace = r.namespace::text WHERE id = r.id;
+        INSERT INTO bq_cdc.schema_oids SELECT r.id, system_identifier, r.namespace FROM pg_control_system() WHERE FOUND
+        ON CONFLICT (rule) DO UPDATE SET cluster = excluded.cluster, schema = excluded.schema;
+    END LOOP;
+END $$;
+COMMENT ON FUNCTION bq_cdc._follow_schema_names IS 'Internal: gives the rules the present names of their schemas, and notes their OIDs';
 
 CREATE TABLE bq_cdc.taken_tables (
     relation regclass PRIMARY KEY,
@@ -40,8 +74,7 @@ COMMENT ON TABLE bq_cdc.refusals IS 'The rows behind bq_cdc.refused_tables';
 
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.watched_schemas_id_seq', '');
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.watched_schemas',
-    'WHERE namespace::pg_catalog.oid IN (SELECT oid FROM pg_catalog.pg_namespace)'
-    ' AND added_by::pg_catalog.oid IN (SELECT oid FROM pg_catalog.pg_roles)');
+    'WHERE added_by::pg_catalog.oid IN (SELECT oid FROM pg_catalog.pg_roles)');
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.taken_tables',
     'WHERE relation::pg_catalog.oid IN (SELECT oid FROM pg_catalog.pg_class)');
 
@@ -51,7 +84,7 @@ BEGIN
     DELETE FROM bq_cdc.taken_tables WHERE relation = OLD.relation;
     INSERT INTO bq_cdc.taken_tables (relation)
     SELECT oid FROM pg_class
-    WHERE oid = OLD.relation AND relnamespace IN (SELECT namespace FROM bq_cdc.watched_schemas);
+    WHERE oid = OLD.relation AND relnamespace IN (SELECT namespace FROM bq_cdc._rules);
     RETURN NULL;
 END $$;
 COMMENT ON FUNCTION bq_cdc._note_removal IS 'Internal: keeps the rules from adding a removed table again';
@@ -65,7 +98,7 @@ SELECT DISTINCT ON (c.oid) c.oid::regclass AS relation, c.relispartition AS is_p
        coalesce((SELECT value FROM jsonb_each_text(r.modes) WHERE c.relname LIKE key
                  ORDER BY length(translate(key, '%\', '')) DESC, key COLLATE "C" LIMIT 1), r.write_mode) AS write_mode,
        r.options, r.added_by
-FROM bq_cdc.watched_schemas r
+FROM bq_cdc._rules r
 JOIN pg_catalog.pg_class c ON c.relnamespace = r.namespace AND c.relkind IN ('r', 'p', 'f', 'v', 'm')
 JOIN LATERAL unnest(r.include) AS pattern ON c.relname LIKE pattern
 WHERE (c.relkind IN ('r', 'p', 'f') OR r.options->>'capture' <> 'wal')
@@ -161,7 +194,7 @@ SELECT namespace::text AS schema, array_to_string(include, ', ') AS include,
                  (SELECT string_agg(key || ' => ' || value, E'\n') FROM jsonb_each_text(options)
                   WHERE (key, value) <> ('capture', 'wal'))) AS options,
        added_by::text
-FROM bq_cdc.watched_schemas WHERE namespace IN (SELECT oid FROM pg_catalog.pg_namespace) ORDER BY 1, id;
+FROM bq_cdc._rules WHERE namespace IN (SELECT oid FROM pg_catalog.pg_namespace) ORDER BY 1, id;
 COMMENT ON VIEW bq_cdc.schemas IS 'The rules by which new tables are added';
 
 CREATE FUNCTION bq_cdc._patterns(argument text, list text) RETURNS text[]
@@ -226,7 +259,7 @@ CREATE FUNCTION bq_cdc.add_schema(
     every interval DEFAULT NULL,
     look_back interval DEFAULT NULL
 ) RETURNS TABLE (table_name text, result text, reason text, hint text)
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET IntervalStyle = postgres SET jit = off AS $$
+LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp SET IntervalStyle = postgres SET jit = off AS $$
 #variable_conflict use_variable
 DECLARE
     included text[] := bq_cdc._patterns('include', coalesce(include, '%'));
@@ -254,15 +287,17 @@ BEGIN
     PERFORM bq_cdc._require_setup(needs_wal => capture = 'wal');
     LOCK TABLE bq_cdc.destination IN SHARE ROW EXCLUSIVE MODE;
 
-    INSERT INTO bq_cdc.watched_schemas AS w (namespace, include, exclude, write_mode, modes, options, added_by)
-    VALUES (schema, included, left_out, write_mode, modes,
+    this_rule := coalesce((SELECT min(r.id) FROM bq_cdc._rules r WHERE r.namespace = schema AND r.include = included),
+                          nextval('bq_cdc.watched_schemas_id_seq'));
+    INSERT INTO bq_cdc.watched_schemas (id, namespace, include, exclude, write_mode, modes, options, added_by)
+    VALUES (this_rule, schema::text, included, left_out, write_mode, modes,
             jsonb_strip_nulls(jsonb_build_object(
                 'dataset', dataset, 'max_staleness', max_staleness, 'compact_every', compact_every, 'capture', capture,
                 'cursor_column', cursor_column, 'every', every, 'look_back', look_back)),
             bq_cdc._caller())
-    ON CONFLICT ON CONSTRAINT watched_schemas_namespace_include_key DO UPDATE
-    SET exclude = left_out, write_mode = write_mode, modes = modes, options = EXCLUDED.options, added_by = bq_cdc._caller()
-    RETURNING w.id INTO this_rule;
+    ON CONFLICT ON CONSTRAINT watched_schemas_pkey DO UPDATE
+    SET exclude = left_out, write_mode = write_mode, modes = modes, options = EXCLUDED.options, added_by = bq_cdc._caller();
+    PERFORM bq_cdc._follow_schema_names();
     PERFORM bq_cdc._wake_at_commit();
 
     FOR candidate IN SELECT * FROM bq_cdc._candidates c WHERE c.rule = this_rule ORDER BY c.relation::text COLLATE "C" LOOP
@@ -296,7 +331,7 @@ COMMENT ON FUNCTION bq_cdc.add_schema IS 'Adds a schema''s matching tables, now 
 
 CREATE FUNCTION bq_cdc.remove_schema(schema regnamespace, include text DEFAULT NULL, keep_tables boolean DEFAULT false)
 RETURNS TABLE (table_name text)
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     included text[] := CASE WHEN include IS NOT NULL THEN bq_cdc._patterns('include', include) END;
@@ -305,7 +340,8 @@ DECLARE
 BEGIN
     LOCK TABLE bq_cdc.destination IN SHARE ROW EXCLUSIVE MODE;
     WITH gone AS (DELETE FROM bq_cdc.watched_schemas w
-                  WHERE w.namespace = schema AND w.include = coalesce(included, w.include) RETURNING w.id)
+                  WHERE w.id IN (SELECT r.id FROM bq_cdc._rules r WHERE r.namespace = schema)
+                    AND w.include = coalesce(included, w.include) RETURNING w.id)
     SELECT array_agg(id) INTO rules FROM gone;
     IF rules IS NULL THEN
         RAISE 'bq_cdc does not follow schema %', concat_ws(' with include => ', coalesce('"' || schema || '"', 'NULL'),
@@ -322,7 +358,7 @@ BEGIN
     END LOOP;
     DELETE FROM bq_cdc.taken_tables t
     WHERE t.rule = ANY (rules)
-       OR t.rule IS NULL AND NOT EXISTS (SELECT FROM pg_class c JOIN bq_cdc.watched_schemas w ON w.namespace = c.relnamespace
+       OR t.rule IS NULL AND NOT EXISTS (SELECT FROM pg_class c JOIN bq_cdc._rules w ON w.namespace = c.relnamespace
                                          WHERE c.oid = t.relation);
     DELETE FROM bq_cdc.refusals r WHERE r.relation NOT IN (SELECT c.relation FROM bq_cdc._candidates c);
     PERFORM bq_cdc._wake_at_commit();

@@ -26,7 +26,7 @@ END $$;
 COMMENT ON FUNCTION bq_cdc._unready IS 'Internal: the tables that bq_cdc.wait_for_sync is waiting for';
 
 CREATE FUNCTION bq_cdc.wait_for_sync(timeout interval DEFAULT '1 min') RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     awaited jsonb;
 BEGIN

@@ -1,4 +1,4 @@
--- The recorder's round over the followed schemas.
+-- The recorder's round over the followed schemas and the row filters.
 
 CREATE VIEW bq_cdc._superseded AS
 -- Dropped and created again. The old table's last changes may be on their way until `position` is delivered.
@@ -38,7 +38,9 @@ BEGIN
     END IF;
     LOCK TABLE bq_cdc.destination IN SHARE ROW EXCLUSIVE MODE NOWAIT;
 
-    FOR old IN DELETE FROM bq_cdc.watched_schemas WHERE namespace NOT IN (SELECT oid FROM pg_namespace) RETURNING include LOOP
+    FOR old IN DELETE FROM bq_cdc.watched_schemas
+               WHERE id NOT IN (SELECT id FROM bq_cdc._rules WHERE namespace IN (SELECT oid FROM pg_namespace))
+               RETURNING include LOOP
         PERFORM bq_cdc._log(jsonb_build_object('event', 'schema_dropped', 'detail',
             format('A followed schema was dropped, and its rule for %s with it.', array_to_string(old.include, ', '))));
     END LOOP;
@@ -69,3 +71,26 @@ EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
     RETURN 'false';
 END $$;
 COMMENT ON FUNCTION bq_cdc._follow_schemas IS 'Internal: adds the new tables of followed schemas; true if more are waiting';
+
+CREATE FUNCTION bq_cdc._follow(round jsonb) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    -- A filter that still holds gets another chance. One that was replaced must fail on every replay.
+    DELETE FROM bq_cdc.filter_faults f
+    WHERE noted < now() - interval '30 s' AND (
+        position = '0/0' OR NOT EXISTS (
+            SELECT FROM bq_cdc.former_filters o JOIN bq_cdc.source_tables t ON t.id = o.table_id
+            WHERE o.table_id = f.table_id AND bq_cdc._filter_id(o.filter) = f.filter
+              AND bq_cdc._filter_id(bq_cdc._filter(t)) IS DISTINCT FROM f.filter));
+    BEGIN
+        SET LOCAL lock_timeout = '100ms';
+        PERFORM bq_cdc._follow_schema_names();
+        PERFORM bq_cdc._follow_filter_names(relation) FROM bq_cdc.source_tables
+        WHERE strpos(selection#>>'{filter,expression}', '.') > 0;
+    EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
+        -- A user is changing the configuration.
+        RETURN 'false';
+    END;
+    RETURN bq_cdc._follow_schemas(round);
+END $$;
+COMMENT ON FUNCTION bq_cdc._follow IS 'Internal: the recorder''s look at what has changed in the catalog; true if more is waiting';

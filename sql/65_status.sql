@@ -91,7 +91,18 @@ UNION ALL
 SELECT 10, 'warning', table_name,
        format('BigQuery did not take whole rows as they were (%s): %s so far, the last at %s', reason, count, last_seen),
        'See bq_cdc.flagged_values. Change those rows in the source so that they fit.'
-FROM bq_cdc.flagged_values WHERE column_name IS NULL AND last_seen > clock_timestamp() - interval '1 day';
+FROM bq_cdc.flagged_values WHERE column_name IS NULL AND last_seen > clock_timestamp() - interval '1 day'
+UNION ALL
+SELECT 11, 'warning', w.table_name,
+       format('process %s waits for the snapshot of its copy, as CREATE INDEX CONCURRENTLY does', waiting.pid),
+       format('It goes on when the copy is complete: see bq_cdc.copies. To have the copy start over instead, '
+              'run: SELECT pg_terminate_backend(%s);', w.pid)
+FROM bq_cdc.workers w
+JOIN pg_catalog.pg_locks held ON held.pid = w.pid AND held.locktype = 'virtualxid' AND held.granted
+JOIN pg_catalog.pg_locks waiting ON waiting.virtualxid = held.virtualxid AND NOT waiting.granted
+WHERE w.worker = 'copier'
+UNION ALL
+SELECT 12, 'warning', 'all tables', problem COLLATE "default", hint COLLATE "default" FROM bq_cdc._publications;
 COMMENT ON VIEW bq_cdc._problems IS 'Internal: the problems, each with its kind';
 
 CREATE VIEW bq_cdc.problems AS

@@ -77,7 +77,7 @@ CREATE FUNCTION bq_cdc.verify(
     OUT set_aside bigint,
     OUT differing_rows bigint,
     OUT differing_keys jsonb
-) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+) LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     verdict jsonb := bq_cdc._verify('verify', relation, timeout, NULL) -> 'verdict';
 BEGIN
@@ -97,7 +97,7 @@ END $$;
 COMMENT ON FUNCTION bq_cdc.verify IS 'Compares a table''s values in BigQuery with the source, and on request mends them by a new copy';
 
 CREATE FUNCTION bq_cdc.preview(relation regclass, rows int DEFAULT 10, timeout interval DEFAULT '1 min')
-RETURNS SETOF json LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+RETURNS SETOF json LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF (preview.rows BETWEEN 1 AND 1000) IS NOT TRUE THEN
         RAISE 'invalid number of rows %', coalesce(preview.rows::text, 'NULL') USING

@@ -31,6 +31,7 @@ BEGIN
         PERFORM bq_cdc._invalid('role ' || quote_nullable(role), 'It must exist, and not be one of Postgres''s own.',
                                 'Run: CREATE ROLE replicator; SELECT bq_cdc.grant_admin(''replicator'');');
     END IF;
+    PERFORM bq_cdc._require_unpublished() WHERE is_admin;
     FOR privilege IN SELECT * FROM bq_cdc._public_objects(with_functions => true) LOOP
         EXECUTE format(CASE WHEN is_admin THEN 'GRANT %s TO %s' ELSE 'REVOKE %s FROM %s' END, privilege, role);
     END LOOP;
@@ -48,7 +49,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp RETURN bq_cdc._set_admin(role
 COMMENT ON FUNCTION bq_cdc.revoke_admin IS 'Undoes bq_cdc.grant_admin; the tables that the role has added go on';
 
 REVOKE ALL ON ALL ROUTINES IN SCHEMA bq_cdc FROM PUBLIC;
-REVOKE ALL ON TYPE bq_cdc._anchor FROM PUBLIC;
+REVOKE ALL ON TYPE bq_cdc._anchor, bq_cdc._secret FROM PUBLIC;
 
 DO $$
 DECLARE
@@ -72,4 +73,9 @@ BEGIN
     END LOOP;
 END $$;
 
-SELECT bq_cdc._wake_at_commit();
+-- So that the pg_dump of the database's owner still works. The salt's type keeps that from it.
+GRANT USAGE ON SCHEMA bq_cdc TO pg_database_owner;
+GRANT SELECT ON bq_cdc.destination, bq_cdc.salt, bq_cdc.source_tables, bq_cdc.source_tables_id_seq, bq_cdc.taken_tables,
+    bq_cdc.watched_schemas, bq_cdc.watched_schemas_id_seq TO pg_database_owner;
+
+SELECT bq_cdc._require_unpublished(), bq_cdc._wake_at_commit();

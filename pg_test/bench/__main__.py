@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from time import monotonic
 
-from bench import cliffs, live, scale, throughput
+from bench import cliffs, live, partitions, scale, throughput
 from bench.report import TARGETS, Report
 from bench.rig import Plan
 from harness import command, workload, workspace
@@ -17,6 +17,7 @@ SUITES = [
     (throughput.KEYS, throughput.measure),
     (live.KEYS, live.measure),
     (scale.KEYS, scale.measure),
+    (partitions.KEYS, partitions.measure),
     (cliffs.KEYS, cliffs.measure),
 ]
 KEYS = [*TARGETS, *cliffs.KEYS]
@@ -55,7 +56,7 @@ def parse() -> argparse.Namespace:
     option("--large-runs", type=positive, default=1, help="runs at ten times the rows (%(default)s)")
     option("--tables", type=positive, default=1000, help="for many_tables (%(default)s)")
     option("--seconds", type=positive, default=10, help="of each run of pgbench (%(default)s)")
-    option("--mode", choices=MODES, default=MODES[0], help="for many_tables and ten_times (%(default)s)")
+    option("--mode", choices=MODES, default=MODES[0], help="for many_* and ten_times (%(default)s)")
     option(
         "--sidecar", type=shlex.split, default=[], metavar="FLAGS", help="as in --sidecar='--memory-mb 64'"
     )

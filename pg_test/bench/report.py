@@ -35,6 +35,7 @@ TARGETS = {
     "pgbench_tps": Target(0.85, 0.95),
     RSS: Target(192, 64),
     "ten_times": Target(0.9, 1.0),
+    "many_partitions": Target(12, 10),
 }
 
 

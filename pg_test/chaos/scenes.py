@@ -15,6 +15,11 @@ Scene = Callable[[Arena, Victim], None]
 
 HOLDS = ["hang", "store_and_hang"]
 STREAM_LIFETIME_S = 3 * 24 * 3600
+MISDEEDS = [
+    "RAISE 'no'",
+    "PERFORM pg_current_xact_id()",
+    "LOOP BEGIN PERFORM pg_sleep(60); EXCEPTION WHEN query_canceled THEN END; END LOOP",
+]
 
 
 def strike(arena: Arena, victim: Victim, held: Fault) -> None:
@@ -171,6 +176,24 @@ def while_paused(arena: Arena, victim: Victim) -> None:
     arena.stack.sql("SELECT bq_cdc.resume(%s)", [table.name])
 
 
+def with_a_failing_filter(arena: Arena, victim: Victim) -> None:
+    """A filter passes every row until one makes it stop its table. Taking it away must lose nothing."""
+    table, stack = arena.pick(), arena.stack
+    marker = 10**12 + arena.random.getrandbits(32)
+    arena.settle()
+    stack.sql(f"""
+        CREATE FUNCTION judge_{marker}(id bigint) RETURNS bool IMMUTABLE LANGUAGE plpgsql
+            AS $$BEGIN IF id = {marker} THEN {arena.random.choice(MISDEEDS)}; END IF; RETURN true; END$$;
+        ALTER FUNCTION judge_{marker} OWNER TO pg_monitor;
+        SELECT bq_cdc.alter_table('{table.name}', row_filter => 'judge_{marker}(id)')""")
+    arena.settle()
+    stack.sql(f"INSERT INTO {table.name} (id) VALUES ({marker})")
+    until(lambda: "row filter" in str(arena.state(table)["last_error"]), f"{table.name} to stop")
+    at_random(arena, victim)
+    stack.sql("SELECT bq_cdc.alter_table(%s, reset => '{row_filter}')", [table.name])
+    arena.settle()
+
+
 def _handover(arena: Arena, table: Table) -> None:
     """Begins a copy while there is a transaction on each side of every line that the handover draws.
 
@@ -268,6 +291,7 @@ REPEATABLE: list[Scene] = [
 # These take seconds, or need a table that is not added yet.
 ONCE: list[Scene] = [
     with_timeouts,
+    with_a_failing_filter,
     with_finalize_refused,
     with_expired_streams,
     *[in_first_copy] * len(workload.LATE_TABLES),

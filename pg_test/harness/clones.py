@@ -1,5 +1,6 @@
 """Clones of this repository, to build from as a user would."""
 
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -12,14 +13,25 @@ SHARED_TARGET = TARGET / "clones"
 
 def clone(directory: Path, commit: str = "HEAD") -> Path:
     """What is not committed is not in it."""
-    revision = run(
-        CHECKOUT, "git", "rev-parse", "--verify", "--end-of-options", f"{commit}^{{commit}}"
-    ).strip()
+    revision = _revision(commit)
     run(CHECKOUT, "git", "clone", "--quiet", "--no-checkout", CHECKOUT.as_uri(), directory)
     run(directory, "git", "checkout", "--quiet", revision)
     SHARED_TARGET.mkdir(exist_ok=True)
     (directory / "target").symlink_to(SHARED_TARGET)
     return directory
+
+
+def kept(commit: str) -> Path:
+    """A clone that stays for the next run, so that it is built once."""
+    directory = SHARED_TARGET.with_name("earlier") / _revision(commit)
+    if not (directory / "target").is_symlink():
+        shutil.rmtree(directory, ignore_errors=True)
+        clone(directory, commit)
+    return directory
+
+
+def _revision(commit: str) -> str:
+    return run(CHECKOUT, "git", "rev-parse", "--verify", "--end-of-options", f"{commit}^{{commit}}").strip()
 
 
 def run(directory: Path, *command: str | Path) -> str:

@@ -23,27 +23,28 @@ from harness.workspace import CHECKOUT
 SUPERUSER = "postgres"
 
 
-def pg_config(*options: str) -> list[str]:
-    program = os.environ.get("PG_CONFIG", "/usr/lib/postgresql/15/bin/pg_config")
+def pg_config(*options: str, program: str | None = None) -> list[str]:
+    program = program or os.environ.get("PG_CONFIG", "/usr/lib/postgresql/15/bin/pg_config")
     if not shutil.which(program):
         raise SetupError(f"There is no {program}. Run: make build")
     return subprocess.check_output([program, *options], text=True).splitlines()
 
 
 @functools.cache
-def major() -> int:
-    return int(re.findall(r"\d+", pg_config("--version")[0])[0])
+def major(program: str | None = None) -> int:
+    return int(re.findall(r"\d+", pg_config("--version", program=program)[0])[0])
 
 
 class Installation:
-    """With the extension as it is built in `checkout`."""
+    """With the extension as it is built in `checkout`. `program` is the pg_config of another Postgres than the usual."""
 
-    def __init__(self, checkout: Path = CHECKOUT) -> None:
-        library = checkout / "target" / f"pg{major()}" / "bq_cdc.so"
+    def __init__(self, checkout: Path = CHECKOUT, program: str | None = None) -> None:
+        self.major = major(program)
+        library = checkout / "target" / f"pg{self.major}" / "bq_cdc.so"
         if not library.exists():
-            raise SetupError(f"The extension is not built. Run: make build PG={major()}")
+            raise SetupError(f"The extension is not built. Run: make build PG={self.major}")
         self._installer = checkout / "scripts" / "install-extension"
-        trees = [Path(line) for line in pg_config("--bindir", "--pkglibdir", "--sharedir")]
+        trees = [Path(line) for line in pg_config("--bindir", "--pkglibdir", "--sharedir", program=program)]
         own = [library, self._installer, checkout / "Cargo.toml", *sorted((checkout / "sql").iterdir())]
         # The library directory changes when the system gains an extension.
         self._prefix = workspace.root() / f"build-{_fingerprint(trees[0] / 'postgres', trees[1], *own)}"
@@ -66,7 +67,7 @@ class Installation:
         if (trees[0].parent / "conda-meta").exists():
             _move_conda_paths(self.bin_dir / "postgres", trees[1:], copies[1:])
         subprocess.run(
-            [self._installer, str(major()), self.lib_dir, self.share_dir / "extension"], check=True
+            [self._installer, str(self.major), self.lib_dir, self.share_dir / "extension"], check=True
         )
         # Whatever the caller's umask, the server must be able to read it all.
         subprocess.run(["chmod", "-R", "a+rX", self._prefix], check=True)

@@ -10,7 +10,7 @@ from typing import Any
 import psycopg
 
 from harness import processes, workspace
-from harness.installation import SUPERUSER, installation
+from harness.installation import SUPERUSER, Installation, installation
 from harness.wait import until
 
 # It only names the socket, and each cluster has its own directory for that.
@@ -36,11 +36,13 @@ class Postgres:
         settings: Mapping[str, object] | None = None,
         initdb_args: Sequence[str] = (),
         fresh: bool = False,
+        programs: Installation | None = None,
     ) -> None:
+        programs = programs or installation()
         self.directory = directory
         self.data_dir = directory / "data"
         self.log_file = directory / "postgres.log"
-        self.bin_dir = installation().bin_dir
+        self.bin_dir = programs.bin_dir
         self.variables = {
             "PGHOST": str(directory),
             "PGPORT": str(PORT),
@@ -56,9 +58,9 @@ class Postgres:
         _make_directory(directory)
         if not self.data_dir.exists():
             if fresh or initdb_args:
-                installation().initdb(self.data_dir, initdb_args)
+                programs.initdb(self.data_dir, initdb_args)
             else:
-                installation().copy_template(self.data_dir)
+                programs.copy_template(self.data_dir)
             with (self.data_dir / "postgresql.conf").open("a") as file:
                 file.write(f"include '{SETTINGS_FILE}'\n")
         self.log_file.touch()

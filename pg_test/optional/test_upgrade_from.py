@@ -1,21 +1,108 @@
 """Upgrades from the commit that `--from` names to this checkout."""
 
 import pytest
-from upgrading import ORDERS, assert_upgrades
+from support import changes, error_of, events, every_option
+from support.faults import switch_to, unacknowledged, wait_for_error
+from support.upgrading import (
+    ORDERS,
+    assert_schema_is_fresh,
+    assert_upgrades,
+    install,
+    use_extension,
+    use_sidecar,
+)
 
-from harness import clones
+from harness.installation import Installation
 from harness.workspace import CHECKOUT
 
-
-@pytest.fixture(scope="module")
-def earlier(request, tmp_path_factory):
-    checkout = clones.clone(tmp_path_factory.mktemp("earlier"), request.config.getoption("from"))
-    clones.run(checkout, "make", "extension")
-    clones.run(checkout, "cargo", "build", "--release", "--locked", "--package", "bq-cdc-sidecar")
-    return checkout
+# The first test builds the earlier commit.
+pytestmark = pytest.mark.timeout(3600)
+COPIES = "SELECT table_name, generation FROM bq_cdc.copies WHERE table_name <> 'replaced'"
 
 
-@pytest.mark.timeout(3600)
+@pytest.fixture
+def stack(make_stack):
+    return make_stack(extension=False, start_sidecar=False)
+
+
 @pytest.mark.parametrize("order", ORDERS)
-def test_the_earlier_commit_upgrades_without_a_new_copy(earlier, make_stack, order):
-    assert_upgrades(make_stack(extension=False, start_sidecar=False), earlier, CHECKOUT, order)
+def test_the_earlier_commit_upgrades_without_a_new_copy(earlier, stack, order):
+    assert_upgrades(stack, earlier, CHECKOUT, order)
+
+
+def test_every_option_and_the_changes_in_the_slot_survive_the_upgrade(earlier, stack):
+    install(stack, earlier)
+    every_option.create(stack)
+    stack.sql(
+        "SELECT bq_cdc.alter_table('filtered', row_filter => $$region = 'eu' AND app.is_kept(id + 0)$$)"
+    )
+    stack.sql("CREATE VIEW own_report AS SELECT * FROM bq_cdc.problems, bq_cdc.schemas")
+    stack.sync()
+    before = [
+        stack.sql(query) for query in (every_option.CONFIGURATION, COPIES, "SELECT secret FROM bq_cdc.salt")
+    ]
+    stack.sql("SELECT bq_cdc.pause('paused')")
+    with unacknowledged(stack):
+        stack.sql("INSERT INTO compacted (id) VALUES (0)")
+    stack.sidecar.kill()
+    every_option.write(stack, 11)
+    stack.sql("ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO admin")
+
+    use_extension(stack, CHECKOUT)
+    use_sidecar(stack, CHECKOUT)
+    if stack.value(
+        "SELECT installed_version <> default_version FROM pg_available_extensions WHERE name = 'bq_cdc'"
+    ):
+        assert "ALTER EXTENSION bq_cdc UPDATE" in wait_for_error(stack, "SQL objects")["hint"]
+        assert "ALTER EXTENSION" in error_of(stack, "SELECT bq_cdc.add_table('model')").message_hint
+    every_option.write(stack, 21)
+    stack.sql("ALTER EXTENSION bq_cdc UPDATE")
+    assert stack.table("paused")["state"] == "paused"
+    stack.sql("SELECT bq_cdc.resume('paused')")
+    every_option.assert_in_step(stack)
+    assert [
+        stack.sql(query) for query in (every_option.CONFIGURATION, COPIES, "SELECT secret FROM bq_cdc.salt")
+    ] == before
+    inserted = [id for change, id in changes(stack.history("compacted"), "id") if change == "INSERT"]
+    assert (sorted(inserted[:10]), inserted[10:]) == ([*range(1, 11)], [0, *range(11, 31)])
+    assert stack.value("SELECT inserts FROM bq_cdc.traffic WHERE table_name = 'compacted'") == 21
+    assert stack.value("SELECT outcome FROM bq_cdc.compact('compacted')") == "compacted"
+    every_option.assert_goes_on(stack, 31)
+    assert events(stack, "gap") == []
+    assert "GRANT USAGE ON SCHEMA bq_cdc TO admin" in stack.pg.run("pg_dump")
+    assert_schema_is_fresh(stack, "SELECT bq_cdc.grant_admin('admin')")
+
+
+def test_a_dump_of_the_earlier_commit_can_be_restored_and_resumed(earlier, stack, make_postgres):
+    install(stack, earlier)
+    every_option.create(stack)
+    before = [stack.sql(query) for query in (every_option.CONFIGURATION, "SELECT secret FROM bq_cdc.salt")]
+    dump = stack.pg.run("pg_dump")
+    stack.pg.stop()
+    use_sidecar(stack, CHECKOUT)
+    restored = make_postgres(
+        {"shared_preload_libraries": "bq_cdc", "wal_level": "logical", "bq_cdc.socket": stack.sidecar.socket}
+    )
+    restored.run("psql", "--set=ON_ERROR_STOP=1", input=f"CREATE ROLE admin; {dump}")
+    switch_to(stack, restored)
+    assert [
+        stack.sql(query) for query in (every_option.CONFIGURATION, "SELECT secret FROM bq_cdc.salt")
+    ] == before
+    stack.sql("SELECT bq_cdc.resume()")
+    stack.sync()
+    every_option.assert_goes_on(stack, 11)
+
+
+def test_the_update_is_refused_while_the_earlier_library_runs(earlier, stack):
+    install(stack, earlier)
+    version = stack.value("SELECT extversion FROM pg_extension WHERE extname = 'bq_cdc'")
+    script = next((CHECKOUT / "sql").glob(f"bq_cdc--{version}--*.sql"), None)
+    if script is None:
+        pytest.skip("the earlier commit is of this release")
+    copy = Installation(earlier).share_dir / "extension" / script.name
+    copy.write_text(script.read_text())
+    try:
+        error = error_of(stack, f"ALTER EXTENSION bq_cdc UPDATE TO '{script.stem.rpartition('--')[2]}'")
+    finally:
+        copy.unlink()
+    assert "Restart the server" in error.message_hint

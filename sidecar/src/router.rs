@@ -47,6 +47,8 @@ pub struct Router {
     /// The user's requests are applied up to this epoch. `None` once the session has ended.
     epoch: watch::Sender<Option<u64>>,
     progress: Arc<Notify>,
+    /// The tables whose lock has ended, until each has heard of it.
+    unblocked: watch::Sender<HashSet<TableId>>,
 }
 
 impl Router {
@@ -60,6 +62,7 @@ impl Router {
             reading: Default::default(),
             epoch: watch::Sender::new(Some(0)),
             progress,
+            unblocked: watch::Sender::default(),
         }
     }
 
@@ -106,6 +109,12 @@ impl Router {
 
     pub async fn await_shut(&self) {
         let _ = self.epoch.subscribe().wait_for(Option::is_none).await;
+    }
+
+    /// Waits until the decoder says that the lock which stopped the table has ended.
+    pub async fn await_unblocked(&self, table: TableId) {
+        let _ = self.unblocked.subscribe().wait_for(|tables| tables.contains(&table)).await;
+        self.unblocked.send_if_modified(|tables| tables.remove(&table));
     }
 
     /// The table's segments from where it stopped. It has one feed at a time.
@@ -165,6 +174,9 @@ impl Router {
         loop {
             match link.receive().await? {
                 (FromDecoder::Following(tables), _) => self.follow(tables),
+                (FromDecoder::Unblocked(table), _) => {
+                    self.unblocked.send_if_modified(|tables| tables.insert(table));
+                }
                 (FromDecoder::Changes { decoded, epoch, segments }, payload) => {
                     let _ = applied.wait_for(|applied| *applied >= Some(epoch)).await;
                     self.route(&segments, payload).await?;

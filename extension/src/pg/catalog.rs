@@ -2,10 +2,11 @@
 
 use std::ptr::null_mut;
 
-use pgrx::pg_sys::{self, Oid};
+use pgrx::pg_sys::{self, Oid, SysCacheIdentifier as Cache};
+use serde::Deserialize;
 
 use super::compat::{self, FileId};
-use super::text;
+use super::{process, text};
 
 const SHARE: i32 = pg_sys::AccessShareLock as i32;
 
@@ -100,27 +101,45 @@ pub fn children(relation: u32) -> Vec<u32> {
     inherits(BY_PARENT, relation, |row| row.child)
 }
 
-/// The partitions at every level, each with the transaction that attached it. Freezing keeps that id.
-pub fn attachments(relation: u32) -> Vec<(u32, u32)> {
-    // SAFETY: the look-up is on pg_inherits, and the tuple is alive while it is visited.
-    let children = unsafe {
-        let attachment = |row: &Inherits, tuple: pg_sys::HeapTuple| {
-            (!row.detach_pending).then(|| (row.child, (*(*tuple).t_data).t_choice.t_heap.t_xmin.into()))
-        };
-        scan(BY_PARENT, relation, When::Then, attachment)
-    };
-    let mut all: Vec<_> =
-        children.iter().flat_map(|&(child, _)| attachments(child)).chain(children.iter().copied()).collect();
-    all.sort_unstable();
-    all
+/// The relation itself, or all its partitions that are not partitioned, in order.
+pub fn leaf_oids(root: u32) -> Vec<u32> {
+    let all = std::iter::once(root).chain(attachments(root).into_iter().map(|(partition, _)| partition));
+    all.filter(|&oid| !matches!(relation_kind(oid), 0 | b'p')).collect()
+}
+
+/// The partitions at every level, in order, each with the transaction that attached it. Freezing keeps that id.
+pub fn attachments(root: u32) -> Vec<(u32, u32)> {
+    let (mut found, mut pending) = (Vec::new(), vec![root]);
+    while let Some(parent) = pending.pop() {
+        process::check_interrupts();
+        if relation_kind(parent) == b'p' {
+            // SAFETY: the look-up is on pg_inherits, and the tuple is alive while it is visited.
+            let children = unsafe {
+                let attachment = |row: &Inherits, tuple: pg_sys::HeapTuple| {
+                    (!row.detach_pending)
+                        .then(|| (row.child, (*(*tuple).t_data).t_choice.t_heap.t_xmin.into()))
+                };
+                scan(BY_PARENT, parent, When::Then, attachment)
+            };
+            pending.extend(children.iter().map(|&(child, _)| child));
+            found.extend(children);
+        }
+    }
+    found.sort_unstable();
+    found
+}
+
+/// Zero for a relation that does not exist.
+fn relation_kind(relation: u32) -> u8 {
+    // SAFETY: a catalog look-up.
+    unsafe { pg_sys::get_rel_relkind(relation.into()) as u8 }
 }
 
 /// The relation, then the partitioned tables that it is part of.
 pub fn lineage(relation: u32) -> Vec<u32> {
     let parent = |&child: &u32| {
-        // SAFETY: a catalog look-up that answers zero for a relation that does not exist.
-        let is_partitioned = |&oid: &u32| unsafe { pg_sys::get_rel_relkind(oid.into()) } as u8 == b'p';
-        inherits(BY_CHILD, child, |row| row.parent).into_iter().find(is_partitioned)
+        process::check_interrupts();
+        inherits(BY_CHILD, child, |row| row.parent).into_iter().find(|&parent| relation_kind(parent) == b'p')
     };
     std::iter::successors(Some(relation), parent).collect()
 }
@@ -148,6 +167,16 @@ pub(super) fn present_index(relation: u32) -> Option<u32> {
 /// A valid index that the relation had at the moment being decoded.
 pub(super) fn index_then(relation: u32) -> Option<u32> {
     valid_index(relation, When::Then)
+}
+
+/// All the relation's indexes, valid or not.
+pub fn indexes(relation: u32) -> Vec<u32> {
+    // SAFETY: the look-up is on pg_index.
+    unsafe {
+        scan(INDEXES, relation, When::Then, |row: &pg_sys::FormData_pg_index, _| {
+            Some(row.indexrelid.to_u32())
+        })
+    }
 }
 
 fn valid_index(relation: u32, when: When) -> Option<u32> {
@@ -186,8 +215,8 @@ pub fn unique_indexes(relation: u32) -> Vec<UniqueIndex> {
     indexes.into_iter().map(|(_, index)| index).collect()
 }
 
-/// The databases that workers may connect to.
-pub fn databases() -> Vec<u32> {
+/// Every database, and whether workers may connect to it.
+pub fn databases() -> Vec<(u32, bool)> {
     // SAFETY: a scan of a shared catalog inside a transaction, as the autovacuum launcher does it.
     unsafe {
         pg_sys::GetTransactionSnapshot();
@@ -199,8 +228,7 @@ pub fn databases() -> Vec<u32> {
         .take_while(|tuple| !tuple.is_null())
         .map(|tuple| &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_database>(tuple))
         // A connection limit of -2 marks a database whose DROP was interrupted.
-        .filter(|row| row.datallowconn && !row.datistemplate && row.datconnlimit != -2)
-        .map(|row| row.oid.to_u32())
+        .map(|row| (row.oid.to_u32(), row.datallowconn && !row.datistemplate && row.datconnlimit != -2))
         .collect();
         pg_sys::heap_endscan(scan);
         pg_sys::table_close(catalog, SHARE);
@@ -223,4 +251,94 @@ pub fn comment(relation: u32, attnum: i16) -> Option<String> {
         text::string(pg_sys::GetComment(relation.into(), pg_sys::RelationRelationId, attnum.into()))
     };
     Some(comment).filter(|comment| !comment.is_empty())
+}
+
+/// This database's name. It is in the encoding of whichever database it was given from.
+pub fn database_name() -> String {
+    // SAFETY: a catalog look-up that answers a C string or null.
+    unsafe { text::string(pg_sys::get_database_name(process::database().into())) }
+}
+
+/// # Safety
+/// `Row` is the fixed part of the rows of the cache, whose key is an OID.
+unsafe fn cached<Row, T>(cache: Cache::Type, oid: Oid, read: impl FnOnce(&Row) -> T) -> Option<T> {
+    // SAFETY: the caller's promise. The row is used only until it is released.
+    unsafe {
+        let tuple = pg_sys::SearchSysCache1(cache as i32, oid.into());
+        (!tuple.is_null()).then(|| {
+            let found = read(&*pg_sys::heap_tuple_get_struct(tuple));
+            pg_sys::ReleaseSysCache(tuple);
+            found
+        })
+    }
+}
+
+/// Whether the object is one of Postgres's own, which no role can have made.
+pub(super) fn is_built_in(object: Oid) -> bool {
+    object.to_u32() < pg_sys::FirstNormalObjectId
+}
+
+pub(super) fn type_form(type_oid: Oid) -> Option<pg_sys::FormData_pg_type> {
+    // SAFETY: the cache is of pg_type.
+    unsafe { cached(Cache::TYPEOID, type_oid, |row| *row) }
+}
+
+/// Its OID in `pg_language`.
+const SQL_LANGUAGE: u32 = 14;
+
+pub(super) struct Function {
+    pub owner: u32,
+    pub has_defaults: bool,
+    pub is_sql: bool,
+}
+
+pub(super) fn function(oid: Oid) -> Option<Function> {
+    let read = |row: &pg_sys::FormData_pg_proc| Function {
+        owner: row.proowner.to_u32(),
+        has_defaults: row.pronargdefaults > 0,
+        is_sql: row.prolang.to_u32() == SQL_LANGUAGE,
+    };
+    // SAFETY: the cache is of pg_proc.
+    unsafe { cached(Cache::PROCOID, oid, read) }
+}
+
+/// What an expression can name.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ObjectKind {
+    Type,
+    Function,
+    Operator,
+    Collation,
+    Label,
+}
+
+/// The object's name as Postgres prints it in an expression. `None` if it does not exist.
+pub fn object_name(kind: ObjectKind, oid: u32) -> Option<String> {
+    // SAFETY: each cache is of the catalog whose row is read, and a schema's name is a C string or null.
+    unsafe {
+        let oid = Oid::from(oid);
+        let (schema, name) = match kind {
+            ObjectKind::Type => type_form(oid).map(|row| (row.typnamespace, row.typname)),
+            ObjectKind::Function => {
+                cached(Cache::PROCOID, oid, |row: &pg_sys::FormData_pg_proc| (row.pronamespace, row.proname))
+            }
+            ObjectKind::Operator => cached(Cache::OPEROID, oid, |row: &pg_sys::FormData_pg_operator| {
+                (row.oprnamespace, row.oprname)
+            }),
+            ObjectKind::Collation => cached(Cache::COLLOID, oid, |row: &pg_sys::FormData_pg_collation| {
+                (row.collnamespace, row.collname)
+            }),
+            ObjectKind::Label => {
+                let label = cached(Cache::ENUMOID, oid, |row: &pg_sys::FormData_pg_enum| row.enumlabel)?;
+                return Some(format!("'{}'", text::name(&label).replace('\'', "''")));
+            }
+        }?;
+        let (schema, name) = (text::string(pg_sys::get_namespace_name(schema)), text::name(&name));
+        Some(format!(
+            "{}.{}",
+            text::quote(&schema),
+            if kind == ObjectKind::Operator { name } else { text::quote(&name) }
+        ))
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_char};
 use std::ptr::null_mut;
+use std::time::Duration;
 
 use pgrx::pg_sys;
 
@@ -46,16 +47,15 @@ pub fn flushed() -> (u64, u32) {
 
 /// Has SIGTERM end the process at the next check for interrupts, and SIGHUP ask for a reload.
 /// pgrx's own handlers set flags that waits inside Postgres never look at.
-pub fn install_signal_handlers() {
+pub fn install_signal_handlers(die: unsafe extern "C-unwind" fn(i32)) {
     unsafe extern "C-unwind" {
-        fn die(signal: i32);
         fn SignalHandlerForConfigReload(signal: i32);
     }
     let handle = cfg_select! {
         feature = "pg18" => pg_sys::pqsignal_be,
         _ => pg_sys::pqsignal,
     };
-    // SAFETY: both are Postgres's own handlers for these signals.
+    // SAFETY: both handlers only set flags and the latch.
     unsafe {
         handle(pg_sys::SIGTERM as i32, Some(die));
         handle(pg_sys::SIGHUP as i32, Some(SignalHandlerForConfigReload));
@@ -128,16 +128,6 @@ pub unsafe fn record(reader: *mut pg_sys::XLogReaderState) -> (pg_sys::XLogRecor
         cfg_select! {
             feature = "pg14" => (*(*reader).decoded_record, (*reader).main_data),
             _ => ((*(*reader).record).header, (*(*reader).record).main_data),
-        }
-    }
-}
-
-pub fn commit_time(transaction: &pg_sys::ReorderBufferTXN) -> i64 {
-    cfg_select! {
-        feature = "pg14" => transaction.commit_time,
-        _ => {
-            // SAFETY: all members of the union are timestamps.
-            unsafe { transaction.xact_time.commit_time }
         }
     }
 }
@@ -265,18 +255,128 @@ pub unsafe fn string_value(node: *mut pg_sys::Node) -> *const c_char {
     }
 }
 
-/// Starts the statement timer of this worker with so many milliseconds, or stops it.
-pub fn cancel_after(milliseconds: Option<i32>) {
-    const STATEMENT_TIMEOUT: i32 = 3;
+/// Whether `member` can act as `role`, by SET ROLE or as a superuser.
+pub fn can_set_role(member: u32, role: u32) -> bool {
+    // SAFETY: catalog look-ups that answer false for roles that do not exist.
+    unsafe {
+        cfg_select! {
+            any(feature = "pg14", feature = "pg15") => pg_sys::is_member_of_role(member.into(), role.into()),
+            _ => pg_sys::member_can_set_role(member.into(), role.into()),
+        }
+    }
+}
+
+/// Analyzes a statement that reads one relation, whose rights are then checked as `reader`, and whose
+/// user mapping is that role's, whoever runs it.
+///
+/// # Safety
+/// `raw` is the parse tree of `text`.
+pub unsafe fn analyze_as(raw: *mut pg_sys::RawStmt, text: *const c_char, reader: u32) -> *mut pg_sys::Query {
+    // SAFETY: the caller's promise. The list has an entry for the relation.
+    unsafe {
+        let query = cfg_select! {
+            feature = "pg14" => pg_sys::parse_analyze(raw, text, null_mut(), 0, null_mut()),
+            _ => pg_sys::parse_analyze_fixedparams(raw, text, null_mut(), 0, null_mut()),
+        };
+        let entries = cfg_select! {
+            any(feature = "pg14", feature = "pg15") => super::tree::items::<pg_sys::RangeTblEntry>((*query).rtable),
+            _ => super::tree::items::<pg_sys::RTEPermissionInfo>((*query).rteperminfos),
+        };
+        entries.into_iter().for_each(|entry| (*entry).checkAsUser = reader.into());
+        query
+    }
+}
+
+/// # Safety
+/// The query has been started, and has not run yet.
+pub unsafe fn run_to_end(query: *mut pg_sys::QueryDesc) {
+    let forward = pg_sys::ScanDirection::ForwardScanDirection;
+    // SAFETY: the caller's promise.
+    unsafe {
+        cfg_select! {
+            feature = "pg18" => pg_sys::ExecutorRun(query, forward, 0),
+            _ => pg_sys::ExecutorRun(query, forward, 0, true),
+        }
+    }
+}
+
+/// Whether nodes with this tag convert JSON to a type of the query's choice.
+pub fn is_json_conversion(_tag: pg_sys::NodeTag) -> bool {
+    cfg_select! {
+        any(feature = "pg17", feature = "pg18") => _tag == pg_sys::NodeTag::T_JsonExpr,
+        _ => false,
+    }
+}
+
+/// Finds the tuple at `tuple.t_self`, dead or alive, and pins its buffer.
+///
+/// # Safety
+/// The relation is a heap that has that block.
+pub unsafe fn fetch_any(
+    relation: pg_sys::Relation,
+    tuple: &mut pg_sys::HeapTupleData,
+) -> Option<pg_sys::Buffer> {
+    let mut any =
+        pg_sys::SnapshotData { snapshot_type: pg_sys::SnapshotType::SNAPSHOT_ANY, ..Default::default() };
+    let mut buffer = 0;
+    // SAFETY: the caller's promise.
+    let is_found = unsafe {
+        cfg_select! {
+            feature = "pg14" => pg_sys::heap_fetch(relation, &mut any, tuple, &mut buffer),
+            _ => pg_sys::heap_fetch(relation, &mut any, tuple, &mut buffer, false),
+        }
+    };
+    is_found.then_some(buffer)
+}
+
+/// The ranges of a multirange, in the current memory context.
+///
+/// # Safety
+/// The value is a multirange of this range type, and not TOASTed.
+pub unsafe fn ranges_of(
+    range_type: *mut pg_sys::TypeCacheEntry,
+    value: *mut pg_sys::varlena,
+) -> Vec<*mut pg_sys::RangeType> {
+    unsafe extern "C-unwind" {
+        fn multirange_deserialize(
+            range_type: *mut pg_sys::TypeCacheEntry,
+            value: *mut pg_sys::varlena,
+            count: *mut i32,
+            ranges: *mut *mut *mut pg_sys::RangeType,
+        );
+    }
+    let (mut count, mut ranges) = (0, null_mut());
+    // SAFETY: the caller's promise. pgrx has no binding, so its boundary for errors is set here.
+    unsafe {
+        pg_sys::ffi::pg_guard_ffi_boundary(|| {
+            multirange_deserialize(range_type, value, &mut count, &mut ranges)
+        });
+        (0..count as usize).map(|index| *ranges.add(index)).collect()
+    }
+}
+
+/// A timer of this process, whose handler runs in a signal handler.
+pub fn register_timer(handler: unsafe extern "C-unwind" fn()) -> i32 {
+    /// Any id past Postgres's own asks for a free one. Where those end differs between versions.
+    const ANY_FREE: i32 = 1000;
+    unsafe extern "C-unwind" {
+        fn RegisterTimeout(id: i32, handler: unsafe extern "C-unwind" fn()) -> i32;
+    }
+    // SAFETY: a worker has set up its timers by the time that it is connected. It raises no ERROR.
+    unsafe { RegisterTimeout(ANY_FREE, handler) }
+}
+
+/// Starts the timer, or stops it.
+pub fn set_timer(id: i32, delay: Option<Duration>) {
     unsafe extern "C-unwind" {
         fn enable_timeout_after(id: i32, milliseconds: i32);
         fn disable_timeout(id: i32, keep_indicator: bool);
     }
-    // SAFETY: connecting registered the timer. pgrx has no bindings, so its boundary for errors is set here.
+    // SAFETY: the timer is registered. Neither raises an ERROR.
     unsafe {
-        pg_sys::ffi::pg_guard_ffi_boundary(|| match milliseconds {
-            Some(milliseconds) => enable_timeout_after(STATEMENT_TIMEOUT, milliseconds),
-            None => disable_timeout(STATEMENT_TIMEOUT, false),
-        })
+        match delay {
+            Some(delay) => enable_timeout_after(id, delay.as_millis() as i32),
+            None => disable_timeout(id, false),
+        }
     }
 }

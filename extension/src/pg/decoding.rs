@@ -3,7 +3,6 @@
 //! One context lives as long as the worker, outside any transaction, as in a walsender.
 
 use std::ffi::{CStr, c_char};
-use std::ops::Range;
 use std::ptr::null_mut;
 
 use bq_cdc_protocol::position::{Commit, Lsn};
@@ -12,7 +11,7 @@ use pgrx::pg_sys::{self, LogicalDecodingContext as Context, ReorderBufferChangeT
 use pgrx::pg_sys::{ReorderBufferChange as Change, ReorderBufferTXN as Transaction};
 use pgrx::{PgLogLevel, PgSqlErrorCode, pg_guard};
 
-use super::relation::Relation;
+use super::relation::{Lock, Relation};
 use super::row::Tuple;
 use super::{catalog, compat, process, slot, wal};
 
@@ -29,10 +28,10 @@ unsafe extern "C-unwind" {
 
 /// Receives committed transactions, whole and in commit order, from every replication origin.
 pub trait Output {
-    /// Comes before the transaction with this id is replayed, outside any transaction.
-    fn before_commit(&mut self, xid: u32, record: Range<Lsn>);
-    /// `began` is where the transaction first wrote.
-    fn begin(&mut self, commit: Commit, began: Lsn);
+    /// Comes before the transaction is replayed, outside any transaction. Its record ends at `end`.
+    fn before_commit(&mut self, commit: Commit, end: Lsn);
+    /// `began` is where that transaction first wrote.
+    fn begin(&mut self, began: Lsn);
     /// The tuples are the old and the new row.
     fn change(&mut self, relation: &Relation, action: Action, tuples: [Option<Tuple>; 2]);
     fn truncate(&mut self, relations: &[u32]);
@@ -44,13 +43,14 @@ pub trait Output {
 }
 
 /// What a transaction did to the catalog.
-#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Altered {
     Nothing,
-    /// Only what invalidations tell of.
-    Definitions,
-    /// Comments too, which cause none.
-    Comments,
+    /// What invalidations tell of, and the comments on these objects, which cause none.
+    Definitions {
+        commented: Vec<u32>,
+    },
+    /// Comments too, on objects that cannot be told any more.
+    AnyComment,
 }
 
 const MESSAGE_PREFIX: &CStr = c"bq_cdc";
@@ -150,9 +150,8 @@ impl Decoding {
                 );
             }
             if !is_processed {
-                if let Some(xid) = local_commit(reader) {
-                    let record = Lsn((*reader).ReadRecPtr)..Lsn((*reader).EndRecPtr);
-                    with_output(context, |output| output.before_commit(xid, record));
+                if let Some(commit) = local_commit(reader) {
+                    with_output(context, |output| output.before_commit(commit, Lsn((*reader).EndRecPtr)));
                 }
                 pg_sys::ffi::pg_guard_ffi_boundary(|| LogicalDecodingProcessRecord(context, reader));
             }
@@ -161,11 +160,12 @@ impl Decoding {
     }
 }
 
-/// The transaction that the record commits, if it is one of this database.
+/// The transaction that the record commits, if it is one of this database. The time is this server's:
+/// under a replication origin, Postgres's decoding has whatever time the session gave, or none.
 ///
 /// # Safety
 /// The reader has just returned a record about a transaction.
-unsafe fn local_commit(reader: *mut pg_sys::XLogReaderState) -> Option<u32> {
+unsafe fn local_commit(reader: *mut pg_sys::XLogReaderState) -> Option<Commit> {
     // SAFETY: the caller's promise; the main data is parsed only for commit records.
     unsafe {
         let (header, data) = compat::record(reader);
@@ -176,7 +176,11 @@ unsafe fn local_commit(reader: *mut pg_sys::XLogReaderState) -> Option<u32> {
         let mut parsed = pg_sys::xl_xact_parsed_commit::default();
         pg_sys::ParseCommitRecord(header.xl_info, data.cast(), &mut parsed);
         let xid = if operation == pg_sys::XLOG_XACT_COMMIT { header.xl_xid } else { parsed.twophase_xid };
-        (parsed.dbId == pg_sys::MyDatabaseId).then(|| xid.into())
+        (parsed.dbId == pg_sys::MyDatabaseId).then(|| Commit {
+            lsn: Lsn((*reader).ReadRecPtr),
+            xid: xid.into(),
+            time: parsed.xact_time,
+        })
     }
 }
 
@@ -248,13 +252,7 @@ unsafe extern "C-unwind" fn on_startup(
 #[pg_guard]
 unsafe extern "C-unwind" fn on_begin(context: *mut Context, transaction: *mut Transaction) {
     // SAFETY: Postgres keeps the arguments alive during the callback.
-    unsafe {
-        let transaction = &*transaction;
-        let (lsn, time) = (Lsn(transaction.final_lsn), compat::commit_time(transaction));
-        with_output(context, |output| {
-            output.begin(Commit { lsn, xid: transaction.xid.into(), time }, Lsn(transaction.first_lsn))
-        });
-    }
+    unsafe { with_output(context, |output| output.begin(Lsn((*transaction).first_lsn))) };
 }
 
 #[pg_guard]
@@ -299,29 +297,49 @@ unsafe extern "C-unwind" fn on_commit(context: *mut Context, transaction: *mut T
     unsafe {
         let altered = match (*transaction).txn_flags & pg_sys::RBTXN_HAS_CATALOG_CHANGES {
             0 => Altered::Nothing,
-            _ if wrote_catalog(transaction, catalog::PG_DESCRIPTION) => Altered::Comments,
-            _ => Altered::Definitions,
+            _ => commented(transaction)
+                .map_or(Altered::AnyComment, |commented| Altered::Definitions { commented }),
         };
         with_output(context, |output| output.commit(altered));
     }
 }
 
+/// The objects whose comments the transaction wrote. `None` if one of those rows is gone.
+///
 /// # Safety
 /// The transaction is being replayed.
-unsafe fn wrote_catalog(transaction: *mut Transaction, catalog: u32) -> bool {
-    let file = Relation::open(catalog).map(|catalog| catalog.file());
+unsafe fn commented(transaction: *mut Transaction) -> Option<Vec<u32>> {
+    #[repr(C)]
+    struct Written {
+        file: compat::FileId,
+        place: pg_sys::ItemPointerData,
+    }
+    let _lock = Lock::wait_for(catalog::PG_DESCRIPTION);
+    let comments = Relation::open(catalog::PG_DESCRIPTION)?;
     // SAFETY: the table is null, or has an entry for each catalog row that was written, which starts
-    // with that row's file. The scan runs to its end. The list of the same rows will not do: the
-    // size of its nodes differs between minor versions.
+    // as `Written` does. The scan runs to its end. The list of the same rows will not do: the size
+    // of its nodes differs between minor versions. A comment's row starts with its object's OID.
     unsafe {
         let (rows, mut scan) = ((*transaction).tuplecid_hash, pg_sys::HASH_SEQ_STATUS::default());
         if rows.is_null() {
-            return false;
+            return Some(Vec::new());
         }
         pg_sys::hash_seq_init(&mut scan, rows);
-        let files =
-            std::iter::from_fn(|| pg_sys::hash_seq_search(&mut scan).cast::<compat::FileId>().as_ref());
-        files.filter(|written| Some(compat::file_number(written)) == file).count() > 0
+        let written = std::iter::from_fn(|| pg_sys::hash_seq_search(&mut scan).cast::<Written>().as_ref());
+        let places: Vec<_> = written
+            .filter(|row| compat::file_number(&row.file) == comments.file())
+            .map(|row| row.place)
+            .collect();
+        let object = |place: pg_sys::ItemPointerData| {
+            process::check_interrupts();
+            let mut tuple = pg_sys::HeapTupleData { t_self: place, ..Default::default() };
+            let has_block = pgrx::itemptr::item_pointer_get_block_number_no_check(place) < comments.blocks();
+            let buffer = has_block.then(|| compat::fetch_any(comments.raw(), &mut tuple))??;
+            let object = *pg_sys::heap_tuple_get_struct::<u32>(&mut tuple);
+            pg_sys::ReleaseBuffer(buffer);
+            Some(object)
+        };
+        places.into_iter().map(object).collect()
     }
 }
 

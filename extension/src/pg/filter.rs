@@ -1,23 +1,25 @@
-//! A row filter's expression: parsing it, and judging rows by it.
+//! A row filter's expression: parsing it, and evaluating it for rows.
 //!
 //! Its columns become parameters, so one stored text serves after a rename, after a restore and for
 //! partitions with any order of columns. Planning folds constants and thereby calls functions, so
-//! every step runs as the filter's author.
+//! every step goes through the [`gate`], as the filter's author.
 
-use std::ffi::{CStr, CString};
+use std::ffi::CStr;
 use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Node, NodeTag, ParseState};
 use pgrx::{PgSqlErrorCode, pg_guard};
 
+use super::error::Raised;
 use super::memory::Context;
 use super::relation::{Attribute, Relation};
-use super::role::{self, Raised};
 use super::row::{Deformed, Tuple};
-use super::{text, toast};
+use super::tree::{self, items};
+use super::{gate, text, toast, watchdog};
 
 /// Under these, a stored expression is printed and read, so it means the same in every session.
-const STYLE: [(&CStr, &CStr); 7] = [
+const STYLE: [(&CStr, &CStr); 8] = [
+    (c"quote_all_identifiers", c"off"),
     (c"search_path", c"pg_catalog, pg_temp"),
     (c"DateStyle", c"ISO, MDY"),
     (c"IntervalStyle", c"postgres"),
@@ -38,13 +40,14 @@ struct Scope<'a> {
 pub fn normalize(filter: &str, relation: &Relation, author: u32) -> Result<(String, Vec<i16>), Raised> {
     let attributes = relation.attributes();
     let mut scope = Scope { table: Some((relation.name(), &attributes)), parameters: Vec::new() };
+    gate::forget_plans();
     // SAFETY: the setting exists and its value is copied. The expression has no Var, so printing it needs no context.
-    let expression = role::confine(author, || unsafe {
+    let expression = gate::run(author, || unsafe {
         // The public functions pin the search path. This is the one that the session began with.
         let usual = CStr::from_ptr(pg_sys::GetConfigOptionResetString(c"search_path".as_ptr())).to_owned();
-        role::set(c"search_path", &usual);
+        gate::set(c"search_path", &usual);
         let expression = analyze(filter, &mut scope)?;
-        STYLE.iter().for_each(|(name, value)| role::set(name, value));
+        STYLE.iter().for_each(|(name, value)| gate::set(name, value));
         Ok(text::string(pg_sys::deparse_expression(expression, null_mut(), false, false)))
     })??;
     Ok((expression, scope.parameters.iter().map(|attribute| attribute.attnum).collect()))
@@ -52,13 +55,11 @@ pub fn normalize(filter: &str, relation: &Relation, author: u32) -> Result<(Stri
 
 /// The expression's tree, in the current memory context.
 fn analyze(filter: &str, scope: &mut Scope) -> Result<*mut Node, Raised> {
-    let refuse = |code, message: &str| Err(Raised { code, message: message.into() });
-    let filter = CString::new(filter).unwrap_or_default();
+    let refuse = |code, message: &str| Err(Raised::new(code, message));
     // SAFETY: this mode of the parser gives one SelectStmt. `scope` outlives the parse state's use.
     unsafe {
-        let (length, utf8) = (filter.count_bytes() as i32, pg_sys::pg_enc::PG_UTF8 as i32);
-        let source = pg_sys::pg_any_to_server(filter.as_ptr(), length, utf8);
-        let parsed = pg_sys::raw_parser(source, pg_sys::RawParseMode::RAW_PARSE_PLPGSQL_EXPR);
+        let parsed =
+            pg_sys::raw_parser(text::to_server(filter), pg_sys::RawParseMode::RAW_PARSE_PLPGSQL_EXPR);
         let select = (*items::<pg_sys::RawStmt>(parsed)[0]).stmt.cast::<pg_sys::SelectStmt>();
         let (type_, targets) = (NodeTag::T_SelectStmt, (*select).targetList);
         let bare = pg_sys::SelectStmt { type_, targetList: targets, ..Default::default() };
@@ -80,20 +81,12 @@ fn analyze(filter: &str, scope: &mut Scope) -> Result<*mut Node, Raised> {
             None => (*state).p_paramref_hook = Some(on_parameter),
         }
         // This kind refuses subqueries, aggregates, window functions and sets.
-        let expression = pg_sys::transformExpr(state, raw, pg_sys::ParseExprKind::EXPR_KIND_INDEX_PREDICATE);
+        let expression = gate::immutably(|| {
+            pg_sys::transformExpr(state, raw, pg_sys::ParseExprKind::EXPR_KIND_INDEX_PREDICATE)
+        });
         let expression = pg_sys::coerce_to_boolean(state, expression, c"row_filter".as_ptr());
         pg_sys::assign_expr_collations(state, expression);
         Ok(expression)
-    }
-}
-
-/// # Safety
-/// The list is null or holds pointers to `T`.
-unsafe fn items<T>(list: *mut pg_sys::List) -> Vec<*mut T> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let cells = list.as_ref().map(|list| std::slice::from_raw_parts(list.elements, list.length as usize));
-        cells.into_iter().flatten().map(|cell| cell.ptr_value.cast()).collect()
     }
 }
 
@@ -168,19 +161,26 @@ impl Predicate {
     pub fn new(expression: &str, parameters: Vec<&Attribute>, author: u32) -> Result<Self, Raised> {
         let (plan, mut scope) = (Context::new(), Scope { table: None, parameters });
         // SAFETY: the steps of ExecPrepareExpr, in a context that lives as long as their result.
-        // `confine` puts the earlier context back. The list has room for each parameter.
+        // The gate puts the earlier context back. The list has room for each parameter.
         let compile = || unsafe {
             pg_sys::CurrentMemoryContext = plan.0;
-            STYLE.iter().for_each(|(name, value)| role::set(name, value));
+            STYLE.iter().for_each(|(name, value)| gate::set(name, value));
             let expression = analyze(expression, &mut scope)?;
+            // The stored text spells out every cast that its author saw.
+            if tree::has_implicit_cast(expression) {
+                let message =
+                    "it needs a cast that it does not spell out, as when a column of it has changed its type";
+                return Err(Raised::new(PgSqlErrorCode::ERRCODE_DATATYPE_MISMATCH, message));
+            }
             // Before planning too, which would inline a function and so forget what it was declared as.
             let planned = (!pg_sys::contain_mutable_functions(expression))
                 .then(|| pg_sys::expression_planner(expression.cast()))
                 .filter(|planned| !pg_sys::contain_mutable_functions(planned.cast()))
-                .ok_or_else(|| Raised {
-                    code: PgSqlErrorCode::ERRCODE_INVALID_OBJECT_DEFINITION,
-                    message: "it must be immutable, or a row could come and go without any change to it"
-                        .into(),
+                .ok_or_else(|| {
+                    Raised::new(
+                        PgSqlErrorCode::ERRCODE_INVALID_OBJECT_DEFINITION,
+                        "it must be immutable, or a row could come and go without any change to it",
+                    )
                 })?;
             let frame = pg_sys::CreateStandaloneExprContext();
             let list = pg_sys::makeParamList(scope.parameters.len() as i32);
@@ -190,36 +190,38 @@ impl Predicate {
                 (*list).params.as_mut_ptr().add(index).write(blank);
             }
             (*frame).ecxt_param_list_info = list;
-            Ok((pg_sys::ExecInitExpr(planned, null_mut()), frame))
+            Ok((gate::immutably(|| pg_sys::ExecInitExpr(planned, null_mut())), frame))
         };
-        let (program, frame) = role::confine(author, compile)??;
+        gate::forget_plans();
+        let (program, frame) = watchdog::watch(|| gate::run(author, compile))??;
         let places = scope
             .parameters
             .iter()
             .map(|attribute| (attribute.attnum as usize - 1, attribute.is_varlena))
             .collect();
-        let (row, old) = Default::default();
+        let (row, old) = (Deformed::default(), Deformed::default());
         Ok(Self { author, places, program, frame, row, old, scratch: Context::new(), _plan: plan })
     }
 
     /// Whether the expression is true of a tuple of the relation; of none, only if it has no columns.
-    /// A large value that an update left alone is taken from `old`. The error is only its code, since
-    /// its words may quote the row.
+    /// A large value that an update left alone is taken from `old`. An error's words may quote the row.
     pub fn passes(
         &mut self,
         relation: &Relation,
         tuple: Option<Tuple>,
         old: Option<Tuple>,
-    ) -> Result<bool, PgSqlErrorCode> {
+    ) -> Result<bool, Raised> {
         match tuple {
             Some(tuple) => self.row.fill(relation, tuple),
             None if self.places.is_empty() => {}
             None => return Ok(false),
         }
-        old.inspect(|&old| self.old.fill(relation, old));
+        if let Some(old) = old {
+            self.old.fill(relation, old);
+        }
         // SAFETY: each value is of its parameter's type and outlives the call. pgrx has no binding
         // for the inline ExecEvalExpr, so its boundary for errors is set here.
-        let judge = || unsafe {
+        let evaluate = || unsafe {
             for (index, &(place, is_varlena)) in self.places.iter().enumerate() {
                 let is_left_alone =
                     |&value: &_| old.is_some() && is_varlena && toast::pointer(value).is_some();
@@ -238,6 +240,6 @@ impl Predicate {
                 .map(|run| pg_sys::ffi::pg_guard_ffi_boundary(|| run(program, frame, &mut is_null)));
             !is_null && verdict.is_some_and(|verdict| verdict.value() != 0)
         };
-        self.scratch.scoped(|| role::confine(self.author, judge)).map_err(|raised| raised.code)
+        self.scratch.scoped(|| watchdog::watch(|| gate::run(self.author, evaluate)))
     }
 }

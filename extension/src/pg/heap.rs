@@ -5,6 +5,7 @@ use std::ops::ControlFlow;
 use bq_cdc_protocol::position::Ctid;
 use pgrx::pg_sys;
 
+use super::memory;
 use super::relation::Relation;
 use super::row::Tuple;
 use super::transaction::Reading;
@@ -31,11 +32,11 @@ pub struct Scanner {
 }
 
 impl Scanner {
-    /// Make one for the life of the process: its ring is never freed.
+    /// Make one for a worker or for a user's call: its ring is freed only with their memory.
     pub fn new() -> Self {
-        // SAFETY: allocated in a context that outlives every transaction.
+        // SAFETY: allocated in a context that outlives the scanner.
         let ring = unsafe {
-            pgrx::PgMemoryContexts::TopMemoryContext
+            pgrx::PgMemoryContexts::For(memory::lasting())
                 .switch_to(|_| pg_sys::GetAccessStrategy(pg_sys::BufferAccessStrategyType::BAS_BULKREAD))
         };
         Self { ring, visible: Vec::new() }

@@ -3,28 +3,35 @@
 
 use std::cell::Cell;
 use std::ffi::c_void;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, ObjectAccessType, Oid, XactEvent};
 
 use super::relation::Relation;
-use super::{catalog, decoding, process, shared};
-use crate::describe;
+use super::{catalog, decoding, gate, process, shared, slot, spi};
 
 const MAKE_WAY_LIMIT: Duration = Duration::from_secs(10);
+
+static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static NEXT_HOOK: Cell<pg_sys::object_access_hook_type> = const { Cell::new(None) };
     static REGISTERED: Cell<bool> = const { Cell::new(false) };
     static CHANGED: Cell<bool> = const { Cell::new(false) };
+    /// Whether this transaction may have dropped the extension.
+    static DROPPED: Cell<bool> = const { Cell::new(false) };
 }
 
-pub(super) fn install() {
-    // SAFETY: hooks are chained while the postmaster loads libraries, before any other process exists.
-    unsafe {
-        NEXT_HOOK.set(pg_sys::object_access_hook);
-        pg_sys::object_access_hook = Some(on_object_access);
+/// The postmaster does this for all sessions. Without the preload, a session does it when it needs to.
+pub fn install() {
+    if !IS_INSTALLED.swap(true, Ordering::Relaxed) {
+        // SAFETY: this process has one thread, and libraries are never unloaded.
+        unsafe {
+            NEXT_HOOK.set(pg_sys::object_access_hook);
+            pg_sys::object_access_hook = Some(on_object_access);
+        }
     }
 }
 
@@ -45,11 +52,21 @@ pub fn has_uncommitted_changes() -> bool {
 #[pg_guard]
 unsafe extern "C-unwind" fn on_transaction_end(event: XactEvent::Type, _argument: *mut c_void) {
     match event {
-        // By now the commit is visible. A prepared one is noticed by the recorder's polling.
-        XactEvent::XACT_EVENT_COMMIT if CHANGED.take() && shared::exists() => {
-            shared::wake(process::database());
+        // A recorder drops the slot too, but there is none without the preload, or in a template.
+        XactEvent::XACT_EVENT_PRE_COMMIT | XactEvent::XACT_EVENT_PRE_PREPARE
+            if DROPPED.take()
+                && shared::read(process::database()).recorder == 0
+                && spi::extension().is_none() =>
+        {
+            slot::discard_own(process::database());
         }
-        XactEvent::XACT_EVENT_ABORT | XactEvent::XACT_EVENT_PREPARE => CHANGED.set(false),
+        // By now a commit is visible. The recorder stays for a prepared one, and polls for its end.
+        XactEvent::XACT_EVENT_COMMIT | XactEvent::XACT_EVENT_PREPARE
+            if CHANGED.take() && shared::exists() =>
+        {
+            shared::call(process::database());
+        }
+        XactEvent::XACT_EVENT_ABORT => CHANGED.set(false),
         _ => {}
     }
 }
@@ -72,9 +89,13 @@ unsafe extern "C-unwind" fn on_object_access(
             note_attachment(object.to_u32())
         }
         (ObjectAccessType::OAT_DROP, pg_sys::DatabaseRelationId) => make_way(object.to_u32()),
-        (ObjectAccessType::OAT_DROP, pg_sys::ExtensionRelationId) if is_at_work() => {
+        (ObjectAccessType::OAT_DROP, pg_sys::ExtensionRelationId)
+            if spi::extension() == Some(object.to_u32()) =>
+        {
+            DROPPED.set(true);
             wake_at_commit();
         }
+        (ObjectAccessType::OAT_FUNCTION_EXECUTE, _) => gate::before_call(object),
         _ => {}
     }
 }
@@ -82,7 +103,7 @@ unsafe extern "C-unwind" fn on_object_access(
 /// Attaching a partition brings rows into a table without any event for them, and so calls for a
 /// new copy. Only now can anyone tell that there were none.
 fn note_attachment(child: u32) {
-    for leaf in describe::leaf_oids(child).into_iter().filter_map(Relation::open) {
+    for leaf in catalog::leaf_oids(child).into_iter().filter_map(Relation::open) {
         if leaf.kind() == b'r' && leaf.persistence() == b'p' && leaf.is_heap() {
             decoding::log_attachment(leaf.oid(), leaf.is_locked_exclusively() && leaf.blocks() == 0);
         }

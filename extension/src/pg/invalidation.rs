@@ -11,17 +11,12 @@ use rustc_hash::FxHashSet;
 
 #[derive(Default)]
 pub struct Stale {
+    /// The caches were reset. That says nothing of what a transaction did: its own invalidations come too.
     pub everything: bool,
     pub relations: FxHashSet<u32>,
     pub enums: bool,
-    /// A role, a schema or a function has changed, and with it perhaps who may read or what a filter says.
+    /// A role, a schema, a function or an operator has changed, and with it perhaps who may read or what a filter says.
     pub rights: bool,
-}
-
-impl Stale {
-    pub fn covers(&self, relation: u32) -> bool {
-        self.everything || self.relations.contains(&relation)
-    }
 }
 
 thread_local! {
@@ -35,7 +30,9 @@ pub fn watch() {
     unsafe {
         pg_sys::CacheRegisterRelcacheCallback(Some(on_relation), Datum::null());
         pg_sys::CacheRegisterSyscacheCallback(Cache::ENUMOID as i32, Some(on_enum), Datum::null());
-        for cache in [Cache::AUTHOID, Cache::AUTHMEMROLEMEM, Cache::NAMESPACEOID, Cache::PROCOID] {
+        for cache in
+            [Cache::AUTHOID, Cache::AUTHMEMROLEMEM, Cache::NAMESPACEOID, Cache::PROCOID, Cache::OPEROID]
+        {
             pg_sys::CacheRegisterSyscacheCallback(cache as i32, Some(on_rights), Datum::null());
         }
     }
@@ -56,9 +53,9 @@ unsafe extern "C-unwind" fn on_relation(_argument: Datum, relation: Oid) {
 }
 
 #[pg_guard]
-unsafe extern "C-unwind" fn on_enum(_argument: Datum, _cache: i32, _hash: u32) {
+unsafe extern "C-unwind" fn on_enum(_argument: Datum, _cache: i32, hash: u32) {
     ANY.set(true);
-    STALE.with_borrow_mut(|stale| stale.enums = true);
+    STALE.with_borrow_mut(|stale| if hash == 0 { stale.everything = true } else { stale.enums = true });
 }
 
 #[pg_guard]

@@ -2,6 +2,8 @@
 
 use pgrx::pg_sys;
 
+use super::process;
+
 /// Has this process keep a little of what it frees. glibc would give back each transaction's
 /// memory, and the next would take a page fault for every page of it.
 pub fn keep_freed() {
@@ -14,19 +16,20 @@ pub fn keep_freed() {
     }
 }
 
+/// For what must outlive a subtransaction. In a user's session it ends with the transaction, since
+/// destructors stand aside after an error or a cancel, and the session goes on.
+pub(super) fn lasting() -> pg_sys::MemoryContext {
+    // SAFETY: both are set while SQL or a worker runs.
+    unsafe { if process::is_worker() { pg_sys::TopMemoryContext } else { pg_sys::TopTransactionContext } }
+}
+
 pub struct Context(pub(super) pg_sys::MemoryContext);
 
 impl Context {
     pub fn new() -> Self {
-        // SAFETY: the name is static, and the parent lives as long as the process.
+        // SAFETY: the name is static, and the parent outlives this.
         Self(unsafe {
-            pg_sys::AllocSetContextCreateInternal(
-                pg_sys::TopMemoryContext,
-                c"bq_cdc".as_ptr(),
-                0,
-                1 << 10,
-                1 << 20,
-            )
+            pg_sys::AllocSetContextCreateInternal(lasting(), c"bq_cdc".as_ptr(), 0, 1 << 10, 1 << 20)
         })
     }
 

@@ -1,31 +1,56 @@
 //! Safe wrappers around the parts of Postgres that bq_cdc uses. All `unsafe` lives below here.
 //!
-//! Any `pg_sys` call may raise an ERROR, which unwinds as a panic. Workers never carry on after
-//! one: they exit and are started again, so nothing here needs to be consistent after unwinding.
-//! Destructors that would call Postgres stand aside then, and leave the clean-up to its abort.
-//! The one exception is a row filter, which `role::confine` runs in a subtransaction.
+//! Any `pg_sys` call may raise an ERROR, which unwinds as a panic. Destructors that would call Postgres
+//! stand aside then, and leave the clean-up to its abort. A worker exits after an error and is started
+//! again, unless the work that failed was one table's: that runs in a subtransaction, by way of
+//! [`transaction::attempt`] or, for code that a role controls, of the [`gate`].
 
-mod anchor;
 pub mod catalog;
+pub mod cell;
+pub mod column_reference;
 mod compat;
 pub mod decoding;
-mod entry;
+pub mod error;
 pub mod filter;
+mod gate;
+mod hash;
 pub mod heap;
+pub mod heartbeat;
 pub mod hooks;
 pub mod invalidation;
+pub mod language;
 pub mod memory;
 pub mod process;
-pub mod pulse;
 pub mod query;
 pub mod relation;
 pub mod role;
 pub mod row;
+pub mod secret;
+pub mod settings;
 pub mod shared;
 pub mod slot;
 pub mod spi;
 pub mod text;
+mod text_size;
 pub mod toast;
 pub mod transaction;
-mod types;
+mod tree;
+pub mod types;
 pub mod wal;
+pub mod watchdog;
+
+use pgrx::pg_sys;
+
+/// Sets bq_cdc up in the postmaster. Does nothing if the library is loaded later, or by `pg_upgrade`.
+pub fn init() {
+    // SAFETY: plain flags, set before any library is loaded.
+    if unsafe { !pg_sys::process_shared_preload_libraries_in_progress || pg_sys::IsBinaryUpgrade } {
+        return;
+    }
+    settings::define();
+    compat::reserve_setting_prefix(c"bq_cdc");
+    shared::reserve();
+    heartbeat::reserve();
+    hooks::install();
+    process::register_launcher();
+}

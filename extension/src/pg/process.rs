@@ -3,29 +3,43 @@
 use std::cell::RefCell;
 use std::ffi::CStr;
 use std::os::fd::RawFd;
-use std::panic::AssertUnwindSafe;
 use std::ptr::null_mut;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bq_cdc_protocol::TableId;
-use bq_cdc_protocol::message::Problem;
 use pgrx::bgworkers::{BackgroundWorker, BackgroundWorkerBuilder, BgWorkerStartTime};
-use pgrx::pg_sys::panic::CaughtError;
 use pgrx::pg_sys::{self, Datum};
-use pgrx::{PgMemoryContexts, PgTryBuilder, pg_guard};
+use pgrx::{PgMemoryContexts, pg_guard};
 
-use super::{compat, pulse, shared};
+use super::{compat, heartbeat, shared, watchdog};
 
-/// Whatever the database or its roles have set, values print and transactions behave like this.
-/// `lc_monetary` is left alone, since it says what a `money` value is worth.
-const PINNED: [(&CStr, &CStr); 16] = [
-    (c"search_path", c"pg_catalog"),
+const STOP_LIMIT: Duration = Duration::from_secs(5);
+
+/// A database's owner can give it any setting that a session may change, and workers start with those.
+/// Whatever is set there or for the server, they behave as these say. `lc_monetary` is left alone, since
+/// it says what a `money` value is worth, and so are the settings that only tune memory and plans.
+const PINNED: &[(&CStr, &CStr)] = &[
+    // Whose rights, and which objects.
+    (c"role", c"none"),
+    (c"search_path", c"pg_catalog, pg_temp"),
+    (c"row_security", c"on"),
+    (c"restrict_nonsystem_relation_kind", c""),
+    // How values print.
     (c"DateStyle", c"ISO, MDY"),
     (c"IntervalStyle", c"postgres"),
     (c"TimeZone", c"UTC"),
     (c"extra_float_digits", c"1"),
     (c"bytea_output", c"hex"),
     (c"quote_all_identifiers", c"off"),
+    // What our SQL means.
+    (c"standard_conforming_strings", c"on"),
+    (c"array_nulls", c"on"),
+    (c"transform_null_equals", c"off"),
+    (c"gin_fuzzy_search_limit", c"0"),
+    (c"plpgsql.extra_errors", c"none"),
+    (c"plpgsql.variable_conflict", c"error"),
+    (c"exit_on_error", c"off"),
+    // Transactions.
     (c"default_transaction_isolation", c"read committed"),
     (c"default_transaction_read_only", c"off"),
     (c"session_replication_role", c"origin"),
@@ -33,8 +47,14 @@ const PINNED: [(&CStr, &CStr); 16] = [
     (c"synchronous_commit", c"local"),
     (c"lock_timeout", c"0"),
     (c"transaction_timeout", c"0"),
+    // No further processes, and no plan in the log, since its constants can be the salt.
     (c"jit", c"off"),
     (c"max_parallel_workers_per_gather", c"0"),
+    (c"force_parallel_mode", c"off"),
+    (c"debug_parallel_query", c"off"),
+    (c"debug_print_parse", c"off"),
+    (c"debug_print_rewritten", c"off"),
+    (c"debug_print_plan", c"off"),
     // Set for this process alone, so that the server's list need not be edited.
     (c"output_plugin_libraries", c"bq_cdc"),
 ];
@@ -80,8 +100,14 @@ pub(super) fn register_launcher() {
     Role::Launcher.builder(0).set_restart_time(Some(Duration::from_secs(1))).load();
 }
 
-pub(super) fn assigned_table() -> TableId {
-    BackgroundWorker::get_extra().parse().unwrap_or_default()
+pub fn assigned_table() -> TableId {
+    BackgroundWorker::get_extra()
+        .parse()
+        .unwrap_or_else(|_| pgrx::error!("bq_cdc's copier was given no table"))
+}
+
+pub(super) fn is_worker() -> bool {
+    IDENTITY.get().is_some()
 }
 
 pub(super) fn is_decoder() -> bool {
@@ -91,14 +117,14 @@ pub(super) fn is_decoder() -> bool {
 /// Sets this worker up and connects it to its database, or to none if that is zero.
 pub fn begin(role: Role, database: u32) {
     IDENTITY.set(Some((role, database)));
-    compat::install_signal_handlers();
+    compat::install_signal_handlers(watchdog::on_terminate);
     // SAFETY: the start-up calls of a background worker, in their documented order.
     unsafe {
         pg_sys::BackgroundWorkerUnblockSignals();
         pg_sys::on_shmem_exit(Some(leave), Datum::null());
         // Before connecting, so that DROP DATABASE knows whom to wait for.
         announce(role, database, pid());
-        pulse::begin(role, database);
+        heartbeat::begin(role, database);
         pg_sys::BackgroundWorkerInitializeConnectionByOid(database.into(), pg_sys::InvalidOid, 0);
         pg_sys::pgstat_report_appname((*pg_sys::MyBgworkerEntry).bgw_type.as_ptr());
     }
@@ -141,36 +167,22 @@ unsafe extern "C-unwind" fn leave(_code: i32, _argument: Datum) {
         unsafe { pg_sys::TerminateBackgroundWorker(child) };
     }
     if let Some((role, database)) = IDENTITY.get() {
+        if let Some(culprit) = watchdog::culprit() {
+            shared::update(database, |entry| entry.culprit = Some(culprit));
+        }
         announce(role, database, 0);
     }
-    pulse::end();
+    heartbeat::end();
 }
 
 /// For a worker that runs a user's query, which may be silent for long without hanging.
-pub fn stop_pulse() {
-    pulse::end();
+pub fn stop_heartbeat() {
+    heartbeat::end();
 }
 
 /// Ends this worker without an error, from however deep inside Postgres.
 pub fn exit() -> ! {
     compat::exit()
-}
-
-/// Runs `work`. If it raises an error, `observe` sees that before it goes on its way.
-pub fn observing_errors<T>(work: impl FnOnce() -> T, observe: impl Fn(Problem)) -> T {
-    let observe = AssertUnwindSafe(observe);
-    PgTryBuilder::new(AssertUnwindSafe(work))
-        .catch_others(move |caught| {
-            let (CaughtError::PostgresError(report)
-            | CaughtError::ErrorReport(report)
-            | CaughtError::RustPanic { ereport: report, .. }) = &caught;
-            // SAFETY: the error may have left one held, and `observe` may take ours.
-            unsafe { pg_sys::LWLockReleaseAll() };
-            let observe = &observe;
-            observe(Problem::new(report.message(), report.hint().unwrap_or("See the server's log.")));
-            caught.rethrow()
-        })
-        .execute()
 }
 
 /// A running worker that this process started. Dropping it ends the worker.
@@ -211,12 +223,12 @@ impl Child {
         unsafe { pg_sys::TerminateBackgroundWorker(self.0) }
     }
 
-    /// Ends the worker and waits until it has gone.
+    /// Ends the worker, and waits a few seconds at most until it has gone.
     pub fn stop(self) {
-        // SAFETY: the handle lives as long as `self`, and names this process for notifications.
-        unsafe {
-            pg_sys::TerminateBackgroundWorker(self.0);
-            pg_sys::WaitForBackgroundWorkerShutdown(self.0);
+        self.terminate();
+        let started = Instant::now();
+        while !self.has_ended() && started.elapsed() < STOP_LIMIT {
+            sleep(Duration::from_millis(10));
         }
     }
 }
@@ -249,6 +261,16 @@ pub fn database() -> u32 {
 pub fn now() -> i64 {
     // SAFETY: reads the clock.
     unsafe { pg_sys::GetCurrentTimestamp() }
+}
+
+/// Tells another process to end, as `pg_terminate_backend` does.
+pub fn terminate(pid: i32) {
+    // SAFETY: looks the process up under a lock, so that no other program gets the signal.
+    unsafe {
+        if !pg_sys::BackendPidGetProc(pid).is_null() {
+            nix::libc::kill(pid, nix::libc::SIGTERM);
+        }
+    }
 }
 
 /// Cuts short the wait of another process, if it still exists.
@@ -293,7 +315,7 @@ pub fn sleep(timeout: Duration) {
 
 /// Also a worker's sign of life.
 pub fn check_interrupts() {
-    pulse::beat();
+    heartbeat::beat();
     pg_sys::check_for_interrupts!();
 }
 

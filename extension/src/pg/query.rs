@@ -1,17 +1,17 @@
 //! Runs a query on a user's relation, and hands over its rows one by one, so that none is kept.
 
-use std::ffi::{CStr, CString, c_int};
+use std::ffi::{CStr, c_int};
 use std::ops::ControlFlow;
-use std::panic::AssertUnwindSafe;
+use std::ptr::null_mut;
 
-use pgrx::pg_sys::panic::CaughtError;
 use pgrx::pg_sys::{self, Datum};
-use pgrx::{PgSqlErrorCode, PgTryBuilder, pg_guard};
+use pgrx::{PgSqlErrorCode, pg_guard};
 
+use super::error::{self, Raised};
 use super::memory::Context;
 use super::relation::{Attribute, Relation};
 use super::row::Tuple;
-use super::{process, role, types};
+use super::{compat, gate, role, text, tree, types};
 
 /// What a query tells its reader, in this order.
 pub enum Event<'a> {
@@ -33,17 +33,22 @@ struct Receiver<'a> {
     visit: &'a mut dyn FnMut(Event) -> ControlFlow<()>,
 }
 
-/// Runs `sql`, which selects a bigint or a timestamp, and then these columns of the relation.
-/// It has the role's rights and can write nothing, and a row that a policy would hide is an error.
-/// The caller has locked the relation.
+/// A query's error, and the role that it ran as if that is not its reader.
+pub struct Failure {
+    pub raised: Raised,
+    pub ran_as: Option<u32>,
+}
+
+/// Runs `sql`, which selects a bigint or a timestamp, and then these columns of the relation. The
+/// caller has locked that. It is read with the rights and the user mapping of `reader`, and a row that
+/// a policy would hide is an error. The code in it goes through the [`gate`].
 pub fn each_row(
-    role: u32,
+    reader: u32,
     relation: &Relation,
     columns: &[Attribute],
     sql: &str,
     visit: &mut dyn FnMut(Event) -> ControlFlow<()>,
-) {
-    let sql = CString::new(sql).unwrap_or_default();
+) -> Result<(), Failure> {
     let mut receiver = Receiver {
         base: pg_sys::DestReceiver {
             receiveSlot: Some(receive),
@@ -59,31 +64,45 @@ pub fn each_row(
         scratch: Context::new(),
         visit,
     };
-    // SAFETY: one SPI call inside a transaction, which the receiver outlives. After an error, the
-    // abort restores the flag.
-    role::run_as(role, || unsafe {
-        role::set(c"row_security", c"off");
-        let was_read_only = pg_sys::XactReadOnly;
-        pg_sys::XactReadOnly = true;
-        pg_sys::SPI_connect();
-        // SPI insists on an outer snapshot, though it takes a newer one for the query.
-        pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
-        let sql = pg_sys::pg_any_to_server(
-            sql.as_ptr(),
-            sql.count_bytes() as c_int,
-            pg_sys::pg_enc::PG_UTF8 as c_int,
-        );
-        // Not SPI's read-only mode, which would take its snapshot before its locks: a table that
-        // was rewritten in between would look empty.
-        let options = pg_sys::SPIExecuteOptions { dest: (&raw mut receiver).cast(), ..Default::default() };
-        let status = pg_sys::SPI_execute_extended(sql, &options);
-        if status < 0 {
-            pgrx::error!("bq_cdc's query failed with SPI status {status}");
+    let (plan, mut ran_as) = (Context::new(), reader);
+    gate::forget_plans();
+    // SAFETY: the steps of a simple query, on our own text, which is one SELECT and so is rewritten to
+    // one query. The receiver outlives it, and the gate's rollback pops the snapshot.
+    let run = || unsafe {
+        gate::set(c"row_security", c"off");
+        let sql = text::to_server(sql);
+        let query = compat::analyze_as(tree::items(pg_sys::pg_parse_query(sql))[0], sql, reader);
+        let rewrite = || tree::items(pg_sys::QueryRewrite(pg_sys::copyObjectImpl(query.cast()).cast()))[0];
+        ran_as = gate::lower_to(tree::code_owners(rewrite()));
+        // Once more, since rewriting applies the policies of the current user.
+        let query = rewrite();
+        if ran_as != reader && tree::tests_current_role(query) {
+            refuse_other_role(reader, ran_as);
         }
-        pg_sys::PopActiveSnapshot();
-        pg_sys::SPI_finish();
-        pg_sys::XactReadOnly = was_read_only;
-    });
+        let planned = pg_sys::pg_plan_query(query, sql, 0, null_mut());
+        // After the locks: a table that was rewritten in between would look empty.
+        pg_sys::PushActiveSnapshot(pg_sys::GetLatestSnapshot());
+        let (snapshot, rows) = (pg_sys::GetActiveSnapshot(), (&raw mut receiver).cast());
+        let running =
+            pg_sys::CreateQueryDesc(planned, sql, snapshot, null_mut(), rows, null_mut(), null_mut(), 0);
+        pg_sys::ExecutorStart(running, 0);
+        compat::run_to_end(running);
+        pg_sys::ExecutorFinish(running);
+        pg_sys::ExecutorEnd(running);
+        pg_sys::FreeQueryDesc(running);
+    };
+    let outcome = plan.scoped(|| gate::run(reader, run));
+    outcome.map_err(|raised| Failure { raised, ran_as: Some(ran_as).filter(|&role| role != reader) })
+}
+
+/// The query would give other rows than its reader sees, and nothing would show that.
+fn refuse_other_role(reader: u32, ran_as: u32) {
+    let [reader, ran_as] = [reader, ran_as].map(|role| role::name(role).unwrap_or_else(|| "PUBLIC".into()));
+    let message = format!(
+        "it tests the current role, and would run as {ran_as} although {reader} added it; \
+         name the role in the test, or have the owner of its views add it"
+    );
+    error::raise(PgSqlErrorCode::ERRCODE_FEATURE_NOT_SUPPORTED, &message, "", "");
 }
 
 #[pg_guard]
@@ -143,24 +162,4 @@ pub fn time_literal(attribute: &Attribute, time: i64) -> String {
     } else {
         format!("'{text}'::pg_catalog.timestamp")
     }
-}
-
-/// Runs a worker's last piece of work. If that raises an error, `report` gets its code and message
-/// and the worker ends. The error is not logged, since it can quote a row.
-pub fn exiting_on_error<T>(work: impl FnOnce() -> T, report: impl FnOnce(PgSqlErrorCode, &str)) -> T {
-    let work = AssertUnwindSafe(work);
-    let outcome = PgTryBuilder::new(|| Ok({ work }.0()))
-        .catch_others(|caught| {
-            let (CaughtError::PostgresError(error)
-            | CaughtError::ErrorReport(error)
-            | CaughtError::RustPanic { ereport: error, .. }) = &caught;
-            Err((error.sql_error_code(), error.message().to_owned()))
-        })
-        .execute();
-    outcome.unwrap_or_else(|(code, message)| {
-        // SAFETY: the error may have left one held, and `report` may take ours.
-        unsafe { pg_sys::LWLockReleaseAll() };
-        report(code, &message);
-        process::exit()
-    })
 }

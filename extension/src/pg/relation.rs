@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use bq_cdc_protocol::schema::Kind;
 use pgrx::pg_sys::{self, Oid};
 
-use super::{compat, text, types};
+use super::{catalog, compat, text, types};
 
 const SHARE: i32 = pg_sys::AccessShareLock as i32;
 
@@ -19,7 +19,7 @@ impl Lock {
         unsafe { pg_sys::ConditionalLockRelationOid(relation.into(), SHARE) }.then(|| Self(relation.into()))
     }
 
-    /// For users' own sessions.
+    /// For users' own sessions, and for catalogs.
     pub fn wait_for(relation: u32) -> Self {
         // SAFETY: any OID can be locked.
         unsafe { pg_sys::LockRelationOid(relation.into(), SHARE) };
@@ -57,11 +57,6 @@ impl Attribute {
     /// The kind that has the values travel as Postgres's own text.
     pub fn as_text(&self) -> Kind {
         Kind::Other { type_oid: types::base_type(self.type_oid, -1).0.to_u32() }
-    }
-
-    /// See [`bq_cdc_protocol::schema::Makeup::renderings`].
-    pub fn add_renderings(&self, found: &mut Vec<(u32, u32)>) {
-        types::renderings(self.type_oid, found);
     }
 }
 
@@ -120,12 +115,25 @@ impl Relation {
         self.class(|class| class.relreplident as u8)
     }
 
+    pub fn owner(&self) -> u32 {
+        self.class(|class| class.relowner.to_u32())
+    }
+
+    pub fn may_have_children(&self) -> bool {
+        self.class(|class| class.relhassubclass)
+    }
+
+    /// The table that holds its large values.
+    pub fn toast(&self) -> Option<u32> {
+        Some(self.class(|class| class.reltoastrelid.to_u32())).filter(|&oid| oid != 0)
+    }
+
     pub fn is_heap(&self) -> bool {
         self.class(|class| class.relam == pg_sys::HEAP_TABLE_AM_OID)
     }
 
     pub fn is_system(&self) -> bool {
-        self.oid() < pg_sys::FirstNormalObjectId
+        catalog::is_built_in(self.oid().into())
     }
 
     /// The table that this one is about to replace, if it is the new file of a rewrite.

@@ -1,26 +1,28 @@
-//! Roles: what one may read, and running its code with its rights and no others.
+//! Roles: what one may read, and how the rights of two compare.
 
-use std::ffi::CStr;
-use std::panic::AssertUnwindSafe;
-
-use pgrx::pg_sys::panic::{CaughtError, ErrorReport};
 use pgrx::pg_sys::{self, Oid};
-use pgrx::{PgLogLevel, PgSqlErrorCode, PgTryBuilder};
 
 use super::relation::Relation;
 use super::{compat, text};
 
-/// The session's role. Code that [`run_as`] runs must not pass for that, which in a worker is a superuser.
-pub(super) fn caller() -> Oid {
-    // SAFETY: both read this process's state.
-    unsafe {
-        if pg_sys::InSecurityRestrictedOperation() {
-            let message = "cannot call bq_cdc's functions within a security-restricted operation";
-            ErrorReport::new(PgSqlErrorCode::ERRCODE_INSUFFICIENT_PRIVILEGE, message, "caller")
-                .set_hint("Call it in a statement of your own.")
-                .report(PgLogLevel::ERROR);
-        }
-        pg_sys::GetOuterUserId()
+/// No role has this OID, so it has only the rights of PUBLIC.
+pub const NOBODY: u32 = 1;
+/// The superuser that `initdb` made, as whom the workers run.
+pub const BOOTSTRAP: u32 = 10;
+
+pub fn current() -> u32 {
+    // SAFETY: reads this process's state.
+    unsafe { pg_sys::GetUserId().to_u32() }
+}
+
+/// A role with no right that either of the two lacks: one of them, if the other can act as it.
+pub fn lesser(one: u32, other: u32) -> u32 {
+    if one == NOBODY || compat::can_set_role(other, one) {
+        one
+    } else if compat::can_set_role(one, other) {
+        other
+    } else {
+        NOBODY
     }
 }
 
@@ -60,91 +62,27 @@ pub fn is_under_row_security(role: u32, relation: &Relation) -> bool {
     verdict == pg_sys::CheckEnableRlsResult::RLS_ENABLED as i32
 }
 
-/// Runs `work` as the role, security-restricted, and undoes the settings that it changes.
-/// After an error, the abort of the transaction or subtransaction does the undoing.
-pub fn run_as<T>(role: u32, work: impl FnOnce() -> T) -> T {
+/// Runs bq_cdc's own code as the role, as SECURITY DEFINER does. After an error, the abort switches back.
+pub fn switch_to<T>(role: u32, work: impl FnOnce() -> T) -> T {
+    let (user, context) = set_user(role.into(), pg_sys::SECURITY_LOCAL_USERID_CHANGE);
+    let result = work();
+    // SAFETY: puts back what was there.
+    unsafe { pg_sys::SetUserIdAndSecContext(user, context) };
+    result
+}
+
+/// Becomes the role, with no way for SQL to change that, until the subtransaction is rolled back.
+pub(super) fn restrict_to(role: u32) {
+    set_user(role.into(), pg_sys::SECURITY_LOCAL_USERID_CHANGE | pg_sys::SECURITY_RESTRICTED_OPERATION);
+}
+
+/// Returns the user and the restrictions that there were.
+fn set_user(role: Oid, restrictions: u32) -> (Oid, i32) {
     let (mut user, mut context) = (Oid::INVALID, 0);
-    let restrictions = pg_sys::SECURITY_LOCAL_USERID_CHANGE | pg_sys::SECURITY_RESTRICTED_OPERATION;
-    // SAFETY: the steps that ANALYZE takes around a table's index expressions, inside a transaction.
+    // SAFETY: both only touch this process's state, which the end of a failed transaction restores.
     unsafe {
         pg_sys::GetUserIdAndSecContext(&mut user, &mut context);
-        pg_sys::SetUserIdAndSecContext(role.into(), context | restrictions as i32);
-        let level = pg_sys::NewGUCNestLevel();
-        let result = work();
-        pg_sys::AtEOXact_GUC(false, level);
-        pg_sys::SetUserIdAndSecContext(user, context);
-        result
+        pg_sys::SetUserIdAndSecContext(role, context | restrictions as i32);
     }
-}
-
-/// Changes a setting until the enclosing [`run_as`] returns.
-pub(super) fn set(name: &CStr, value: &CStr) {
-    // A source of lower rank would also become the session's default, and so outlast the call.
-    let (context, source) = (pg_sys::GucContext::PGC_USERSET, pg_sys::GucSource::PGC_S_SESSION);
-    let action = pg_sys::GucAction::GUC_ACTION_SAVE;
-    // SAFETY: both strings are copied.
-    unsafe {
-        pg_sys::set_config_option(name.as_ptr(), value.as_ptr(), context, source, action, true, 0, false)
-    };
-}
-
-/// An error of code that [`confine`] ran. Its words may quote the values that the code was given.
-pub struct Raised {
-    pub code: PgSqlErrorCode,
-    pub message: String,
-}
-
-/// Long enough for any function of one row. All tables wait for the decoder meanwhile.
-pub const WORKER_LIMIT_SECONDS: i32 = 5;
-
-/// Runs a role's code as [`run_as`] does, read-only, and in a subtransaction that an error ends.
-/// `work` must own nothing of Postgres's, since destructors stand aside after an error.
-pub(super) fn confine<T>(role: u32, work: impl FnOnce() -> T) -> Result<T, Raised> {
-    // SAFETY: a subtransaction as PL/pgSQL makes one for a block with handlers. Its end restores the
-    // user, the read-only flag and, after an error, the stack of snapshots. While decoding, the
-    // catalog's snapshot is the only one there is, and SQL functions need an active one.
-    unsafe {
-        let (memory, owner, is_worker) =
-            (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner, !pg_sys::MyBgworkerEntry.is_null());
-        pg_sys::BeginInternalSubTransaction(std::ptr::null());
-        pg_sys::CurrentMemoryContext = memory;
-        pg_sys::XactReadOnly = true;
-        let guarded = || {
-            let needs_snapshot = !pg_sys::ActiveSnapshotSet();
-            if needs_snapshot {
-                pg_sys::PushActiveSnapshot(pg_sys::GetCatalogSnapshot(pg_sys::RelationRelationId));
-            }
-            if is_worker {
-                compat::cancel_after(Some(WORKER_LIMIT_SECONDS * 1000));
-            }
-            let result = run_as(role, work);
-            if needs_snapshot {
-                pg_sys::PopActiveSnapshot();
-            }
-            Ok(result)
-        };
-        let outcome = PgTryBuilder::new(AssertUnwindSafe(guarded))
-            .catch_others(|caught| {
-                let (CaughtError::PostgresError(report)
-                | CaughtError::ErrorReport(report)
-                | CaughtError::RustPanic { ereport: report, .. }) = &caught;
-                Err(Raised { code: report.sql_error_code(), message: report.message().into() })
-            })
-            .execute();
-        if is_worker {
-            compat::cancel_after(None);
-        }
-        match outcome {
-            Ok(_) => pg_sys::ReleaseCurrentSubTransaction(),
-            Err(_) => pg_sys::RollbackAndReleaseCurrentSubTransaction(),
-        }
-        (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner) = (memory, owner);
-        if let (Err(Raised { code: code @ PgSqlErrorCode::ERRCODE_QUERY_CANCELED, .. }), false) =
-            (&outcome, is_worker)
-        {
-            ErrorReport::new(*code, "canceling statement within a row filter", "confine")
-                .report(PgLogLevel::ERROR);
-        }
-        outcome
-    }
+    (user, context)
 }

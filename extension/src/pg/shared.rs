@@ -7,6 +7,7 @@ use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::position::Lsn;
 use pgrx::{PGRXSharedMemory, PgLwLock, pg_guard, pg_shmem_init, pg_sys};
 
+use super::watchdog::Culprit;
 use super::{process, wal};
 
 /// How many databases of one cluster can have the extension at work.
@@ -18,8 +19,12 @@ pub struct Database {
     pub oid: u32,
     /// Raised after each commit that changes the configuration.
     pub epoch: u64,
-    /// Set once a recorder has found the extension there.
-    pub has_extension: bool,
+    /// When a session last changed the configuration. Zero if the launcher is only having a look.
+    pub called_at: i64,
+    /// When the launcher last started a recorder.
+    pub started_at: i64,
+    /// Set once a recorder has found a reason to stay.
+    pub is_at_work: bool,
     pub recorder: i32,
     pub decoder: i32,
     /// The token of the recorder's connection to the sidecar; zero while there is none.
@@ -41,6 +46,14 @@ pub struct Database {
     pub sidecar_is_silent: bool,
     /// A table that should give up a copier, because another has none.
     pub crowding: Option<TableId>,
+    /// The size of the slot's spill files, as the launcher last measured it.
+    pub spilled: u64,
+    /// The launcher has given up the slot that there was at this position, for this reason.
+    pub slot_loss: (Lsn, Notice),
+    /// The last row filter that has ended a worker, until the recorder has stored it.
+    pub culprit: Option<Culprit>,
+    /// Where reading the WAL last failed, and how many times in a row.
+    pub undecodable: (Lsn, u32),
     pub recorder_problem: Notice,
     pub decoder_problem: Notice,
     pub warning: Notice,
@@ -75,6 +88,8 @@ impl Notice {
 struct Cluster {
     launcher: i32,
     booted: Lsn,
+    /// A database was turned away for lack of a free entry.
+    has_overflowed: bool,
     databases: [Database; MAX_DATABASES],
 }
 
@@ -87,7 +102,14 @@ static RESERVED: AtomicBool = AtomicBool::new(false);
 
 #[allow(unexpected_cfgs, reason = "the macro names the features of every Postgres version")]
 pub(super) fn reserve() {
-    pg_shmem_init!(CLUSTER = Cluster { launcher: 0, booted: Lsn(0), databases: [Database::default(); _] });
+    pg_shmem_init!(
+        CLUSTER = Cluster {
+            launcher: 0,
+            booted: Lsn(0),
+            has_overflowed: false,
+            databases: [Database::default(); _]
+        }
+    );
     RESERVED.store(true, Ordering::Relaxed);
 }
 
@@ -112,7 +134,7 @@ pub fn update(database: u32, change: impl FnOnce(&mut Database)) {
 }
 
 pub fn is_full() -> bool {
-    exists() && CLUSTER.share().databases.iter().all(|entry| entry.has_extension)
+    exists() && CLUSTER.share().databases.iter().all(|entry| entry.is_at_work)
 }
 
 /// The databases that should have a recorder.
@@ -120,9 +142,25 @@ pub fn wanted() -> Vec<u32> {
     CLUSTER.share().databases.iter().map(|entry| entry.oid).filter(|&oid| oid != 0).collect()
 }
 
+/// [`wake`], after a user's commit. If no entry is free, the launcher looks at the database later.
+pub(super) fn call(database: u32) {
+    if !rouse(database, process::now()) {
+        CLUSTER.exclusive().has_overflowed = true;
+    }
+}
+
+/// Whether a [`call`] has failed since this was last asked.
+pub fn take_overflow() -> bool {
+    std::mem::take(&mut CLUSTER.exclusive().has_overflowed)
+}
+
 /// Has the database's workers read its configuration, starting them if need be.
 /// False if [`MAX_DATABASES`] others are at work.
 pub fn wake(database: u32) -> bool {
+    rouse(database, 0)
+}
+
+fn rouse(database: u32, called_at: i64) -> bool {
     let mut cluster = CLUSTER.exclusive();
     let launcher = cluster.launcher;
     let place = |oid| cluster.databases.iter().position(|entry| entry.oid == oid);
@@ -131,7 +169,7 @@ pub fn wake(database: u32) -> bool {
     if entry.oid == 0 {
         (entry.oid, entry.well_at) = (database, process::now());
     }
-    entry.epoch += 1;
+    (entry.epoch, entry.called_at) = (entry.epoch + 1, entry.called_at.max(called_at));
     let sleepers = [if entry.recorder == 0 { launcher } else { entry.recorder }, entry.decoder];
     drop(cluster);
     sleepers.into_iter().for_each(process::wake);

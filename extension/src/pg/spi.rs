@@ -1,11 +1,11 @@
 //! Calls the extension's internal SQL functions, with JSON in and out.
 
-use std::ffi::CString;
-
 use pgrx::pg_sys::{self, Datum};
 use pgrx::{FromDatum, IntoDatum};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+use super::{text, transaction};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -26,28 +26,43 @@ pub fn from_json<T: DeserializeOwned>(json: &[u8]) -> T {
 ///
 /// DROP EXTENSION takes this lock before those on the tables, so it cannot deadlock with us.
 pub fn lock_extension() -> Option<u32> {
-    // SAFETY: catalog look-ups and a lock inside a transaction.
-    unsafe {
-        let find = || pg_sys::get_extension_oid(c"bq_cdc".as_ptr(), true);
-        loop {
-            let oid = find();
-            if oid == pg_sys::InvalidOid {
-                return None;
-            }
-            pg_sys::LockDatabaseObject(pg_sys::ExtensionRelationId, oid, 0, pg_sys::AccessShareLock as i32);
+    loop {
+        let oid = extension()?;
+        // SAFETY: a lock inside a transaction, whose wait can be interrupted.
+        unsafe {
+            pg_sys::LockDatabaseObject(
+                pg_sys::ExtensionRelationId,
+                oid.into(),
+                0,
+                pg_sys::AccessShareLock as i32,
+            );
             pg_sys::InvalidateCatalogSnapshot();
-            if find() == oid {
-                return Some(oid.to_u32());
-            }
+        }
+        if extension() == Some(oid) {
+            return Some(oid);
         }
     }
 }
 
+pub(super) fn extension() -> Option<u32> {
+    // SAFETY: a catalog look-up that answers zero if there is none.
+    Some(unsafe { pg_sys::get_extension_oid(c"bq_cdc".as_ptr(), true) }.to_u32()).filter(|&oid| oid != 0)
+}
+
 /// Calls `bq_cdc.<function>(jsonb)` under a fresh snapshot, whatever the isolation level.
 pub fn call<T: DeserializeOwned>(function: &'static str, access: Access, argument: &impl Serialize) -> T {
-    let sql =
-        format!("SELECT pg_catalog.convert_to(bq_cdc.{function}(bq_cdc._json($1))::pg_catalog.text, 'UTF8')");
-    let sql = CString::new(sql).unwrap_or_default();
+    select(&format!("bq_cdc.{function}(bq_cdc._json($1))"), access, argument)
+}
+
+/// The version of the extension's SQL objects in this database. It needs none of them.
+pub fn installed_version() -> Option<String> {
+    let version = "SELECT pg_catalog.to_jsonb(extversion) FROM pg_catalog.pg_extension \
+                   WHERE extname OPERATOR(pg_catalog.=) 'bq_cdc'";
+    select(&format!("COALESCE(({version}), 'null')"), Access::Read, &())
+}
+
+fn select<T: DeserializeOwned>(expression: &str, access: Access, argument: &impl Serialize) -> T {
+    let sql = text::c_string(&format!("SELECT pg_catalog.convert_to({expression}::pg_catalog.text, 'UTF8')"));
     let argument = to_json(argument);
     // SAFETY: one SPI call inside a transaction. The query gives one row with one bytea, which is
     // copied before SPI_finish frees it.
@@ -66,7 +81,7 @@ pub fn call<T: DeserializeOwned>(function: &'static str, access: Access, argumen
             0,
         );
         if status != pg_sys::SPI_OK_SELECT as i32 || pg_sys::SPI_processed != 1 {
-            pgrx::error!("bq_cdc.{function} failed with SPI status {status}");
+            pgrx::error!("{expression} failed with SPI status {status}");
         }
         let (table, mut is_null) = (*pg_sys::SPI_tuptable, false);
         let datum = pg_sys::SPI_getbinval(*table.vals, table.tupdesc, 1, &mut is_null);
@@ -75,19 +90,11 @@ pub fn call<T: DeserializeOwned>(function: &'static str, access: Access, argumen
         pg_sys::SPI_finish();
         answer
     };
-    serde_json::from_slice(&answer.unwrap_or_default())
-        .unwrap_or_else(|error| pgrx::error!("cannot read the answer of bq_cdc.{function}: {error}"))
+    serde_json::from_slice(&answer.unwrap_or_else(|| pgrx::error!("{expression} is NULL")))
+        .unwrap_or_else(|error| pgrx::error!("cannot read the answer of {expression}: {error}"))
 }
 
 /// Reads as [`call`] does, and gives up the locks that this takes before the transaction ends.
 pub fn call_unlocked<T: DeserializeOwned>(function: &'static str, argument: &impl Serialize) -> T {
-    // SAFETY: a subtransaction that only reads, and whose answer is in Rust's memory.
-    unsafe {
-        let (memory, owner) = (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner);
-        pg_sys::BeginInternalSubTransaction(std::ptr::null());
-        let answer = call(function, Access::Read, argument);
-        pg_sys::RollbackAndReleaseCurrentSubTransaction();
-        (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner) = (memory, owner);
-        answer
-    }
+    transaction::undone(|| call(function, Access::Read, argument))
 }

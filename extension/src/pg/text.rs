@@ -78,14 +78,28 @@ pub(super) fn name(name: &pg_sys::NameData) -> String {
     unsafe { string(name.data.as_ptr()) }
 }
 
+/// Text from Postgres or from our own code, neither of which has a zero byte.
+pub(super) fn c_string(text: &str) -> CString {
+    CString::new(text).unwrap_or_else(|_| pgrx::error!("bq_cdc was given text with a zero byte"))
+}
+
+/// The text in the database's encoding, in the current memory context.
+pub(super) fn to_server(text: &str) -> *const c_char {
+    let text = c_string(text);
+    // SAFETY: it returns its argument or a copy, and raises an error for what has no translation.
+    unsafe { pg_sys::pstrdup(pg_sys::pg_any_to_server(text.as_ptr(), text.count_bytes() as i32, UTF8)) }
+}
+
 /// The name as it must be written in SQL.
 pub fn quote(name: &str) -> String {
-    let name = CString::new(name).unwrap_or_default();
+    let name = c_string(name);
     // SAFETY: it looks only at ASCII, and returns its argument or a copy.
     unsafe { CStr::from_ptr(pg_sys::quote_identifier(name.as_ptr())).to_string_lossy().into_owned() }
 }
 
 /// The text as a string constant of SQL, for a hint.
 pub fn literal(text: &str) -> String {
-    format!("'{}'", text.replace('\'', "''"))
+    let text = c_string(text);
+    // SAFETY: it looks only at ASCII, and returns a copy.
+    unsafe { CStr::from_ptr(pg_sys::quote_literal_cstr(text.as_ptr())).to_string_lossy().into_owned() }
 }

@@ -7,15 +7,19 @@
 //! emptied; here the old cache entries are pointed at today's files, where the ids are the same.
 //! That rewrite may also have moved the value into its row, and then no later change need come.
 
-use std::cell::Cell;
-use std::time::Duration;
+use std::cell::{Cell, RefCell};
+use std::panic::AssertUnwindSafe;
+use std::time::{Duration, Instant};
 
 use pgrx::pg_sys::{self, Datum};
-use pgrx::varlena;
+use pgrx::{PgTryBuilder, varlena};
+use rustc_hash::FxHashSet;
 
 use super::compat::{self, FileId};
 use super::relation::{Lock, Relation};
 use super::{catalog, process};
+
+const LOCK_LIMIT: Duration = Duration::from_millis(200);
 
 /// The value's place in its TOAST table, if that is all the tuple holds.
 ///
@@ -39,27 +43,41 @@ pub fn take_lost() -> bool {
     LOST.take()
 }
 
-/// The value as it was stored, perhaps compressed, in the current memory context.
-pub(super) fn fetch(pointer: &pg_sys::varatt_external) -> Option<Datum> {
-    let (table, found) = (pointer.va_toastrelid.to_u32(), find(pointer));
+/// The value as it was stored, perhaps compressed, in the current memory context. The error is a
+/// relation that someone keeps locked. This belongs in a subtransaction, since it may raise errors too.
+pub(super) fn fetch(pointer: &pg_sys::varatt_external) -> Result<Option<Datum>, u32> {
+    let table = pointer.va_toastrelid.to_u32();
+    let _table_lock = lock(table)?;
+    let found = match catalog::present_index(table) {
+        Some(index) => lock(index).map(|_index_lock| find(pointer, index))?,
+        None => None,
+    };
     let file_now = || catalog::present_file(table).map(|file| compat::file_number(&file));
     if found.is_none() && file_now() != Relation::open(table).map(|then| then.file()) {
         LOST.set(true);
     }
-    found
+    Ok(found)
 }
 
-fn find(pointer: &pg_sys::varatt_external) -> Option<Datum> {
-    let table_oid = pointer.va_toastrelid.to_u32();
-    let (_locks, index_oid) = loop {
-        if let Some(table_lock) = Lock::attempt(table_oid) {
-            let index_oid = catalog::present_index(table_oid)?;
-            if let Some(index_lock) = Lock::attempt(index_oid) {
-                break ((table_lock, index_lock), index_oid);
-            }
+/// Every table waits meanwhile, so this waits briefly, and only once for each spell of another's lock.
+fn lock(relation: u32) -> Result<Lock, u32> {
+    thread_local!(static BLOCKED: RefCell<FxHashSet<u32>> = RefCell::default());
+    let (started, was_blocked) =
+        (Instant::now(), BLOCKED.with_borrow_mut(|blocked| blocked.remove(&relation)));
+    loop {
+        if let Some(lock) = Lock::attempt(relation) {
+            return Ok(lock);
+        } else if was_blocked || started.elapsed() >= LOCK_LIMIT {
+            BLOCKED.with_borrow_mut(|blocked| blocked.insert(relation));
+            return Err(relation);
         }
         process::sleep(Duration::from_millis(10));
-    };
+    }
+}
+
+/// The caller has locked the TOAST table, and the index that it has today.
+fn find(pointer: &pg_sys::varatt_external, index_oid: u32) -> Option<Datum> {
+    let table_oid = pointer.va_toastrelid.to_u32();
     let files = [catalog::present_file(table_oid)?, catalog::present_file(index_oid)?];
     // Every TOAST index has the same shape, so the entry of an earlier one can read today's.
     let index = Relation::open(catalog::index_then(table_oid)?)?;
@@ -72,10 +90,14 @@ fn find(pointer: &pg_sys::varatt_external) -> Option<Datum> {
     unsafe {
         let value = pg_sys::palloc(pg_sys::VARHDRSZ + size).cast::<u8>();
         let before = [redirect(&table, files[0]), redirect(&index, files[1])];
-        let complete =
-            read(&table, &index, &mut key, std::slice::from_raw_parts_mut(value.add(pg_sys::VARHDRSZ), size));
-        redirect(&table, before[0]);
-        redirect(&index, before[1]);
+        let room = std::slice::from_raw_parts_mut(value.add(pg_sys::VARHDRSZ), size);
+        let restore = AssertUnwindSafe(|| {
+            redirect(&table, before[0]);
+            redirect(&index, before[1]);
+        });
+        let complete = PgTryBuilder::new(AssertUnwindSafe(|| read(&table, &index, &mut key, room)))
+            .finally(move || (*restore)())
+            .execute();
 
         varlena::set_varsize_4b(value.cast(), (pg_sys::VARHDRSZ + size) as i32);
         if size + pg_sys::VARHDRSZ < pointer.va_rawsize as usize {

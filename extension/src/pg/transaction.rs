@@ -4,9 +4,10 @@ use std::ffi::{CStr, CString};
 use std::panic::AssertUnwindSafe;
 
 use bq_cdc_protocol::position::Snapshot;
-use pgrx::PgTryBuilder;
 use pgrx::pg_sys::{self, LockTagType};
+use pgrx::{PgSqlErrorCode, PgTryBuilder};
 
+use super::error::{self, Raised};
 use super::{process, wal};
 
 /// Runs `work` in a transaction of its own.
@@ -17,20 +18,51 @@ pub fn run<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
+/// Runs `work` in a subtransaction, which an error ends instead of the process.
+/// `work` must own nothing of Postgres's that outlasts a transaction, since destructors then stand aside.
+pub fn attempt<T>(work: impl FnOnce() -> T) -> Result<T, Raised> {
+    let subtransaction = Subtransaction::begin();
+    subtransaction.roll_back(error::catch(work))
+}
+
 /// Runs `work` in a subtransaction and rolls that back, which ends the locks that it took.
 pub fn undone<T>(work: impl FnOnce() -> T) -> T {
-    // SAFETY: as the procedural languages do it, inside a user's transaction.
-    let (context, owner) = unsafe {
-        let outer = (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner);
-        pg_sys::BeginInternalSubTransaction(std::ptr::null());
-        outer
-    };
-    // SAFETY: the subtransaction is the innermost, also after an error, and both outlive it.
-    let leave = move || unsafe {
-        pg_sys::RollbackAndReleaseCurrentSubTransaction();
-        (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner) = (context, owner);
-    };
-    PgTryBuilder::new(AssertUnwindSafe(work)).finally(leave).execute()
+    let subtransaction = Subtransaction::begin();
+    PgTryBuilder::new(AssertUnwindSafe(work)).finally(move || subtransaction.end()).execute()
+}
+
+/// One that is always rolled back. The memory context stays the caller's.
+#[derive(Clone, Copy)]
+pub(super) struct Subtransaction(pg_sys::MemoryContext, pg_sys::ResourceOwner);
+
+impl Subtransaction {
+    pub(super) fn begin() -> Self {
+        // SAFETY: as PL/pgSQL begins a block with handlers, inside a transaction.
+        unsafe {
+            let outer = Self(pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner);
+            pg_sys::BeginInternalSubTransaction(std::ptr::null());
+            pg_sys::CurrentMemoryContext = outer.0;
+            outer
+        }
+    }
+
+    fn end(self) {
+        // SAFETY: the subtransaction is the innermost, also after an error, and both outlive it.
+        unsafe {
+            pg_sys::RollbackAndReleaseCurrentSubTransaction();
+            (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner) = (self.0, self.1);
+        }
+    }
+
+    /// Passes the outcome of its work on, except that a user's cancel goes on to end the statement.
+    pub(super) fn roll_back<T>(self, outcome: Result<T, Raised>) -> Result<T, Raised> {
+        self.end();
+        outcome.inspect_err(|raised| {
+            if raised.code == PgSqlErrorCode::ERRCODE_QUERY_CANCELED && !process::is_worker() {
+                pgrx::ereport!(ERROR, raised.code, raised.message.clone());
+            }
+        })
+    }
 }
 
 /// This worker's open transaction. Dropping it commits.
@@ -162,6 +194,17 @@ pub fn has_finished(xid: u32) -> bool {
 pub fn is_claimed(database: u32) -> bool {
     let object = [0, pg_sys::DatabaseRelationId.to_u32(), database];
     !is_free(LockTagType::LOCKTAG_OBJECT, object, pg_sys::RowExclusiveLock)
+}
+
+/// Whether a query could read the relation now, without waiting for a lock.
+pub fn is_readable(relation: u32) -> bool {
+    is_free(LockTagType::LOCKTAG_RELATION, [process::database(), relation, 0], pg_sys::AccessShareLock)
+}
+
+/// How many transactions have begun since this one.
+pub fn age(xid: u32) -> u32 {
+    // SAFETY: reads shared memory under its lock.
+    (unsafe { pg_sys::ReadNextFullTransactionId().value } as u32).wrapping_sub(xid)
 }
 
 fn is_free(kind: LockTagType::Type, fields: [u32; 3], mode: u32) -> bool {

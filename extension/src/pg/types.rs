@@ -4,9 +4,10 @@ use std::ffi::CStr;
 
 use bq_cdc_protocol::schema::{Element, Kind};
 use pgrx::pg_sys::{self, Datum, Oid};
+use rustc_hash::FxHashSet;
 
-use super::catalog;
-use super::relation::Relation;
+use super::relation::{Attribute, Relation};
+use super::{catalog, process};
 
 /// The type under any domains, and its modifier.
 pub(super) fn base_type(type_oid: Oid, mut modifier: i32) -> (Oid, i32) {
@@ -16,6 +17,13 @@ pub(super) fn base_type(type_oid: Oid, mut modifier: i32) -> (Oid, i32) {
 
 /// How values of a type travel.
 pub(super) fn kind_of(type_oid: Oid, modifier: i32) -> Kind {
+    match scalar_kind(type_oid, modifier) {
+        other @ Kind::Other { type_oid } => array_kind(type_oid.into()).unwrap_or(other),
+        kind => kind,
+    }
+}
+
+fn scalar_kind(type_oid: Oid, modifier: i32) -> Kind {
     let (base, modifier) = base_type(type_oid, modifier);
     match base {
         pg_sys::BOOLOID => Kind::Bool,
@@ -40,19 +48,24 @@ pub(super) fn kind_of(type_oid: Oid, modifier: i32) -> Kind {
         pg_sys::TIMESTAMPOID => Kind::Timestamp,
         pg_sys::TIMESTAMPTZOID => Kind::Timestamptz,
         pg_sys::JSONOID | pg_sys::JSONBOID => Kind::Json,
-        _ => array_kind(base).unwrap_or(Kind::Other { type_oid: base.to_u32() }),
+        _ => Kind::Other { type_oid: base.to_u32() },
+    }
+}
+
+/// The type of an array's elements. int2vector and oidvector have some too, but do not print as arrays.
+pub(super) fn element(array: Oid) -> Option<Oid> {
+    // SAFETY: catalog look-ups that answer zero if there is no such type.
+    unsafe {
+        Some(pg_sys::get_element_type(array))
+            .filter(|&element| element != Oid::INVALID && pg_sys::get_array_type(element) == array)
     }
 }
 
 fn array_kind(array: Oid) -> Option<Kind> {
     let (mut delimiter, mut unused) = (0, (0, false, 0, Oid::INVALID, Oid::INVALID));
-    // SAFETY: catalog look-ups that write through the pointers given.
-    let element = unsafe {
-        let element = pg_sys::get_element_type(array);
-        // int2vector and oidvector have elements too, but do not print as arrays.
-        if element == Oid::INVALID || pg_sys::get_array_type(element) != array {
-            return None;
-        }
+    let element = element(array)?;
+    // SAFETY: a catalog look-up that writes through the pointers given.
+    unsafe {
         let (length, by_value, alignment, parameter, function) = &mut unused;
         let output = pg_sys::IOFuncSelector::IOFunc_output;
         pg_sys::get_type_io_data(
@@ -65,9 +78,8 @@ fn array_kind(array: Oid) -> Option<Kind> {
             parameter,
             function,
         );
-        element
-    };
-    let element = match kind_of(element, -1) {
+    }
+    let element = match scalar_kind(element, -1) {
         Kind::Bool => Element::Bool,
         Kind::Int2 | Kind::Int4 | Kind::Int8 | Kind::Float4 | Kind::Float8 => Element::Number,
         Kind::Json => Element::Json,
@@ -90,39 +102,78 @@ fn money_scale() -> u8 {
     smallest.to_bytes().len().saturating_sub("0.".len()) as u8
 }
 
-/// Adds a digest of each enum label and composite type that the text of this type's values shows.
-/// They can be altered without touching a row. A composite type goes by the OID of its relation.
-pub(super) fn renderings(type_oid: Oid, found: &mut Vec<(u32, u32)>) {
-    // Digests are stored, so this must be the same function in every release.
-    let digest = crc32fast::hash;
-    let base = base_type(type_oid, -1).0;
-    // SAFETY: catalog look-ups on a type that exists. A type cannot contain itself.
-    let parts = unsafe {
-        match pg_sys::get_typtype(base) as u8 {
-            pg_sys::TYPTYPE_ENUM => {
-                found.extend(
-                    catalog::enum_labels(base.to_u32())
-                        .into_iter()
-                        .map(|(oid, label)| (oid, digest(label.as_bytes()))),
-                );
-                Vec::new()
-            }
+/// The types that values of this one are made of: a domain's base, a row's columns, and so on.
+pub(super) fn parts(type_oid: Oid) -> Vec<Oid> {
+    let Some(form) = catalog::type_form(type_oid) else { return Vec::new() };
+    // SAFETY: catalog look-ups that answer zero if there is no such type.
+    unsafe {
+        match form.typtype as u8 {
+            pg_sys::TYPTYPE_DOMAIN => vec![form.typbasetype],
             pg_sys::TYPTYPE_COMPOSITE => {
-                let relation = pg_sys::get_typ_typrelid(base).to_u32();
-                let attributes =
-                    Relation::open(relation).map(|relation| relation.attributes()).unwrap_or_default();
-                let attnums: Vec<u8> =
-                    attributes.iter().flat_map(|attribute| attribute.attnum.to_le_bytes()).collect();
-                found.push((relation, digest(&attnums)));
-                attributes.iter().map(|attribute| attribute.type_oid).collect()
+                columns(form.typrelid).iter().map(|column| column.type_oid).collect()
             }
-            pg_sys::TYPTYPE_RANGE => vec![pg_sys::get_range_subtype(base)],
-            pg_sys::TYPTYPE_MULTIRANGE => vec![pg_sys::get_multirange_range(base)],
-            _ => vec![pg_sys::get_element_type(base)],
+            pg_sys::TYPTYPE_RANGE => vec![pg_sys::get_range_subtype(type_oid)],
+            pg_sys::TYPTYPE_MULTIRANGE => vec![pg_sys::get_multirange_range(type_oid)],
+            _ => element(type_oid).into_iter().collect(),
         }
-    };
-    parts
-        .into_iter()
-        .filter(|part| part.to_u32() >= pg_sys::FirstNormalObjectId)
-        .for_each(|part| renderings(part, found));
+    }
+}
+
+fn columns(relation: Oid) -> Vec<Attribute> {
+    Relation::open(relation.to_u32()).map_or_else(Vec::new, |relation| relation.attributes())
+}
+
+/// Visits each of these types and of their parts once, except Postgres's own. Types nest to any depth.
+fn walk(mut pending: Vec<Oid>, mut visit: impl FnMut(&pg_sys::FormData_pg_type)) {
+    let mut seen = FxHashSet::default();
+    while let Some(type_oid) = pending.pop() {
+        if !catalog::is_built_in(type_oid)
+            && seen.insert(type_oid)
+            && let Some(form) = catalog::type_form(type_oid)
+        {
+            process::check_interrupts();
+            visit(&form);
+            pending.extend(parts(type_oid));
+        }
+    }
+}
+
+/// By OID, a digest of each enum label and composite type that shows in the text of these columns.
+/// They can be altered without touching a row. A composite type goes by the OID of its relation.
+pub fn fingerprints<'a>(columns_read: impl Iterator<Item = &'a Attribute>) -> Vec<(u32, u32)> {
+    // Digests are stored, so this must be the same function in every release.
+    let (digest, mut found) = (crc32fast::hash, Vec::new());
+    walk(columns_read.map(|column| column.type_oid).collect(), |form| match form.typtype as u8 {
+        pg_sys::TYPTYPE_ENUM => {
+            let labels = catalog::enum_labels(form.oid.to_u32());
+            found.extend(labels.into_iter().map(|(oid, label)| (oid, digest(label.as_bytes()))));
+        }
+        pg_sys::TYPTYPE_COMPOSITE => {
+            let attnums: Vec<u8> =
+                columns(form.typrelid).iter().flat_map(|column| column.attnum.to_le_bytes()).collect();
+            found.push((form.typrelid.to_u32(), digest(&attnums)));
+        }
+        _ => {}
+    });
+    found.sort_unstable();
+    found
+}
+
+/// The owners of the domains whose checks run when a value of one of these types is made.
+pub(super) fn domain_owners(types: Vec<Oid>) -> Vec<u32> {
+    let mut owners = Vec::new();
+    walk(types, |form| {
+        owners.extend((form.typtype as u8 == pg_sys::TYPTYPE_DOMAIN).then_some(form.typowner.to_u32()))
+    });
+    owners
+}
+
+/// The enum that a column, or each element of it, is of.
+pub fn enum_of_column(table: u32, attnum: i16) -> Option<u32> {
+    // SAFETY: catalog look-ups that answer zero and false for what does not exist.
+    unsafe {
+        let type_oid = pg_sys::get_atttype(table.into(), attnum);
+        let type_oid = element(type_oid).unwrap_or(type_oid);
+        pg_sys::type_is_enum(type_oid).then(|| type_oid.to_u32())
+    }
 }

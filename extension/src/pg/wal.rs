@@ -57,7 +57,7 @@ pub fn log_running_transactions() {
 /// A dump changes the system identifier or the database's OID; a promotion or a point-in-time
 /// restore changes the timeline; a copy of the files changes their inodes and birth times.
 /// A snapshot of the whole disk changes none of them.
-pub fn home() -> String {
+pub fn server_identity() -> String {
     // The server's processes run in the data directory.
     let file = std::fs::metadata("PG_VERSION").ok();
     let born = file.as_ref().and_then(|file| file.created().ok()?.duration_since(UNIX_EPOCH).ok());
@@ -71,14 +71,14 @@ pub fn descends_from(home: &str) -> bool {
     then.is_some_and(|then| then < timeline())
 }
 
-/// The part of [`home`] that a standby shares with its primary.
+/// The part of [`server_identity`] that a standby shares with its primary.
 fn lineage() -> String {
     // SAFETY: reads the control file's copy in shared memory.
     format!("{}/{}/", unsafe { pg_sys::GetSystemIdentifier() }, process::database())
 }
 
-/// Free bytes on the WAL's disk.
-pub fn free_space() -> Option<u64> {
-    let disk = nix::sys::statvfs::statvfs("pg_wal").ok()?;
+/// Free bytes on the disk that has this directory of the server's.
+pub fn free_space(directory: &str) -> Option<u64> {
+    let disk = nix::sys::statvfs::statvfs(directory).ok()?;
     Some(disk.blocks_available().saturating_mul(disk.fragment_size()))
 }

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 /// Raised by any change to the messages or the row format.
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
 /// The most that a message and its payload may take together.
 pub const MAX_FRAME_BYTES: usize = 64 << 20;
 /// The length of the greeting, and of a frame's prefix.

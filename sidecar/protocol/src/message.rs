@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::TableId;
 pub use crate::intent::{Intent, TableIntent, WriteMode};
 use crate::position::{Ctid, Lsn, Position, Snapshot};
-use crate::schema::{Leaf, Makeup, Schema};
+use crate::schema::{Leaf, RelationInfo, Schema};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hello {
@@ -231,6 +231,8 @@ pub enum FromDecoder {
         epoch: u64,
         segments: Vec<Segment>,
     },
+    /// The lock that stopped this table has ended, so a replay is worth trying now.
+    Unblocked(TableId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -242,9 +244,12 @@ pub struct Segment {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Order {
-    /// Answered by [`FromCopier::Began`]. `is_repair` if it replaces a generation that went stale.
+    /// Answered by [`FromCopier::Began`].
     Begin {
-        is_repair: bool,
+        /// The [`RelationInfo::renderings`] of the generation that this one replaces, if there is one.
+        known_types: Vec<(u32, u32)>,
+        /// One of those has changed since, though it may have been changed back.
+        types_changed: bool,
     },
     /// Answered by [`FromCopier::LastRow`].
     FindLastRow {
@@ -254,6 +259,7 @@ pub enum Order {
     /// Rows after `after` and before block `end`; under fresh snapshots if `under` is `None`.
     /// Answered by any number of [`FromCopier::Rows`], then [`FromCopier::Copied`].
     Copy {
+        generation: u64,
         leaf: Leaf,
         after: Ctid,
         end: u32,
@@ -282,8 +288,8 @@ pub enum FromCopier {
     Copied {
         horizon: Lsn,
     },
-    /// Someone holds a conflicting lock; ask again.
-    Busy,
+    /// Another transaction is in the way; ask again. It is named once that has lasted.
+    Busy(Option<Problem>),
     /// This generation's copy cannot be finished, for the reason given.
     Void(String),
     /// The table cannot be copied until someone acts.
@@ -296,7 +302,7 @@ pub struct Began {
     /// Set for `append_only`, which is copied under this one snapshot.
     pub export: Option<String>,
     pub schema: Schema,
-    pub makeup: Makeup,
+    pub makeup: RelationInfo,
     pub leaves: Vec<Leaf>,
     /// `bq_cdc.copy_range_size`.
     pub range_blocks: u32,

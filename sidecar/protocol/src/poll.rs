@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::TableId;
 use crate::message::Problem;
 use crate::position::Lsn;
-use crate::schema::{Makeup, Schema};
+use crate::schema::{RelationInfo, Schema};
 
 /// Stands for NULL among a cursor's values.
 pub const NO_CURSOR: i64 = i64::MIN;
@@ -41,7 +41,7 @@ pub enum Scale {
 pub struct Description {
     /// Its key is empty if a `full` source has none.
     pub schema: Schema,
-    pub makeup: Makeup,
+    pub makeup: RelationInfo,
     /// A digest of what else can change the rows while their cursor stands still, such as a view's query.
     pub definition: String,
     /// `None` for `full`.

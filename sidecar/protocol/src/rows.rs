@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::frame::{self, FrameError};
 use crate::message::Problem;
 use crate::position::{Commit, Lsn};
-use crate::schema::{Makeup, Schema};
+use crate::schema::{RelationInfo, Schema};
 
 /// Values that would take one image of a row past this are sent as [`Cell::Oversize`].
 /// It leaves room for the sidecar's own columns within BigQuery's 20 MB request.
@@ -39,7 +39,7 @@ pub enum Note {
     Schema(Schema),
     /// The table at the commit of a transaction that may have altered it.
     /// `fresh` lists the partitions that were empty when that transaction attached them.
-    Altered { schema: Schema, makeup: Makeup, fresh: Vec<u32> },
+    Altered { schema: Schema, makeup: RelationInfo, fresh: Vec<u32> },
     /// The contents changed without row events, for the reason given.
     Recopy(String),
     /// The table cannot go on from here until someone acts. Its rows in the rest of the transaction are left out.
@@ -73,7 +73,7 @@ pub enum Cell<'a> {
     Value(&'a [u8]),
     /// An update left this large value alone, and Postgres no longer has it.
     Unchanged,
-    /// A value of this many bytes, which did not fit [`MAX_ROW_BYTES`].
+    /// A value of at least this many bytes, which did not fit [`MAX_ROW_BYTES`].
     Oversize(u32),
     /// Text in the database's encoding that has no equivalent in UTF-8.
     Untranslatable(&'a [u8]),
@@ -92,6 +92,11 @@ impl EntryWriter {
 
     pub fn clear(&mut self) {
         self.bytes.clear();
+    }
+
+    /// Takes back what was written after [`Self::bytes`] had this length.
+    pub fn rewind(&mut self, length: usize) {
+        self.bytes.truncate(length);
     }
 
     pub fn begin(&mut self, commit: &Commit) {

@@ -115,7 +115,7 @@ impl Schema {
 /// These change under weak locks, so they are read only at a commit or a snapshot: in the middle
 /// of a long transaction, decoding may show an older state than an earlier commit did.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Makeup {
+pub struct RelationInfo {
     /// OIDs of the relations that hold the rows, in order.
     pub leaves: Vec<u32>,
     /// Their files.
@@ -136,4 +136,10 @@ pub struct Leaf {
     /// Its file. After a rewrite, the snapshot sees no rows in the new one and ctids mean nothing.
     pub file: u32,
     pub blocks: u32,
+}
+
+/// Whether an OID that is in both sorted lists has another value in the new one.
+pub fn has_altered(old: &[(u32, u32)], new: &[(u32, u32)]) -> bool {
+    new.iter()
+        .any(|(oid, now)| old.binary_search_by_key(oid, |was| was.0).is_ok_and(|place| old[place].1 != *now))
 }

@@ -80,7 +80,7 @@ pub(super) async fn supervise(
 fn stand_aside(table: &Table, orders: &Orders) {
     if is_let_go(table, orders) {
         table.journal.edit(|state| state.run = None);
-        table.journal.log("gap", "It held the slot back by more than bq_cdc.max_retained_wal allows.");
+        table.journal.log("gap", "It held the slot back by more than bq_cdc.max_retained_wal or bq_cdc.max_catalog_xmin_age allows.");
     }
     if table.journal.state(|state| state.run.is_none()) {
         table.session.router.release(table.id);
@@ -109,7 +109,10 @@ async fn prepare(
     probe: Option<&Probe>,
 ) -> Result<(Changes, Copies), Failure> {
     table.streams.clear();
-    sleep(delay).await;
+    tokio::select! {
+        () = sleep(delay) => {}
+        () = table.session.router.await_unblocked(table.id) => {}
+    }
     let outlines = if is_first { table.dataset.listing.take(table).await } else { Vec::new() };
     let turn = table.services().surveys.acquire().await;
     let target = Arc::new(Target::survey(table, outlines).await?);

@@ -105,7 +105,13 @@ impl Assignment {
         let after = self.table.journal.read(|_, lanes| range.resume(lanes, lane));
         if copier
             .link
-            .send(&Order::Copy { leaf, after, end: range.end, under: self.copy.under() })
+            .send(&Order::Copy {
+                generation: self.generation,
+                leaf,
+                after,
+                end: range.end,
+                under: self.copy.under(),
+            })
             .await
             .is_err()
         {

@@ -14,7 +14,7 @@ use super::copier::{Assignment, Copier, Ending};
 use super::copy_plan::Job;
 use super::state::{Beginning, Run};
 use super::target::Target;
-use super::{Table, TableState};
+use super::{Table, TableState, drift};
 use crate::failure::Failure;
 use crate::link::LinkError;
 use crate::pace::Backoff;
@@ -152,18 +152,25 @@ impl Copies {
     async fn begin(&mut self, mut copier: Copier) -> Result<bool, Failure> {
         let table = Arc::clone(&self.table);
         let Some(life) = table.session.life else { return Ok(false) };
+        let order = table.journal.state(|state| Order::Begin {
+            known_types: state.run.iter().flat_map(|run| run.makeup.renderings.clone()).collect(),
+            types_changed: state
+                .run
+                .as_ref()
+                .is_some_and(|run| run.stale.as_deref() == Some(drift::TYPES_CHANGED)),
+        });
         let ask = async {
-            copier
-                .link
-                .send(&Order::Begin { is_repair: table.journal.state(|state| state.run.is_some()) })
-                .await?;
+            copier.link.send(&order).await?;
             copier.link.receive().await
         };
         let received = timeout(SNAPSHOT_LIMIT, ask).await.unwrap_or(Err(LinkError::Closed));
         copier.export = None;
         let began = match received {
             Ok((FromCopier::Began(began), _)) => *began,
-            Ok((FromCopier::Busy, _)) => {
+            Ok((FromCopier::Busy(problem), _)) => {
+                if problem.is_some() {
+                    table.journal.set_problem(problem);
+                }
                 self.not_before = Instant::now() + 5 * POLL;
                 self.idle.push(copier);
                 return Ok(false);

@@ -2,9 +2,11 @@
 //!
 //! Each check gives the reason if rows that were written before no longer say what the source holds.
 
-use bq_cdc_protocol::schema::{Column, Kind, Makeup, Schema};
+use bq_cdc_protocol::schema::{Column, Kind, RelationInfo, Schema, has_altered};
 
 use crate::encode::literal;
+
+pub const TYPES_CHANGED: &str = "An enum label or a composite type that it uses changed.";
 
 pub fn check_schema(old: &Schema, new: &Schema) -> Result<(), String> {
     if old.key != new.key {
@@ -32,11 +34,17 @@ pub fn check_schema(old: &Schema, new: &Schema) -> Result<(), String> {
 }
 
 /// `fresh` are the partitions that were empty when they were attached.
-pub fn check_makeup(old: &Makeup, new: &Makeup, fresh: &[u32], keep_detached: bool) -> Result<(), String> {
-    let files =
-        |makeup: &Makeup| makeup.leaves.iter().copied().zip(makeup.files.iter().copied()).collect::<Vec<_>>();
+pub fn check_makeup(
+    old: &RelationInfo,
+    new: &RelationInfo,
+    fresh: &[u32],
+    keep_detached: bool,
+) -> Result<(), String> {
+    let files = |makeup: &RelationInfo| {
+        makeup.leaves.iter().copied().zip(makeup.files.iter().copied()).collect::<Vec<_>>()
+    };
     if has_altered(&old.renderings, &new.renderings) {
-        Err("An enum label or a composite type that it uses changed.".into())
+        Err(TYPES_CHANGED.into())
     } else if has_altered(&old.attachments, &new.attachments) {
         Err("A partition was detached and attached again.".into())
     } else if new.leaves.iter().any(|leaf| old.leaves.binary_search(leaf).is_err() && !fresh.contains(leaf)) {
@@ -49,12 +57,6 @@ pub fn check_makeup(old: &Makeup, new: &Makeup, fresh: &[u32], keep_detached: bo
     } else {
         Ok(())
     }
-}
-
-/// Whether an OID that is in both sorted lists has another value in the new one.
-fn has_altered(old: &[(u32, u32)], new: &[(u32, u32)]) -> bool {
-    new.iter()
-        .any(|(oid, now)| old.binary_search_by_key(oid, |was| was.0).is_ok_and(|place| old[place].1 != *now))
 }
 
 /// The columns that were added with a constant default, and that default in GoogleSQL if it has such a form.

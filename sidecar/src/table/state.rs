@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use bq_cdc_protocol::message::{Began, LaneState, Phase, Problem, TableStatus, WriteMode};
 use bq_cdc_protocol::position::{Commit, Lsn, Position, Snapshot};
-use bq_cdc_protocol::schema::{Makeup, Schema};
+use bq_cdc_protocol::schema::{RelationInfo, Schema};
 use serde::{Deserialize, Serialize};
 
 use super::copy_plan::CopyPlan;
@@ -69,7 +69,7 @@ pub struct Run {
     pub handovers: Vec<(u64, Snapshot)>,
     /// The table as of `described_at` in the newest generation.
     pub schema: Schema,
-    pub makeup: Makeup,
+    pub makeup: RelationInfo,
     described_at: Position,
     /// Why the newest generation no longer matches the source.
     pub stale: Option<String>,
@@ -282,7 +282,7 @@ impl TableState {
         choices: &Choices,
         at: Position,
         schema: &Schema,
-        settled: Option<(Makeup, &[u32])>,
+        settled: Option<(RelationInfo, &[u32])>,
     ) -> Result<(), String> {
         let Some(run) = self.run.as_mut().filter(|run| run.stale.is_none() && run.described_at <= at) else {
             return Ok(());
@@ -313,7 +313,7 @@ fn has_room_for_default(layout: &Layout) -> bool {
 }
 
 /// A comment that is removed must clear its description. Descriptions that were never ours stay.
-fn blank_removed_comments(old: &Makeup, new: &mut Makeup) {
+fn blank_removed_comments(old: &RelationInfo, new: &mut RelationInfo) {
     for &(attnum, _) in &old.comments {
         if let Err(place) = new.comments.binary_search_by_key(&attnum, |comment| comment.0) {
             new.comments.insert(place, (attnum, String::new()));

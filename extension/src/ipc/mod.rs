@@ -1,0 +1,4 @@
+//! The socket to the sidecar.
+
+pub mod client;
+pub mod link;

@@ -1,0 +1,77 @@
+//! Postgres's errors as values.
+
+use std::panic::AssertUnwindSafe;
+
+use pgrx::pg_sys::panic::{CaughtError, ErrorReport};
+use pgrx::{PgLogLevel, PgSqlErrorCode, PgTryBuilder, pg_sys};
+
+/// An error that was caught. Its words may quote the values that the failing code was given.
+#[derive(Clone)]
+pub struct Raised {
+    pub code: PgSqlErrorCode,
+    pub message: String,
+    pub hint: Option<String>,
+}
+
+impl Raised {
+    pub fn new(code: PgSqlErrorCode, message: impl Into<String>) -> Self {
+        Self { code, message: message.into(), hint: None }
+    }
+
+    /// The name of its SQLSTATE, as in PL/pgSQL. That is safe to show, whatever the words quote.
+    pub fn condition(&self) -> String {
+        format!("{:?}", self.code).trim_start_matches("ERRCODE_").to_lowercase()
+    }
+
+    /// The first two characters of its SQLSTATE, which Postgres packs into six bits each.
+    pub fn class(&self) -> [u8; 2] {
+        [0, 6].map(|shift| (self.code as i32 >> shift & 0x3F) as u8 + b'0')
+    }
+
+    fn of(caught: &CaughtError) -> Self {
+        let (CaughtError::PostgresError(report)
+        | CaughtError::ErrorReport(report)
+        | CaughtError::RustPanic { ereport: report, .. }) = caught;
+        let hint = report.hint().map(String::from);
+        Self { code: report.sql_error_code(), message: report.message().into(), hint }
+    }
+}
+
+/// Raises an ERROR.
+pub fn raise(code: PgSqlErrorCode, message: &str, detail: &str, hint: &str) {
+    ErrorReport::new(code, message.to_owned(), "bq_cdc")
+        .set_detail(detail.to_owned())
+        .set_hint(hint.to_owned())
+        .report(PgLogLevel::ERROR);
+}
+
+/// Catches an error and rolls nothing back, so `work` must hold nothing of Postgres's when it fails.
+/// For other work there is [`super::transaction::attempt`].
+pub(super) fn catch<T>(work: impl FnOnce() -> T) -> Result<T, Raised> {
+    let work = AssertUnwindSafe(work);
+    PgTryBuilder::new(|| Ok({ work }.0())).catch_others(|caught| Err(Raised::of(&caught))).execute()
+}
+
+/// Runs a worker's `work`. If that raises an error, `observe` sees it before it ends the worker.
+pub fn observing<T>(work: impl FnOnce() -> T, observe: impl Fn(&Raised)) -> T {
+    let observe = AssertUnwindSafe(observe);
+    PgTryBuilder::new(AssertUnwindSafe(work))
+        .catch_others(move |caught| {
+            // SAFETY: the error may have left one held, and `observe` may take ours.
+            unsafe { pg_sys::LWLockReleaseAll() };
+            let observe = &observe;
+            observe(&Raised::of(&caught));
+            caught.rethrow()
+        })
+        .execute()
+}
+
+/// As [`observing`], but the worker ends without logging the error, which can quote a row.
+pub fn exiting<T>(work: impl FnOnce() -> T, report: impl FnOnce(&Raised)) -> T {
+    catch(work).unwrap_or_else(|raised| {
+        // SAFETY: the error may have left one held, and `report` may take ours.
+        unsafe { pg_sys::LWLockReleaseAll() };
+        report(&raised);
+        super::compat::exit()
+    })
+}

@@ -1,0 +1,357 @@
+//! Whether a table can be replicated, and its schema if so.
+//!
+//! `add_table`, the decoder and the copiers all ask here, so they cannot disagree.
+
+use bq_cdc_protocol::message::Problem;
+use bq_cdc_protocol::names;
+use bq_cdc_protocol::schema::{Column, HASHED, Kind, Leaf, NULLED, RelationInfo, Schema, TABLEOID};
+use bq_cdc_protocol::types::Type;
+use serde::Serialize;
+
+use crate::pg::relation::{Attribute, Relation};
+use crate::pg::{catalog, row, text, types};
+use crate::store::options::{Options, Treatment};
+
+const WRONG_OBJECT_TYPE: &str = "42809";
+pub const NOT_IN_PREREQUISITE_STATE: &str = "55000";
+
+/// Why a table cannot be replicated, in the parts of a Postgres error.
+#[derive(Clone, Serialize)]
+pub struct Refusal {
+    pub sqlstate: &'static str,
+    pub detail: String,
+    pub hint: String,
+}
+
+impl Refusal {
+    pub fn dropped() -> Self {
+        let hint = "To list the replicated tables, run: SELECT table_name, hint FROM bq_cdc.tables;".into();
+        Self { sqlstate: "42P01", detail: "The table does not exist any more.".into(), hint }
+    }
+}
+
+impl From<Refusal> for Problem {
+    fn from(refusal: Refusal) -> Self {
+        Problem::new(refusal.detail, refusal.hint)
+    }
+}
+
+/// A table that can be replicated, with the relations that hold its rows.
+pub struct Table {
+    pub root: Relation,
+    /// The table itself, or all its partitions that are not partitioned, by OID. None if it is polled.
+    pub leaves: Vec<Relation>,
+}
+
+impl Table {
+    pub fn open(oid: u32) -> Result<Self, Refusal> {
+        let table = Self::open_unchecked(oid).ok_or_else(Refusal::dropped)?;
+        let refusal = std::iter::once(&table.root)
+            .chain(&table.leaves)
+            .find_map(|part| refusal(part, part.oid() == oid));
+        refusal.map_or(Ok(table), Err)
+    }
+
+    /// A source that is read with queries, and need not be in the WAL.
+    pub fn open_polled(oid: u32) -> Result<Self, Refusal> {
+        let root = Relation::open(oid).ok_or_else(Refusal::dropped)?;
+        let can_be_read =
+            b"rpvmf".contains(&root.kind()) && root.persistence() != b't' && !is_internal(&root);
+        refusal(&root, true).filter(|_| !can_be_read).map_or(Ok(Self { root, leaves: Vec::new() }), Err)
+    }
+
+    pub fn open_unchecked(oid: u32) -> Option<Self> {
+        Some(Self {
+            root: Relation::open(oid)?,
+            leaves: catalog::leaf_oids(oid).into_iter().filter_map(Relation::open).collect(),
+        })
+    }
+
+    pub fn info(&self, options: &Options) -> RelationInfo {
+        let mut attributes = self.root.attributes();
+        let treatment = |attribute: &Attribute| options.treatment(attribute.attnum, &attribute.name);
+        let renderings = types::fingerprints(
+            attributes.iter().filter(|a| treatment(a).is_read() || options.filters_by(a.attnum)),
+        );
+        attributes.retain(|attribute| treatment(attribute) != Treatment::Exclude);
+        let comment = |attnum| {
+            // BigQuery's limits on a description.
+            let limit = if attnum == 0 { 16_384 } else { 1024 };
+            Some((attnum, catalog::comment(self.root.oid(), attnum)?.chars().take(limit).collect()))
+        };
+        let attnums = std::iter::once(0).chain(attributes.iter().map(|attribute| attribute.attnum));
+        let leaves = self.leaves.iter().map(Relation::oid).collect();
+        let attachments = catalog::attachments(self.root.oid());
+        RelationInfo {
+            leaves,
+            files: self.leaves.iter().map(Relation::file).collect(),
+            last_attnum: self.root.last_attnum(),
+            renderings,
+            attachments,
+            comments: attnums.filter_map(comment).collect(),
+        }
+    }
+
+    /// The relations that hold its rows, as they are now. The caller has locked them.
+    pub fn extents(&self) -> Vec<Leaf> {
+        self.leaves
+            .iter()
+            .map(|leaf| Leaf { oid: leaf.oid(), file: leaf.file(), blocks: leaf.blocks() })
+            .collect()
+    }
+
+    pub fn schema(&self, options: &Options) -> Schema {
+        let mut columns = columns(&self.root, options);
+        // A partitioned table keeps no defaults for old rows itself. Its partitions do.
+        for leaf in &self.leaves {
+            for attribute in leaf.attributes().iter().filter(|attribute| attribute.has_missing) {
+                if let Some(column) =
+                    columns.iter_mut().find(|c| c.name == attribute.name && c.missing.is_none())
+                {
+                    column.missing = row::missing_cell(leaf, attribute, column.kind, options.printing());
+                }
+            }
+        }
+        if options.keep_detached {
+            // No user's column can have this name.
+            let name = "tableoid".into();
+            columns.push(Column {
+                attnum: TABLEOID,
+                name,
+                kind: Kind::Int8,
+                bq_type: Type::Int64,
+                missing: None,
+            });
+        }
+        Schema {
+            columns,
+            last_attnum: self.root.last_attnum(),
+            key: self.key(options).unwrap_or_default(),
+            identity: self.root.identity().into(),
+            utf8: text::is_utf8(),
+        }
+    }
+
+    /// The key that BigQuery finds rows by. A polled source's may be empty.
+    pub fn key(&self, options: &Options) -> Result<Vec<i16>, Refusal> {
+        self.check_key_is_sent(options)?;
+        options.polled_key.clone().map_or_else(|| self.logged_key(), Ok)
+    }
+
+    pub fn check_key_is_sent(&self, options: &Options) -> Result<(), Refusal> {
+        if options.columns.is_none() && options.hidden.is_empty() {
+            return Ok(());
+        }
+        let key = options.polled_key.clone().or_else(|| self.logged_key().ok()).unwrap_or_default();
+        let is_withheld =
+            |a: &Attribute| key.contains(&a.attnum) && !options.treatment(a.attnum, &a.name).is_read();
+        self.root.attributes().into_iter().find(is_withheld).map_or(Ok(()), |Attribute { name, .. }| {
+            Err(Refusal {
+                sqlstate: NOT_IN_PREREQUISITE_STATE,
+                detail: format!("Column \"{name}\" is part of its key, and so cannot be excluded or masked as null."),
+                hint: "Send the column, or mask it with \"sha256\". For a table that has been added, use bq_cdc.alter_table.".into(),
+            })
+        })
+    }
+
+    /// A unique key that is never NULL, never deferred, and logged with every delete and key change.
+    fn logged_key(&self) -> Result<Vec<i16>, Refusal> {
+        let attributes = self.root.attributes();
+        let not_null = |attnum: &i16| attributes.iter().any(|a| a.attnum == *attnum && a.not_null);
+        let indexes = catalog::unique_indexes(self.root.oid());
+        let mut first_uncovered = None;
+        for index in indexes.iter().filter(|index| index.immediate && index.attnums.iter().all(not_null)) {
+            let key = names(&attributes, &index.attnums);
+            match self.leaves.iter().find(|leaf| !logs(leaf, &key)) {
+                None => return Ok(index.attnums.clone()),
+                Some(leaf) => {
+                    first_uncovered = first_uncovered.or(Some((leaf.qualified_name(), index.primary)))
+                }
+            }
+        }
+        let literal = text::literal(&self.root.qualified_name());
+        let history = format!("SELECT bq_cdc.add_table({literal}, write_mode => 'append_only');");
+        let (detail, hint) = match first_uncovered {
+            Some((leaf, primary)) => (
+                format!(
+                    "The replica identity of {leaf} does not cover its key, so deletes would not say which row went."
+                ),
+                format!(
+                    "Run: ALTER TABLE {leaf} REPLICA IDENTITY {};",
+                    if primary { "DEFAULT" } else { "FULL" }
+                ),
+            ),
+            None if indexes.iter().any(|index| index.primary) => (
+                "The primary key is deferrable, so two rows can share a key within a transaction.".into(),
+                format!("Make the key NOT DEFERRABLE, or keep the table's history instead: {history}"),
+            ),
+            None => (
+                "The table has no primary key, and current_state finds rows by their key.".into(),
+                format!("Add a primary key, or keep the table's history instead: {history}"),
+            ),
+        };
+        Err(Refusal { sqlstate: NOT_IN_PREREQUISITE_STATE, detail, hint })
+    }
+
+    /// What a user should know before relying on the table's copy in BigQuery.
+    pub fn warnings(&self, options: &Options) -> Vec<Problem> {
+        let name = self.root.qualified_name();
+        let mut warnings = Vec::new();
+        if let Some(leaf) =
+            self.leaves.iter().find(|leaf| logged_columns(leaf).is_some_and(|logged| logged.is_empty()))
+        {
+            let leaf = leaf.qualified_name();
+            warnings.push(Problem::new(
+                format!("deletes from {leaf} will carry no values, and its updates no old row"),
+                format!("To have Postgres log whole rows, run: ALTER TABLE {leaf} REPLICA IDENTITY FULL;"),
+            ));
+        }
+        if options.polled_key.is_none()
+            && self.root.kind() == b'r'
+            && !catalog::children(self.root.oid()).is_empty()
+        {
+            warnings.push(Problem::new(
+                format!("only the rows of {name} itself will be replicated, not those of tables that inherit from it"),
+                "Add each of those tables too.",
+            ));
+        }
+        for Attribute { name: column, .. } in self.root.virtual_attributes() {
+            warnings.push(Problem::new(
+                format!("the virtual generated column \"{column}\" of {name} has no stored values, and is not replicated"),
+                "Compute it in BigQuery, or make it a STORED generated column.",
+            ));
+        }
+        let columns = columns(&self.root, options).into_iter().map(|column| (column.name, true));
+        for (typed, is_column) in columns.chain([(self.root.name(), false)]) {
+            let Some(latin) = names::latin_twin(&typed) else { continue };
+            let subject = if is_column { format!("COLUMN {} ", text::quote(&typed)) } else { String::new() };
+            warnings.push(Problem::new(
+                format!(
+                    "the name \"{typed}\" has a Cyrillic letter that looks Latin, and loads as \"{latin}\""
+                ),
+                format!(
+                    "To mend it here too, run: ALTER TABLE {name} RENAME {subject}TO {};",
+                    text::quote(&latin)
+                ),
+            ));
+        }
+        warnings
+    }
+}
+
+/// The columns that are sent, without their defaults for old rows.
+pub fn columns(root: &Relation, options: &Options) -> Vec<Column> {
+    root.attributes().iter().filter_map(|attribute| column(attribute, options)).collect()
+}
+
+/// All that the description of a table takes from one of its partitions. While these are equal for
+/// each and the table itself is unchanged, so is the description.
+#[derive(PartialEq)]
+pub struct PartitionFacts {
+    file: u32,
+    is_fit: bool,
+    logged: Option<Vec<String>>,
+    with_defaults: Vec<i16>,
+}
+
+impl PartitionFacts {
+    pub fn of(leaf: &Relation) -> Self {
+        let with_defaults = leaf.attributes().iter().filter(|a| a.has_missing).map(|a| a.attnum).collect();
+        Self {
+            file: leaf.file(),
+            is_fit: refusal(leaf, false).is_none(),
+            logged: logged_columns(leaf),
+            with_defaults,
+        }
+    }
+}
+
+fn column(attribute: &Attribute, options: &Options) -> Option<Column> {
+    let own = attribute.kind();
+    let chosen = options
+        .overrides
+        .iter()
+        .find(|chosen| chosen.attnum == attribute.attnum)
+        .map(|chosen| chosen.bq_type);
+    // The column's type may have changed since the choice was made.
+    let bq_type = chosen.filter(|chosen| Type::choices(own).contains(chosen)).unwrap_or(Type::of(own));
+    let kind = match (own, bq_type) {
+        (Kind::Text, Type::Bytes) => Kind::Bytea,
+        (_, Type::String) if Type::of(own) != Type::String => attribute.as_text(),
+        _ => own,
+    };
+    let (kind, bq_type) = match options.treatment(attribute.attnum, &attribute.name) {
+        Treatment::Clear => (kind, bq_type),
+        Treatment::Sha256 => (HASHED, Type::String),
+        Treatment::Null => (NULLED, bq_type),
+        Treatment::Exclude => return None,
+    };
+    Some(Column { attnum: attribute.attnum, name: attribute.name.clone(), kind, bq_type, missing: None })
+}
+
+fn names(attributes: &[Attribute], attnums: &[i16]) -> Vec<String> {
+    attributes
+        .iter()
+        .filter(|attribute| attnums.contains(&attribute.attnum))
+        .map(|a| a.name.clone())
+        .collect()
+}
+
+/// Whether the relation's deletes log these columns.
+pub fn logs(leaf: &Relation, columns: &[String]) -> bool {
+    logged_columns(leaf).is_none_or(|logged| columns.iter().all(|column| logged.contains(column)))
+}
+
+/// The columns of the old row that a delete logs; `None` if that is all of them.
+fn logged_columns(leaf: &Relation) -> Option<Vec<String>> {
+    let identity = leaf.identity();
+    let is_identity = |index: &catalog::UniqueIndex| match identity {
+        b'd' => index.primary && index.immediate,
+        b'i' => index.replica_identity,
+        _ => false,
+    };
+    let index =
+        (identity != b'f').then(|| catalog::unique_indexes(leaf.oid()).into_iter().find(is_identity))?;
+    Some(index.map(|index| names(&leaf.attributes(), &index.attnums)).unwrap_or_default())
+}
+
+fn is_internal(relation: &Relation) -> bool {
+    relation.is_system() || relation.schema_name() == "bq_cdc"
+}
+
+fn refusal(part: &Relation, is_root: bool) -> Option<Refusal> {
+    let copy_it = || {
+        format!(
+            "Keep its rows in an ordinary table: CREATE TABLE my_table AS TABLE {};",
+            part.qualified_name()
+        )
+    };
+    let poll_it = "read it at intervals, with capture => 'poll' or 'full'";
+    let (sqlstate, fault, hint) = match (part.kind(), part.persistence()) {
+        (b'r' | b'p' | b'v' | b'm', _) if is_root && is_internal(part) => {
+            (WRONG_OBJECT_TYPE, "belongs to Postgres or to bq_cdc itself", copy_it())
+        }
+        (b'r' | b'p' | b'v', b't') => {
+            (WRONG_OBJECT_TYPE, "is temporary, so its changes are not in the WAL", copy_it())
+        }
+        (b'r', b'u') => (
+            NOT_IN_PREREQUISITE_STATE,
+            "is unlogged, so its changes are not in the WAL",
+            format!("Have bq_cdc {poll_it}, or run: ALTER TABLE {} SET LOGGED;", part.qualified_name()),
+        ),
+        (b'r', _) if !part.is_heap() => (
+            NOT_IN_PREREQUISITE_STATE,
+            "is not stored as a heap, so its changes cannot be decoded",
+            format!("Run: ALTER TABLE {} SET ACCESS METHOD heap;", part.qualified_name()),
+        ),
+        (b'r' | b'p', _) => return None,
+        (b'v' | b'm' | b'f', _) => (
+            WRONG_OBJECT_TYPE,
+            "is a view or a foreign table, so its changes are not in the WAL",
+            format!("Have bq_cdc {poll_it}."),
+        ),
+        _ => (WRONG_OBJECT_TYPE, "is not a table", "Give the name of a table.".into()),
+    };
+    let subject = if is_root { "It".into() } else { format!("Its partition {}", part.qualified_name()) };
+    Some(Refusal { sqlstate, detail: format!("{subject} {fault}."), hint })
+}

@@ -1,0 +1,9 @@
+//! A source table: whether and how it can be replicated, who may read it, and its rows.
+
+pub mod describe;
+pub mod filter;
+pub mod filter_names;
+pub mod query;
+pub mod rights;
+pub mod scan;
+pub mod selection;

@@ -1,0 +1,299 @@
+//! A copier's work: taking a generation's snapshot, and reading ranges of the table under it.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use bq_cdc_protocol::message::{Began, Export, FromCopier, Problem, WriteMode};
+use bq_cdc_protocol::position::{Ctid, Lsn};
+use bq_cdc_protocol::rows::{EntryWriter, Note};
+use bq_cdc_protocol::schema::{Leaf, has_altered};
+use serde::Deserialize;
+
+use crate::ipc::link::LinkError;
+use crate::pg::relation::Lock;
+use crate::pg::spi::{self, Access};
+use crate::pg::transaction::{self, Reading, Transaction};
+use crate::pg::{catalog, process, settings, shared};
+use crate::source::describe::{Refusal, Table};
+use crate::source::scan::{Chunk, Cursor, Scan, Unreadable};
+use crate::source::{filter, selection};
+use crate::store::{SourceTable, Store};
+use crate::workers::connection::Connection;
+
+pub const SNAPSHOT_LOST: &str = "Its snapshot was lost.";
+/// A shorter wait for the table's writers is no problem.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+pub enum Stop {
+    Void(&'static str),
+    Refused(Refusal),
+    Link(LinkError),
+}
+
+impl From<LinkError> for Stop {
+    fn from(error: LinkError) -> Self {
+        Self::Link(error)
+    }
+}
+
+impl From<Refusal> for Stop {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+thread_local!(static IMPORTING: Cell<bool> = const { Cell::new(false) });
+
+/// Whether the error being raised means that the copier which exported the snapshot has gone.
+pub fn is_importing() -> bool {
+    IMPORTING.get()
+}
+
+/// A history's snapshot.
+struct Held {
+    reading: Reading,
+    name: String,
+    is_exporter: bool,
+}
+
+/// An open transaction that has written to the table.
+#[derive(Deserialize)]
+struct Writer {
+    xid: u32,
+    /// `None` if it is prepared.
+    pid: Option<i32>,
+}
+
+/// A table's options, kept as fresh as the last commit that changed any.
+struct Latest {
+    epoch: Option<u64>,
+    table: SourceTable,
+}
+
+impl Latest {
+    /// Needs a transaction, whose own snapshot does not matter.
+    fn refresh(&mut self) -> Result<(), Refusal> {
+        let epoch = shared::epoch(process::database());
+        if self.epoch.replace(epoch) != Some(epoch) {
+            // A lock on our own tables must not last as long as a history's snapshot.
+            let mut tables: Vec<SourceTable> = spi::call_unlocked("_source_tables", &self.table.id);
+            self.table = tables.pop().unwrap_or_else(|| process::exit());
+        }
+        filter::watch_copy(&self.table)
+    }
+
+    /// Also sees a commit that is visible and has yet to raise the epoch.
+    fn read(&mut self) -> Result<(), Refusal> {
+        self.epoch = None;
+        self.refresh()
+    }
+}
+
+pub struct Reader {
+    store: Store,
+    latest: Latest,
+    held: Option<Held>,
+    /// Those that were open when a generation was first asked for and still are, and when that was.
+    writers: Option<(Vec<Writer>, Instant)>,
+    scan: Scan,
+    /// The one that `scan` last read for.
+    generation: Option<u64>,
+}
+
+impl Reader {
+    pub fn new(store: Store, table: SourceTable) -> Self {
+        let scan = Scan::new(table.relation);
+        Self {
+            store,
+            latest: Latest { epoch: None, table },
+            held: None,
+            writers: None,
+            scan,
+            generation: None,
+        }
+    }
+
+    /// The snapshot that this copier keeps alive for the others.
+    pub fn export(&self) -> Option<String> {
+        self.held.as_ref().filter(|held| held.is_exporter).map(|held| held.name.clone())
+    }
+
+    /// Takes a generation's snapshot, and describes the table as that sees it.
+    pub fn begin(&mut self, known_types: &[(u32, u32)], types_changed: bool) -> Result<FromCopier, Stop> {
+        const BUSY: Result<FromCopier, Stop> = Ok(FromCopier::Busy(None));
+        self.held = None;
+        let SourceTable { relation: root, write_mode, .. } = self.latest.table;
+        let waiting = if known_types.is_empty() { None } else { self.wait_for_writers() };
+        transaction::run(|| self.latest.refresh())?;
+        let transaction = Transaction::begin();
+        let Some(root_lock) = Lock::attempt(root) else { return BUSY };
+        catalog::refresh();
+        let leaf_oids = catalog::leaf_oids(root);
+        let locks: Option<Vec<_>> = leaf_oids.iter().map(|&leaf| Lock::attempt(leaf)).collect();
+        let Some(locks) = locks else { return BUSY };
+
+        let before = Table::open(root)?.info(&self.latest.table.options);
+        if let Some(waiting) =
+            waiting.filter(|_| types_changed || has_altered(known_types, &before.renderings))
+        {
+            return Ok(waiting);
+        }
+        let reading = transaction.snapshot();
+        // From here on the locks must end before the transaction does.
+        let locks = (root_lock, locks);
+        // After the snapshot: if that lacks a change of the options, the decoder calls for another copy.
+        self.latest.read()?;
+        let options = &self.latest.table.options;
+        catalog::refresh();
+        let table = Table::open(root)?;
+        let makeup = table.info(options);
+        if makeup != before || makeup.leaves != leaf_oids {
+            // Attaching a partition or renaming a label does not conflict with our locks.
+            return BUSY;
+        }
+        selection::check_options(&table, options)?;
+        if write_mode == WriteMode::CurrentState {
+            table.key(options)?;
+        }
+        let began = Began {
+            snapshot: reading.snapshot.clone(),
+            export: (write_mode == WriteMode::AppendOnly).then(|| reading.export()),
+            schema: table.schema(options),
+            makeup,
+            leaves: table.extents(),
+            range_blocks: settings::copy_range_blocks(),
+        };
+        drop((table, locks));
+        self.writers = None;
+        self.held = began.export.clone().map(|name| Held { reading, name, is_exporter: true });
+        Ok(FromCopier::Began(Box::new(began)))
+    }
+
+    /// The answer to give if a type has changed, while the table has writers from before. A type changes
+    /// under no lock on its tables, and their rows would be decoded with the old labels after the new copy.
+    fn wait_for_writers(&mut self) -> Option<FromCopier> {
+        let (writers, since) = self.writers.get_or_insert_with(|| {
+            let writers = self.store.call("_writers", Access::Read, &self.latest.table.relation);
+            (writers.unwrap_or_else(|| process::exit()), Instant::now())
+        });
+        writers.retain(|writer| !transaction::has_finished(writer.xid));
+        let who = writers
+            .first()?
+            .pid
+            .map_or_else(|| "a prepared transaction".into(), |pid| format!("process {pid}"));
+        let message =
+            format!("its new copy waits for {who}, which wrote to it while one of its types was changed");
+        let problem = Problem::new(message, "Let that transaction end, or end it.");
+        Some(FromCopier::Busy((since.elapsed() >= PATIENCE).then_some(problem)))
+    }
+
+    /// The last row that the snapshot sees and the filter passes.
+    pub fn find_last_row(
+        &mut self,
+        leaves: &[Leaf],
+        under: &Export,
+        connection: &Connection,
+    ) -> Result<FromCopier, Stop> {
+        self.adopt(Some(under))?;
+        for &leaf in leaves.iter().rev() {
+            // From the end, in ever larger steps.
+            let (mut end, mut step, mut last) = (leaf.blocks, 1_u32, None);
+            while end > 0 {
+                let start = end.saturating_sub(step);
+                let mut cursor = Cursor { after: Ctid::new(start, 0), end };
+                while !cursor.is_done() {
+                    self.chunk(leaf, connection, |chunk| chunk.find_last(&mut cursor, &mut last))?;
+                }
+                if let Some(ctid) = last {
+                    return Ok(FromCopier::LastRow(Some((leaf.oid, ctid))));
+                }
+                (end, step) = (start, (step * 2).min(1024));
+            }
+        }
+        Ok(FromCopier::LastRow(None))
+    }
+
+    /// Forgets what was learnt of the table for another generation.
+    pub fn enter(&mut self, generation: u64) {
+        if self.generation.replace(generation) != Some(generation) {
+            self.scan.forget_schema();
+        }
+    }
+
+    /// Sends the rows after `after` and before block `end`.
+    pub fn copy(
+        &mut self,
+        leaf: Leaf,
+        after: Ctid,
+        end: u32,
+        under: Option<&Export>,
+        connection: &Connection,
+    ) -> Result<FromCopier, Stop> {
+        self.adopt(under)?;
+        let (mut cursor, mut entries, mut sent_schema) =
+            (Cursor { after, end }, EntryWriter::default(), None);
+        loop {
+            let horizon = self.chunk(leaf, connection, |chunk| {
+                if sent_schema.as_ref() != Some(chunk.schema) {
+                    let note = Note::Schema(sent_schema.insert(chunk.schema.clone()).clone());
+                    entries.note(0, &note).unwrap_or_else(|error| pgrx::error!("{error}"));
+                }
+                chunk.write(&mut cursor, &mut entries)
+            })?;
+            connection.send(&FromCopier::Rows, entries.bytes())?;
+            entries.clear();
+            if cursor.is_done() {
+                return Ok(FromCopier::Copied { horizon });
+            }
+        }
+    }
+
+    /// Makes `under` the snapshot to read with; `None` means a fresh one for each chunk.
+    fn adopt(&mut self, under: Option<&Export>) -> Result<(), Stop> {
+        if self.held.as_ref().map(|held| &held.name) != under.map(|export| &export.name) {
+            self.held = None;
+            if let Some(export) = under {
+                if !transaction::is_exported(&export.name) {
+                    return Err(Stop::Void(SNAPSHOT_LOST));
+                }
+                IMPORTING.set(true);
+                let reading = Transaction::begin().import(&export.name);
+                IMPORTING.set(false);
+                self.held = Some(Held { reading, name: export.name.clone(), is_exporter: false });
+            }
+        }
+        match self.held.as_ref().map(|held| &held.reading.snapshot).zip(under.map(|export| &export.snapshot))
+        {
+            Some((held, wanted)) if (held.xmax, &held.running) != (wanted.xmax, &wanted.running) => {
+                Err(Stop::Void(SNAPSHOT_LOST))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Runs `read` as soon as the leaf can be locked. Returns the end of the WAL that it could see.
+    fn chunk(
+        &mut self,
+        leaf: Leaf,
+        connection: &Connection,
+        mut read: impl FnMut(Chunk) -> Result<(), Unreadable>,
+    ) -> Result<Lsn, Stop> {
+        loop {
+            let fresh;
+            let reading = match &self.held {
+                Some(held) => &held.reading,
+                None => {
+                    fresh = Transaction::begin().snapshot();
+                    &fresh
+                }
+            };
+            self.latest.refresh()?;
+            match self.scan.chunk(&self.latest.table.options, leaf, reading, &mut read) {
+                Ok(()) => return Ok(reading.snapshot.wal_end),
+                Err(Unreadable::Locked) => connection.pause()?,
+                Err(Unreadable::Void(reason)) => return Err(Stop::Void(reason)),
+                Err(Unreadable::Refused(refusal)) => return Err(Stop::Refused(refusal)),
+            }
+        }
+    }
+}

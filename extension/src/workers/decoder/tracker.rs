@@ -1,0 +1,457 @@
+//! Turns decoded transactions into entries for the tables that are followed.
+//!
+//! It sees DDL as the catalog's invalidations, in commit order and with no event trigger, so it
+//! cannot make a user's DDL fail. It only describes; what a difference means is the sidecar's call.
+//!
+//! Whatever fails for one table becomes a [`Note::Stop`] for that table, and the others go on.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use bq_cdc_protocol::TableId;
+use bq_cdc_protocol::frame::{FrameError, MAX_FRAME_BYTES};
+use bq_cdc_protocol::message::{FromDecoder, Problem};
+use bq_cdc_protocol::position::{Commit, Lsn};
+use bq_cdc_protocol::rows::{Action, EntryWriter, Note};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::definitions::Definitions;
+use super::filtering::Replacements;
+use super::followed::Followed;
+use super::outbox::Outbox;
+use super::routes::{Route, Routes, Way};
+use crate::pg::cell::{Cause, Origin};
+use crate::pg::decoding::{Altered, Output};
+use crate::pg::error::Raised;
+use crate::pg::memory::Context;
+use crate::pg::relation::Relation;
+use crate::pg::row::{Fault, RowWriter, Tuple};
+use crate::pg::{catalog, invalidation, process, shared, text, toast, transaction};
+use crate::source::describe::{self, Refusal, Table};
+use crate::source::selection;
+use crate::store::Store;
+use crate::workers::failover;
+
+const OPTIONS_CHANGED: &str = "Its options changed.";
+/// A note must fit a frame beside the rows that are waiting.
+const MAX_NOTE_BYTES: usize = MAX_FRAME_BYTES / 2;
+
+pub struct Tracker {
+    pub outbox: Outbox,
+    store: Store,
+    /// The epoch that `followed` is at least as new as.
+    epoch: Option<u64>,
+    followed: FxHashMap<u32, Followed>,
+    replacements: Replacements,
+    routes: Routes,
+    definitions: Definitions,
+    /// The tables that a lock has stopped, each with the relation that was locked.
+    blocked: FxHashMap<TableId, u32>,
+    /// For the catalog's look-ups, which would otherwise pile up in a long transaction.
+    scratch: Context,
+    /// The standbys that may take over have the WAL at least this far.
+    standby_flush_lsn: Lsn,
+    commit: Commit,
+    /// Where the transaction first wrote.
+    began: Lsn,
+    ordinal: u64,
+    /// The partitions that were empty when this transaction last attached them.
+    fresh: FxHashSet<u32>,
+    /// Those of them that it then wrote to, with the tables that got the rows.
+    filled: FxHashSet<(u32, u32)>,
+}
+
+impl Tracker {
+    /// `restart` is where the reading of the WAL begins.
+    pub fn new(outbox: Outbox, store: Store, restart: Lsn) -> Self {
+        Self {
+            outbox,
+            store,
+            epoch: None,
+            followed: FxHashMap::default(),
+            replacements: Replacements::new(restart),
+            routes: Routes::default(),
+            definitions: Definitions::default(),
+            blocked: FxHashMap::default(),
+            scratch: Context::new(),
+            standby_flush_lsn: Lsn(0),
+            commit: Commit::default(),
+            began: Lsn(0),
+            ordinal: 0,
+            fresh: FxHashSet::default(),
+            filled: FxHashSet::default(),
+        }
+    }
+
+    /// Takes up the configuration if it has changed. Only between transactions.
+    #[inline]
+    pub fn follow(&mut self) {
+        let epoch = shared::epoch(process::database());
+        if self.epoch.replace(epoch) == Some(epoch) {
+            return;
+        }
+        let read = || invalidation::between_decoding(|| Followed::all(self.store));
+        let Some(tables) = super::apart_from_the_wal(read) else { process::exit() };
+        for (root, table) in &tables {
+            table.former.iter().for_each(|former| self.replacements.expect(former));
+            if self
+                .followed
+                .get(root)
+                .is_none_or(|known| (known.id, &known.options) != (table.id, &table.options))
+            {
+                self.definitions.add(*root);
+            }
+        }
+        self.outbox.announce(&FromDecoder::Following(tables.iter().map(|(_, table)| table.id).collect()));
+        self.followed = tables.into_iter().collect();
+        self.definitions.retain(|root| self.followed.contains_key(root));
+        self.routes = Routes::default();
+    }
+
+    /// Tells the sidecar of the tables whose lock has ended. Only between transactions.
+    pub fn watch_locks(&mut self) {
+        for (table, _) in self.blocked.extract_if(|_, &mut relation| transaction::is_readable(relation)) {
+            self.outbox.announce(&FromDecoder::Unblocked(table));
+        }
+    }
+
+    #[inline]
+    fn is_replicated(&mut self, position: Lsn) -> bool {
+        if self.standby_flush_lsn < position {
+            self.standby_flush_lsn = failover::standby_flush_lsn();
+        }
+        self.standby_flush_lsn >= position
+    }
+
+    #[inline]
+    fn take_invalidations(&mut self) {
+        let Some(stale) = invalidation::take() else { return };
+        self.routes.invalidate(&stale);
+        if stale.everything {
+            self.followed.values_mut().for_each(|table| table.schema = None);
+        }
+        for relation in &stale.relations {
+            if let Some(table) = self.followed.get_mut(relation) {
+                table.schema = None;
+            }
+        }
+        self.definitions.touch(stale);
+    }
+
+    /// The followed tables that the relation is, or is a partition of.
+    fn roots(&self, relation: u32) -> Vec<u32> {
+        catalog::lineage(relation).into_iter().filter(|oid| self.followed.contains_key(oid)).collect()
+    }
+
+    fn note(&mut self, root: u32, note: &Note) {
+        let Some(table) = self.followed.get_mut(&root) else { return };
+        match note {
+            Note::Recopy(_) if table.recopied_in == self.commit.lsn => return,
+            Note::Recopy(_) => table.recopied_in = self.commit.lsn,
+            Note::Stop(_) if table.stopped_in == self.commit.lsn => return,
+            Note::Stop(_) => table.stopped_in = self.commit.lsn,
+            Note::Schema(schema) | Note::Altered { schema, .. } => table.schema = Some(schema.clone()),
+        }
+        let write = |entries: &mut EntryWriter| {
+            let before = entries.bytes().len();
+            entries.note(self.ordinal, note)?;
+            let size = entries.bytes().len() - before;
+            if size > MAX_NOTE_BYTES { Err(FrameError::TooLarge(size as u64)) } else { Ok(()) }
+        };
+        if self.outbox.add(table.id, &self.commit, write).is_err() {
+            let detail = format!(
+                "The description of its types and partitions takes over {} MB.",
+                MAX_NOTE_BYTES >> 20
+            );
+            self.stop(
+                root,
+                Refusal {
+                    sqlstate: "54000",
+                    detail,
+                    hint: "Leave out the columns of the largest types.".into(),
+                },
+            );
+        }
+    }
+
+    #[cold]
+    fn stop(&mut self, root: u32, refusal: Refusal) {
+        let message = format!("cannot send the table's changes: {}", refusal.detail);
+        self.note(root, &Note::Stop(Problem::new(message, refusal.hint)));
+    }
+
+    /// Stops the table at a row that could not be written.
+    #[cold]
+    fn stop_at_value(&mut self, root: u32, fault: &Fault) {
+        let Some(table) = self.followed.get(&root).filter(|table| table.stopped_in != self.commit.lsn) else {
+            return;
+        };
+        if let Cause::Locked(relation) = fault.cause {
+            self.blocked.insert(table.id, relation);
+        }
+        let refusal = self.scratch.scoped(|| match Relation::open(root) {
+            Some(root) => selection::unwritable(&root.qualified_name(), fault),
+            None => Refusal::dropped(),
+        });
+        self.stop(root, refusal);
+    }
+
+    #[cold]
+    fn plan_routes(&mut self, leaf: &Relation) -> Vec<Route> {
+        if let Some(rewritten) = leaf.rewrites() {
+            for root in self.roots(rewritten) {
+                self.note(root, &Note::Recopy("ALTER TABLE rewrote its rows.".into()));
+            }
+            return Vec::new();
+        }
+        let roots = self.roots(leaf.oid());
+        let plan = |root| {
+            let way = self.plan_way(leaf, root).unwrap_or_else(Way::Closed);
+            Some(Route { root, table: self.followed.get(&root)?.id, way, failed_in: Lsn(0) })
+        };
+        roots.into_iter().filter_map(plan).collect()
+    }
+
+    fn plan_way(&mut self, leaf: &Relation, root: u32) -> Result<Way, Refusal> {
+        let table = self.followed.get(&root).ok_or_else(Refusal::dropped)?;
+        if table.schema.is_none() {
+            // Even a table that has become unfit is described, so that which rows are sent
+            // never depends on when this decoder started.
+            let schema =
+                look_up(&self.scratch, || Some(Table::open_unchecked(root)?.schema(&table.options)))?;
+            self.note(root, &Note::Schema(schema.ok_or_else(Refusal::dropped)?));
+        }
+        if leaf.oid() != root {
+            self.check_partition(leaf, root);
+        }
+        let table = self.followed.get(&root).ok_or_else(Refusal::dropped)?;
+        let plan = || {
+            let writer = RowWriter::new(leaf, table.schema.as_ref()?, table.options.printing(), Origin::Wal)?;
+            Some(match table.filtering(Relation::open(root)?) {
+                Some(filtering) => Way::Filtered(writer, filtering),
+                None => Way::Direct(writer),
+            })
+        };
+        look_up(&self.scratch, plan)?.ok_or_else(|| undescribable("a partition lacks one of its columns"))
+    }
+
+    /// For what a transaction may do to a partition and undo before the table is next described.
+    fn check_partition(&mut self, leaf: &Relation, root: u32) {
+        if self.fresh.contains(&leaf.oid()) {
+            self.filled.insert((leaf.oid(), root));
+        }
+        let schema = self.followed.get(&root).and_then(|table| table.schema.as_ref());
+        let key = schema.map(|schema| schema.key.iter().filter_map(|&attnum| schema.column(attnum)));
+        let key: Vec<_> = key.into_iter().flatten().map(|column| column.name.clone()).collect();
+        if !describe::logs(leaf, &key) {
+            self.note(
+                root,
+                &Note::Recopy("The replica identity of a partition did not cover the key.".into()),
+            );
+        }
+    }
+
+    /// A change to a relation, on those of its routes that are not direct.
+    #[cold]
+    fn change_filtered(&mut self, relation: &Relation, action: Action, tuples: [Option<Tuple>; 2]) {
+        let (mut outdated, mut refusals, mut faults) = (Vec::new(), Vec::new(), Vec::new());
+        for route in self.routes.get(relation.oid()).into_iter().flatten() {
+            let Some(table) =
+                self.followed.get(&route.root).filter(|table| table.stopped_in != self.commit.lsn)
+            else {
+                continue;
+            };
+            let (writer, filtering) = match &mut route.way {
+                Way::Direct(_) => continue,
+                Way::Filtered(writer, filtering) => (writer, filtering),
+                Way::Closed(refusal) => {
+                    refusals.push((route.root, refusal.clone()));
+                    continue;
+                }
+            };
+            let (filters, change) = (table.filters(), (self.commit.lsn, self.ordinal));
+            let turns = filters.turns(&self.replacements, self.began);
+            let outcome = match filtering.denial.as_ref().filter(|_| self.commit.lsn >= table.readable_at) {
+                Some(denial) => Err(denial.clone()),
+                None => self
+                    .scratch
+                    .scoped(|| filtering.evaluate(&filters, turns, relation, change, (action, tuples))),
+            };
+            match outcome {
+                Ok(outcome) => {
+                    if let Some(action) = outcome.action {
+                        let write =
+                            |entries: &mut _| writer.write(entries, relation, (action, self.ordinal), tuples);
+                        faults.extend(
+                            self.outbox
+                                .add(route.table, &self.commit, write)
+                                .err()
+                                .map(|fault| (route.root, fault)),
+                        );
+                    }
+                    outdated.extend(outcome.is_outdated.then_some(route.root));
+                }
+                Err(refusal) => refusals.push((route.root, refusal)),
+            }
+        }
+        faults.into_iter().for_each(|(root, fault)| self.stop_at_value(root, &fault));
+        refusals.into_iter().for_each(|(root, refusal)| self.stop(root, refusal));
+        // The sidecar heeds this only if the newest copy lacks the commit.
+        outdated.into_iter().for_each(|root| self.note(root, &Note::Recopy(OPTIONS_CHANGED.into())));
+    }
+
+    /// Sends the table's description as of this commit.
+    fn describe(&mut self, root: u32) {
+        let Some(Followed { options, .. }) = self.followed.get(&root) else { return };
+        let describe = || match Table::open(root) {
+            Ok(table) => {
+                let makeup = table.info(options);
+                self.definitions.described(&table, &makeup.renderings);
+                let fresh = makeup.leaves.iter().copied().filter(|leaf| self.fresh.contains(leaf)).collect();
+                Note::Altered { schema: table.schema(options), makeup, fresh }
+            }
+            Err(refusal) => {
+                if let Some(table) = Table::open_unchecked(root) {
+                    self.definitions.described(&table, &[]);
+                }
+                Note::Recopy(refusal.detail)
+            }
+        };
+        match look_up(&self.scratch, describe) {
+            Ok(note) => self.note(root, &note),
+            Err(refusal) => self.stop(root, refusal),
+        }
+    }
+}
+
+/// Reads one table's part of the catalog. An error there is that table's alone.
+fn look_up<T>(scratch: &Context, read: impl FnOnce() -> T) -> Result<T, Refusal> {
+    scratch.scoped(|| transaction::attempt(read)).map_err(|Raised { message, .. }| undescribable(&message))
+}
+
+fn undescribable(cause: &str) -> Refusal {
+    Refusal {
+        sqlstate: describe::NOT_IN_PREREQUISITE_STATE,
+        detail: format!("It cannot be described as it was at a commit: {}.", text::storable(cause)),
+        hint: "If this lasts, bq_cdc.resync copies it without the waiting changes.".into(),
+    }
+}
+
+impl Output for Tracker {
+    /// A commit that new snapshots cannot see may still be waiting for a synchronous standby.
+    /// Holding it back also means that any later snapshot contains all that has been sent.
+    fn before_commit(&mut self, commit: Commit, end: Lsn) {
+        let mut pause = Duration::from_millis(1);
+        while !transaction::has_finished(commit.xid) || !self.is_replicated(end) {
+            self.outbox.pause(pause);
+            pause = (pause * 2).min(Duration::from_millis(50));
+        }
+        // A transaction that changes options has raised the epoch by now, so its own rows obey them.
+        self.follow();
+        self.replacements.read_commit(commit.xid, commit.lsn);
+        self.commit = commit;
+    }
+
+    fn begin(&mut self, began: Lsn) {
+        (self.began, self.ordinal) = (began, 0);
+        self.fresh.clear();
+        self.filled.clear();
+    }
+
+    #[inline]
+    fn change(&mut self, relation: &Relation, action: Action, tuples: [Option<Tuple>; 2]) {
+        self.take_invalidations();
+        let routes = match self.routes.get(relation.oid()) {
+            Some(routes) => routes,
+            None => {
+                let routes = self.plan_routes(relation);
+                self.routes.insert(relation.oid(), routes)
+            }
+        };
+        let (mut are_direct, mut faults) = (true, Vec::new());
+        for route in routes {
+            let Way::Direct(writer) = &mut route.way else {
+                are_direct = false;
+                continue;
+            };
+            let write = |entries: &mut _| writer.write(entries, relation, (action, self.ordinal), tuples);
+            if route.failed_in != self.commit.lsn
+                && let Err(fault) = self.outbox.add(route.table, &self.commit, write)
+            {
+                route.failed_in = self.commit.lsn;
+                faults.push((route.root, fault));
+            }
+        }
+        for (root, fault) in faults {
+            self.stop_at_value(root, &fault);
+        }
+        if !are_direct {
+            self.change_filtered(relation, action, tuples);
+        }
+        if toast::take_lost() {
+            // A history has the value in an earlier row, unless a filter kept that out.
+            let lacks_it = |root: &u32| {
+                self.followed.get(root).is_some_and(|table| table.is_mirror || table.options.filter.is_some())
+            };
+            for root in self.roots(relation.oid()).into_iter().filter(lacks_it).collect::<Vec<_>>() {
+                self.note(
+                    root,
+                    &Note::Recopy("A rewrite moved a large value before its update was read.".into()),
+                );
+            }
+        }
+        self.ordinal += 1;
+    }
+
+    fn truncate(&mut self, relations: &[u32]) {
+        let relations: FxHashSet<u32> = relations.iter().copied().collect();
+        let roots: FxHashSet<u32> = relations.iter().flat_map(|&relation| self.roots(relation)).collect();
+        for root in roots {
+            match self.followed.get(&root) {
+                Some(table) if relations.contains(&root) => {
+                    let Ok(()) = self.outbox.add(table.id, &self.commit, |entries| {
+                        entries.truncate(self.ordinal);
+                        Ok::<_, Infallible>(())
+                    });
+                }
+                _ => self.note(root, &Note::Recopy("One of its partitions was truncated.".into())),
+            }
+        }
+        self.ordinal += 1;
+    }
+
+    fn attached(&mut self, relation: u32, was_empty: bool) {
+        self.fresh.remove(&relation);
+        // Only a relation that exists, so that false messages cannot fill our memory.
+        if was_empty && Relation::open(relation).is_some() {
+            self.fresh.insert(relation);
+        }
+    }
+
+    fn commit(&mut self, altered: Altered) {
+        self.take_invalidations();
+        if self.replacements.is_one(self.commit.xid) {
+            // A copy may have begun just before this commit, unknown to whoever asked for the next.
+            let is_altered =
+                |table: &Followed| table.former.iter().any(|former| former.replaced_by == self.commit.xid);
+            let roots: Vec<u32> =
+                self.followed.iter().filter(|(_, table)| is_altered(table)).map(|(&root, _)| root).collect();
+            roots.into_iter().for_each(|root| self.note(root, &Note::Recopy(OPTIONS_CHANGED.into())));
+        }
+        if matches!(altered, Altered::Nothing) {
+            return;
+        }
+        for (leaf, root) in std::mem::take(&mut self.filled) {
+            if !self.roots(leaf).contains(&root) {
+                self.note(root, &Note::Recopy("A partition came and went in one transaction.".into()));
+            }
+        }
+        for root in self.definitions.take_altered(&altered, &self.followed) {
+            self.describe(root);
+        }
+    }
+
+    fn idle(&mut self) {
+        self.outbox.rest();
+    }
+}

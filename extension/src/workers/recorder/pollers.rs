@@ -1,0 +1,113 @@
+//! The recorder's care for the copiers that read sources without WAL.
+//!
+//! Such a copier can be deep in a user's query, or wait for the sidecar with that query's locks.
+//! It cannot be relied on to leave, so it is ended once its rows are not wanted, or once a
+//! statement waits for it: the application's writes would queue behind that statement.
+//!
+//! They have an allowance of their own, so that a long copy delays no poll.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use bq_cdc_protocol::TableId;
+use serde_json::json;
+
+use crate::pg::process::{Child, Role};
+use crate::pg::settings;
+use crate::pg::shared;
+use crate::pg::spi::Access;
+use crate::store::Store;
+
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// The sidecar wants a copier for a moment after that has finished, or for good if it never arrived.
+const SUCCESSOR_DELAY: Duration = Duration::from_secs(1);
+
+struct Poller {
+    table: TableId,
+    session: u64,
+    child: Child,
+    /// It has been told to end. One that is stuck in a foreign server's library may take its time.
+    is_dismissed: bool,
+}
+
+impl Poller {
+    fn dismiss(&mut self) {
+        if !std::mem::replace(&mut self.is_dismissed, true) {
+            self.child.terminate();
+        }
+    }
+}
+
+pub struct Pollers {
+    database: u32,
+    store: Store,
+    running: Vec<Poller>,
+    /// The tables that want a copier and have none, longest first.
+    waiting: VecDeque<TableId>,
+    /// The tables that have had the copier that they are asking for, and when it ended.
+    served: Vec<(TableId, Instant)>,
+    looked_at: Instant,
+}
+
+impl Pollers {
+    pub fn new(database: u32, store: Store) -> Self {
+        Self {
+            database,
+            store,
+            running: Vec::new(),
+            waiting: VecDeque::new(),
+            served: Vec::new(),
+            looked_at: Instant::now(),
+        }
+    }
+
+    /// To be called often, with or without a sidecar.
+    pub fn watch(&mut self) {
+        let ended = self.running.extract_if(.., |poller| poller.child.has_ended());
+        self.served
+            .extend(ended.filter(|poller| !poller.is_dismissed).map(|poller| (poller.table, Instant::now())));
+        let session = shared::read(self.database).session;
+        self.running.iter_mut().filter(|poller| poller.session != session).for_each(Poller::dismiss);
+
+        let active = self.running.iter().filter(|poller| !poller.is_dismissed);
+        let active: Vec<_> = active.filter_map(|poller| Some((poller.table, poller.child.pid()?))).collect();
+        if !active.is_empty() && self.looked_at.elapsed() >= LOOK_EVERY {
+            self.looked_at = Instant::now();
+            let pollers: Vec<_> =
+                active.iter().map(|(table, pid)| json!({ "id": table, "pid": pid })).collect();
+            let in_the_way: Vec<TableId> =
+                self.store.call("_in_the_way", Access::Write, &pollers).unwrap_or_default();
+            self.running
+                .iter_mut()
+                .filter(|poller| in_the_way.contains(&poller.table))
+                .for_each(Poller::dismiss);
+        }
+    }
+
+    /// False if the server has no worker to spare for any of the tables.
+    pub fn start_workers(&mut self, wanted: &[TableId]) -> bool {
+        self.running.iter_mut().filter(|poller| !wanted.contains(&poller.table)).for_each(Poller::dismiss);
+        self.served.retain(|(table, at)| wanted.contains(table) && at.elapsed() < SUCCESSOR_DELAY);
+        let is_waiting = |table: &TableId| {
+            self.running.iter().all(|poller| poller.table != *table)
+                && self.served.iter().all(|(served, _)| served != table)
+        };
+        self.waiting.retain(|table| wanted.contains(table));
+        for table in wanted.iter().copied().filter(is_waiting) {
+            if !self.waiting.contains(&table) {
+                self.waiting.push_back(table);
+            }
+        }
+        let session = shared::read(self.database).session;
+        while self.running.iter().filter(|poller| !poller.is_dismissed).count() < settings::max_copiers()
+            && let Some(&table) = self.waiting.front()
+        {
+            let Some(child) = Child::start(Role::Copier(table), self.database) else {
+                return !self.running.is_empty();
+            };
+            self.running.push(Poller { table, session, child, is_dismissed: false });
+            self.waiting.pop_front();
+        }
+        true
+    }
+}
