@@ -16,13 +16,13 @@ VERSION := $(shell scripts/version)
 BIN := target/venv/bin
 PYTEST := cd pg_test && ../$(BIN)/python -m pytest
 FROM_COMMIT = --from "$(or $(FROM),$(error Name a commit: make $@ FROM=COMMIT))"
-SMOKE_TESTS := $(addprefix tests/,api/test_rights.py recovery/test_failover.py recovery/test_one_table.py values/test_large_values.py \
+SMOKE_TESTS := $(addprefix tests/,api/test_rights.py privacy/test_relatives.py recovery/test_failover.py recovery/test_one_table.py values/test_large_values.py \
 	$(addprefix replication/,test_history.py test_mirror.py test_relay.py test_versions.py))
 LIBRARY_DIRECTORY = $(DESTDIR)$(shell "$(PG_CONFIG)" --pkglibdir)
 EXTENSION_DIRECTORY = $(DESTDIR)$(shell "$(PG_CONFIG)" --sharedir)/extension
 
 .PHONY: all help tools setup extension install uninstall package dist build demo demo-clean sandbox sandbox-stop \
-	test lint lint-containers unit e2e smoke test-install test-upgrade test-pg-upgrade test-bqemulator test-live chaos bench
+	test lint lint-containers unit e2e smoke test-install test-upgrade test-pg-upgrade test-bqemulator test-live chaos canary bench
 .NOTPARALLEL:
 
 all: extension
@@ -117,6 +117,9 @@ test-live: build ## Run the tests that need no fault injection against the real 
 
 chaos: build ## Kill everything under load and check that nothing is lost or repeated; ARGS="--kills 500 --seed 1"
 	@cd pg_test && ../$(BIN)/python -m chaos $(ARGS)
+
+canary: build ## Check that nothing hidden leaks under random DDL, calls and restores; ARGS="--steps 20000 --seed 1"
+	@cd pg_test && ../$(BIN)/python -m canary $(ARGS)
 
 bench: build ## Measure speed, cost and memory into target/bench.json; ARGS="--help" lists the options
 	@PYTHONPATH=pg_test $(BIN)/python -m bench $(ARGS)

@@ -12,9 +12,17 @@ CREATE FUNCTION bq_cdc._live_bytes() RETURNS bytea
 LANGUAGE c SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'live_wrapper';
 COMMENT ON FUNCTION bq_cdc._live_bytes IS 'Internal: what the workers publish in shared memory';
 
-CREATE FUNCTION bq_cdc._inspect_bytes(relation oid, request bytea) RETURNS bytea
-LANGUAGE c STRICT SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'inspect_wrapper';
-COMMENT ON FUNCTION bq_cdc._inspect_bytes IS 'Internal: whether and how a table can be replicated';
+CREATE FUNCTION bq_cdc._configure_bytes(call bytea) RETURNS bytea
+LANGUAGE c STRICT SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'configure_wrapper';
+COMMENT ON FUNCTION bq_cdc._configure_bytes IS 'Internal: the functions that change the configuration';
+
+CREATE FUNCTION bq_cdc._definitions_bytes() RETURNS bytea
+LANGUAGE c IMMUTABLE SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'definitions_wrapper';
+COMMENT ON FUNCTION bq_cdc._definitions_bytes IS 'Internal: the name and the type of each option, and which functions take it';
+
+CREATE FUNCTION bq_cdc._shown_bytes(bound bytea) RETURNS bytea
+LANGUAGE c STABLE STRICT SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'shown_wrapper';
+COMMENT ON FUNCTION bq_cdc._shown_bytes IS 'Internal: stored options under the present names of their columns';
 
 CREATE FUNCTION bq_cdc._unreadable_bytes(relation oid, options bytea) RETURNS bytea
 LANGUAGE c STRICT SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'unreadable_wrapper';
@@ -37,7 +45,6 @@ CREATE FUNCTION bq_cdc._wake_at_commit() RETURNS void
 LANGUAGE c SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'wake_at_commit_wrapper';
 COMMENT ON FUNCTION bq_cdc._wake_at_commit IS 'Internal: has the workers read the configuration once this transaction commits';
 
-CREATE FUNCTION bq_cdc._json(bytes bytea) RETURNS jsonb
-LANGUAGE sql STABLE STRICT
-RETURN pg_catalog.convert_from(bytes, 'UTF8')::pg_catalog.jsonb;
-COMMENT ON FUNCTION bq_cdc._json IS 'Internal: reads an answer of the shared library';
+CREATE FUNCTION bq_cdc._stop_at_commit() RETURNS void
+LANGUAGE c SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'stop_at_commit_wrapper';
+COMMENT ON FUNCTION bq_cdc._stop_at_commit IS 'Internal: the same for a change after which less may be sent, and which cannot be prepared';

@@ -9,8 +9,10 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION bq_cdc._wake IS 'Internal: has the workers read rows that a restore has brought';
 
-CREATE TRIGGER wake AFTER INSERT ON bq_cdc.source_tables EXECUTE FUNCTION bq_cdc._wake();
-ALTER TABLE bq_cdc.source_tables ENABLE ALWAYS TRIGGER wake;
+CREATE TRIGGER wake AFTER INSERT ON bq_cdc.sources EXECUTE FUNCTION bq_cdc._wake();
+ALTER TABLE bq_cdc.sources ENABLE ALWAYS TRIGGER wake;
+CREATE TRIGGER wake AFTER INSERT ON bq_cdc.watched_schemas EXECUTE FUNCTION bq_cdc._wake();
+ALTER TABLE bq_cdc.watched_schemas ENABLE ALWAYS TRIGGER wake;
 
 CREATE FUNCTION bq_cdc._watch_drop() RETURNS void
 LANGUAGE c SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'watch_drop_wrapper';

@@ -10,26 +10,52 @@ LANGUAGE sql IMMUTABLE STRICT
 RETURN pg_catalog.hashtext((filter->>'author') || ' ' || (filter->>'expression'));
 COMMENT ON FUNCTION bq_cdc._filter_id IS 'Internal: tells a row filter from the others that its table has had';
 
-CREATE FUNCTION bq_cdc._filter(t bq_cdc.source_tables) RETURNS jsonb
+CREATE FUNCTION bq_cdc._filter(t bq_cdc.sources) RETURNS jsonb
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT filter || jsonb_build_object('id', bq_cdc._filter_id(filter), 'objects', coalesce(
+    SELECT f.filter || jsonb_build_object('id', bq_cdc._filter_id(f.filter), 'objects', coalesce(
         (SELECT objects FROM bq_cdc.filter_objects
-         WHERE relation = t.relation AND expression = filter->>'expression'
+         WHERE relation = t.relation AND expression = f.filter->>'expression'
            AND cluster = (SELECT system_identifier FROM pg_control_system())), '[]'))
-    FROM (SELECT t.selection->'filter' || jsonb_build_object('author', t.filter_by::oid::bigint)) f (filter)
-    WHERE t.selection->'filter' <> 'null'
+    FROM (SELECT t.filter || jsonb_build_object('author', t.filter_by::oid::bigint)) f (filter)
+    WHERE t.filter IS NOT NULL
 $$;
 COMMENT ON FUNCTION bq_cdc._filter IS 'Internal: a table''s row filter with its author and its objects, or NULL';
 
-CREATE FUNCTION bq_cdc._options(t bq_cdc.source_tables) RETURNS jsonb
+CREATE VIEW bq_cdc._entries AS
+SELECT *, NOT EXISTS (SELECT FROM pg_catalog.pg_class WHERE oid = e.relation) AS is_gone
+FROM (SELECT id, 'replicated' AS standing, spec, binding, relation, bound_schema, bound_name, is_restricted,
+             added_as, added_at, added_by, filter_by, places, superseded_at IS NOT NULL AS is_superseded
+      FROM bq_cdc.sources
+      UNION ALL
+      SELECT id, standing, spec, binding, relation, bound_schema, bound_name, is_restricted,
+             added_as, added_at, added_by, filter_by, places, false
+      FROM bq_cdc.left_out) e;
+COMMENT ON VIEW bq_cdc._entries IS 'Internal: every table that has options, or had some, or is excluded';
+
+CREATE FUNCTION bq_cdc._attached(root jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN RETURN (
+    SELECT coalesce(jsonb_agg(jsonb_build_array(part::bigint, (
+               SELECT bq_cdc._bound(spec, binding) FROM bq_cdc._entries e WHERE e.relation = part AND is_restricted LIMIT 1))), '[]')
+    FROM (SELECT DISTINCT other::oid FROM bq_cdc.catalog_changes WHERE relation = root::bigint::oid AND kind = 'a') a (part));
+END $$;
+COMMENT ON FUNCTION bq_cdc._attached IS 'Internal: the tables with options of their own that have become partitions of this one';
+
+CREATE FUNCTION bq_cdc._options(t bq_cdc.sources) RETURNS jsonb
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT t.selection || jsonb_build_object(
-        'filter', bq_cdc._filter(t), 'overrides', t.overrides, 'added_by', t.added_by::oid::bigint,
-        'keep_detached', t.keep_detached,
-        'polled_key', t.polling->'key', 'polled_cursor', t.polling->'cursor',
+    SELECT jsonb_build_object(
+        'table', bq_cdc._bound(t.spec, t.binding), 'filter', bq_cdc._filter(t), 'added_by', t.added_by::oid::bigint,
+        'attached', bq_cdc._attached(to_jsonb(t.relation::oid::bigint)),
         'salt', (SELECT nullif(secret::text, '') FROM bq_cdc.salt))
 $$;
 COMMENT ON FUNCTION bq_cdc._options IS 'Internal: what decides the rows and columns that a table sends';
+
+-- A successor waits until the last changes of its predecessor are in BigQuery.
+CREATE VIEW bq_cdc._at_work AS
+SELECT id FROM bq_cdc.sources
+WHERE relation IS NOT NULL
+  AND (superseded_at IS NOT NULL OR bq_name NOT IN (SELECT bq_name FROM bq_cdc.sources WHERE superseded_at IS NOT NULL));
+COMMENT ON VIEW bq_cdc._at_work IS 'Internal: the tables that the workers are told of';
 
 CREATE FUNCTION bq_cdc._source_label(added_as text) RETURNS text
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
@@ -44,6 +70,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
         'options', bq_cdc._options(t),
         'former', (SELECT coalesce(jsonb_agg(jsonb_build_object(
                        'filter', f.filter || jsonb_build_object('id', bq_cdc._filter_id(f.filter)),
+                       'passes_over', passes_over::bigint[],
                        'replaced_by', replaced_by & 4294967295, 'replaced_at', replaced_at - '0/0')
                        ORDER BY replaced_at), '[]')
                    FROM bq_cdc.former_filters f WHERE table_id = t.id),
@@ -52,8 +79,9 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
                        'from', CASE WHEN position > '0/0' THEN jsonb_build_array(position - '0/0', ordinal) END,
                        'until', CASE WHEN resynced_at > position THEN resynced_at - '0/0' END)), '[]')
                    FROM bq_cdc.filter_faults f WHERE table_id = t.id))), '[]')
-    FROM bq_cdc.source_tables t
+    FROM bq_cdc.sources t
     WHERE id BETWEEN coalesce(nullif($1, 'null')::bigint, 0) AND coalesce(nullif($1, 'null')::bigint, 9223372036854775807)
+      AND id IN (TABLE bq_cdc._at_work)
 $$;
 COMMENT ON FUNCTION bq_cdc._source_tables IS 'Internal: every table for the decoder, or the one with this id for a copier';
 
@@ -73,7 +101,7 @@ BEGIN
                        'placement', placement, 'polling', polling,
                        'compact_every_s', ceil(extract(epoch FROM compact_every))::bigint,
                        'source', bq_cdc._source_label(added_as)) ORDER BY id), '[]')
-                   FROM bq_cdc.source_tables WHERE EXISTS (SELECT FROM bq_cdc.destination)),
+                   FROM bq_cdc.sources WHERE id IN (TABLE bq_cdc._at_work) AND EXISTS (SELECT FROM bq_cdc.destination)),
         'removals', (SELECT coalesce(jsonb_agg(r ORDER BY id), '[]') FROM bq_cdc.removals r));
 END $$;
 COMMENT ON FUNCTION bq_cdc._config IS 'Internal: what the user has asked for';
@@ -92,20 +120,23 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     newest bigint;
 BEGIN
-    INSERT INTO bq_cdc.event_log (table_name, event, detail)
-    VALUES ((SELECT added_as FROM bq_cdc.source_tables WHERE id = (entry->'table')::bigint),
-            entry->>'event', entry->>'detail')
+    INSERT INTO bq_cdc.event_log (table_name, relation, event, detail)
+    SELECT added_as, relation, entry->>'event', entry->>'detail'
+    FROM (SELECT) one LEFT JOIN bq_cdc._entries e ON e.id = (entry->'table')::bigint
     RETURNING id INTO newest;
-    DELETE FROM bq_cdc.event_log WHERE id <= newest - 1000;
+    -- Only a worker deletes, so that a user's transaction neither waits for a row nor holds one.
+    IF newest > 1000 AND (SELECT backend_type FROM pg_stat_get_activity(pg_backend_pid())) = 'bq_cdc recorder' THEN
+        DELETE FROM bq_cdc.event_log WHERE id <= newest - 1000 - 10 * (SELECT count(*) FROM bq_cdc.sources);
+    END IF;
     RETURN 'null';
 END $$;
-COMMENT ON FUNCTION bq_cdc._log IS 'Internal: adds an event and keeps the last 1,000';
+COMMENT ON FUNCTION bq_cdc._log IS 'Internal: adds an event; the last 1,000 are kept, and ten more for each table';
 
 CREATE FUNCTION bq_cdc._forget_removed(jsonb) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    DELETE FROM bq_cdc.table_state WHERE table_id NOT IN (SELECT id FROM bq_cdc.source_tables);
+    DELETE FROM bq_cdc.table_state WHERE table_id NOT IN (SELECT id FROM bq_cdc.sources);
     DELETE FROM bq_cdc.filter_objects WHERE relation IN (
-        SELECT relation FROM bq_cdc.filter_objects WHERE relation NOT IN (SELECT relation FROM bq_cdc.source_tables)
+        SELECT relation FROM bq_cdc.filter_objects WHERE relation NOT IN (SELECT relation FROM bq_cdc.sources WHERE relation IS NOT NULL)
         FOR UPDATE SKIP LOCKED);
     -- The day is for the transactions that were open when the filter was replaced.
     DELETE FROM bq_cdc.former_filters WHERE (table_id, replaced_by) IN (

@@ -7,7 +7,7 @@ BEGIN
     WITH new AS (
         INSERT INTO bq_cdc.table_state (table_id)
         SELECT id FROM jsonb_to_recordset(reported) AS t (id bigint)
-        WHERE EXISTS (SELECT FROM bq_cdc.source_tables s WHERE s.id = t.id OFFSET 0)
+        WHERE EXISTS (SELECT FROM bq_cdc.sources s WHERE s.id = t.id OFFSET 0)
         ON CONFLICT DO NOTHING RETURNING table_id)
     INSERT INTO bq_cdc.table_progress (table_id) TABLE new;
 
@@ -60,7 +60,7 @@ BEGIN
     IF reported @? '$[*].events[0]' THEN
         PERFORM bq_cdc._log(e || jsonb_build_object('table', t.id))
         FROM jsonb_to_recordset(reported) AS t (id bigint, events jsonb), jsonb_array_elements(t.events) e
-        WHERE EXISTS (SELECT FROM bq_cdc.source_tables s WHERE s.id = t.id OFFSET 0);
+        WHERE EXISTS (SELECT FROM bq_cdc.sources s WHERE s.id = t.id OFFSET 0);
     END IF;
     IF report->'events' <> '[]' THEN
         PERFORM bq_cdc._log(e) FROM jsonb_array_elements(report->'events') e;

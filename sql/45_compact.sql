@@ -9,7 +9,7 @@ LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF t.dropped THEN
         detail := 'It was dropped.';
-        hint := format('Run: SELECT bq_cdc.remove_table(%s);', t.relation::oid);
+        hint := format('Run: SELECT bq_cdc.remove_table(%L);', t.added_as);
     ELSIF t.write_mode <> 'append_only' THEN
         detail := 'Its write_mode is current_state, so BigQuery has no history of it.';
         hint := 'Remove the table, and add it again with write_mode => ''append_only''.';

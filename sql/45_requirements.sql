@@ -7,7 +7,7 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     live jsonb := bq_cdc._json(bq_cdc._live_bytes());
     libraries text[] := array_remove(regexp_split_to_array(
-        replace(current_setting('shared_preload_libraries'), '"', ''), '\s*,\s*'), '') || 'bq_cdc'::text;
+        replace(current_setting('shared_preload_libraries'), '"', ''), ' *, *'), '') || 'bq_cdc'::text;
     slots int := current_setting('max_replication_slots');
     free_slots int := slots - (SELECT count(*) FROM pg_replication_slots WHERE slot_name <> live->>'slot_name');
     workers int := current_setting('max_worker_processes');
@@ -73,7 +73,7 @@ COMMENT ON FUNCTION bq_cdc._require_preload IS 'Internal: raises unless the libr
 CREATE FUNCTION bq_cdc._unreadable(relation regclass, reader regrole) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT nullif(bq_cdc._json(bq_cdc._unreadable_bytes(relation, convert_to((
-        coalesce((SELECT bq_cdc._options(t) FROM bq_cdc.source_tables t WHERE t.relation = _unreadable.relation), '{}')
+        coalesce((SELECT bq_cdc._options(t) FROM bq_cdc.sources t WHERE t.relation = _unreadable.relation), '{}')
         || jsonb_build_object('added_by', reader::oid::bigint))::text, 'UTF8'))), 'null')
 $$;
 COMMENT ON FUNCTION bq_cdc._unreadable IS 'Internal: why a role may not read what a table sends or would send; NULL if it may';
@@ -91,7 +91,7 @@ BEGIN
     IF NOT coalesce(t.dropped, false) THEN
         RAISE 'permission denied for table "%"', relation USING
             ERRCODE = refusal->>'sqlstate', DETAIL = refusal->>'detail', HINT = refusal->>'hint';
-    ELSIF NOT pg_has_role(bq_cdc._caller(), t.added_by, 'USAGE') THEN
+    ELSIF NOT pg_has_role(bq_cdc._caller()::oid, t.added_by::oid, 'USAGE') THEN
         RAISE 'permission denied for table "%"', t.table_name USING
             ERRCODE = 'insufficient_privilege',
             DETAIL = 'It was dropped, so nothing says any more who may read its rows.',

@@ -27,31 +27,32 @@ CREATE FUNCTION bq_cdc._follow_filter_names(source regclass) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     here bigint := (SELECT system_identifier FROM pg_control_system());
-    filter jsonb;
+    known jsonb;
     spelled text;
 BEGIN
     -- The second look is under the lock.
     FOR look IN 1..2 LOOP
-        SELECT bq_cdc._filter(t) INTO filter FROM bq_cdc.source_tables t WHERE relation = source;
-        spelled := bq_cdc._json(bq_cdc._filter_text_bytes(convert_to(filter::text, 'UTF8'))) #>> '{}';
+        SELECT bq_cdc._filter(t) INTO known FROM bq_cdc.sources t WHERE relation = source;
+        spelled := bq_cdc._json(bq_cdc._filter_text_bytes(convert_to(known::text, 'UTF8'))) #>> '{}';
         -- Its names can no longer be told apart, which stops the table.
-        IF filter IS NOT NULL AND spelled IS NULL THEN
+        IF known IS NOT NULL AND spelled IS NULL THEN
             RETURN;
         ELSIF (SELECT expression FROM bq_cdc.filter_objects WHERE relation = source AND cluster = here) IS NOT DISTINCT FROM spelled
            -- Migrations drop a function or a type, and make it again.
-           AND NOT EXISTS (SELECT FROM jsonb_to_recordset(filter->'objects') o (kind text, oid oid)
+           AND NOT EXISTS (SELECT FROM jsonb_to_recordset(known->'objects') o (kind text, oid oid)
                            WHERE kind = 'function' AND NOT EXISTS (SELECT FROM pg_proc p WHERE p.oid = o.oid)
                               OR kind = 'type' AND NOT EXISTS (SELECT FROM pg_type t WHERE t.oid = o.oid)) THEN
             RETURN;
         END IF;
         LOCK TABLE bq_cdc.destination IN SHARE ROW EXCLUSIVE MODE;
     END LOOP;
-    UPDATE bq_cdc.source_tables SET selection = jsonb_set(selection, '{filter,expression}', to_jsonb(spelled))
-    WHERE relation = source AND spelled <> filter->>'expression';
+    UPDATE bq_cdc.sources t
+    SET spec = jsonb_set(spec, '{filter}', spec->'filter' || jsonb_build_object('expression', spelled, 'written_with', NULL))
+    WHERE relation = source AND spelled <> t.filter->>'expression';
     DELETE FROM bq_cdc.filter_objects WHERE relation = source;
     INSERT INTO bq_cdc.filter_objects
     SELECT source, here, spelled,
-           CASE WHEN strpos(spelled, '.') > 0 THEN bq_cdc._named_objects(source, spelled, filter->'columns') ELSE '[]' END
+           CASE WHEN strpos(spelled, '.') > 0 THEN bq_cdc._named_objects(source, spelled, known->'columns') ELSE '[]' END
     WHERE spelled IS NOT NULL;
 END $$;
 COMMENT ON FUNCTION bq_cdc._follow_filter_names IS 'Internal: gives a table''s row filter the present names of its objects, and notes their OIDs';

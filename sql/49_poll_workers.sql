@@ -22,8 +22,8 @@ SET search_path = pg_catalog, pg_temp AS $$
             JOIN pg_foreign_server s ON s.oid = ftserver JOIN pg_foreign_data_wrapper w ON w.oid = srvfdw
             JOIN pg_proc p ON p.oid = fdwhandler WHERE proname = 'mysql_fdw_handler'),
         'probe', format('SET ROLE %s; SET search_path = pg_catalog; SET row_security = off; SELECT count(t.*) FROM %s t;',
-                        added_by, relation))
-        FROM bq_cdc.source_tables WHERE id = table_id::bigint), 'null')
+                        added_by::oid::regrole, relation))
+        FROM bq_cdc.sources WHERE id = table_id::bigint), 'null')
 $$;
 COMMENT ON FUNCTION bq_cdc._polled_source IS 'Internal: what a copier needs to know of a source without WAL';
 
@@ -49,6 +49,6 @@ COMMENT ON FUNCTION bq_cdc._in_the_way IS 'Internal: the tables whose read keeps
 CREATE FUNCTION bq_cdc._is_read(table_id bigint, since bigint) RETURNS boolean LANGUAGE sql STABLE
 SET search_path = pg_catalog, pg_temp AS $$
     SELECT (s.state#>>'{poll,read_at}')::bigint >= since AND (s.state#>>'{poll,resyncs}')::bigint >= t.resyncs
-    FROM bq_cdc.source_tables t JOIN bq_cdc.table_state s ON s.table_id = t.id WHERE t.id = _is_read.table_id
+    FROM bq_cdc.sources t JOIN bq_cdc.table_state s ON s.table_id = t.id WHERE t.id = _is_read.table_id
 $$;
 COMMENT ON FUNCTION bq_cdc._is_read IS 'Internal: whether BigQuery has a whole read that began at this time or later';

@@ -4,7 +4,7 @@
 CREATE FUNCTION bq_cdc._id(relation regclass) RETURNS bigint
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    found_id bigint := (SELECT id FROM bq_cdc.source_tables t WHERE t.relation = _id.relation);
+    found_id bigint := (SELECT id FROM bq_cdc.sources t WHERE t.relation = _id.relation);
 BEGIN
     IF found_id IS NULL THEN
         RAISE 'table "%" is not replicated by bq_cdc', relation USING
@@ -13,17 +13,13 @@ BEGIN
             HINT = 'To list the replicated tables, run: SELECT table_name FROM bq_cdc.tables;';
     END IF;
     -- Nothing is to be gained from a table that is dropped, or that is read with the caller's own rights.
-    IF bq_cdc._caller() <> (SELECT added_by FROM bq_cdc.source_tables WHERE id = found_id) THEN
+    IF bq_cdc._caller()::oid <> (SELECT added_by::oid FROM bq_cdc.sources WHERE id = found_id) THEN
         PERFORM bq_cdc._require_readable(relation) FROM pg_class WHERE oid = relation;
     END IF;
     PERFORM bq_cdc._wake_at_commit();
     RETURN found_id;
 END $$;
 COMMENT ON FUNCTION bq_cdc._id IS 'Internal: the id of a replicated table whose settings the caller may change, and is about to';
-
-CREATE FUNCTION bq_cdc._needs_salt(selection jsonb) RETURNS boolean
-LANGUAGE sql IMMUTABLE RETURN selection @? '$.hidden[*] ? (@.treatment == "sha256")';
-COMMENT ON FUNCTION bq_cdc._needs_salt IS 'Internal: whether a table has a hashed column';
 
 CREATE FUNCTION bq_cdc._make_salt() RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -42,25 +38,15 @@ LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     live jsonb := bq_cdc._json(bq_cdc._live_bytes());
     before bq_cdc.destination;
-    clash jsonb;
-    kept text;
+    clean jsonb;
 BEGIN
     PERFORM bq_cdc._require_preload();
-    IF (project ~ '^([a-z0-9.-]{1,63}:)?[a-z]([a-z0-9-]{0,61}[a-z0-9])?$' COLLATE "C") IS NOT TRUE THEN
-        RAISE 'invalid BigQuery project %', quote_nullable(left(project, 100)) USING
-            ERRCODE = 'invalid_parameter_value',
-            DETAIL = 'A project ID has lowercase letters, digits and hyphens, and starts with a letter.',
-            HINT = 'Give the project''s ID, not its name or number: gcloud projects list';
-    END IF;
-    PERFORM bq_cdc._check_dataset(dataset), bq_cdc._caller();
-    IF location !~ '^[A-Za-z][A-Za-z0-9-]{1,62}$' COLLATE "C" THEN
-        RAISE 'invalid BigQuery location %', quote_literal(left(location, 100)) USING
-            ERRCODE = 'invalid_parameter_value',
-            DETAIL = 'A location is a region or multi-region, such as europe-west1 or US.',
-            HINT = 'Leave it out to use the dataset''s own, or BigQuery''s default for a new one.';
-    END IF;
+    clean := bq_cdc._call('check_destination', jsonb_build_object('project', project, 'dataset', dataset, 'location', location));
+    project := clean->>'project';
+    dataset := clean->>'dataset';
+    location := clean->>'location';
 
-    LOCK TABLE bq_cdc.destination IN SHARE ROW EXCLUSIVE MODE;
+    PERFORM bq_cdc._begin_change('null');
     SELECT * INTO before FROM bq_cdc.destination;
     IF NOT FOUND THEN
         PERFORM bq_cdc._require_unpublished();
@@ -68,32 +54,27 @@ BEGIN
         VALUES (project, dataset, location,
                 (SELECT system_identifier FROM pg_control_system()) || '/' || current_database(), live->>'home');
     ELSE
+        IF (before.project, before.dataset) <> (project, dataset) THEN
+            PERFORM bq_cdc._id(t.relation) FROM bq_cdc.sources t WHERE t.relation IS NOT NULL;
+            IF before.home = live->>'home' THEN
+                UPDATE bq_cdc.sources t SET places = t.places || bq_cdc._place(t)
+                WHERE (before.project <> project OR t.placement->>'dataset' IS NULL) AND NOT t.places @> jsonb_build_array(bq_cdc._place(t));
+            ELSE
+                -- A clone must never come to delete what its original wrote.
+                UPDATE bq_cdc.sources SET places = '[]';
+                UPDATE bq_cdc.left_out SET places = '[]';
+            END IF;
+        END IF;
         UPDATE bq_cdc.destination SET project = project, dataset = dataset, location = location;
         IF (before.project, before.dataset) <> (project, dataset) THEN
-            PERFORM bq_cdc._id(t.relation) FROM bq_cdc.source_tables t;
-            SELECT c INTO clash
-            FROM bq_cdc.source_tables t, bq_cdc._clash(t.relation, t.write_mode, t.bq_name, t.placement->>'dataset') c
-            WHERE t.placement->>'dataset' = dataset AND c IS NOT NULL LIMIT 1;
-            IF FOUND THEN
-                RAISE 'two tables would have one name in dataset "%"', dataset USING
-                    ERRCODE = 'duplicate_object', DETAIL = clash->>'detail',
-                    HINT = 'First give one of them another bq_name, with bq_cdc.alter_table.';
-            END IF;
-            UPDATE bq_cdc.removals r SET dataset = before.dataset WHERE r.dataset IS NULL;
-            -- The sidecar deletes only in the destination's project.
-            FOR kept IN SELECT bq_name FROM bq_cdc.removals WHERE before.project <> project ORDER BY id LOOP
-                RAISE 'the data of the removed table "%" is still to be deleted in project %', kept, before.project USING
-                    ERRCODE = 'object_not_in_prerequisite_state',
-                    HINT = 'Wait until bq_cdc.problems no longer lists it. If that project is out of reach, delete the data of '
-                           'each table listed there yourself, and have a superuser run: DELETE FROM bq_cdc.removals;';
-            END LOOP;
+            PERFORM bq_cdc._call('check_names', '{}'), bq_cdc._stop_at_commit();
             -- Under new ids, the tables have no state and start from a copy.
-            UPDATE bq_cdc.source_tables t SET id = DEFAULT
+            UPDATE bq_cdc.sources t SET id = DEFAULT
             WHERE before.project <> project OR t.placement->>'dataset' IS NULL;
             IF FOUND THEN
                 RAISE NOTICE 'every table will be copied to %.%', project, dataset USING
                     DETAIL = format('What is in %s.%s stays there.', before.project, before.dataset)
-                        || coalesce((SELECT ' A table with a dataset of its own keeps that.' FROM bq_cdc.source_tables t
+                        || coalesce((SELECT ' A table with a dataset of its own keeps that.' FROM bq_cdc.sources t
                                      WHERE t.placement->>'dataset' IS NOT NULL LIMIT 1), '');
             END IF;
         END IF;
@@ -107,7 +88,7 @@ LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     target bigint := bq_cdc._id(relation);
 BEGIN
-    UPDATE bq_cdc.source_tables SET resyncs = resyncs + 1, resynced_at = pg_current_wal_insert_lsn() WHERE id = target;
+    UPDATE bq_cdc.sources SET resyncs = resyncs + 1, resynced_at = pg_current_wal_insert_lsn() WHERE id = target;
 END $$;
 COMMENT ON FUNCTION bq_cdc.resync IS 'Copies a table again, as a new generation';
 
@@ -116,13 +97,13 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     target bigint := CASE WHEN relation IS NOT NULL THEN bq_cdc._id(relation) END;
 BEGIN
-    PERFORM bq_cdc._id(t.relation) FROM bq_cdc.source_tables t WHERE target IS NULL AND paused <> wanted;
+    PERFORM bq_cdc._id(t.relation) FROM bq_cdc.sources t WHERE target IS NULL AND paused <> wanted AND t.relation IS NOT NULL;
     WITH changed AS (
-        UPDATE bq_cdc.source_tables SET paused = wanted WHERE id = coalesce(target, id) AND paused <> wanted
-        RETURNING added_as
+        UPDATE bq_cdc.sources SET paused = wanted WHERE id = coalesce(target, id) AND paused <> wanted
+        RETURNING added_as, sources.relation
     )
-    INSERT INTO bq_cdc.event_log (table_name, event, detail)
-    SELECT added_as, CASE WHEN wanted THEN 'paused' ELSE 'resumed' END, format('By %s.', bq_cdc._caller()) FROM changed;
+    INSERT INTO bq_cdc.event_log (table_name, relation, event, detail)
+    SELECT added_as, changed.relation, CASE WHEN wanted THEN 'paused' ELSE 'resumed' END, format('By %s.', bq_cdc._caller()) FROM changed;
     PERFORM bq_cdc._wake_at_commit();
 END $$;
 COMMENT ON FUNCTION bq_cdc._set_paused IS 'Internal: pauses or resumes one table or all';
@@ -130,7 +111,7 @@ COMMENT ON FUNCTION bq_cdc._set_paused IS 'Internal: pauses or resumes one table
 CREATE FUNCTION bq_cdc.pause(relation regclass DEFAULT NULL) RETURNS void
 LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM bq_cdc._set_paused(relation, true);
+    PERFORM bq_cdc._set_paused(relation, true), bq_cdc._stop_at_commit();
 END $$;
 COMMENT ON FUNCTION bq_cdc.pause IS 'Stops sending one table, or all; the slot keeps their changes';
 
@@ -139,6 +120,7 @@ LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     here text := bq_cdc._json(bq_cdc._live_bytes())->>'home';
 BEGIN
+    PERFORM bq_cdc._convert_format_1();
     IF EXISTS (SELECT FROM bq_cdc.destination WHERE home <> here) THEN
         IF relation IS NOT NULL THEN
             RAISE 'cannot resume one table on this server' USING
@@ -146,13 +128,13 @@ BEGIN
                 DETAIL = 'The database was restored, cloned or promoted, and the original may still be writing.',
                 HINT = 'If this server is to take over every table, run: SELECT bq_cdc.resume();';
         END IF;
-        PERFORM bq_cdc._require_setup(EXISTS (SELECT FROM bq_cdc.source_tables WHERE polling IS NULL));
-        PERFORM bq_cdc._id(t.relation) FROM bq_cdc.source_tables t;
+        PERFORM bq_cdc._require_setup(EXISTS (SELECT FROM bq_cdc.sources WHERE polling IS NULL));
+        PERFORM bq_cdc._id(t.relation) FROM bq_cdc.sources t WHERE t.relation IS NOT NULL;
         UPDATE bq_cdc.destination SET home = here;
-        UPDATE bq_cdc.source_tables SET resyncs = resyncs + 1, resynced_at = DEFAULT;
-        IF EXISTS (SELECT FROM bq_cdc.source_tables WHERE bq_cdc._needs_salt(selection)) AND bq_cdc._make_salt() THEN
+        UPDATE bq_cdc.sources SET resyncs = resyncs + 1, resynced_at = DEFAULT;
+        IF EXISTS (SELECT FROM bq_cdc.sources WHERE needs_salt) AND bq_cdc._make_salt() THEN
             RAISE NOTICE 'the dump had no salt, so hashed columns get other hashes than before' USING
-                HINT = 'To keep the hashes, restore a dump that a superuser has made.';
+                HINT = 'To keep the hashes, give bq_cdc.set_salt the salt of the original.';
         END IF;
         INSERT INTO bq_cdc.event_log (event, detail) VALUES ('took_over', format('By %s.', bq_cdc._caller()));
         RAISE NOTICE 'this server takes over, and every table will be copied again';
@@ -160,3 +142,50 @@ BEGIN
     PERFORM bq_cdc._set_paused(relation, false);
 END $$;
 COMMENT ON FUNCTION bq_cdc.resume IS 'Sends one table again, or all; on a restored or promoted server, takes over';
+
+CREATE FUNCTION bq_cdc._require_superuser(deed text) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF NOT (SELECT rolsuper FROM pg_roles WHERE oid = bq_cdc._caller()) THEN
+        RAISE 'permission denied to %', deed USING
+            ERRCODE = 'insufficient_privilege', DETAIL = 'Whoever has the salt can test guesses against the hashes.',
+            HINT = 'Have a superuser do it.';
+    END IF;
+END $$;
+COMMENT ON FUNCTION bq_cdc._require_superuser IS 'Internal: raises unless the caller is a superuser';
+
+CREATE FUNCTION bq_cdc.get_salt() RETURNS text
+LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM bq_cdc._require_superuser('read the salt');
+    IF NOT EXISTS (SELECT FROM bq_cdc.salt WHERE secret::text <> '') THEN
+        PERFORM bq_cdc._begin_change('null'), bq_cdc._make_salt();
+    END IF;
+    RETURN (SELECT secret::text FROM bq_cdc.salt);
+END $$;
+COMMENT ON FUNCTION bq_cdc.get_salt IS 'The key of the sha256 mask, for bq_cdc.set_salt in another database';
+
+CREATE FUNCTION bq_cdc.set_salt(salt text) RETURNS void
+LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    wanted text := btrim(salt, E' \t\r\n');
+    t bq_cdc.sources;
+BEGIN
+    PERFORM bq_cdc._require_superuser('set the salt');
+    IF (wanted ~ '^[!-~]{32,200}$' COLLATE "C") IS NOT TRUE THEN
+        PERFORM bq_cdc._invalid('salt', 'A salt has 32 to 200 ASCII characters, and no spaces.',
+                                'Give what this returns in the other database: SELECT bq_cdc.get_salt();');
+    END IF;
+    PERFORM bq_cdc._begin_change('null');
+    IF EXISTS (SELECT FROM bq_cdc.salt WHERE secret::text = wanted) THEN
+        RETURN;
+    END IF;
+    DELETE FROM bq_cdc.salt;
+    INSERT INTO bq_cdc.salt (secret) VALUES (wanted::bq_cdc._secret);
+    FOR t IN UPDATE bq_cdc.sources SET resyncs = resyncs + 1 WHERE needs_salt RETURNING * LOOP
+        PERFORM bq_cdc._retire_filter(t.id, bq_cdc._filter(t));
+        RAISE NOTICE 'table "%" will be copied again, with the new hashes', coalesce(t.relation::text, t.added_as);
+    END LOOP;
+    PERFORM bq_cdc._log(jsonb_build_object('event', 'salt_set', 'detail', format('By %s.', bq_cdc._caller()))), bq_cdc._stop_at_commit();
+END $$;
+COMMENT ON FUNCTION bq_cdc.set_salt IS 'Sets the key of the sha256 mask, so that hashes equal those of another database';

@@ -17,7 +17,7 @@ BEGIN RETURN (
             SELECT CASE WHEN is_raw THEN relation::oid::text ELSE relation::text END, 'new', NULL
             FROM bq_cdc._coming, server WHERE (question->'new_tables')::boolean)
     SELECT jsonb_build_object(
-        'replicated', (SELECT count(*) FROM bq_cdc.source_tables WHERE polling IS NULL),
+        'replicated', (SELECT count(*) FROM bq_cdc.sources WHERE polling IS NULL AND relation IS NOT NULL),
         'expected', count(*),
         'unready', coalesce(jsonb_agg(format('%s (%s%s)', name, state, detail) ORDER BY state = 'pending', name)
                                 FILTER (WHERE state <> 'streaming'), '[]'))

@@ -1,96 +1,99 @@
 -- The recorder's round over the followed schemas and the row filters.
 
 CREATE VIEW bq_cdc._superseded AS
--- Dropped and created again. The old table's last changes may be on their way until `position` is delivered.
-SELECT t.id, r.relation AS successor, CASE WHEN t.polling IS NULL THEN r.position ELSE '0/0' END AS position,
-       'A new table has its name.' AS why
-FROM bq_cdc._named t JOIN bq_cdc.refusals r ON t.added_as = r.relation::text
-JOIN bq_cdc.taken_tables k ON k.relation = t.relation AND k.rule IS NOT NULL
-WHERE t.dropped
+SELECT t.id, 'removed' AS standing, format('It became a partition of %s, which is replicated.', root.relation) AS why
+FROM bq_cdc.sources t
+JOIN pg_catalog.pg_class c ON c.oid = t.relation AND c.relispartition
+JOIN bq_cdc.sources root ON root.relation = pg_partition_root(c.oid)
+WHERE t.rule IS NOT NULL
 UNION ALL
-SELECT t.id, NULL, '0/0', format('It became a partition of %s, which is replicated.', root.relation)
-FROM bq_cdc.taken_tables k
-JOIN bq_cdc.source_tables t USING (relation)
-JOIN pg_catalog.pg_class c ON c.oid = k.relation AND c.relispartition
-JOIN bq_cdc.source_tables root ON root.relation = pg_partition_root(c.oid)
-WHERE k.rule IS NOT NULL;
-COMMENT ON VIEW bq_cdc._superseded IS 'Internal: tables that a rule added, and whose place another has taken';
+-- Its rule then adds it anew, and it inherits from the other.
+SELECT t.id, 'released', 'It took the name of a table that hides something.'
+FROM (SELECT id, relation FROM bq_cdc.sources t
+      WHERE rule IS NOT NULL
+        AND EXISTS (SELECT FROM bq_cdc.catalog_changes WHERE relation = t.relation::oid AND kind = 'n' AND at >= t.added_at) OFFSET 0) t
+JOIN pg_catalog.pg_class c ON c.oid = t.relation JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
+WHERE EXISTS (SELECT FROM bq_cdc._entries e
+              WHERE e.id <> t.id AND is_restricted AND e.id IN (SELECT bq_cdc._namesakes(nspname, relname)));
+COMMENT ON VIEW bq_cdc._superseded IS 'Internal: tables that a rule added, and that must not go on as they are';
 
 CREATE VIEW bq_cdc._coming AS
-SELECT relation FROM bq_cdc._candidates WHERE is_new OR relation IN (SELECT successor FROM bq_cdc._superseded);
+SELECT relation FROM bq_cdc._candidates WHERE is_new
+UNION ALL
+SELECT relation FROM bq_cdc._superseded JOIN bq_cdc.sources USING (id) WHERE standing = 'released';
 COMMENT ON VIEW bq_cdc._coming IS 'Internal: the tables that the recorder is about to try';
 
 -- `retry` tries the refused tables again although they look the same: a role may have gained a right, or a name become free.
-CREATE FUNCTION bq_cdc._follow_schemas(round jsonb) RETURNS jsonb
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '100ms' SET client_min_messages = error AS $$
+CREATE FUNCTION bq_cdc._follow_schemas(retry boolean) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = error AS $$
 DECLARE
-    deadline timestamptz := clock_timestamp() + interval '300 ms';
-    retry boolean := round->'retry';
-    delivered pg_lsn := bq_cdc._lsn(round->'delivered');
-    candidate bq_cdc._candidates;
     old record;
 BEGIN
     IF NOT EXISTS (SELECT FROM bq_cdc.watched_schemas) THEN
         RETURN 'false';
-    ELSIF NOT (retry OR EXISTS (SELECT FROM bq_cdc._candidates WHERE is_new)
-               OR EXISTS (SELECT FROM bq_cdc._superseded WHERE position <= delivered)) THEN
+    ELSIF NOT (retry OR EXISTS (SELECT FROM bq_cdc._unclaimed WHERE is_new) OR EXISTS (SELECT FROM bq_cdc._superseded)) THEN
         RETURN 'false';
     END IF;
     LOCK TABLE bq_cdc.destination IN SHARE ROW EXCLUSIVE MODE NOWAIT;
 
-    FOR old IN DELETE FROM bq_cdc.watched_schemas
-               WHERE id NOT IN (SELECT id FROM bq_cdc._rules WHERE namespace IN (SELECT oid FROM pg_namespace))
-               RETURNING include LOOP
-        PERFORM bq_cdc._log(jsonb_build_object('event', 'schema_dropped', 'detail',
+    FOR old IN SELECT id, include FROM bq_cdc._rules WHERE nspname IS NULL LOOP
+        PERFORM bq_cdc._drop_rule(to_jsonb(old.id)), bq_cdc._log(jsonb_build_object('event', 'schema_dropped', 'detail',
             format('A followed schema was dropped, and its rule for %s with it.', array_to_string(old.include, ', '))));
     END LOOP;
-    FOR old IN SELECT * FROM bq_cdc._superseded WHERE position <= delivered LOOP
+    FOR old IN SELECT DISTINCT ON (id) * FROM bq_cdc._superseded ORDER BY id, standing DESC LOOP
         PERFORM bq_cdc._log(jsonb_build_object('table', old.id, 'event', 'table_removed', 'detail', old.why));
-        DELETE FROM bq_cdc.source_tables WHERE id = old.id;
-        DELETE FROM bq_cdc.refusals WHERE relation = old.successor;
-        PERFORM bq_cdc._wake_at_commit();
+        PERFORM bq_cdc._remove(to_jsonb(old) || '{"drop_data": false}'), bq_cdc._wake_at_commit();
     END LOOP;
-    -- An OID can be used again.
-    DELETE FROM bq_cdc.taken_tables k
-    WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = k.relation)
-      AND NOT EXISTS (SELECT FROM bq_cdc.source_tables WHERE relation = k.relation);
-    DELETE FROM bq_cdc.refusals WHERE relation NOT IN (SELECT relation FROM bq_cdc._candidates);
-
-    -- In random order, so that the deadline does not always fall before the same table.
-    FOR candidate IN SELECT * FROM bq_cdc._candidates WHERE is_new OR retry ORDER BY is_new DESC, random() LOOP
-        IF clock_timestamp() > deadline THEN
-            RETURN to_jsonb(candidate.is_new);
-        ELSIF bq_cdc._take(candidate, as_its_role => true) THEN
-            PERFORM bq_cdc._log(jsonb_build_object('table', id, 'event', 'table_added', 'detail', 'It is new in a followed schema.'))
-            FROM bq_cdc.source_tables WHERE relation = candidate.relation;
-        END IF;
-    END LOOP;
-    RETURN 'false';
-EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
-    -- A user is changing the configuration.
-    RETURN 'false';
+    PERFORM bq_cdc._log(jsonb_build_object('table', id, 'event', 'table_excluded', 'detail',
+                'A rule excludes it or has excluded it, or the table that it comes from. It stays out until add_table names it.'))
+    FROM bq_cdc._mark(ARRAY(SELECT relation::oid FROM bq_cdc._unclaimed EXCEPT SELECT relation FROM bq_cdc._candidates), 'excluded') id;
+    DELETE FROM bq_cdc.refusals WHERE relation NOT IN (SELECT relation FROM bq_cdc._unclaimed);
+    RETURN bq_cdc._call('follow', jsonb_build_object('retry', retry), caller => 0);
 END $$;
 COMMENT ON FUNCTION bq_cdc._follow_schemas IS 'Internal: adds the new tables of followed schemas; true if more are waiting';
 
+-- It writes nothing while there is nothing to forget.
+CREATE FUNCTION bq_cdc._forget_dropped() RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    DELETE FROM bq_cdc.left_out l
+    WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = l.relation) AND places = '[]' AND NOT is_restricted
+      AND (standing <> 'excluded' OR NOT EXISTS (SELECT FROM bq_cdc.catalog_changes WHERE relation = l.relation::oid AND kind = 'n')
+           AND EXISTS (SELECT FROM bq_cdc._rules WHERE nspname = l.bound_schema::name AND l.bound_name LIKE ANY (include)
+                                                   AND bq_cdc._is_among(l.bound_name::name, loose_exclude)));
+    -- For a day, a table that takes its name is still judged by its former names and parents.
+    DELETE FROM bq_cdc.catalog_changes c
+    WHERE at < now() - interval '1 day' AND NOT EXISTS (SELECT FROM pg_class WHERE oid = c.relation)
+      AND NOT EXISTS (SELECT FROM bq_cdc._entries WHERE relation::oid = c.relation::oid);
+$$;
+COMMENT ON FUNCTION bq_cdc._forget_dropped IS 'Internal: forgets the dropped tables that no longer bear on any other';
+
 CREATE FUNCTION bq_cdc._follow(round jsonb) RETURNS jsonb
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 BEGIN
     -- A filter that still holds gets another chance. One that was replaced must fail on every replay.
     DELETE FROM bq_cdc.filter_faults f
     WHERE noted < now() - interval '30 s' AND (
         position = '0/0' OR NOT EXISTS (
-            SELECT FROM bq_cdc.former_filters o JOIN bq_cdc.source_tables t ON t.id = o.table_id
+            SELECT FROM bq_cdc.former_filters o JOIN bq_cdc.sources t ON t.id = o.table_id
             WHERE o.table_id = f.table_id AND bq_cdc._filter_id(o.filter) = f.filter
               AND bq_cdc._filter_id(bq_cdc._filter(t)) IS DISTINCT FROM f.filter));
     BEGIN
         SET LOCAL lock_timeout = '100ms';
-        PERFORM bq_cdc._follow_schema_names();
-        PERFORM bq_cdc._follow_filter_names(relation) FROM bq_cdc.source_tables
-        WHERE strpos(selection#>>'{filter,expression}', '.') > 0;
+        PERFORM bq_cdc._convert_format_1(), bq_cdc._follow_schema_names();
+        PERFORM bq_cdc._follow_filter_names(relation) FROM bq_cdc.sources WHERE strpos(filter->>'expression', '.') > 0 AND relation IS NOT NULL;
+        DELETE FROM bq_cdc.sources WHERE superseded_at <= bq_cdc._lsn(round->'delivered');
+        IF FOUND THEN
+            PERFORM bq_cdc._wake_at_commit();
+        END IF;
+        PERFORM bq_cdc._forget_dropped() WHERE (round->'retry')::boolean;
     EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
         -- A user is changing the configuration.
         RETURN 'false';
     END;
-    RETURN bq_cdc._follow_schemas(round);
+    BEGIN
+        RETURN bq_cdc._follow_schemas((round->'retry')::boolean);
+    EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
+        RETURN 'false';
+    END;
 END $$;
 COMMENT ON FUNCTION bq_cdc._follow IS 'Internal: the recorder''s look at what has changed in the catalog; true if more is waiting';

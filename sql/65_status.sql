@@ -1,13 +1,5 @@
 -- How replication stands as a whole, and what is wrong.
 
-CREATE TABLE bq_cdc.lag_mark (
-    only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
-    -- The WAL had reached this position at this time, in microseconds since 2000.
-    position pg_lsn NOT NULL,
-    at       bigint NOT NULL
-);
-COMMENT ON TABLE bq_cdc.lag_mark IS 'The oldest WAL that had to wait, so that a restart does not reset the lag';
-
 CREATE FUNCTION bq_cdc._mark_lag(sample jsonb) RETURNS jsonb LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     INSERT INTO bq_cdc.lag_mark (position, at) VALUES (bq_cdc._lsn(sample->'position'), (sample->'at')::bigint)
     ON CONFLICT (only_row) DO UPDATE SET position = excluded.position, at = excluded.at;
@@ -84,7 +76,7 @@ UNION ALL
 SELECT 8, 'warning', table_name, 'a followed schema has this table, but it is not replicated. ' || reason, hint
 FROM bq_cdc.refused_tables
 UNION ALL
-SELECT 9, 'warning', bq_name, 'the table was removed, but its data in BigQuery is not deleted yet',
+SELECT 9, 'warning', bq_name, format('its data in %s.%s is not deleted yet', project, dataset),
        'The sidecar keeps trying. If this lasts, bq_cdc.events has the reason.'
 FROM bq_cdc.removals
 UNION ALL
@@ -102,7 +94,10 @@ JOIN pg_catalog.pg_locks held ON held.pid = w.pid AND held.locktype = 'virtualxi
 JOIN pg_catalog.pg_locks waiting ON waiting.virtualxid = held.virtualxid AND NOT waiting.granted
 WHERE w.worker = 'copier'
 UNION ALL
-SELECT 12, 'warning', 'all tables', problem COLLATE "default", hint COLLATE "default" FROM bq_cdc._publications;
+SELECT 12, 'warning', 'all tables', problem COLLATE "default", hint COLLATE "default" FROM bq_cdc._publications
+UNION ALL
+SELECT 13, 'warning', table_name, (e->>'problem') || ', as it was before the upgrade', e->>'hint'
+FROM bq_cdc._named, jsonb_array_elements(exposures) e WHERE NOT dropped;
 COMMENT ON VIEW bq_cdc._problems IS 'Internal: the problems, each with its kind';
 
 CREATE VIEW bq_cdc.problems AS
@@ -120,7 +115,7 @@ WITH found AS MATERIALIZED (
         UNION ALL SELECT 0, 0, 1, 'Nothing is wrong.' WHERE NOT EXISTS (SELECT FROM found))
 -- A row for each line, so that psql adds no marks to a command that is to be pasted.
 SELECT CASE WHEN (part, number) = (1, 1) THEN '' ELSE '  ' END || line[1] AS diagnosis
-FROM paragraphs, regexp_matches(regexp_replace(words, '\s+', ' ', 'g'), '\S.{0,73}(?=\s|$)|\S{74}', 'g')
+FROM paragraphs, regexp_matches(regexp_replace(words, '[[:space:]]+', ' ', 'g'), '[^ ].{0,73}(?= |$)|[^ ]{74}', 'g')
     WITH ORDINALITY AS wrapped (line, number)
 ORDER BY kind, nth, part, number;
 COMMENT ON VIEW bq_cdc.diagnosis IS 'What is wrong and what to do, as text to read';

@@ -18,7 +18,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
                 SELECT FROM pg_locks l
                 WHERE pid = pg_backend_pid() AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock')
                   AND (l.relation = t.relation OR t.relation IN (SELECT pg_partition_ancestors(l.relation)))))
-        FROM bq_cdc.source_tables t WHERE t.relation = wanted::bigint::oid), 'null')
+        FROM bq_cdc.sources t WHERE t.relation = wanted::bigint::oid), 'null')
 $$;
 COMMENT ON FUNCTION bq_cdc._verify_subject IS 'Internal: whether a table can be verified in this transaction';
 
@@ -34,7 +34,7 @@ BEGIN
             HINT = format('Run: SELECT * FROM bq_cdc.%s(%L, timeout => ''10 min'');', verb, coalesce(relation::text, 'my_table'));
     END IF;
     PERFORM bq_cdc._require_preload();
-    IF NOT EXISTS (SELECT FROM bq_cdc.source_tables t WHERE t.relation = _verify.relation) THEN
+    IF NOT EXISTS (SELECT FROM bq_cdc.sources t WHERE t.relation = _verify.relation) THEN
         PERFORM bq_cdc._id(relation);
     END IF;
     -- The library checks the caller's rights, against options that may be newer than this transaction's snapshot.

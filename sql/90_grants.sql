@@ -9,14 +9,25 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     UNION
     SELECT 'EXECUTE ON ROUTINE ' || oid::regprocedure FROM pg_proc
     WHERE pronamespace = 'bq_cdc'::regnamespace
-      AND (with_functions AND NOT starts_with(proname, '_') AND proname NOT IN ('grant_admin', 'revoke_admin')
+      AND (with_functions AND NOT starts_with(proname, '_') AND proname NOT IN ('grant_admin', 'revoke_admin', 'get_salt', 'set_salt')
+           OR with_functions AND proname = '_remove_table'
            -- A view's functions run with the rights of its reader.
            OR oid IN (SELECT d.refobjid FROM pg_depend d
                       JOIN pg_rewrite r ON r.oid = d.objid JOIN pg_class v ON v.oid = r.ev_class
                       WHERE d.classid = 'pg_rewrite'::regclass AND d.refclassid = 'pg_proc'::regclass
-                        AND v.relnamespace = 'bq_cdc'::regnamespace))
+                        AND v.relnamespace = 'bq_cdc'::regnamespace AND v.relname NOT IN ('_candidates', '_coming', '_superseded')))
 $$;
 COMMENT ON FUNCTION bq_cdc._public_objects IS 'Internal: the privileges that the views need, and the public functions if asked';
+
+CREATE FUNCTION bq_cdc._grants_for_admins() RETURNS SETOF text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT format('GRANT %s TO %s', privilege, grantee::regrole)
+    FROM bq_cdc._public_objects(with_functions => true),
+         (SELECT grantee FROM pg_proc, aclexplode(proacl)
+          WHERE pronamespace = 'bq_cdc'::regnamespace AND proname IN ('add_table', 'set_destination') AND grantee NOT IN (0, proowner)
+          GROUP BY grantee HAVING count(DISTINCT proname) = 2) admins
+$$;
+COMMENT ON FUNCTION bq_cdc._grants_for_admins IS 'Internal: the statements that give the administrators of an earlier release what is new';
 
 CREATE FUNCTION bq_cdc._set_admin(role regrole, is_admin boolean) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -49,7 +60,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp RETURN bq_cdc._set_admin(role
 COMMENT ON FUNCTION bq_cdc.revoke_admin IS 'Undoes bq_cdc.grant_admin; the tables that the role has added go on';
 
 REVOKE ALL ON ALL ROUTINES IN SCHEMA bq_cdc FROM PUBLIC;
-REVOKE ALL ON TYPE bq_cdc._anchor, bq_cdc._secret FROM PUBLIC;
+REVOKE ALL ON TYPE bq_cdc._relation, bq_cdc._role, bq_cdc._binding, bq_cdc._secret FROM PUBLIC;
 
 DO $$
 DECLARE
@@ -57,7 +68,7 @@ DECLARE
 BEGIN
     -- ALTER DEFAULT PRIVILEGES is meant for the user's own objects, and would give away the salt.
     FOR statement IN
-        SELECT format('REVOKE ALL ON %s FROM %s', object, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
+        SELECT format('REVOKE ALL ON %s FROM %s CASCADE', object, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
         FROM (SELECT 'SCHEMA bq_cdc', nspacl, nspowner FROM pg_namespace WHERE nspname = 'bq_cdc'
               UNION ALL
               SELECT oid::regclass::text, relacl, relowner FROM pg_class WHERE relnamespace = 'bq_cdc'::regnamespace
@@ -75,7 +86,5 @@ END $$;
 
 -- So that the pg_dump of the database's owner still works. The salt's type keeps that from it.
 GRANT USAGE ON SCHEMA bq_cdc TO pg_database_owner;
-GRANT SELECT ON bq_cdc.destination, bq_cdc.salt, bq_cdc.source_tables, bq_cdc.source_tables_id_seq, bq_cdc.taken_tables,
-    bq_cdc.watched_schemas, bq_cdc.watched_schemas_id_seq TO pg_database_owner;
-
-SELECT bq_cdc._require_unpublished(), bq_cdc._wake_at_commit();
+GRANT SELECT ON bq_cdc.destination, bq_cdc.salt, bq_cdc.sources, bq_cdc.left_out, bq_cdc.catalog_changes,
+    bq_cdc.source_tables, bq_cdc.source_tables_id_seq, bq_cdc.taken_tables, bq_cdc.watched_schemas, bq_cdc.watched_schemas_id_seq TO pg_database_owner;

@@ -44,7 +44,7 @@ CAUSED_BY_A_KILL = re.compile(
 # The stored lanes of a table's changes. A lane's hundreds are its track.
 LANES = """
 SELECT l.* FROM bq_cdc.lanes l
-JOIN bq_cdc.table_state s USING (table_id) JOIN bq_cdc.source_tables t ON t.id = table_id
+JOIN bq_cdc.table_state s USING (table_id) JOIN bq_cdc.sources t ON t.id = table_id
 WHERE t.bq_name = %s AND l.lane / 100 = (s.state#>>'{run,lane}')::bigint ORDER BY l.lane"""
 RECOVERED = re.compile(r"(\d+) rows were stored but not recorded")
 

@@ -31,7 +31,7 @@ SUDDEN = [Victim.SIDECAR, Victim.POSTGRES, Victim.WORKER]
 
 LANES = [(1, 1), (1, 16), (2, 2), (2, 3), (3, 3), (5, 5)]
 
-PHASES = "SELECT bq_name, phase FROM bq_cdc.source_tables JOIN bq_cdc.table_progress ON table_id = id"
+PHASES = "SELECT bq_name, phase FROM bq_cdc.sources JOIN bq_cdc.table_progress ON table_id = id"
 WORKERS = "SELECT pid FROM pg_stat_activity WHERE backend_type LIKE 'bq_cdc %' ORDER BY backend_type"
 
 

@@ -185,7 +185,7 @@ def with_a_failing_filter(arena: Arena, victim: Victim) -> None:
         CREATE FUNCTION judge_{marker}(id bigint) RETURNS bool IMMUTABLE LANGUAGE plpgsql
             AS $$BEGIN IF id = {marker} THEN {arena.random.choice(MISDEEDS)}; END IF; RETURN true; END$$;
         ALTER FUNCTION judge_{marker} OWNER TO pg_monitor;
-        SELECT bq_cdc.alter_table('{table.name}', row_filter => 'judge_{marker}(id)')""")
+        SELECT bq_cdc.alter_table('{table.name}', old_rows => 'keep', row_filter => 'judge_{marker}(id)')""")
     arena.settle()
     stack.sql(f"INSERT INTO {table.name} (id) VALUES ({marker})")
     until(lambda: "row filter" in str(arena.state(table)["last_error"]), f"{table.name} to stop")

@@ -1,7 +1,8 @@
 """Upgrades from the commit that `--from` names to this checkout."""
 
 import pytest
-from support import changes, error_of, events, every_option
+from support import changes, error_of, events, every_option, shown
+from support.choosing import hidden, in_bigquery, paste
 from support.faults import switch_to, unacknowledged, wait_for_error
 from support.upgrading import (
     ORDERS,
@@ -106,3 +107,50 @@ def test_the_update_is_refused_while_the_earlier_library_runs(earlier, stack):
     finally:
         copy.unlink()
     assert "Restart the server" in error.message_hint
+
+
+LEAKY = """
+CREATE TABLE t (id int PRIMARY KEY, ssn text, digits text GENERATED ALWAYS AS (lower(ssn)) STORED, gone text);
+CREATE TABLE child (PRIMARY KEY (id)) INHERITS (t); CREATE TABLE secrets (id int PRIMARY KEY);
+INSERT INTO t VALUES (1, 'SECRET', DEFAULT, 'GONE'); CREATE TABLE dropped (id int PRIMARY KEY);
+SELECT bq_cdc.add_table('t', exclude_columns => '{ssn}', row_filter => 'id > 0');
+SELECT bq_cdc.add_schema('public', exclude => 'public.secrets')"""
+
+
+@pytest.mark.parametrize("way", ["upgrade", "dump_without_triggers"])
+def test_what_would_now_be_held_back_goes_on_and_is_listed(earlier, stack, make_postgres, way):
+    install(stack, earlier)
+    if stack.value("SELECT extversion FROM pg_extension WHERE extname = 'bq_cdc'") != "0.1.0":
+        pytest.skip("only 0.1.0 sends these")
+    stack.sql(LEAKY)
+    stack.sync()
+    stack.sql("ALTER TABLE t DROP gone; DROP TABLE dropped")
+    stack.sync()
+    use_extension(stack, CHECKOUT)
+    use_sidecar(stack, CHECKOUT)
+    if way == "upgrade":
+        stack.sql("ALTER EXTENSION bq_cdc UPDATE; SELECT bq_cdc.remove_table('dropped')")
+    else:
+        parts = (["--schema-only"], ["--data-only", "--disable-triggers"])
+        dump = "".join(stack.pg.run("pg_dump", *part) for part in parts)
+        stack.pg.stop()
+        restored = make_postgres(
+            {"shared_preload_libraries": "bq_cdc", "wal_level": "logical", "bq_cdc.socket": stack.sidecar.socket}
+        )
+        restored.run("psql", "--set=ON_ERROR_STOP=1", input=dump)
+        switch_to(stack, restored)
+        stack.sql("SELECT bq_cdc.resume()")
+    assert shown(stack, "t") == [{"id": 1, "digits": "secret"}]
+    assert "GONE" not in in_bigquery(stack)
+    problems = stack.sql("SELECT subject, problem, hint FROM bq_cdc.problems")
+    assert sorted((subject, problem.partition(",")[0]) for subject, problem, _ in problems) == [
+        ("child", 'column "digits" is sent in clear'),
+        ("child", 'column "ssn" is sent in clear'),
+        ("child", "every row is sent"),
+        ("secrets", "the table is sent"),
+        ("t", 'column "digits" is sent in clear'),
+    ]
+    for _, _, hint in problems:
+        paste(stack, hint)
+    assert hidden(stack) == dict.fromkeys(["child", "t"], {"ssn": "exclude", "digits": "exclude"})
+    assert stack.sql("TABLE bq_cdc.problems") == []

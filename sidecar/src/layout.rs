@@ -8,6 +8,8 @@ use std::collections::HashSet;
 use bq_cdc_bigquery::{Field, Wire};
 use bq_cdc_protocol::message::WriteMode;
 use bq_cdc_protocol::names;
+use bq_cdc_protocol::naming::{candidates, in_naming_order};
+pub use bq_cdc_protocol::naming::{folded, free_name};
 use bq_cdc_protocol::schema::{Column, Kind, Schema, TABLEOID};
 use bq_cdc_protocol::types::Type;
 use serde::{Deserialize, Serialize};
@@ -130,7 +132,7 @@ impl Layout {
     }
 
     fn grow(&mut self, schema: &Schema, mode: WriteMode, existing: &[Field], is_taking_over: bool) {
-        for column in in_naming_order(schema) {
+        for column in in_naming_order(&schema.columns) {
             if self.field(column, mode).is_some() {
                 continue;
             }
@@ -167,7 +169,8 @@ impl Layout {
         let is_current =
             |shown: &Mapped| schema.column(shown.attnum).is_some_and(|column| shown.has_name(column));
         self.shown.retain(is_current);
-        for column in in_naming_order(schema).into_iter().filter(|column| column.attnum != TABLEOID) {
+        for column in in_naming_order(&schema.columns).into_iter().filter(|column| column.attnum != TABLEOID)
+        {
             if let Some(shown) = self.shown.iter_mut().find(|shown| shown.attnum == column.attnum) {
                 (shown.bq_type, shown.source_name) = (column.bq_type, column.name.clone());
             } else {
@@ -176,6 +179,12 @@ impl Layout {
             }
         }
         self.shown.sort_by_key(|shown| shown.attnum);
+    }
+
+    /// A field that holds the values of a column which was dropped, or is no longer sent.
+    pub fn abandoned(&self, schema: &Schema) -> Option<&Mapped> {
+        let is_gone = |attnum| (1..=schema.last_attnum).contains(&attnum) && schema.column(attnum).is_none();
+        self.fields.iter().find(|field| is_gone(field.attnum))
     }
 
     /// The fields of a mirror's key, in the key's order.
@@ -233,29 +242,6 @@ fn predecessors<'a>(column: &Column, schema: &Schema, existing: &'a [Field]) -> 
     lineage
 }
 
-fn candidates(base: &str) -> impl Iterator<Item = String> {
-    std::iter::once(base.into()).chain((2..).map(move |n| names::column_name(&format!("{base}_{n}"))))
-}
-
-/// Columns whose names need no mending choose first, so that they keep them.
-fn in_naming_order(schema: &Schema) -> Vec<&Column> {
-    let mut columns: Vec<_> = schema.columns.iter().collect();
-    columns.sort_by_cached_key(|column| names::column_name(&column.name) != column.name);
-    columns
-}
-
-/// BigQuery compares column names ignoring case.
-pub fn folded(name: &str) -> String {
-    name.to_uppercase().to_lowercase()
-}
-
-pub fn free_name<'a>(source_name: &str, taken: impl Iterator<Item = &'a String>) -> String {
-    let taken: HashSet<_> = taken.map(|name| folded(name)).collect();
-    candidates(&names::column_name(source_name))
-        .find(|name| !taken.contains(&folded(name)))
-        .unwrap_or_default()
-}
-
 #[cfg(test)]
 pub mod tests {
     use bq_cdc_bigquery::Mode;
@@ -268,7 +254,7 @@ pub mod tests {
             attnum,
             name: name.into(),
             kind,
-            bq_type: Type::of(kind),
+            bq_type: kind.bq_type(),
             missing: None,
         };
         let last_attnum = columns.iter().map(|column| column.0).max().unwrap_or_default();

@@ -218,10 +218,10 @@ impl Conductor {
         let mut before = std::mem::take(&mut *tables);
         for wanted in intent.tables {
             let (id, stored) = (wanted.id, self.stored.remove(&wanted.id));
-            let object = |named: Option<&str>, name: &str| dataset.or_named(named).table(name);
+            let object = dataset.or_named(wanted.placement.dataset.as_deref()).table(&wanted.bq_name);
             let is_being_deleted = |removal: &Removal| {
-                object(removal.dataset.as_deref(), &removal.bq_name)
-                    == object(wanted.placement.dataset.as_deref(), &wanted.bq_name)
+                (&removal.project, &removal.dataset, &removal.bq_name)
+                    == (&object.project, &object.dataset, &object.table)
             };
             let handle = match before.remove(&id) {
                 Some(handle) => handle.update(wanted),
@@ -235,9 +235,8 @@ impl Conductor {
         // Ends the tasks of removed tables.
         drop(before);
         for removal in intent.removals.into_iter().filter(|removal| self.removing.insert(removal.id)) {
-            let (id, session, dataset) = (removal.id, Arc::clone(&self.session), Arc::clone(dataset));
-            self.removals
-                .spawn(table::removal::remove(session, dataset, removal).map(move |()| id).in_current_span());
+            let (id, session) = (removal.id, Arc::clone(&self.session));
+            self.removals.spawn(table::removal::remove(session, removal).map(move |()| id).in_current_span());
         }
         self.session.router.set_epoch(intent.epoch);
     }

@@ -2,9 +2,9 @@
 
 mod check;
 mod compact;
-mod inspect;
-mod plan;
+mod configure;
 mod reads;
+mod types;
 mod verify;
 mod wait;
 
@@ -14,9 +14,11 @@ use std::time::Duration;
 use pgrx::{PgSqlErrorCode, pg_extern, pg_sys};
 use serde::de::DeserializeOwned;
 
+use crate::pg::relation::{Lock, Relation};
 use crate::pg::spi::{from_json, to_json};
-use crate::pg::{column_reference, error, hooks, language, secret, text};
-use crate::source::filter_names;
+use crate::pg::{error, hooks, language, lookup, secret};
+use crate::source::describe::Refusal;
+use crate::source::{filter_names, rights};
 use crate::store;
 use crate::workers::health;
 
@@ -40,13 +42,27 @@ fn live() -> Vec<u8> {
 }
 
 #[pg_extern]
-fn inspect(relation: pg_sys::Oid, options: &[u8]) -> Vec<u8> {
-    to_json(&inspect::inspect(relation.to_u32(), &request(options)))
+fn configure(call: &[u8]) -> Vec<u8> {
+    to_json(&configure::run(request(call)))
 }
 
 #[pg_extern]
+fn definitions() -> Vec<u8> {
+    to_json(&bq_cdc_spec::options::definitions())
+}
+
+/// Why `options.added_by` may not read what the table sends.
+#[pg_extern]
 fn unreadable(relation: pg_sys::Oid, options: &[u8]) -> Vec<u8> {
-    to_json(&inspect::unreadable(relation.to_u32(), &request(options)))
+    let (options, _lock) = (request(options), Lock::wait_for(relation.to_u32()));
+    let root = Relation::open(relation.to_u32());
+    to_json(&root.map_or(Some(Refusal::dropped()), |root| rights::check_reader(&root, &options).err()))
+}
+
+/// The SQL of release 0.1.0 calls this until it has been upgraded, and is told to be.
+#[pg_extern]
+fn inspect(_relation: pg_sys::Oid, call: &[u8]) -> Vec<u8> {
+    to_json(&request::<serde_json::Value>(call))
 }
 
 #[pg_extern]
@@ -59,14 +75,35 @@ fn caller() -> pg_sys::Oid {
     language::caller().into()
 }
 
+/// Not an `Oid`, since pgrx would make a NULL of zero.
 #[pg_extern]
-fn anchor_in(text: &CStr) -> i64 {
-    column_reference::parse(text)
+fn relation_in(name: &CStr) -> i64 {
+    lookup::qualified_relation(name).into()
 }
 
 #[pg_extern]
-fn anchor_out(anchor: i64) -> CString {
-    column_reference::print(anchor)
+fn role_in(name: &CStr) -> i64 {
+    lookup::role(name).into()
+}
+
+#[pg_extern]
+fn binding_in(text: &CStr) -> Vec<u8> {
+    types::read_binding(text)
+}
+
+#[pg_extern]
+fn binding_out(binding: &[u8]) -> CString {
+    types::print_binding(binding)
+}
+
+#[pg_extern]
+fn derived(table: &[u8]) -> Vec<u8> {
+    to_json(&types::derived(&from_json(table)))
+}
+
+#[pg_extern]
+fn shown(table: &[u8]) -> Vec<u8> {
+    to_json(&types::shown(&from_json(table)))
 }
 
 #[pg_extern]
@@ -82,11 +119,6 @@ fn secret_out(value: &[u8]) -> CString {
 #[pg_extern]
 fn check(checks: &[u8]) -> Vec<u8> {
     to_json(&check::ask_sidecar(&from_json(checks)))
-}
-
-#[pg_extern]
-fn plan(columns: &[u8]) -> Vec<u8> {
-    to_json(&plan::columns(&request::<Vec<_>>(columns), text::is_utf8()))
 }
 
 #[pg_extern]
@@ -110,6 +142,17 @@ fn wake_at_commit() {
 }
 
 #[pg_extern]
+fn stop_at_commit() {
+    hooks::stop_at_commit();
+}
+
+#[pg_extern]
 fn watch_drop() {
     hooks::install();
+}
+
+/// The output function of a type of release 0.1.0, so that `pg_dump` works before its SQL is upgraded.
+#[pg_extern]
+fn anchor_out(anchor: i64) -> CString {
+    lookup::column_name((anchor >> 16) as u32, anchor as i16)
 }

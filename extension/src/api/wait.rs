@@ -17,6 +17,8 @@ use crate::workers::health::live;
 const NOTICE_EVERY: Duration = Duration::from_secs(2);
 /// A notice that says nothing new comes only this often.
 const REPEAT_EVERY: Duration = Duration::from_secs(30);
+/// The pause between two notices is at least this share of the wait so far, so a long wait prints few.
+const PAUSE_SHARE: u32 = 2;
 
 /// For what changes a table's state unannounced.
 const ASK_EVERY: Duration = Duration::from_millis(500);
@@ -43,7 +45,7 @@ pub fn wait(timeout: Duration) -> Option<Problem> {
     // A table that this transaction has created cannot be added before it ends.
     let question = json!({ "new_tables": !transaction::has_written(), "reads": reads.demand });
     let target = wal::flush_all();
-    let mut notices = Notices { looked_at: started, said_at: started, said: String::new() };
+    let mut notices = Notices { started, looked_at: started, said_at: started, said: String::new() };
     let (mut pause, mut asked) = (Duration::from_millis(2), None);
     loop {
         reads.request();
@@ -77,6 +79,7 @@ pub fn wait(timeout: Duration) -> Option<Problem> {
 }
 
 struct Notices {
+    started: Instant,
     looked_at: Instant,
     said_at: Instant,
     said: String,
@@ -84,7 +87,7 @@ struct Notices {
 
 impl Notices {
     fn is_due(&self) -> bool {
-        self.looked_at.elapsed() >= NOTICE_EVERY
+        self.looked_at.elapsed() >= NOTICE_EVERY.max((self.looked_at - self.started) / PAUSE_SHARE)
     }
 
     fn report(&mut self, tables: &Tables, detail: String) {

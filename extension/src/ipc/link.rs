@@ -40,13 +40,16 @@ impl LinkError {
     pub fn problem(&self) -> Problem {
         let hint = match self {
             LinkError::Unreachable(..) => {
-                "Start bq-cdc-sidecar, with --socket set to the path in bq_cdc.socket."
+                "Start bq-cdc-sidecar, with --socket set to the path in bq_cdc.socket. If it does not stay up, see its log."
             }
             LinkError::OpenToAll(_) => "Start bq-cdc-sidecar with --socket-mode 660.",
             LinkError::Stranger(..) => {
                 "If that is the sidecar, set bq_cdc.sidecar_user to its user and reload."
             }
-            LinkError::Closed | LinkError::Silent => "See the sidecar's log. bq_cdc reconnects by itself.",
+            LinkError::Closed => "See the sidecar's log. bq_cdc reconnects by itself.",
+            LinkError::Silent => {
+                "Restart the sidecar. Killing it loses nothing, and bq_cdc reconnects by itself."
+            }
             LinkError::Frame(_) => {
                 "Check that bq_cdc.socket names the socket of a bq-cdc-sidecar of the same release."
             }

@@ -6,16 +6,18 @@ use pgrx::pg_sys::{self, Oid, SysCacheIdentifier as Cache};
 use serde::Deserialize;
 
 use super::compat::{self, FileId};
-use super::{process, text};
+use super::relation::Relation;
+use super::{process, text, tree};
 
 const SHARE: i32 = pg_sys::AccessShareLock as i32;
 
 /// A catalog, and one of its indexes whose first column is the catalog's column `key`, an OID.
 #[derive(Clone, Copy)]
-struct Lookup {
-    catalog: Oid,
-    index: u32,
-    key: i16,
+pub(super) struct Lookup {
+    pub catalog: Oid,
+    /// Zero to read the whole catalog.
+    pub index: u32,
+    pub key: i16,
 }
 
 // pgrx has no bindings for pg_inherits. Its OIDs and its layout are the same in every supported version.
@@ -24,11 +26,14 @@ const BY_PARENT: Lookup = Lookup { index: 2187, key: 2, ..BY_CHILD };
 const CLASS: Lookup = Lookup { catalog: pg_sys::RelationRelationId, index: pg_sys::ClassOidIndexId, key: 1 };
 const INDEXES: Lookup =
     Lookup { catalog: pg_sys::IndexRelationId, index: pg_sys::IndexIndrelidIndexId, key: 2 };
-
+const ATTRIBUTES: Lookup =
+    Lookup { catalog: pg_sys::AttributeRelationId, index: pg_sys::AttributeRelidNumIndexId, key: 1 };
+const DEFAULTS: Lookup = Lookup { catalog: PG_ATTRDEF, index: 2656, key: 2 };
 const LABELS: Lookup =
     Lookup { catalog: pg_sys::EnumRelationId, index: pg_sys::EnumTypIdSortOrderIndexId, key: 2 };
 
 pub(super) const PG_INHERITS: Oid = BY_CHILD.catalog;
+pub(super) const PG_ATTRDEF: Oid = Oid::from_u32(2604);
 pub(super) const PG_DESCRIPTION: u32 = 2609;
 
 #[repr(C)]
@@ -40,10 +45,12 @@ struct Inherits {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum When {
-    /// The moment being decoded, if any.
+pub(super) enum When {
+    /// The moment being decoded, if any. Inside a command of DDL, the moment before it.
     Then,
     Now,
+    /// Now, with what the running command has done so far.
+    Midway,
 }
 
 pub(super) fn oid_key(column: i16, oid: u32) -> pg_sys::ScanKeyData {
@@ -63,7 +70,7 @@ pub(super) fn oid_key(column: i16, oid: u32) -> pg_sys::ScanKeyData {
 
 /// # Safety
 /// `Row` is the fixed part of the catalog's rows.
-unsafe fn scan<Row, T>(
+pub(super) unsafe fn scan<Row, T>(
     lookup: Lookup,
     oid: u32,
     when: When,
@@ -75,17 +82,27 @@ unsafe fn scan<Row, T>(
         let catalog = pg_sys::table_open(lookup.catalog, SHARE);
         let snapshot = match when {
             When::Then => null_mut(),
+            When::Midway => &raw mut pg_sys::SnapshotSelfData,
             When::Now => {
                 pg_sys::InvalidateCatalogSnapshot();
                 pg_sys::RegisterSnapshot(pg_sys::GetNonHistoricCatalogSnapshot(lookup.catalog))
             }
         };
-        let scan = pg_sys::systable_beginscan(catalog, lookup.index.into(), true, snapshot, 1, &mut key);
+        let scan = pg_sys::systable_beginscan(
+            catalog,
+            lookup.index.into(),
+            lookup.index != 0,
+            snapshot,
+            1,
+            &mut key,
+        );
         let rows =
             std::iter::repeat_with(|| pg_sys::systable_getnext(scan)).take_while(|tuple| !tuple.is_null());
         let found = rows.filter_map(|tuple| visit(&*pg_sys::heap_tuple_get_struct(tuple), tuple)).collect();
         pg_sys::systable_endscan(scan);
-        pg_sys::UnregisterSnapshot(snapshot);
+        if when == When::Now {
+            pg_sys::UnregisterSnapshot(snapshot);
+        }
         pg_sys::table_close(catalog, SHARE);
         found
     }
@@ -130,9 +147,68 @@ pub fn attachments(root: u32) -> Vec<(u32, u32)> {
 }
 
 /// Zero for a relation that does not exist.
-fn relation_kind(relation: u32) -> u8 {
+pub(super) fn relation_kind(relation: u32) -> u8 {
     // SAFETY: a catalog look-up.
     unsafe { pg_sys::get_rel_relkind(relation.into()) as u8 }
+}
+
+/// Whether a relation of this kind is a table or a view.
+pub(super) fn can_be_source(kind: u8) -> bool {
+    b"rpvmf".contains(&kind)
+}
+
+/// Whether the relation has this parent, counting the running command.
+pub(super) fn has_parent(child: u32, parent: u32) -> bool {
+    // SAFETY: the look-up is on pg_inherits.
+    unsafe { scan(BY_CHILD, child, When::Midway, |row: &Inherits, _| Some(row.parent)).contains(&parent) }
+}
+
+/// The names of a table's schema and of the table. `None` for anything but a table or a view that is not temporary.
+pub(super) fn table_name(relation: u32, when: When) -> Option<[pg_sys::NameData; 2]> {
+    let read = |row: &pg_sys::FormData_pg_class, _| {
+        let is_lasting = can_be_source(row.relkind as u8) && row.relpersistence as u8 != b't';
+        is_lasting.then_some((row.relnamespace, row.relname))
+    };
+    // SAFETY: the look-up is on pg_class, and the cache is of pg_namespace.
+    unsafe {
+        let (schema, name) = scan(CLASS, relation, when, read).pop()?;
+        Some([cached(Cache::NAMESPACEOID, schema, |row: &pg_sys::FormData_pg_namespace| row.nspname)?, name])
+    }
+}
+
+/// A column as `pg_attribute` has it.
+#[derive(Clone, Copy)]
+pub(super) struct Column {
+    pub attnum: i16,
+    pub name: pg_sys::NameData,
+    /// `pg_attribute.attgenerated`.
+    pub generated: u8,
+}
+
+/// Those that have not been dropped. It needs no lock on the relation.
+pub(super) fn columns(relation: u32, when: When) -> Vec<Column> {
+    let read = |row: &pg_sys::FormData_pg_attribute, _| {
+        let column = Column { attnum: row.attnum, name: row.attname, generated: row.attgenerated as u8 };
+        (row.attnum > 0 && !row.attisdropped).then_some(column)
+    };
+    // SAFETY: the look-up is on pg_attribute.
+    unsafe { scan(ATTRIBUTES, relation, when, read) }
+}
+
+/// The columns that a generated column is computed from.
+pub(super) fn origins(relation: u32, attnum: i16, when: When) -> Vec<i16> {
+    let Some(defaults) = Relation::open(PG_ATTRDEF.to_u32()) else { return Vec::new() };
+    let read = |_: &(), tuple| {
+        let (mut values, mut nulls) = ([pg_sys::Datum::null(); 4], [false; 4]);
+        // SAFETY: pg_attrdef has four columns, none NULL: the third is the attnum, and the fourth an expression's text.
+        unsafe {
+            pg_sys::heap_deform_tuple(tuple, defaults.descriptor(), values.as_mut_ptr(), nulls.as_mut_ptr());
+            let expression = || pg_sys::stringToNode(pg_sys::text_to_cstring(values[3].cast_mut_ptr()));
+            (values[2].value() as i16 == attnum).then(|| tree::columns(expression().cast()))
+        }
+    };
+    // SAFETY: nothing is read from the row's fixed part.
+    unsafe { scan(DEFAULTS, relation, when, read).concat() }
 }
 
 /// The relation, then the partitioned tables that it is part of.

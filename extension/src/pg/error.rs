@@ -10,12 +10,13 @@ use pgrx::{PgLogLevel, PgSqlErrorCode, PgTryBuilder, pg_sys};
 pub struct Raised {
     pub code: PgSqlErrorCode,
     pub message: String,
+    pub detail: Option<String>,
     pub hint: Option<String>,
 }
 
 impl Raised {
     pub fn new(code: PgSqlErrorCode, message: impl Into<String>) -> Self {
-        Self { code, message: message.into(), hint: None }
+        Self { code, message: message.into(), detail: None, hint: None }
     }
 
     /// The name of its SQLSTATE, as in PL/pgSQL. That is safe to show, whatever the words quote.
@@ -32,8 +33,8 @@ impl Raised {
         let (CaughtError::PostgresError(report)
         | CaughtError::ErrorReport(report)
         | CaughtError::RustPanic { ereport: report, .. }) = caught;
-        let hint = report.hint().map(String::from);
-        Self { code: report.sql_error_code(), message: report.message().into(), hint }
+        let (detail, hint) = (report.detail().map(String::from), report.hint().map(String::from));
+        Self { code: report.sql_error_code(), message: report.message().into(), detail, hint }
     }
 }
 

@@ -1,16 +1,16 @@
 //! What bq_cdc does inside users' sessions: wake the workers after a commit, make way for DROP,
-//! and note whether a new partition is empty.
+//! note whether a new partition is empty, and note the [`changes`] that the catalog forgets.
 
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use pgrx::pg_guard;
 use pgrx::pg_sys::{self, ObjectAccessType, Oid, XactEvent};
+use pgrx::{PgSqlErrorCode, pg_guard};
 
 use super::relation::Relation;
-use super::{catalog, decoding, gate, process, shared, slot, spi};
+use super::{catalog, changes, decoding, error, gate, process, shared, slot, spi};
 
 const MAKE_WAY_LIMIT: Duration = Duration::from_secs(10);
 
@@ -20,6 +20,8 @@ thread_local! {
     static NEXT_HOOK: Cell<pg_sys::object_access_hook_type> = const { Cell::new(None) };
     static REGISTERED: Cell<bool> = const { Cell::new(false) };
     static CHANGED: Cell<bool> = const { Cell::new(false) };
+    /// Whether the workers must know of its commit at once.
+    static IS_URGENT: Cell<bool> = const { Cell::new(false) };
     /// Whether this transaction may have dropped the extension.
     static DROPPED: Cell<bool> = const { Cell::new(false) };
 }
@@ -44,6 +46,13 @@ pub fn wake_at_commit() {
     CHANGED.set(true);
 }
 
+/// As [`wake_at_commit`], for a change after which less may be sent. It cannot be prepared: COMMIT PREPARED
+/// calls no hook, so the workers would go on sending for a moment.
+pub fn stop_at_commit() {
+    wake_at_commit();
+    IS_URGENT.set(true);
+}
+
 /// Whether this transaction has changed the configuration.
 pub fn has_uncommitted_changes() -> bool {
     CHANGED.get()
@@ -51,6 +60,14 @@ pub fn has_uncommitted_changes() -> bool {
 
 #[pg_guard]
 unsafe extern "C-unwind" fn on_transaction_end(event: XactEvent::Type, _argument: *mut c_void) {
+    if IS_URGENT.take() && event == XactEvent::XACT_EVENT_PRE_PREPARE {
+        error::raise(
+            PgSqlErrorCode::ERRCODE_FEATURE_NOT_SUPPORTED,
+            "cannot PREPARE a transaction that has changed what bq_cdc sends",
+            "The workers would not learn of its commit at once, and could send what it holds back.",
+            "Call bq_cdc in a transaction that ends with COMMIT.",
+        );
+    }
     match event {
         // A recorder drops the slot too, but there is none without the preload, or in a template.
         XactEvent::XACT_EVENT_PRE_COMMIT | XactEvent::XACT_EVENT_PRE_PREPARE
@@ -85,8 +102,25 @@ unsafe extern "C-unwind" fn on_object_access(
     }
     let is_at_work = || shared::read(process::database()).oid != 0;
     match (access, class) {
-        (ObjectAccessType::OAT_POST_ALTER, catalog::PG_INHERITS) if is_at_work() => {
-            note_attachment(object.to_u32())
+        (ObjectAccessType::OAT_POST_ALTER, catalog::PG_INHERITS) => {
+            // SAFETY: this kind of access comes with this argument, which names the parent.
+            let parent = unsafe { (*argument.cast::<pg_sys::ObjectAccessPostAlter>()).auxiliary_id };
+            let affects_options = changes::note_parent(object.to_u32(), parent.to_u32());
+            if is_at_work() {
+                note_attachment(object.to_u32());
+                if affects_options {
+                    wake_at_commit();
+                }
+            }
+        }
+        (ObjectAccessType::OAT_POST_ALTER, pg_sys::RelationRelationId) => {
+            changes::note_rename(object.to_u32(), column as i16)
+        }
+        (ObjectAccessType::OAT_POST_CREATE, catalog::PG_ATTRDEF) => {
+            changes::note_expression(object.to_u32(), column as i16)
+        }
+        (ObjectAccessType::OAT_DROP, pg_sys::RelationRelationId) if column == 0 => {
+            changes::note_drop(object.to_u32())
         }
         (ObjectAccessType::OAT_DROP, pg_sys::DatabaseRelationId) => make_way(object.to_u32()),
         (ObjectAccessType::OAT_DROP, pg_sys::ExtensionRelationId)

@@ -7,7 +7,7 @@
 
 pub mod catalog;
 pub mod cell;
-pub mod column_reference;
+pub mod changes;
 mod compat;
 pub mod decoding;
 pub mod error;
@@ -19,6 +19,7 @@ pub mod heartbeat;
 pub mod hooks;
 pub mod invalidation;
 pub mod language;
+pub mod lookup;
 pub mod memory;
 pub mod process;
 pub mod query;

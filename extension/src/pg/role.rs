@@ -38,6 +38,12 @@ pub fn is_superuser(role: u32) -> bool {
     unsafe { pg_sys::superuser_arg(role.into()) }
 }
 
+/// Whether the first role has the privileges of the second. A superuser has those of any.
+pub fn has_rights_of(member: u32, role: u32) -> bool {
+    // SAFETY: catalog look-ups that answer false for a role that does not exist.
+    unsafe { pg_sys::has_privs_of_role(member.into(), role.into()) }
+}
+
 pub fn may_use_schema(role: u32, relation: &Relation) -> bool {
     // SAFETY: a catalog look-up.
     compat::may_use_schema(role, unsafe { pg_sys::get_rel_namespace(relation.oid().into()) })

@@ -90,6 +90,18 @@ pub(super) fn to_server(text: &str) -> *const c_char {
     unsafe { pg_sys::pstrdup(pg_sys::pg_any_to_server(text.as_ptr(), text.count_bytes() as i32, UTF8)) }
 }
 
+/// The text in the database's encoding, for a type's output function.
+pub fn output(text: &str) -> CString {
+    // SAFETY: it is a C string.
+    unsafe { CStr::from_ptr(to_server(text)) }.into()
+}
+
+/// What a type's input function was given.
+pub fn input(text: &CStr) -> String {
+    // SAFETY: it is a C string.
+    unsafe { string(text.as_ptr()) }
+}
+
 /// The name as it must be written in SQL.
 pub fn quote(name: &str) -> String {
     let name = c_string(name);

@@ -25,13 +25,30 @@ pub fn attempt<T>(work: impl FnOnce() -> T) -> Result<T, Raised> {
     subtransaction.roll_back(error::catch(work))
 }
 
+/// As [`attempt`], but what `work` has written stays if it succeeds.
+pub fn keep_if_ok<T, E>(work: impl FnOnce() -> Result<T, E>) -> Result<Result<T, E>, Raised> {
+    let subtransaction = Subtransaction::begin();
+    match error::catch(work) {
+        Ok(Ok(value)) => {
+            // SAFETY: the subtransaction is the innermost, and both outlive it.
+            unsafe {
+                pg_sys::ReleaseCurrentSubTransaction();
+                (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner) =
+                    (subtransaction.0, subtransaction.1);
+            }
+            Ok(Ok(value))
+        }
+        failed => subtransaction.roll_back(failed),
+    }
+}
+
 /// Runs `work` in a subtransaction and rolls that back, which ends the locks that it took.
 pub fn undone<T>(work: impl FnOnce() -> T) -> T {
     let subtransaction = Subtransaction::begin();
     PgTryBuilder::new(AssertUnwindSafe(work)).finally(move || subtransaction.end()).execute()
 }
 
-/// One that is always rolled back. The memory context stays the caller's.
+/// The memory context stays the caller's.
 #[derive(Clone, Copy)]
 pub(super) struct Subtransaction(pg_sys::MemoryContext, pg_sys::ResourceOwner);
 

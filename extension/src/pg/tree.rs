@@ -47,6 +47,23 @@ unsafe fn walk(tree: *mut Node, mut visit: &mut dyn FnMut(*mut Node)) {
     unsafe { step(tree, (&raw mut visit).cast()) };
 }
 
+/// The attnums of the columns that an expression on one table reads.
+///
+/// # Safety
+/// It has been analyzed.
+pub(super) unsafe fn columns(expression: *mut Node) -> Vec<i16> {
+    let mut attnums = Vec::new();
+    // SAFETY: the caller's promise, and the tag says what a node is.
+    unsafe {
+        walk(expression, &mut |node| {
+            if (*node).type_ == NodeTag::T_Var {
+                attnums.push((*node.cast::<pg_sys::Var>()).varattno);
+            }
+        });
+    }
+    attnums
+}
+
 /// The roles that can put expressions into the query which run outside any function of theirs: the
 /// owners of its views and aggregates, of the domains that it checks, and of functions with default arguments.
 ///

@@ -1,19 +1,22 @@
 //! Whether a table can be replicated, and its schema if so.
 //!
-//! `add_table`, the decoder and the copiers all ask here, so they cannot disagree.
+//! The public functions, the decoder and the copiers all ask here, so they cannot disagree.
 
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::names;
 use bq_cdc_protocol::schema::{Column, HASHED, Kind, Leaf, NULLED, RelationInfo, Schema, TABLEOID};
 use bq_cdc_protocol::types::Type;
+use bq_cdc_spec::{Error, Treatment};
 use serde::Serialize;
 
 use crate::pg::relation::{Attribute, Relation};
 use crate::pg::{catalog, row, text, types};
-use crate::store::options::{Options, Treatment};
+use crate::store::Options;
 
 const WRONG_OBJECT_TYPE: &str = "42809";
-pub const NOT_IN_PREREQUISITE_STATE: &str = "55000";
+pub const NOT_IN_PREREQUISITE_STATE: &str = Error::NOT_IN_PREREQUISITE_STATE;
+/// How the hint for a table without a usable key ends. Whoever knows all its options can add the call.
+pub const OR_A_HISTORY: &str = "or keep the table's history instead.";
 
 /// Why a table cannot be replicated, in the parts of a Postgres error.
 #[derive(Clone, Serialize)]
@@ -33,6 +36,12 @@ impl Refusal {
 impl From<Refusal> for Problem {
     fn from(refusal: Refusal) -> Self {
         Problem::new(refusal.detail, refusal.hint)
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        Error::new(refusal.sqlstate, refusal.detail, refusal.hint)
     }
 }
 
@@ -69,11 +78,11 @@ impl Table {
 
     pub fn info(&self, options: &Options) -> RelationInfo {
         let mut attributes = self.root.attributes();
-        let treatment = |attribute: &Attribute| options.treatment(attribute.attnum, &attribute.name);
+        let treatments = options.treatments(&self.root);
         let renderings = types::fingerprints(
-            attributes.iter().filter(|a| treatment(a).is_read() || options.filters_by(a.attnum)),
+            attributes.iter().filter(|a| treatments.of(a).is_read() || options.filters_by(a.attnum)),
         );
-        attributes.retain(|attribute| treatment(attribute) != Treatment::Exclude);
+        attributes.retain(|attribute| treatments.of(attribute) != Treatment::Exclude);
         let comment = |attnum| {
             // BigQuery's limits on a description.
             let limit = if attnum == 0 { 16_384 } else { 1024 };
@@ -112,7 +121,7 @@ impl Table {
                 }
             }
         }
-        if options.keep_detached {
+        if options.table.spec.options.keeps_detached() {
             // No user's column can have this name.
             let name = "tableoid".into();
             columns.push(Column {
@@ -135,21 +144,21 @@ impl Table {
     /// The key that BigQuery finds rows by. A polled source's may be empty.
     pub fn key(&self, options: &Options) -> Result<Vec<i16>, Refusal> {
         self.check_key_is_sent(options)?;
-        options.polled_key.clone().map_or_else(|| self.logged_key(), Ok)
+        options.polled_key().map_or_else(|| self.logged_key(), Ok)
     }
 
     pub fn check_key_is_sent(&self, options: &Options) -> Result<(), Refusal> {
-        if options.columns.is_none() && options.hidden.is_empty() {
+        if !options.table.spec.options.hides_columns() {
             return Ok(());
         }
-        let key = options.polled_key.clone().or_else(|| self.logged_key().ok()).unwrap_or_default();
-        let is_withheld =
-            |a: &Attribute| key.contains(&a.attnum) && !options.treatment(a.attnum, &a.name).is_read();
+        let key = options.polled_key().or_else(|| self.logged_key().ok()).unwrap_or_default();
+        let treatments = options.treatments(&self.root);
+        let is_withheld = |a: &Attribute| key.contains(&a.attnum) && !treatments.of(a).is_read();
         self.root.attributes().into_iter().find(is_withheld).map_or(Ok(()), |Attribute { name, .. }| {
             Err(Refusal {
                 sqlstate: NOT_IN_PREREQUISITE_STATE,
                 detail: format!("Column \"{name}\" is part of its key, and so cannot be excluded or masked as null."),
-                hint: "Send the column, or mask it with \"sha256\". For a table that has been added, use bq_cdc.alter_table.".into(),
+                hint: "Mask it with \"sha256\", or name it in reveal. For a table that has been added, use bq_cdc.alter_table.".into(),
             })
         })
     }
@@ -169,8 +178,6 @@ impl Table {
                 }
             }
         }
-        let literal = text::literal(&self.root.qualified_name());
-        let history = format!("SELECT bq_cdc.add_table({literal}, write_mode => 'append_only');");
         let (detail, hint) = match first_uncovered {
             Some((leaf, primary)) => (
                 format!(
@@ -183,11 +190,11 @@ impl Table {
             ),
             None if indexes.iter().any(|index| index.primary) => (
                 "The primary key is deferrable, so two rows can share a key within a transaction.".into(),
-                format!("Make the key NOT DEFERRABLE, or keep the table's history instead: {history}"),
+                format!("Make the key NOT DEFERRABLE, {OR_A_HISTORY}"),
             ),
             None => (
                 "The table has no primary key, and current_state finds rows by their key.".into(),
-                format!("Add a primary key, or keep the table's history instead: {history}"),
+                format!("Add a primary key, {OR_A_HISTORY}"),
             ),
         };
         Err(Refusal { sqlstate: NOT_IN_PREREQUISITE_STATE, detail, hint })
@@ -206,7 +213,7 @@ impl Table {
                 format!("To have Postgres log whole rows, run: ALTER TABLE {leaf} REPLICA IDENTITY FULL;"),
             ));
         }
-        if options.polled_key.is_none()
+        if !options.table.spec.options.is_polled()
             && self.root.kind() == b'r'
             && !catalog::children(self.root.oid()).is_empty()
         {
@@ -241,7 +248,12 @@ impl Table {
 
 /// The columns that are sent, without their defaults for old rows.
 pub fn columns(root: &Relation, options: &Options) -> Vec<Column> {
-    root.attributes().iter().filter_map(|attribute| column(attribute, options)).collect()
+    let (treatments, types) = (options.treatments(root), options.spec().column_types);
+    let chosen = |attribute: &Attribute| types.as_ref()?.get(&attribute.attnum).copied();
+    root.attributes()
+        .iter()
+        .filter_map(|attribute| column(attribute, chosen(attribute), treatments.of(attribute)))
+        .collect()
 }
 
 /// All that the description of a table takes from one of its partitions. While these are equal for
@@ -266,21 +278,16 @@ impl PartitionFacts {
     }
 }
 
-fn column(attribute: &Attribute, options: &Options) -> Option<Column> {
+fn column(attribute: &Attribute, chosen: Option<Type>, treatment: Treatment) -> Option<Column> {
     let own = attribute.kind();
-    let chosen = options
-        .overrides
-        .iter()
-        .find(|chosen| chosen.attnum == attribute.attnum)
-        .map(|chosen| chosen.bq_type);
     // The column's type may have changed since the choice was made.
-    let bq_type = chosen.filter(|chosen| Type::choices(own).contains(chosen)).unwrap_or(Type::of(own));
+    let bq_type = chosen.filter(|chosen| own.bq_types().contains(chosen)).unwrap_or(own.bq_type());
     let kind = match (own, bq_type) {
         (Kind::Text, Type::Bytes) => Kind::Bytea,
-        (_, Type::String) if Type::of(own) != Type::String => attribute.as_text(),
+        (_, Type::String) if own.bq_type() != Type::String => attribute.as_text(),
         _ => own,
     };
-    let (kind, bq_type) = match options.treatment(attribute.attnum, &attribute.name) {
+    let (kind, bq_type) = match treatment {
         Treatment::Clear => (kind, bq_type),
         Treatment::Sha256 => (HASHED, Type::String),
         Treatment::Null => (NULLED, bq_type),

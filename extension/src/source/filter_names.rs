@@ -6,11 +6,11 @@
 
 use std::collections::BTreeSet;
 
+use bq_cdc_spec::expression::token_length;
+
 use crate::pg::catalog::{self, ObjectKind};
 use crate::pg::types;
 use crate::store::options::{Filter, Object};
-
-const OPERATOR_CHARACTERS: &str = "+-*/<>=~!@#%^&|`?";
 
 /// The expression with the names that its objects have in the catalog. `None` if only some of several
 /// functions with one name were renamed, since the text cannot say which it meant.
@@ -52,35 +52,4 @@ fn respell(expression: &str, rename: impl Fn(ObjectKind, &str) -> Option<String>
         rest = after;
     }
     text
-}
-
-/// Of the string constant, the name with its schema, or else the one character that the text starts with.
-fn token_length(text: &str) -> usize {
-    match (word_length(text), text.chars().next()) {
-        (0, Some('\'')) => quoted_length(text, '\''),
-        (0, first) => first.map_or(0, char::len_utf8),
-        (schema, _) => text[schema..].strip_prefix('.').map_or(schema, |name| {
-            schema + 1 + word_length(name).max(prefix_length(name, |c| OPERATOR_CHARACTERS.contains(c)))
-        }),
-    }
-}
-
-fn word_length(text: &str) -> usize {
-    match text.starts_with('"') {
-        true => quoted_length(text, '"'),
-        false => prefix_length(text, |c| c.is_ascii_alphanumeric() || c == '_'),
-    }
-}
-
-fn prefix_length(text: &str, belongs: impl Fn(char) -> bool) -> usize {
-    text.find(|c| !belongs(c)).unwrap_or(text.len())
-}
-
-/// A quote inside is written twice, which reads as one quoted text after another.
-fn quoted_length(text: &str, quote: char) -> usize {
-    let mut length = 0;
-    while let Some(inside) = text[length..].strip_prefix(quote) {
-        length = inside.find(quote).map_or(text.len(), |end| length + end + 2);
-    }
-    length
 }

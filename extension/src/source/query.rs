@@ -54,7 +54,7 @@ impl<'a> Source<'a> {
                 _ => Err(lost("Its cursor column is no longer a timestamp or an integer.", "cursor_column")),
             }
         };
-        let cursor = entry.options.polled_cursor.map(find).transpose()?;
+        let cursor = entry.options.polled_cursor().map(find).transpose()?;
         Ok(Self { entry, table, schema, selection, cursor })
     }
 
@@ -122,9 +122,8 @@ impl<'a> Source<'a> {
         let ceiling = if self.scale() == Some(Scale::Time) { process::now() } else { i64::MAX };
         // The role may have no right to the others, and a foreign server need not send them.
         let (options, mut columns) = (&self.entry.options, self.table.root.attributes());
-        columns.retain(|column| {
-            options.treatment(column.attnum, &column.name).is_read() || options.filters_by(column.attnum)
-        });
+        let treatments = options.treatments(&self.table.root);
+        columns.retain(|column| treatments.of(column).is_read() || options.filters_by(column.attnum));
         let (sql, root, selection) =
             (self.select(&columns, read.from), &self.table.root, &mut self.selection);
         let (mut entries, mut sent_at) = (EntryWriter::default(), Instant::now());

@@ -1,5 +1,7 @@
 //! Who may read what a table sends.
 
+use std::cell::LazyCell;
+
 use super::describe::Refusal;
 use crate::pg::relation::{Attribute, Relation};
 use crate::pg::{role, text};
@@ -14,10 +16,11 @@ pub fn check_rights(root: &Relation, options: &Options) -> Result<(), Refusal> {
 
 /// Refuses unless `options.added_by` may read every row, and each column that shows in what is sent.
 pub fn check_reader(root: &Relation, options: &Options) -> Result<(), Refusal> {
-    check_role(root, options.added_by, |Attribute { attnum, name, .. }| {
-        options.treatment(*attnum, name).is_read()
-            || options.filters_by(*attnum)
-            || options.polled_cursor == Some(*attnum)
+    let treatments = LazyCell::new(|| options.treatments(root));
+    check_role(root, options.added_by, |attribute| {
+        treatments.of(attribute).is_read()
+            || options.filters_by(attribute.attnum)
+            || options.polled_cursor() == Some(attribute.attnum)
     })
 }
 
@@ -32,7 +35,10 @@ fn check_role(root: &Relation, role: u32, is_seen: impl Fn(&Attribute) -> bool) 
             "To take it over, run this, with its row_filter again if it has one: SELECT bq_cdc.alter_table({});",
             text::literal(&table)
         );
-        return refuse("The role that added it, or wrote its row filter, has been dropped.".into(), hint);
+        return refuse(
+            "The role that added it, or wrote its row filter, has been dropped or was not restored.".into(),
+            hint,
+        );
     };
     let is_barred =
         |column: &Attribute| is_seen(column) && !role::may_select(role, root, Some(column.attnum));

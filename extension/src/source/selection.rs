@@ -8,7 +8,7 @@ use bq_cdc_protocol::schema::Schema;
 
 use super::describe::{Refusal, Table};
 use super::filter::{self, RowFilter};
-use super::rights;
+use super::{guard, rights};
 use crate::pg::cell::{Cause, Origin};
 use crate::pg::relation::Relation;
 use crate::pg::row::{Fault, RowWriter, Tuple};
@@ -34,6 +34,7 @@ impl Selection {
         leaf: &Relation,
     ) -> Result<Self, Refusal> {
         rights::check_rights(root, options)?;
+        guard::check(root, leaf, options)?;
         let writer =
             RowWriter::new(leaf, schema, options.printing(), Origin::Heap).ok_or_else(|| Refusal {
                 sqlstate: COLUMNS_CHANGED,
@@ -96,7 +97,10 @@ pub fn unwritable(table: &str, Fault { column, cause }: &Fault) -> Refusal {
         Cause::NoSalt => (
             "55000",
             format!("Its column \"{column}\" is hashed, and this database has no salt."),
-            format!("To make a new one, which gives other hashes, run: SELECT bq_cdc.alter_table({table});"),
+            format!(
+                "Give it the earlier one with bq_cdc.set_salt. To make a new one, which gives other hashes, \
+                 run: SELECT bq_cdc.alter_table({table});"
+            ),
         ),
     };
     Refusal { sqlstate, detail, hint }
@@ -105,6 +109,7 @@ pub fn unwritable(table: &str, Fault { column, cause }: &Fault) -> Refusal {
 /// Refuses options that the table no longer fits, or never did.
 pub fn check_options(table: &Table, options: &Options) -> Result<(), Refusal> {
     rights::check_rights(&table.root, options)?;
+    guard::check(&table.root, &table.root, options)?;
     table.check_key_is_sent(options)?;
     let Some(filter) = &options.filter else { return Ok(()) };
     RowFilter::new(&table.root, filter, &table.root)?;

@@ -1,5 +1,6 @@
 //! The workers' access to the extension's tables. The SQL is in `sql/30_workers.sql`.
 
+pub mod configuration;
 pub mod options;
 
 use bq_cdc_protocol::TableId;
@@ -81,6 +82,8 @@ pub struct FilterFault {
 #[derive(Clone, Deserialize)]
 pub struct Former {
     pub filter: Option<Filter>,
+    /// The partitions whose rows it never judged, since the table stopped at them.
+    pub passes_over: Vec<u32>,
     /// The transaction that changed them.
     pub replaced_by: u32,
     /// A position between that transaction's first write and its commit.

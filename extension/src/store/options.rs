@@ -1,71 +1,40 @@
-//! What a user has chosen about a table's rows and columns, as `bq_cdc._options` gives it. No I/O.
-//!
-//! Options go by attnum, and so stay with a column that is renamed.
+//! What decides the rows and columns that a table sends, as `bq_cdc._options` gives it.
 
-use bq_cdc_protocol::types::Type;
-use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
+
+use bq_cdc_spec::{Bound, Spec, Treatment, hiding};
+use serde::Deserialize;
 
 use crate::pg::catalog::ObjectKind;
 use crate::pg::cell::Printing;
+use crate::pg::changes;
+use crate::pg::relation::{Attribute, Relation};
 
 #[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct Options {
-    pub overrides: Vec<Override>,
-    pub keep_detached: bool,
-    /// If set, no other column is sent.
-    pub columns: Option<Vec<i16>>,
-    pub hidden: Vec<Hidden>,
+    pub table: Bound,
     pub filter: Option<Filter>,
     /// The role whose rights the table is read with.
     pub added_by: u32,
     pub salt: Option<String>,
-    /// Set for a source that is not followed in the WAL, even if it has no key.
-    pub polled_key: Option<Vec<i16>>,
-    pub polled_cursor: Option<i16>,
+    /// Each of [`changes::attached`], with its own options if it hides anything.
+    pub attached: Vec<(u32, Option<Bound>)>,
 }
 
-#[derive(Clone, PartialEq, Deserialize, Serialize)]
-pub struct Override {
-    pub attnum: i16,
-    pub name: String,
-    pub bq_type: Type,
-}
+/// What is sent of each column of one table.
+pub struct Treatments(Option<HashMap<i16, Treatment>>);
 
-/// A column that must not leave in clear.
-#[derive(Clone, PartialEq, Deserialize, Serialize)]
-pub struct Hidden {
-    pub attnum: i16,
-    /// As it was given. Any column that takes this name is hidden too: migrations replace columns that way.
-    pub name: String,
-    pub treatment: Treatment,
-}
-
-/// From the one that tells most to the one that tells least.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Treatment {
-    Clear,
-    Sha256,
-    Null,
-    Exclude,
-}
-
-#[derive(Clone, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 pub struct Filter {
-    /// As the user wrote it, for display.
-    pub text: String,
     /// With names qualified, constants in a fixed style, and `$n` for the nth of `columns`.
     pub expression: String,
     pub columns: Vec<i16>,
     /// The role that it runs as.
-    #[serde(skip_serializing)]
     pub author: u32,
     /// Tells it from the table's other filters.
-    #[serde(skip_serializing)]
     pub id: i32,
     /// What the names in `expression` meant when it was written.
-    #[serde(skip_serializing)]
     pub objects: Vec<Object>,
 }
 
@@ -79,20 +48,41 @@ pub struct Object {
     pub column: Option<(u32, i16)>,
 }
 
-impl Treatment {
-    /// Whether anything of the column's values is sent.
-    pub fn is_read(self) -> bool {
-        self <= Treatment::Sha256
+impl Treatments {
+    /// A column that is not known is left out.
+    pub fn of(&self, attribute: &Attribute) -> Treatment {
+        let known =
+            |known: &HashMap<_, _>| known.get(&attribute.attnum).copied().unwrap_or(Treatment::Exclude);
+        self.0.as_ref().map_or(Treatment::Clear, known)
     }
 }
 
+/// Brings stored options up to date with their table.
+pub fn observed(table: &Bound) -> Bound {
+    table.clone().observe(&changes::sighting(table.binding.relation))
+}
+
 impl Options {
-    pub fn treatment(&self, attnum: i16, name: &str) -> Treatment {
-        if self.columns.as_ref().is_some_and(|columns| !columns.contains(&attnum)) {
-            return Treatment::Exclude;
-        }
-        let hidden = self.hidden.iter().filter(|hidden| hidden.attnum == attnum || hidden.name == name);
-        hidden.map(|hidden| hidden.treatment).max().unwrap_or(Treatment::Clear)
+    pub fn spec(&self) -> Spec<i16> {
+        self.table.by_attnum()
+    }
+
+    /// By the catalog as it is, or was at the moment being decoded.
+    pub fn treatments(&self, root: &Relation) -> Treatments {
+        Treatments(self.table.spec.options.hides_columns().then(|| {
+            let binding = self.table.binding.clone().observe(&changes::sighting(root.oid()));
+            let treatments = hiding::treatments(&self.table.spec.options, &binding);
+            binding.columns.iter().map(|column| column.attnum).zip(treatments).collect()
+        }))
+    }
+
+    /// Set for a source that is not followed in the WAL, even if it has no key.
+    pub fn polled_key(&self) -> Option<Vec<i16>> {
+        self.table.spec.options.is_polled().then(|| self.spec().key.into_iter().flatten().collect())
+    }
+
+    pub fn polled_cursor(&self) -> Option<i16> {
+        self.table.spec.options.cursor_column.as_ref().map(|cursor| self.table.attnum(cursor.0))
     }
 
     pub fn printing(&self) -> Printing<'_> {

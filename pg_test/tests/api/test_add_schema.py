@@ -138,7 +138,7 @@ def test_later_tables_are_added_with_the_rights_of_the_caller(stack):
         f"CREATE TABLE app.open {KEYED}; GRANT SELECT ON app.open TO dba; CREATE TABLE app.secret {KEYED}"
     )
     assert list(replicated(stack)) == ["app.open"] and "dba" in refused(stack)["app.secret"]
-    assert stack.sql("SELECT added_by::text FROM bq_cdc.source_tables") == [("dba",)]
+    assert stack.sql("SELECT added_by::oid::regrole::text FROM bq_cdc.sources") == [("dba",)]
     stack.sql("GRANT SELECT ON app.secret TO dba")
     assert list(replicated(stack)) == ["app.open", "app.secret"]
 

@@ -3,9 +3,10 @@
 import json
 
 from support import PAIR, add_pair, current, on_pair, shown, source_columns
-from support.choosing import assert_holds, everything_shown, hashed, overheard, refusal, said, stopped
+from support.choosing import assert_holds, everything_shown, hashed, refusal, said, stopped
 from support.faults import switch_to
 
+from harness.relay import overheard
 from harness.stack import MODES
 
 BIG = "(SELECT 'SECRET' || string_agg(md5(g::text), '') FROM generate_series(1, 400) g)"
@@ -91,8 +92,7 @@ def test_a_list_of_columns_leaves_out_later_ones_and_an_exclusion_sends_them(sta
         CREATE TABLE listed (id int PRIMARY KEY, a text, b text);
         CREATE TABLE rest (id int PRIMARY KEY, a text, b text, shout text GENERATED ALWAYS AS (upper(b)) STORED);
         SELECT bq_cdc.add_table('listed', columns => '{a, id}')""")
-    warned = said(stack, "SELECT bq_cdc.add_table('rest', exclude_columns => '{b}')")
-    assert 'column "shout" is sent in clear, and is generated from "b"' in warned
+    stack.sql("SELECT bq_cdc.add_table('rest', exclude_columns => '{b}', reveal => '{shout}')")
     stack.sync()
     for table in ("listed", "rest"):
         stack.sql(
@@ -102,10 +102,12 @@ def test_a_list_of_columns_leaves_out_later_ones_and_an_exclusion_sends_them(sta
     assert shown(stack, "listed") == [{"id": 1, "x": "x"}]
     assert shown(stack, "rest") == [{"id": 1, "x": "x", "shout": "Y", "c": 3}]
 
-    # A column that is hidden by its name alone comes with all its values once it has another.
+    # A column that is hidden by its name alone stays so under another, and has all its values once revealed.
     stack.sql("ALTER TABLE rest ADD b text; UPDATE rest SET b = 'late'")
     assert "b" not in shown(stack, "rest")[0]
     stack.sql("ALTER TABLE rest RENAME b TO z")
+    assert "z" not in shown(stack, "rest")[0]
+    stack.sql("SELECT bq_cdc.alter_table('rest', reveal => '{z}')")
     assert shown(stack, "rest")[0]["z"] == "late"
 
 
@@ -126,7 +128,7 @@ def test_a_key_is_never_withheld_even_if_it_changes_later(stack):
         assert "SECRET" not in repr(stack.physical(name))
     on_pair(
         stack,
-        """SELECT bq_cdc.alter_table('{t}', mask => '{"code": "sha256"}', reset => '{exclude_columns}')""",
+        """SELECT bq_cdc.alter_table('{t}', mask => '{"code": "sha256"}', reset => '{exclude_columns}', old_rows => 'keep')""",
     )
     for name in PAIR:
         assert rows_of(stack, name) == [{"id": 2, "code": hashed(stack, "SECRET2")}]
@@ -136,9 +138,8 @@ def test_changes_that_were_held_back_obey_a_mask_that_came_after_them(stack):
     add_pair(stack, "CREATE TABLE {t} (id int PRIMARY KEY, email text, ssn text)")
     stack.sidecar.stop()
     on_pair(stack, "INSERT INTO {t} VALUES (1, 'SECRET', 'SECRET')")
-    alter = (
-        """SELECT bq_cdc.alter_table('history', mask => '{"email": "sha256"}', exclude_columns => '{ssn}')"""
-    )
+    alter = """SELECT bq_cdc.alter_table('history', mask => '{"email": "sha256"}', exclude_columns => '{ssn}',
+                                       old_rows => 'keep')"""
     assert "stay as they are" in said(stack, alter)
     stack.sql(alter.replace("history", "mirror"))
     stack.sidecar.start()
@@ -173,7 +174,7 @@ def test_the_salt_and_every_option_find_their_columns_in_a_restored_dump(stack, 
     stack.sql("SELECT bq_cdc.resume()")
     assert shown(stack, "t") == before
     assert stack.table("t")["generation"] == 1
-    placement = stack.value("SELECT placement FROM bq_cdc.source_tables")
+    placement = stack.value("SELECT placement FROM bq_cdc.sources")
     assert (placement["partition"]["attnum"], placement["cluster"]) == (4, [5])
     stack.sql(
         """SELECT bq_cdc.alter_table('t', columns => '{id}', reset => '{exclude_columns,partition_by,cluster_by}')"""

@@ -1,7 +1,5 @@
 """The checks of a table's options, alter_table and remove_table."""
 
-import psycopg
-import pytest
 from support import add_pair, assert_in_step, assert_pair_in_step, events, generations, on_pair, shown
 from support.choosing import assert_holds, refusal, said
 
@@ -21,7 +19,7 @@ def test_bad_options_and_layouts_that_bigquery_would_refuse_are_refused_at_the_c
         "mask => '[]'": "JSON object",
         """mask => '{"name": null}'""": '"sha256" or "null"',
         """mask => '{"name": "md5"}'""": 'no mask "md5"',
-        """mask => '{"Name": "null"}'""": '"Name", which it does not have',
+        """mask => '{"nam": "null"}'""": '"nam", which it does not have',
         """mask => '{"n": "sha256"}', column_types => '{"n": "NUMERIC"}'""": "a hash is a STRING",
         "dataset => 'a.b'": "invalid BigQuery dataset",
         "partition_by => 'name'": "is STRING in BigQuery",
@@ -93,7 +91,7 @@ def test_alter_table_copies_again_only_if_it_must_and_says_which(stack):
     # What is not named stays, also with a column that has been renamed.
     stack.sql("ALTER TABLE mirror RENAME name TO title; ALTER TABLE mirror RENAME day TO date")
     assert alter("mirror", "max_staleness => '0'") == 0
-    assert stack.value("SELECT placement FROM bq_cdc.source_tables WHERE bq_name = 'mirror'") == {
+    assert stack.value("SELECT placement FROM bq_cdc.sources WHERE bq_name = 'mirror'") == {
         "dataset": None, "partition": {"attnum": 4, "granularity": "day"}, "cluster": [7, 1], "max_staleness_s": 0
     }  # fmt: skip
     assert "not among those" in refusal(stack, "SELECT bq_cdc.alter_table('mirror', columns => '{id}')")[1]
@@ -105,17 +103,12 @@ def test_alter_table_copies_again_only_if_it_must_and_says_which(stack):
         assert "invalid reset" in refusal(stack, f"SELECT bq_cdc.alter_table('mirror', {arguments})")[1]
     assert "alter_table" in refusal(stack, "SELECT bq_cdc.add_table('history', 'append_only')")[1]
     before = generations(stack)
-    stack.sql("BEGIN; SELECT bq_cdc.alter_table('history', row_filter => 'false'); ROLLBACK")
+    stack.sql(
+        "BEGIN; SELECT bq_cdc.alter_table('history', old_rows => 'keep', row_filter => 'false'); ROLLBACK"
+    )
     stack.sql("INSERT INTO history (id) VALUES (2)")
     assert generations(stack) == before
     assert_in_step(stack, "history")
-
-
-def test_a_change_of_what_is_sent_cannot_be_prepared(make_stack):
-    stack = make_stack({"max_prepared_transactions": 1}, start_sidecar=False)
-    stack.sql("CREATE TABLE t (id int PRIMARY KEY); SELECT bq_cdc.add_table('t')")
-    with pytest.raises(psycopg.errors.FeatureNotSupported, match="cannot PREPARE"):
-        stack.sql("BEGIN; SELECT bq_cdc.alter_table('t', row_filter => 'id > 0'); PREPARE TRANSACTION 'p'")
 
 
 def test_a_table_moves_leaves_and_comes_back_and_its_data_goes_only_if_asked(stack):

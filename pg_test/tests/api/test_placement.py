@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 import pytest
-from support import add, add_pair, assert_in_step, error_of, events, wait_for_fault, wait_for_state
+from support import add, add_pair, assert_in_step, events, wait_for_fault, wait_for_state
 from support.faults import STORE_AND_HANG, emulator
 
 from harness.stack import MODES
@@ -175,22 +175,3 @@ def test_deleting_a_table_loses_no_row_of_one_with_its_name_in_another_dataset(s
     stack.sync()
     assert stack.bq.query("SELECT COUNT(*) AS n FROM tenant_b.orders") == [{"n": 101}]
     assert stack.table("b.orders")["generation"] == 0
-
-
-@pytest.mark.parametrize("way", ["waiting", "by_hand"])
-def test_another_project_is_refused_until_removed_data_is_deleted(stack, way):
-    stack.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
-    add(stack, "t")
-    stack.sidecar.stop()
-    stack.sql("SELECT bq_cdc.remove_table('t', drop_data => true)")
-    move = "SELECT bq_cdc.set_destination('another-project', 'replica')"
-    error = error_of(stack, move)
-    assert (error.sqlstate, '"t"' in error.message_primary) == ("55000", True)
-    if way == "waiting":
-        stack.sidecar.start()
-        until(lambda: not stack.sql("TABLE bq_cdc.removals"), "the data to be deleted")
-        assert stack.bq.table("t") is None
-    else:
-        stack.sql(error.message_hint.partition("run: ")[2])
-    stack.sql(move)
-    assert stack.value("SELECT project FROM bq_cdc.destination") == "another-project"

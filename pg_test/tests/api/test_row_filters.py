@@ -130,7 +130,9 @@ def test_a_filter_that_raises_stops_only_its_table_and_another_loses_nothing(sta
     assert "SECRET" not in everything_shown(stack)
 
     for table in [*PAIR, "late"]:
-        stack.sql("SELECT bq_cdc.alter_table(%s, row_filter => $$region <> '0'$$)", [table])
+        stack.sql(
+            "SELECT bq_cdc.alter_table(%s, old_rows => 'keep', row_filter => $$region <> '0'$$)", [table]
+        )
     assert_pair_holds(stack, "region <> '0'")
     assert streamed(stack) == [("INSERT", 1), ("INSERT", 3), ("INSERT", 4), ("INSERT", 5), ("DELETE", 3)]
     assert len(stack.physical("other")) == 1 and events(stack, "gap") == []
@@ -155,7 +157,7 @@ def test_a_filter_that_loses_what_it_needs_or_never_ends_stops_its_table(stack):
         stack.sql(f"{damage}; INSERT INTO {table} VALUES (1), (2); DELETE FROM {table} WHERE id = 1")
         stopped(stack, table, words)
     for table in cases:
-        stack.sql("SELECT bq_cdc.alter_table(%s, row_filter => 'id > 0')", [table])
+        stack.sql("SELECT bq_cdc.alter_table(%s, old_rows => 'keep', row_filter => 'id > 0')", [table])
     stack.sync(120)
     for table in cases:
         assert streamed(stack, table) == [("INSERT", 1), ("INSERT", 2), ("DELETE", 1)], table
@@ -178,7 +180,7 @@ def test_a_filter_that_fails_after_it_was_replaced_loses_nothing(make_stack):
             lambda: stack.sql("SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"),
             "the filter",
         )
-        stack.sql("SELECT bq_cdc.alter_table('history', row_filter => 'id > 0')")
+        stack.sql("SELECT bq_cdc.alter_table('history', old_rows => 'keep', row_filter => 'id > 0')")
     stack.sync()
     assert (streamed(stack), events(stack, "gap")) == ([("INSERT", 1)], [])
 
@@ -189,9 +191,9 @@ def test_a_history_waits_for_a_filter_that_works_however_many_it_takes(stack):
     stack.sync()
     stack.sql("INSERT INTO history VALUES (1, 'eu'), (2, '2'); DELETE FROM history WHERE id = 1")
     stopped(stack, "history", "raised invalid_text_representation")
-    stack.sql("SELECT bq_cdc.alter_table('history', row_filter => '1 / (id - 1) > 0')")
+    stack.sql("SELECT bq_cdc.alter_table('history', old_rows => 'keep', row_filter => '1 / (id - 1) > 0')")
     stopped(stack, "history", "raised division_by_zero")
-    stack.sql("SELECT bq_cdc.alter_table('history', row_filter => 'id > 0')")
+    stack.sql("SELECT bq_cdc.alter_table('history', old_rows => 'keep', row_filter => 'id > 0')")
     assert_holds(stack, "history", "SELECT * FROM history")
     assert streamed(stack) == [("INSERT", 1), ("INSERT", 2), ("DELETE", 1)]
     assert (stack.table("history")["generation"], events(stack, "gap")) == (1, [])
@@ -208,7 +210,7 @@ def test_resync_gives_up_only_the_changes_before_it_that_cannot_be_sent(stack):
 
     stack.sql("INSERT INTO history VALUES (3, 'us')")
     stopped(stack, "history", "raised invalid_text_representation")
-    stack.sql("SELECT bq_cdc.alter_table('history', row_filter => 'id > 0')")
+    stack.sql("SELECT bq_cdc.alter_table('history', old_rows => 'keep', row_filter => 'id > 0')")
     stack.sync()
     assert (streamed(stack), len(events(stack, "gap"))) == ([("INSERT", 3)], 1)
 
@@ -224,7 +226,7 @@ def test_a_replay_judges_what_was_sent_by_the_filter_of_its_commit(make_stack):
     stack.sql("INSERT INTO history VALUES (7), (8)")
     with stack.pg.connect() as long, long.transaction():
         long.execute("INSERT INTO history VALUES (9), (10)")
-        stack.sql("SELECT bq_cdc.alter_table('history', row_filter => 'id % 3 = 0')")
+        stack.sql("SELECT bq_cdc.alter_table('history', old_rows => 'keep', row_filter => 'id % 3 = 0')")
     stack.sql(
         "SELECT bq_cdc.alter_table('history', reset => '{row_filter}'); INSERT INTO history VALUES (11)"
     )
@@ -240,7 +242,7 @@ def test_transactions_that_straddle_a_change_of_filter_end_up_under_the_new_one(
     both = "INSERT INTO mirror VALUES {0}; INSERT INTO history VALUES {0}"
     with stack.pg.connect() as long, long.transaction():
         long.execute(both.format("(2), (3)"))
-        on_pair(stack, "SELECT bq_cdc.alter_table('{t}', row_filter => 'id % 3 = 0')")
+        on_pair(stack, "SELECT bq_cdc.alter_table('{t}', old_rows => 'keep', row_filter => 'id % 3 = 0')")
         assert generations(stack) == [1, 1]
     assert_pair_holds(stack, "id % 3 = 0")
     assert [generation(row) for row in stack.history("history") if row["id"] == 3] == [1]
@@ -249,14 +251,14 @@ def test_transactions_that_straddle_a_change_of_filter_end_up_under_the_new_one(
     with stack.pg.connect() as long, long.transaction():
         long.execute(both.format("(5), (6)"))
         stack.sql("CREATE FUNCTION fifth(int) RETURNS boolean IMMUTABLE LANGUAGE sql RETURN $1 % 5 = 0")
-        on_pair(stack, "SELECT bq_cdc.alter_table('{t}', row_filter => 'fifth(id)')")
+        on_pair(stack, "SELECT bq_cdc.alter_table('{t}', old_rows => 'keep', row_filter => 'fifth(id)')")
         stack.sync()
     assert_pair_holds(stack, "id % 5 = 0")
 
     # It commits before the change, and no snapshot sees it until the new copy has begun.
     before = generations(stack)
     with invisible_commit(stack, both.format("(7), (10)")):
-        on_pair(stack, "SELECT bq_cdc.alter_table('{t}', row_filter => 'id % 7 = 0')")
+        on_pair(stack, "SELECT bq_cdc.alter_table('{t}', old_rows => 'keep', row_filter => 'id % 7 = 0')")
         until(lambda: [stack.table(table)["generation"] - 1 for table in PAIR] == before, "the new copies")
     assert_pair_holds(stack, "id % 7 = 0")
     assert events(stack, "gap") == []

@@ -7,10 +7,10 @@ import resource
 import psycopg
 import pytest
 from support import add, assert_in_step, workers
-from support.choosing import overheard
 from support.faults import PATIENT, SMALL_RANGES, fill, held_copy, waits_for, worker
 
 from harness.processes import MB, peak_memory
+from harness.relay import overheard
 from harness.stack import MODES
 from harness.wait import until
 

@@ -199,3 +199,15 @@ def test_waiting_reports_progress_and_can_be_cancelled(shop):
     )
     shop.sql("SELECT bq_cdc.resume()")
     add(shop, "late")
+
+
+def test_no_view_looks_so_costly_that_postgres_would_compile_its_plan(make_stack):
+    stack = make_stack(start_sidecar=False)
+    stack.sql("CREATE TABLE t (id int PRIMARY KEY); SELECT bq_cdc.add_schema('public')")
+    views = "SELECT oid::regclass::text FROM pg_class WHERE relnamespace = 'bq_cdc'::regnamespace"
+    costs = {
+        view: stack.value(f"EXPLAIN (FORMAT JSON) TABLE {view}")[0]["Plan"]["Total Cost"]
+        for (view,) in stack.sql(f"{views} AND relkind = 'v' AND relname !~ '^_'")
+    }
+    limit = float(stack.value("SHOW jit_above_cost"))
+    assert {view: cost for view, cost in costs.items() if cost > limit / 2} == {}

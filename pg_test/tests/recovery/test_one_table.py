@@ -39,7 +39,9 @@ def assert_others_go_on(stack):
     ids=["plain", "array", "row"],
 )
 @pytest.mark.parametrize(
-    "mend", ["resync('{t}')", "alter_table('{t}', exclude_columns => '{v}')"], ids=["resync", "exclude"]
+    "mend",
+    ["resync('{t}')", "alter_table('{t}', old_rows => 'keep', exclude_columns => '{v}')"],
+    ids=["resync", "exclude"],
 )
 def test_a_value_that_cannot_be_printed_stops_its_table(stack, column, value, mend):
     stack.sql("CREATE TYPE mood AS ENUM ('fine', 'gone'); CREATE TYPE feeling AS (m mood)")
@@ -88,7 +90,7 @@ def test_a_filter_that_ends_the_decoder_stops_its_table_and_another_loses_nothin
     stack.sql("INSERT INTO t VALUES (1), (2), (3)")
     assert "alter_table" in stopped(stack, "t", words)["hint"]
     assert_others_go_on(stack)
-    stack.sql("SELECT bq_cdc.alter_table('t', row_filter => 'id > 0')")
+    stack.sql("SELECT bq_cdc.alter_table('t', old_rows => 'keep', row_filter => 'id > 0')")
     assert_in_step(stack, "t")
     assert changes(stack.history("t"), "id")[:3] == [("INSERT", id) for id in (1, 2, 3)]
     assert events(stack, "gap") == []
@@ -103,7 +105,7 @@ def test_a_filter_that_never_ends_in_a_copy_stops_its_table_and_frees_its_lock(s
     stack.sql("SELECT bq_cdc.add_table('t', row_filter => 'f(id)', capture => %s)", [capture])
     stopped(stack, "t", "max_filter_time")
     stack.sql("SET LOCAL lock_timeout = '5 s'; ALTER TABLE t ADD v int")
-    stack.sql("SELECT bq_cdc.alter_table('t', row_filter => 'id > 0')")
+    stack.sql("SELECT bq_cdc.alter_table('t', old_rows => 'keep', row_filter => 'id > 0')")
     assert_in_step(stack, "t")
 
 
@@ -249,7 +251,7 @@ def test_a_filter_follows_its_column_to_a_new_enum(stack, is_noticed):
         CREATE TABLE t (id int PRIMARY KEY, s status); ALTER TABLE t REPLICA IDENTITY FULL;
         SELECT bq_cdc.add_table('t', row_filter => $$s = 'open'$$)""")
     stack.sync()
-    stored = "SELECT selection#>>'{filter,expression}' FROM bq_cdc.source_tables WHERE added_as = 'public.t'"
+    stored = "SELECT filter->>'expression' FROM bq_cdc.sources WHERE added_as = 'public.t'"
     stack.sql("ALTER TYPE status RENAME TO old; CREATE TYPE status AS ENUM ('open', 'shut')")
     until(lambda: not is_noticed or "old" in stack.value(stored), "the recorder to notice")
     stack.sql("ALTER TABLE t ALTER s TYPE status USING s::text::status; INSERT INTO t VALUES (1, 'open')")
@@ -268,7 +270,7 @@ def test_a_filter_never_moves_to_another_function_of_its_name(stack, given, kept
     stack.sql("ALTER FUNCTION keep(int) RENAME TO small; INSERT INTO t VALUES (1), (50)")
     stopped(stack, "t", "it may mean either")
     assert stack.physical("t") == []
-    stack.sql("SELECT bq_cdc.alter_table('t', row_filter => %s)", [given])
+    stack.sql("SELECT bq_cdc.alter_table('t', old_rows => 'keep', row_filter => %s)", [given])
     assert_holds(stack, "t", f"SELECT * FROM t WHERE {kept}")
 
 

@@ -3,11 +3,7 @@
 import contextlib
 import hashlib
 import hmac
-import os
-import socket
-import threading
 
-from harness import workspace
 from harness.wait import until
 from support import bag, current, error_of
 
@@ -63,43 +59,26 @@ def everything_shown(stack):
     return repr([stack.logs(), rows])
 
 
-@contextlib.contextmanager
-def overheard(stack):
-    """Puts a relay between Postgres and its sidecar. Gives what each connection has carried to the sidecar."""
-    path, heard = stack.directory / "relay.sock", []
+def paste(stack, hint):
+    """Runs the statements that a hint ends in."""
+    stack.sql(hint[hint.index("SELECT bq_cdc.") :])
 
-    def carry(source, sink, record):
-        with contextlib.suppress(OSError):
-            while data := source.recv(1 << 16):
-                record += data
-                sink.sendall(data)
-        for end in (source, sink):
-            with contextlib.suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)
 
-    def relay(worker):
-        with worker, socket.socket(socket.AF_UNIX) as sidecar:
-            sidecar.connect(str(stack.sidecar.socket))
-            heard.append(record := bytearray())
-            threading.Thread(target=carry, args=(sidecar, worker, bytearray()), daemon=True).start()
-            carry(worker, sidecar, record)
+def hidden(stack):
+    """By table, the columns that are not sent in clear."""
+    stack.sync()
+    return dict(stack.sql("SELECT table_name, hidden FROM bq_cdc.options"))
 
-    def serve(listener):
-        with contextlib.suppress(OSError):
-            while True:
-                threading.Thread(target=relay, args=(listener.accept()[0],), daemon=True).start()
 
-    with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(str(path))
-        os.chown(path, -1, workspace.server_account().gid)
-        path.chmod(0o660)
-        listener.listen()
-        threading.Thread(target=serve, args=(listener,), daemon=True).start()
-        stack.pg.configure(bq_cdc__socket=path)
-        # The recorder's session began on the direct way.
-        stack.sidecar.stop()
-        stack.sidecar.start()
-        try:
-            yield heard
-        finally:
-            listener.shutdown(socket.SHUT_RDWR)
+def in_bigquery(stack):
+    """Every object of the dataset, with the rows of each table, as one text."""
+    objects = [stack.bq.table(name) for name in stack.bq.tables()]
+    tables = [found["tableReference"]["tableId"] for found in objects if found and found["type"] == "TABLE"]
+    return repr([objects, [stack.bq.list_rows(name) for name in tables]])
+
+
+def assert_no_secret(stack):
+    stack.sync()
+    until(lambda: not stack.sql("TABLE bq_cdc.removals"), "the deletions to be done")
+    found = in_bigquery(stack)
+    assert "SECRET" not in found and "plain" in found

@@ -31,7 +31,7 @@ CONFIGURATION = """SELECT table_name, write_mode, bq_name FROM bq_cdc.tables
                    UNION ALL SELECT schema, options, concat_ws(' ', include, exclude, added_by) FROM bq_cdc.schemas ORDER BY 1"""
 
 
-def create(stack):
+def create_tables(stack):
     stack.sql(SETUP)
     for table in [*OPTIONS, *RULED, REMOVED]:
         stack.sql(
@@ -41,6 +41,10 @@ def create(stack):
         # A restore then numbers the columns differently.
         stack.sql(f"ALTER TABLE {table} DROP gone")
     write(stack, 1)
+
+
+def create(stack):
+    create_tables(stack)
     stack.sql("GRANT SELECT ON laid_out TO admin; SET ROLE admin")
     stack.sql(f"SELECT bq_cdc.add_table('laid_out', {OPTIONS['laid_out']}); RESET ROLE")
     for table, options in OPTIONS.items():

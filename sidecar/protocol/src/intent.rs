@@ -1,5 +1,7 @@
 //! What the user has asked for, as `bq_cdc._config` gives it.
 
+pub use bq_cdc_spec::placement::{Partition, Placement};
+pub use bq_cdc_spec::{Granularity, WriteMode};
 use serde::{Deserialize, Serialize};
 
 use crate::TableId;
@@ -28,64 +30,19 @@ pub struct TableIntent {
     pub resyncs: i64,
     /// Where `bq_cdc.resync` was last called. The user gives up the commits before it that cannot be sent.
     pub resynced_at: Lsn,
-    #[serde(default)]
     pub placement: Placement,
     /// Set for a source that is read again and again, and not followed in the WAL.
-    #[serde(default)]
     pub polling: Option<Polling>,
-    #[serde(default)]
     pub compact_every_s: Option<u64>,
 }
 
-/// Where a table lies in BigQuery, and how. For a history, all but `dataset` is about its compacted table.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Placement {
-    /// In place of the destination's.
-    pub dataset: Option<String>,
-    pub partition: Option<Partition>,
-    /// By attnum. If empty, as much of the key as BigQuery allows.
-    pub cluster: Vec<i16>,
-    pub max_staleness_s: Option<u64>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Partition {
-    pub attnum: i16,
-    pub granularity: Granularity,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Granularity {
-    Hour,
-    Day,
-    Month,
-    Year,
-}
-
-/// A removed table whose objects in BigQuery are to be deleted.
+/// Objects that a table had in BigQuery, and that are to be deleted.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Removal {
     pub id: TableId,
     pub write_mode: WriteMode,
     pub bq_name: String,
     pub source: String,
-    pub dataset: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum WriteMode {
-    CurrentState,
-    AppendOnly,
-}
-
-impl WriteMode {
-    pub fn name(self) -> &'static str {
-        match self {
-            WriteMode::CurrentState => "current_state",
-            WriteMode::AppendOnly => "append_only",
-        }
-    }
+    pub project: String,
+    pub dataset: String,
 }

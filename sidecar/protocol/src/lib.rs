@@ -9,7 +9,6 @@ pub mod compact;
 pub mod frame;
 pub mod intent;
 pub mod message;
-pub mod names;
 pub mod naming;
 pub mod poll;
 pub mod position;
@@ -18,5 +17,7 @@ pub mod schema;
 pub mod types;
 pub mod verify;
 
-/// The `id` of a row of `bq_cdc.source_tables`. Never reused, so a table added again starts afresh.
+pub use bq_cdc_spec::names;
+
+/// The `id` of a row of `bq_cdc.sources`. Never reused, so a table added again starts afresh.
 pub type TableId = i64;

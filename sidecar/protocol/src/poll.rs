@@ -3,6 +3,8 @@
 //! Each read has a copier of its own. That opens with [`FromReader::Described`], is told what to
 //! [`Read`], sends the rows and leaves.
 
+pub use bq_cdc_spec::Capture;
+pub use bq_cdc_spec::placement::Polling;
 use serde::{Deserialize, Serialize};
 
 use crate::TableId;
@@ -12,22 +14,6 @@ use crate::schema::{RelationInfo, Schema};
 
 /// Stands for NULL among a cursor's values.
 pub const NO_CURSOR: i64 = i64::MIN;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Polling {
-    pub capture: Capture,
-    pub every_s: u64,
-    pub look_back_s: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Capture {
-    /// Upserts the rows whose cursor has moved.
-    Poll,
-    /// Every read is a generation.
-    Full,
-}
 
 /// What a cursor's values are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

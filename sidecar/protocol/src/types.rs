@@ -1,30 +1,13 @@
 //! The BigQuery type of each kind of column, and which others a user may ask for.
 
-use serde::{Deserialize, Serialize};
+pub use bq_cdc_spec::Type;
 
 use crate::schema::Kind;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "UPPERCASE")]
-pub enum Type {
-    Bool,
-    Int64,
-    Float64,
-    Numeric,
-    BigNumeric,
-    String,
-    Bytes,
-    Date,
-    Time,
-    DateTime,
-    Timestamp,
-    Json,
-}
-
-impl Type {
+impl Kind {
     /// The type that a column gets unless it is overridden.
-    pub fn of(kind: Kind) -> Self {
-        match kind {
+    pub fn bq_type(self) -> Type {
+        match self {
             Kind::Bool => Type::Bool,
             Kind::Int2 | Kind::Int4 | Kind::Int8 => Type::Int64,
             Kind::Float4 | Kind::Float8 => Type::Float64,
@@ -46,8 +29,8 @@ impl Type {
     }
 
     /// Every type that a column of this kind can have. STRING is Postgres's own text.
-    pub fn choices(kind: Kind) -> Vec<Self> {
-        let others: &[_] = match kind {
+    pub fn bq_types(self) -> Vec<Type> {
+        let others: &[_] = match self {
             Kind::Int2 | Kind::Int4 | Kind::Int8 | Kind::Numeric { .. } | Kind::Money { .. } => {
                 &[Type::Int64, Type::Numeric, Type::BigNumeric, Type::Float64]
             }
@@ -55,38 +38,10 @@ impl Type {
             Kind::Timestamp | Kind::Timestamptz => &[Type::DateTime, Type::Timestamp],
             _ => &[],
         };
-        let usual = Self::of(kind);
+        let usual = self.bq_type();
         std::iter::once(usual)
             .chain(others.iter().copied().chain([Type::String]).filter(|&other| other != usual))
             .collect()
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Type::Bool => "BOOL",
-            Type::Int64 => "INT64",
-            Type::Float64 => "FLOAT64",
-            Type::Numeric => "NUMERIC",
-            Type::BigNumeric => "BIGNUMERIC",
-            Type::String => "STRING",
-            Type::Bytes => "BYTES",
-            Type::Date => "DATE",
-            Type::Time => "TIME",
-            Type::DateTime => "DATETIME",
-            Type::Timestamp => "TIMESTAMP",
-            Type::Json => "JSON",
-        }
-    }
-
-    /// Also by the older names that BigQuery's console shows.
-    pub fn is_named(self, name: &str) -> bool {
-        let older = match self {
-            Type::Bool => "BOOLEAN",
-            Type::Int64 => "INTEGER",
-            Type::Float64 => "FLOAT",
-            other => other.name(),
-        };
-        [self.name(), older].iter().any(|own| own.eq_ignore_ascii_case(name.trim()))
     }
 }
 
@@ -96,7 +51,7 @@ mod tests {
 
     #[test]
     fn numeric_is_as_wide_as_its_declaration_needs() {
-        let of = |bounds| Type::of(Kind::Numeric { bounds });
+        let of = |bounds| Kind::Numeric { bounds }.bq_type();
         assert_eq!([of(Some((38, 9))), of(Some((5, -3)))], [Type::Numeric; 2]);
         assert_eq!([of(Some((30, 0))), of(Some((12, 10))), of(None)], [Type::BigNumeric; 3]);
     }

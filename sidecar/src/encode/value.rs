@@ -93,7 +93,7 @@ pub fn untranslatable<'a>(kind: Kind, cell: &[u8], scratch: &'a mut Vec<u8>) -> 
 #[cold]
 fn invalid_text<'a>(kind: Kind, cell: &[u8], readable: &str, scratch: &'a mut Vec<u8>) -> Converted<'a> {
     readable.as_bytes().clone_into(scratch);
-    let stand_in = if Type::of(kind) == Type::String { Value::Text(scratch) } else { Value::Null };
+    let stand_in = if kind.bq_type() == Type::String { Value::Text(scratch) } else { Value::Null };
     (stand_in, Flag::new("invalid_utf8", format!("\\x{}", const_hex::encode(cell)).as_bytes()))
 }
 

@@ -67,8 +67,7 @@ impl Owner<'_> {
             (Some(_), _) => "holds another table, or this table of another database",
             (None, _) => "was not made by bq_cdc",
         };
-        let hint = "Remove the table here and add it with another bq_name, or delete that one in BigQuery. \
-                    A table that was renamed must be added again under its old name.";
+        let hint = "Give the table another bq_name with bq_cdc.alter_table, or delete that one in BigQuery.";
         Err(Problem::new(format!("the BigQuery table {name} {fault}"), hint))
     }
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use bq_cdc_bigquery::Client;
 use bq_cdc_protocol::intent::{Removal, WriteMode};
+use bq_cdc_protocol::message::Destination;
 use tokio::time::sleep;
 
 use super::Dataset;
@@ -33,8 +34,10 @@ struct Sweeper<'a> {
 }
 
 /// Keeps trying, and returns once they are gone.
-pub async fn remove(session: Arc<Session>, dataset: Arc<Dataset>, removal: Removal) {
-    let (dataset, client) = (dataset.or_named(removal.dataset.as_deref()), &session.services.client);
+pub async fn remove(session: Arc<Session>, removal: Removal) {
+    let Removal { project, dataset, .. } = removal.clone();
+    let (dataset, client) =
+        (Dataset::new(Destination { project, dataset, location: None }), &session.services.client);
     let mut sweeper =
         Sweeper { client, dataset: &dataset, removal: &removal, deleted: 0, spared: BTreeSet::new() };
     let (name, mut backoff, mut last_error) = (dataset.table(&removal.bq_name), RETRIES, None);

@@ -12,8 +12,8 @@ use rustc_hash::FxHashMap;
 
 use crate::pg::relation::Relation;
 use crate::pg::row::Tuple;
-use crate::pg::text;
 use crate::pg::watchdog::{self, Offence, Suspect};
+use crate::pg::{catalog, text};
 use crate::source::describe::Refusal;
 use crate::source::filter::{self, RowFilter};
 use crate::store::options::Filter;
@@ -81,6 +81,16 @@ impl Filters<'_> {
         std::iter::once(holding).chain(overlapped).chain(holding + 1..=self.former.len())
     }
 
+    /// The turns of the filters that never judged this relation's rows.
+    pub fn passing_over(&self, leaf: &Relation) -> Vec<usize> {
+        let holds_leaf = |part: &u32| catalog::lineage(leaf.oid()).contains(part);
+        (0..)
+            .zip(self.former)
+            .filter(|(_, former)| former.passes_over.iter().any(holds_leaf))
+            .map(|(turn, _)| turn)
+            .collect()
+    }
+
     /// What the filter did to an earlier decoder, if that keeps it from this change.
     fn offence(&self, filter: &Filter, change: (Lsn, u64)) -> Option<Offence> {
         let applies = |fault: &&FilterFault| {
@@ -115,13 +125,15 @@ pub struct Filtering {
     root: u32,
     /// Why the table may not be read, by the catalog of the moment being decoded.
     pub denial: Option<Refusal>,
+    /// See [`Filters::passing_over`].
+    skipped: Vec<usize>,
     /// By turn, made when first needed.
     evaluators: FxHashMap<usize, Result<Evaluator, Refusal>>,
 }
 
 impl Filtering {
-    pub fn new(root: u32, denial: Option<Refusal>) -> Self {
-        Self { root, denial, evaluators: FxHashMap::default() }
+    pub fn new(root: u32, denial: Option<Refusal>, skipped: Vec<usize>) -> Self {
+        Self { root, denial, skipped, evaluators: FxHashMap::default() }
     }
 
     /// If no filter can judge the change, the refusal is that of the newest. `change` is its commit and its ordinal.
@@ -135,6 +147,9 @@ impl Filtering {
     ) -> Result<Outcome, Refusal> {
         let mut failure = None;
         for turn in turns {
+            if self.skipped.contains(&turn) {
+                continue;
+            }
             let is_outdated = turn < filters.former.len();
             let Some(filter) = filters.get(turn) else {
                 return Ok(Outcome { action: Some(action), is_outdated });

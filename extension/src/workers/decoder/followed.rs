@@ -65,8 +65,9 @@ impl Followed {
     }
 
     /// By the catalog of the moment being decoded.
-    pub fn filtering(&self, root: Relation) -> Option<Box<Filtering>> {
+    pub fn filtering(&self, root: Relation, leaf: &Relation) -> Option<Box<Filtering>> {
         let (oid, denial) = (root.oid(), rights::check_rights(&root, &self.options).err());
-        (denial.is_some() || self.filters().has_any()).then(|| Box::new(Filtering::new(oid, denial)))
+        (denial.is_some() || self.filters().has_any())
+            .then(|| Box::new(Filtering::new(oid, denial, self.filters().passing_over(leaf))))
     }
 }

@@ -28,7 +28,7 @@ use crate::pg::relation::Relation;
 use crate::pg::row::{Fault, RowWriter, Tuple};
 use crate::pg::{catalog, invalidation, process, shared, text, toast, transaction};
 use crate::source::describe::{self, Refusal, Table};
-use crate::source::selection;
+use crate::source::{guard, selection};
 use crate::store::Store;
 use crate::workers::failover;
 
@@ -225,9 +225,12 @@ impl Tracker {
             self.check_partition(leaf, root);
         }
         let table = self.followed.get(&root).ok_or_else(Refusal::dropped)?;
+        look_up(&self.scratch, || {
+            guard::check(&Relation::open(root).ok_or_else(Refusal::dropped)?, leaf, &table.options)
+        })??;
         let plan = || {
             let writer = RowWriter::new(leaf, table.schema.as_ref()?, table.options.printing(), Origin::Wal)?;
-            Some(match table.filtering(Relation::open(root)?) {
+            Some(match table.filtering(Relation::open(root)?, leaf) {
                 Some(filtering) => Way::Filtered(writer, filtering),
                 None => Way::Direct(writer),
             })

@@ -7,6 +7,7 @@
 
 mod follower;
 mod lag;
+mod outage;
 mod pollers;
 mod pool;
 mod session;
@@ -21,6 +22,7 @@ use bq_cdc_protocol::position::Lsn;
 
 use self::follower::Follower;
 use self::lag::Lag;
+use self::outage::Outage;
 use self::pool::WorkerPool;
 use self::session::Session;
 use self::slot_monitor::{SlotAction, SlotMonitor};
@@ -102,6 +104,7 @@ struct Recorder {
     standbys: Standbys,
     lag: Lag,
     follower: Follower,
+    outage: Outage,
     logged: Option<Problem>,
 }
 
@@ -126,6 +129,7 @@ impl Recorder {
             standbys: Standbys::default(),
             lag: Lag::resume(wal::flushed(), behind_since),
             follower: Follower::new(),
+            outage: Outage::default(),
             logged: None,
         })
     }
@@ -153,6 +157,9 @@ impl Recorder {
             self.tend_session()?;
             // Before starting workers: they join the session by its published token.
             self.publish();
+            let unreachable =
+                self.sidecar_problem().filter(|_| !self.config.tables.is_empty() && !self.config.is_away());
+            self.outage.observe(self.store, unreachable.as_ref()).ok_or(End::Dropped)?;
             if let Some(oldest) = self.lag.take_mark(process::now()) {
                 self.store.call::<()>("_mark_lag", Access::Write, &oldest).ok_or(End::Dropped)?;
             }
@@ -304,12 +311,11 @@ impl Recorder {
         if self.config.is_away() {
             return Some(health::away());
         }
-        let silence = self.sidecar_is_silent().then(|| LinkError::Silent.problem());
-        self.standbys
-            .problem()
-            .or(silence)
-            .or_else(|| self.link_problem.clone())
-            .or_else(|| self.pool.problem())
+        self.standbys.problem().or_else(|| self.sidecar_problem()).or_else(|| self.pool.problem())
+    }
+
+    fn sidecar_problem(&self) -> Option<Problem> {
+        self.sidecar_is_silent().then(|| LinkError::Silent.problem()).or_else(|| self.link_problem.clone())
     }
 
     fn sidecar_is_silent(&self) -> bool {

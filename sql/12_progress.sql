@@ -89,9 +89,19 @@ COMMENT ON TABLE bq_cdc.flag_counts IS 'The counts behind bq_cdc.flagged_values'
 CREATE TABLE bq_cdc.event_log (
     id         bigserial PRIMARY KEY,
     at         timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
+    -- The name is for when the table has been dropped.
     table_name text,
+    relation   regclass,
     event      text NOT NULL,
     detail     text NOT NULL
 );
 COMMENT ON TABLE bq_cdc.event_log IS 'The rows behind bq_cdc.events';
 COMMENT ON SEQUENCE bq_cdc.event_log_id_seq IS 'Internal: orders the events';
+
+CREATE TABLE bq_cdc.lag_mark (
+    only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
+    -- The WAL had reached this position at this time, in microseconds since 2000.
+    position pg_lsn NOT NULL,
+    at       bigint NOT NULL
+);
+COMMENT ON TABLE bq_cdc.lag_mark IS 'The oldest WAL that had to wait, so that a restart does not reset the lag';

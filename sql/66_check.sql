@@ -62,7 +62,7 @@ CREATE FUNCTION bq_cdc._check_server(live jsonb) RETURNS SETOF bq_cdc._finding
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     installed text := (SELECT extversion FROM pg_extension WHERE extname = 'bq_cdc');
-    only_polls boolean := (SELECT bool_and(polling IS NOT NULL) FROM bq_cdc.source_tables);
+    only_polls boolean := (SELECT bool_and(polling IS NOT NULL) FROM bq_cdc.sources);
 BEGIN
     RETURN QUERY SELECT name, CASE WHEN is_met THEN 'ok' WHEN is_for_wal AND only_polls THEN 'warning' ELSE 'error' END,
                         CASE WHEN is_met THEN summary ELSE format('%s. %s', message, detail) END,
@@ -97,7 +97,7 @@ DECLARE
     request jsonb := jsonb_build_object(
         'destination', (SELECT jsonb_build_object('project', project, 'dataset', dataset, 'location', location)
                         FROM bq_cdc.destination),
-        'other_datasets', ARRAY(SELECT placement->>'dataset' FROM bq_cdc.source_tables WHERE placement->>'dataset' IS NOT NULL
+        'other_datasets', ARRAY(SELECT placement->>'dataset' FROM bq_cdc.sources WHERE placement->>'dataset' IS NOT NULL
                                 EXCEPT SELECT dataset FROM bq_cdc.destination ORDER BY 1));
 BEGIN
     -- Otherwise bq_cdc.socket is not defined.

@@ -1,0 +1,191 @@
+//! What a table takes over from its relatives, from its rules and from its schema. It only ever hides more.
+
+use std::collections::BTreeMap;
+
+use crate::binding::{Column, Sighting, State};
+use crate::pattern::{self, Patterns};
+use crate::{Binding, Bound, Spec, Treatment, hiding};
+
+/// What one relative, one rule or the other tables of a schema hide, in the terms of the heir.
+#[derive(Clone, Default)]
+pub struct Inheritance {
+    /// Where it comes from, for messages.
+    pub from: String,
+    /// If set, no other column is sent.
+    pub listed: Option<Vec<String>>,
+    pub hidden: BTreeMap<String, Treatment>,
+    pub patterns: Patterns,
+    pub filter: Option<Filter>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Filter {
+    /// For display.
+    pub text: String,
+    /// For Postgres to read.
+    pub spelled: String,
+    /// The role that it runs as.
+    pub author: u32,
+}
+
+impl Inheritance {
+    /// Of a table whose rows the heir may have: a predecessor, a parent or a child.
+    pub fn of_relative(from: String, relative: Bound, author: u32, heir: &Sighting) -> Self {
+        let filter = relative.named().row_filter.zip(relative.spelled_filter());
+        let filter = filter.map(|(text, spelled)| Filter { text, spelled, author });
+        let bound = if relative.binding.relation == heir.relation { relative } else { relative.rebind(heir) };
+        let Spec { columns: listed, hide, mask, exclude_columns, .. } = bound.named();
+        let mut hidden = mask.unwrap_or_default();
+        hidden.extend(exclude_columns.into_iter().flatten().map(|name| (name, Treatment::Exclude)));
+        let mut patterns = hide.unwrap_or_default();
+        // The heir may yet gain a column that it lacks now.
+        for (id, column) in bound.binding.all().filter(|(_, column)| column.state != State::Present) {
+            let treatment = bound.spec.options.named_treatment(&id);
+            let is_free = |name: &&String| bound.binding.id_of(name).is_none();
+            for name in column.names.iter().filter(is_free).filter(|_| treatment != Treatment::Clear) {
+                patterns.add(pattern::exactly(name), treatment);
+            }
+        }
+        Self { from, listed, hidden, patterns, filter }
+    }
+
+    /// The columns that this hides and that the heir sends in clear without revealing it.
+    pub fn exposed_by(&self, heir: &Bound) -> Vec<(String, Treatment)> {
+        let hidden = heir.hidden();
+        let clear = heir
+            .binding
+            .present()
+            .filter(|(id, column)| !hidden.contains_key(column.name()) && !heir.spec.options.reveals(id));
+        let treated = clear.map(|(_, column)| (column.name().to_owned(), self.treatment(column.name())));
+        treated.filter(|(_, treatment)| *treatment != Treatment::Clear).collect()
+    }
+
+    fn treatment(&self, name: &str) -> Treatment {
+        match self.listed.as_ref().is_some_and(|listed| listed.iter().all(|other| other != name)) {
+            true => Treatment::Exclude,
+            false => {
+                self.patterns.treatment(name).max(self.hidden.get(name).copied().unwrap_or(Treatment::Clear))
+            }
+        }
+    }
+
+    /// Hides in `spec` what this hides, except for the columns that `given` reveals or masks itself.
+    /// `columns` are the heir's. The filter is left to [`joined_filter`].
+    pub fn pass_on(&self, spec: &mut Spec, given: &Spec, columns: &[&str]) {
+        let is_named = |name: &String| given.reveals(name) || given.named_treatment(name) != Treatment::Clear;
+        let names = || columns.iter().map(|&name| name.to_owned());
+        if let Some(listed) = &self.listed {
+            // Naming a column in `columns` is for the purpose of sending it.
+            let is_sent = |name: &String| {
+                (listed.contains(name) || is_named(name) || given.columns.is_some())
+                    && spec.own_treatment(name) != Treatment::Exclude
+            };
+            (spec.columns, spec.exclude_columns) = (Some(names().filter(is_sent).collect()), None);
+        }
+        for (name, &treatment) in self.hidden.iter().filter(|(name, _)| !is_named(name)) {
+            spec.hide_column(name, treatment);
+        }
+        if !self.patterns.0.is_empty() {
+            spec.hide.get_or_insert_default().extend(&self.patterns);
+        }
+    }
+}
+
+/// The filter that passes only what each of these passes. `lesser` gives the role with the fewer rights.
+pub fn joined_filter(inheritances: &[Inheritance], lesser: impl Fn(u32, u32) -> u32) -> Option<Filter> {
+    let mut filters: Vec<&Filter> = Vec::new();
+    for filter in inheritances.iter().filter_map(|inheritance| inheritance.filter.as_ref()) {
+        if filters.iter().all(|known| known.text != filter.text && known.spelled != filter.spelled) {
+            filters.push(filter);
+        }
+    }
+    // A user's text can end in a comment.
+    let join = |one: &str, other: &str| format!("({one}\n) AND ({other}\n)");
+    filters.into_iter().cloned().reduce(|one, other| Filter {
+        text: join(&one.text, &other.text),
+        spelled: join(&one.spelled, &other.spelled),
+        author: lesser(one.author, other.author),
+    })
+}
+
+/// The names of the columns that the tables of a schema hide, in lower case.
+#[derive(Default)]
+pub struct HiddenNames(BTreeMap<String, Treatment>);
+
+impl HiddenNames {
+    pub fn add(&mut self, table: &Bound) {
+        let treatments = hiding::treatments(&table.spec.options, &table.binding);
+        for (column, treatment) in table.binding.columns.iter().zip(treatments) {
+            for name in column.names.iter().filter(|_| treatment != Treatment::Clear) {
+                let known = self.0.entry(name.to_lowercase()).or_insert(treatment);
+                *known = treatment.max(*known);
+            }
+        }
+    }
+
+    /// For a table that may be a backup or a view of one of those. Its columns' former names count too.
+    pub fn inheritance(&self, table: &Binding) -> Inheritance {
+        let treatment = |column: &Column| {
+            column.names.iter().filter_map(|name| self.0.get(&name.to_lowercase())).max().copied()
+        };
+        let hidden =
+            table.present().filter_map(|(_, column)| Some((column.name().into(), treatment(column)?)));
+        Inheritance {
+            from: "other tables of its schema".into(),
+            hidden: hidden.collect(),
+            ..Inheritance::default()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value as Json, json};
+
+    use super::*;
+    use crate::testing::{bound, sighting, spec};
+
+    fn inherited(relative: Json, heir: &[&str], given: Json) -> Spec {
+        let relative = bound(&["id", "email", "ssn"], relative);
+        let inheritance =
+            Inheritance::of_relative(String::new(), relative, 0, &Sighting { relation: 9, ..sighting(heir) });
+        let mut options = spec(given.clone());
+        inheritance.pass_on(&mut options, &spec(given), heir);
+        options.tidy()
+    }
+
+    #[test]
+    fn an_heir_hides_what_its_relative_hides_unless_the_call_names_it() {
+        let relative = json!({"mask": {"email": "sha256"}, "exclude_columns": ["ssn"]});
+        let columns = ["ssn", "id", "email"];
+        assert_eq!(inherited(relative.clone(), &columns, json!({})), spec(relative.clone()));
+        let given = json!({"reveal": ["email"], "mask": {"ssn": "sha256"}});
+        assert_eq!(inherited(relative, &columns, given.clone()), spec(given));
+    }
+
+    #[test]
+    fn a_list_of_columns_is_inherited_as_a_list() {
+        let found = inherited(
+            json!({"columns": ["id", "email"]}),
+            &["id", "email", "ssn", "new"],
+            json!({"exclude_columns": ["email"]}),
+        );
+        assert_eq!(found, spec(json!({"columns": ["id"]})));
+    }
+
+    #[test]
+    fn a_hidden_column_that_the_heir_lacks_hides_its_name_and_every_unknown_column() {
+        let found = inherited(json!({"exclude_columns": ["ssn"]}), &["id", "email", "tax"], json!({}));
+        assert_eq!(found, spec(json!({"exclude_columns": ["tax"], "hide": {"ssn": "exclude"}})));
+    }
+
+    #[test]
+    fn names_are_hidden_likewise_in_any_letter_case() {
+        let mut names = HiddenNames::default();
+        names.add(&bound(&["id", "ssn"], json!({"mask": {"ssn": "null"}})));
+        assert_eq!(
+            json!(names.inheritance(&Binding::new(&sighting(&["id", "SSN"]))).hidden),
+            json!({"SSN": "null"})
+        );
+    }
+}

@@ -1,0 +1,243 @@
+//! The rule of a followed schema: which tables it adds, and with which options.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+use serde_json::{Map, Value as Json, json};
+
+use crate::check::Shape;
+use crate::expression::literal;
+use crate::options::definitions;
+use crate::pattern::{self, Patterns};
+use crate::value::{self, Intervals};
+use crate::{Error, Spec, Treatment, WriteMode};
+
+const MAX_LIST_CHARACTERS: usize = 2000;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rule {
+    /// LIKE patterns for the names of tables.
+    pub include: Vec<String>,
+    pub exclude: Vec<String>,
+    pub modes: BTreeMap<String, WriteMode>,
+    /// It has no `mask` and no `exclude_columns`: those become patterns of `hide`.
+    pub options: Spec,
+}
+
+impl Rule {
+    /// Takes its arguments out of `fields`, and leaves the rest. The patterns may be lists or text.
+    pub fn take(fields: &mut Map<String, Json>, intervals: Intervals) -> Result<Self, Error> {
+        let given = |option: &str| fields.get(option).is_some_and(|json| !json.is_null());
+        if let Some(option) = definitions().iter().find(|option| !option.suits_many && given(option.name)) {
+            let detail = "It is about one table, so a schema's rule cannot have it.";
+            return Err(Error::invalid(option.name, detail, "Give it to that table."));
+        }
+        let mut options = Spec::take(fields, intervals)?;
+        let excluded =
+            options.exclude_columns.take().into_iter().flatten().map(|name| (name, Treatment::Exclude));
+        for (name, treatment) in excluded.chain(options.mask.take().into_iter().flatten()) {
+            options
+                .hide
+                .get_or_insert_default()
+                .extend(&Patterns::new([(pattern::exactly(&name), treatment)])?);
+        }
+        options.write_mode = Some(options.mode());
+
+        let mut take = |name| fields.remove(name).filter(|json| !json.is_null());
+        let include = patterns("include", &take("include").unwrap_or(json!("%")))?;
+        let exclude = patterns("exclude", &take("exclude").unwrap_or(json!([])))?;
+        let typed = take("modes")
+            .map_or(Ok(BTreeMap::<String, String>::new()), BTreeMap::deserialize)
+            .map_err(|_| {
+                let detail = "It must be a JSON object that gives patterns their write modes.";
+                Error::invalid("modes", detail, r#"For example: modes => '{"%_log": "append_only"}'"#)
+            })?;
+        let mut modes = BTreeMap::new();
+        for (list, mode) in typed {
+            let mode = WriteMode::parse("write_mode", &mode)?;
+            modes.extend(patterns("modes", &json!(list))?.into_iter().map(|pattern| (pattern, mode)));
+        }
+        Ok(Self { include, exclude, modes, options: options.tidy() })
+    }
+
+    /// Adds to each exclusion that begins with the schema the same without it, which outlasts a rename of the schema.
+    pub fn within(mut self, schema: &str) -> Self {
+        let short: Vec<_> =
+            self.exclude.iter().filter_map(|pattern| without_schema(pattern, schema)).collect();
+        self.exclude = BTreeSet::from_iter(self.exclude.into_iter().chain(short)).into_iter().collect();
+        self
+    }
+
+    /// Refuses options that no table could be added with.
+    pub fn check(&self) -> Result<(), Error> {
+        let used: BTreeSet<_> = self.modes.values().copied().chain([self.options.mode()]).collect();
+        if let Some(by) = &self.options.partition_by {
+            by.split(|_| false)?;
+        }
+        match used.len() {
+            1 => self.options.check(),
+            _ => used.into_iter().try_for_each(|mode| self.in_mode(mode).check()),
+        }
+    }
+
+    /// Each of two options is for one mode, and passes over the tables of the other.
+    fn in_mode(&self, mode: WriteMode) -> Spec {
+        let mut spec = Spec { write_mode: Some(mode), ..self.options.clone() };
+        spec.clear(if mode == WriteMode::AppendOnly { "max_staleness" } else { "compact_every" });
+        spec
+    }
+
+    /// The options for one table. Those that name columns apply as far as the table has them, except the
+    /// cursor. Its filter and what it hides come as an [`crate::inherit::Inheritance`].
+    pub fn options_for(&self, mode: WriteMode, shape: &Shape) -> Spec {
+        let all = self.in_mode(mode);
+        let split = all.partition_by.as_ref().and_then(|by| by.split(|name| shape.find(name).is_some()).ok());
+        let mut spec = Spec { partition_by: split, ..all.clone() }
+            .map_columns(|_, name| shape.find(name).map(String::from));
+        spec.key.take_if(|key| Some(key.len()) != all.key.as_ref().map(Vec::len));
+        spec.keep_detached.take_if(|_| !shape.is_partitioned);
+        Spec { row_filter: None, hide: None, ..spec }.tidy()
+    }
+
+    /// A call that repeats a rule goes on hiding what it hid.
+    pub fn keep_hiding(&mut self, earlier: &Self) {
+        if let Some(hide) = &earlier.options.hide {
+            let mut joined = hide.clone();
+            joined.0.extend(self.options.hide.take().into_iter().flat_map(|given| given.0));
+            self.options.hide = Some(joined);
+        }
+        self.options.row_filter =
+            self.options.row_filter.take().or_else(|| earlier.options.row_filter.clone());
+    }
+
+    /// As a document has it, without its schema.
+    pub fn to_json(&self) -> Map<String, Json> {
+        let mut fields = self.options.to_json();
+        fields.insert("include".into(), json!(self.include));
+        fields.extend((!self.exclude.is_empty()).then(|| ("exclude".into(), json!(self.exclude))));
+        fields.extend((!self.modes.is_empty()).then(|| ("modes".into(), json!(self.modes))));
+        fields
+    }
+}
+
+/// In order, each once. In text, commas and line ends divide them.
+pub fn patterns(argument: &str, json: &Json) -> Result<Vec<String>, Error> {
+    let refuse = |list: &str| {
+        Error::invalid(
+            &format!("{argument} {}", literal(&format!("{list:.100}"))),
+            format!(
+                "It takes LIKE patterns for the tables' names, with commas between them, in up to \
+                 {MAX_LIST_CHARACTERS} characters. A backslash escapes the next character."
+            ),
+            format!("For example: {argument} => 'order%, payments'"),
+        )
+    };
+    let lists = match json {
+        Json::Array(lists) => {
+            lists.iter().map(|list| value::text(argument, list)).collect::<Result<_, _>>()?
+        }
+        _ => vec![value::text(argument, json)?],
+    };
+    let (list, mut pieces) = (lists.join(","), vec![String::new()]);
+    // An array's text would be taken for patterns that match nothing, and exclude nothing.
+    let is_array = ["{}", "[]"]
+        .iter()
+        .any(|ends| list.trim().starts_with(&ends[..1]) && list.trim().ends_with(&ends[1..]));
+    if list.chars().count() > MAX_LIST_CHARACTERS || is_array {
+        return Err(refuse(&list));
+    }
+    let mut characters = list.chars();
+    while let (Some(character), Some(piece)) = (characters.next(), pieces.last_mut()) {
+        match character {
+            ',' | '\n' | '\r' => pieces.push(String::new()),
+            '\\' => piece.extend([character, characters.next().ok_or_else(|| refuse(&list))?]),
+            _ => piece.push(character),
+        }
+    }
+    let trimmed = |piece: &String| match piece.trim() {
+        // The space after the backslash belongs to the pattern.
+        text if text.chars().rev().take_while(|&c| c == '\\').count() % 2 == 1 => format!("{text} "),
+        text => text.to_owned(),
+    };
+    let patterns: BTreeSet<_> = pieces.iter().map(trimmed).filter(|piece| !piece.is_empty()).collect();
+    match patterns.is_empty() && argument != "exclude" {
+        true => Err(refuse(&list)),
+        false => Ok(patterns.into_iter().collect()),
+    }
+}
+
+fn without_schema(pattern: &str, schema: &str) -> Option<String> {
+    let loose = |name: &str| name.replace('"', "").to_lowercase();
+    let mut splits = pattern.match_indices('.').map(|(place, _)| (&pattern[..place], &pattern[place + 1..]));
+    splits
+        .find(|(first, rest)| loose(first) == loose(schema) && !rest.is_empty())
+        .map(|(_, rest)| rest.into())
+}
+
+/// Refuses a pattern that matches no table, if it looks like another syntax than LIKE's.
+pub fn check_unmatched(argument: &str, pattern: &str, schema: &str) -> Result<(), Error> {
+    let own = without_schema(pattern, schema).filter(|_| argument == "exclude");
+    let mut characters = own.as_deref().unwrap_or(pattern).chars();
+    while let Some(character) = characters.next() {
+        if character == '\\' {
+            characters.next();
+        } else if character.is_whitespace() || "*?;|.'`^$[]{}()\u{feff}\u{200b}".contains(character) {
+            return Err(Error::invalid(
+                &format!("{argument} {}", literal(pattern)),
+                format!(
+                    "It matches no table of schema {schema}, and the character {character:?} in it looks like another syntax."
+                ),
+                "Give LIKE patterns for the tables' own names, with commas between them: % stands for any text. \
+                 If a name is to have that character, put a backslash before it.",
+            ));
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{fields, intervals, shape, spec};
+
+    fn rule(arguments: Json) -> Rule {
+        Rule::take(&mut fields(arguments), &intervals).unwrap()
+    }
+
+    #[test]
+    fn lists_are_split_at_commas_and_line_ends() {
+        assert_eq!(patterns("exclude", &json!(" b%,\r\n a\\,x\nc\\ ,b%")).unwrap(), ["a\\,x", "b%", "c\\ "]);
+        for list in ["{a,b}", "[\"a\"]", "a\\"] {
+            assert!(patterns("exclude", &json!(list)).is_err(), "{list}");
+        }
+    }
+
+    #[test]
+    fn another_syntax_that_matches_nothing_is_refused() {
+        for pattern in ["secret*", "a b", "a;b", "other.secrets", "'secrets'"] {
+            assert!(check_unmatched("exclude", pattern, "public").is_err(), "{pattern}");
+        }
+        for pattern in ["tmp%", "public.later", "a\\ b"] {
+            assert_eq!(check_unmatched("exclude", pattern, "public"), Ok(()));
+        }
+    }
+
+    #[test]
+    fn options_apply_as_far_as_a_table_has_their_columns() {
+        let rule = rule(json!({
+            "cluster_by": ["tenant", "ID"], "partition_by": "month(at)", "keep_detached": true, "max_staleness": "60 s",
+        }));
+        let expected = json!({"write_mode": "append_only", "cluster_by": ["id"]});
+        assert_eq!(rule.options_for(WriteMode::AppendOnly, &shape(&["id"])), spec(expected));
+    }
+
+    #[test]
+    fn a_repeated_rule_goes_on_hiding_and_reads_back_the_same() {
+        let mut again =
+            rule(json!({"mask": {"e_mail": "null"}, "exclude": "tmp%", "modes": {"%log": "history"}}));
+        again.keep_hiding(&rule(json!({"exclude_columns": ["SSN"], "row_filter": "id > 0"})));
+        assert_eq!(json!(again.options.hide), json!({"e\\_mail": "null", "ssn": "exclude"}));
+        assert_eq!(again.options.filter(), Some("id > 0"));
+        assert_eq!(rule(json!(again.to_json())), again);
+    }
+}

@@ -1,0 +1,243 @@
+//! Adding a table. It inherits what its relatives, its rules and its own earlier options hide.
+
+use bq_cdc_spec::change::{Difference, Request};
+use bq_cdc_spec::inherit::Inheritance;
+use bq_cdc_spec::placement::Place;
+use bq_cdc_spec::{Bound, Capture, Error, Spec, Treatment};
+
+use super::draft::{Draft, Wish};
+use super::old_rows;
+use super::session::{Effect, Notice, Outcome, Session};
+use super::subject::{self, Subject};
+use crate::store::Options;
+use crate::store::configuration::{self, Copy, Entry, Relatives, Storing};
+
+/// What a rule adds to a call.
+pub struct ByRule {
+    pub id: i64,
+    /// What the other tables of the schema hide, and for a view those that it reads.
+    pub likewise: Vec<Inheritance>,
+}
+
+/// `add_table`.
+pub fn by_name(session: &mut Session, subject: &Subject, mut request: Request) -> Result<Outcome, Error> {
+    subject.follow_filter_names();
+    let relatives = Relatives::of(subject.oid());
+    if let Some(entry) = relatives.replicated() {
+        return repeat(session, subject, &relatives, entry, &request);
+    }
+    if request.given == Spec::default() {
+        request.given = succession(subject, &relatives).unwrap_or_default();
+    }
+    add(session, subject, &relatives, &request, None)
+}
+
+/// The options of the dropped table whose place this one takes, but for those that it inherits anyway.
+pub fn succession(subject: &Subject, relatives: &Relatives) -> Option<Spec> {
+    let mut spec = subject.adopt(relatives.predecessors.iter().find(|entry| entry.place.is_some())?).named();
+    (spec.columns, spec.exclude_columns, spec.mask, spec.hide) = (None, None, None, None);
+    if spec.filter().is_some() {
+        spec.row_filter = None;
+    }
+    spec.keep_detached.take_if(|_| !subject.shape.is_partitioned);
+    Some(spec)
+}
+
+/// The request's options with all that the table inherits. `earlier` are its own, if it inherits from those.
+pub fn wish(
+    session: &Session,
+    subject: &Subject,
+    relatives: &Relatives,
+    earlier: Option<&Entry>,
+    given: &Spec,
+    likewise: &[Inheritance],
+) -> Result<Wish, Error> {
+    given.check()?;
+    let entries = earlier.into_iter().chain(&relatives.predecessors).chain(&relatives.others);
+    let restricted = entries.filter(|entry| entry.options.table.is_restricted());
+    let mut inheritances: Vec<_> = restricted.map(|entry| subject.inherit_from(entry)).collect();
+    inheritances.extend(subject::from_rules(&relatives.rules)?);
+    let mut wish = Wish::new(given.clone(), given, session.caller);
+    wish.inherit(subject, given, &inheritances);
+    // Last, so that it spells out nothing that a pattern covers already.
+    let hidden = Bound::new(&subject.sighting).with(&wish.spec, |_, _| false).hidden();
+    let mut likewise = likewise.to_vec();
+    likewise.iter_mut().for_each(|other| other.hidden.retain(|name, how| hidden.get(name) < Some(how)));
+    wish.inherit(subject, given, &likewise);
+    Ok(wish)
+}
+
+/// For a table that has no options.
+pub fn blank(session: &Session, subject: &Subject) -> Options {
+    Options { table: Bound::new(&subject.sighting), added_by: session.caller, ..Options::default() }
+}
+
+pub fn add(
+    session: &mut Session,
+    subject: &Subject,
+    relatives: &Relatives,
+    request: &Request,
+    rule: Option<ByRule>,
+) -> Result<Outcome, Error> {
+    let mut request = request.resolve(&subject.shape)?;
+    let earlier: Vec<_> = relatives.own.iter().chain(&relatives.predecessors).collect();
+    let mut replaced = earlier.iter().filter_map(|entry| entry.place.as_ref());
+    if let Some(place) = replaced.find(|_| request.given.bq_name.is_none()) {
+        request.given.bq_name = Some(place.bq_name.clone());
+    }
+    let likewise = rule.as_ref().map_or(&[][..], |rule| &rule.likewise);
+    let mut wish = wish(session, subject, relatives, relatives.own.as_ref(), &request.given, likewise)?;
+    if let Some(hide) = &mut wish.spec.hide {
+        hide.0.retain(|pattern, _| !request.released.contains(pattern));
+    }
+    if rule.is_some() && wish.spec.capture() == Capture::Poll && wish.spec.cursor_column.is_none() {
+        let call = wish.spec.in_full().call("add_table", &subject.name);
+        let hint = format!("Name its cursor_column in add_table, or have it read whole each time: {call}");
+        return Err(Error::new(Error::INVALID_PARAMETER, "It has no column to use as the cursor.", hint));
+    }
+    let mut draft = Draft::new(subject, &blank(session, subject), &wish, &request)?;
+    session.require_setup(&draft.spec);
+    draft.check(subject, &earlier)?;
+
+    let places: Vec<Place> = earlier.iter().flat_map(|entry| entry.all_places()).collect();
+    let mut next = session.place(&draft.spec, &subject.name);
+    let is_same_name = |place: &&Place| {
+        (&place.project, &place.dataset, &place.bq_name) == (&next.project, &next.dataset, &next.bq_name)
+    };
+    if let Some(place) = earlier.iter().filter_map(|entry| entry.place.as_ref()).find(is_same_name)
+        && place.write_mode != next.write_mode
+    {
+        return Err(other_mode(subject, place, &draft.spec, ""));
+    }
+    // The objects that are there are labelled with the name that the table had then.
+    if let Some(place) = places.iter().filter(is_same_name).find(|place| place.write_mode == next.write_mode)
+    {
+        next.added_as = place.added_as.clone();
+    }
+    let mut difference = Difference::default();
+    for entry in earlier.iter().filter(|entry| entry.all_places().next().is_some()) {
+        let found = Difference::new(&subject.adopt(entry), &draft.options.table);
+        difference.hides_more |= found.hides_more;
+        difference.has_new_pattern |= found.has_new_pattern;
+        difference.revealed.extend(found.revealed);
+    }
+    let is_copied_again = !places.is_empty();
+    let fate = old_rows::settle(session, &subject.name, (&difference, request.old_rows), places, &next)?;
+    if !fate.deleted.is_empty() {
+        relatives.own.iter().try_for_each(|own| subject.require_readable(&own.options, session.caller))?;
+    }
+
+    let mut events = Vec::new();
+    if !wish.inherited.is_empty() {
+        let detail = inherited(&draft, &wish);
+        session
+            .say(Notice::new(format!("table \"{}\" inherits what is hidden", subject.name)).detail(&detail));
+        events.push(("hidden", detail));
+    }
+    session.notices.extend(draft.polling_notices.drain(..).chain(draft.warnings.drain(..)));
+    draft.options.table.spec.has_inherited = !wish.inherited.is_empty();
+    session.store(&Storing {
+        id: None,
+        replaces: earlier.iter().map(|entry| entry.id).collect(),
+        table: draft.options.table,
+        added_as: next.added_as,
+        added_by: session.caller,
+        filter_by: draft.options.filter.as_ref().map_or(0, |filter| filter.author),
+        places: fate.kept,
+        deletions: fate.deleted,
+        rule: rule.map(|rule| rule.id),
+        exposures: Vec::new(),
+        copy: Copy::Afresh,
+        sends_other: false,
+        filtered_parts: Vec::new(),
+        has_new_filter: draft.options.filter.is_some(),
+        events,
+    });
+    difference.revealed.extend(request.given.reveal.into_iter().flatten());
+    difference.revealed.sort();
+    difference.revealed.dedup();
+    Ok(Outcome {
+        copied_again: is_copied_again,
+        revealed: difference.revealed,
+        ..Outcome::new(&subject.name, "added")
+    })
+}
+
+pub fn inherited(draft: &Draft, wish: &Wish) -> String {
+    let describe = |(name, treatment): (String, Treatment)| format!("\"{name}\" ({})", treatment.name());
+    let hidden = draft.options.table.hidden().into_iter().map(describe);
+    let all: Vec<_> = hidden
+        .chain(draft.options.filter.as_ref().map(|_| "the rows that its filter does not pass".into()))
+        .collect();
+    let now = if all.is_empty() { "no column that it has now".into() } else { all.join(", ") };
+    format!("It takes after {}, and so hides {now}.", wish.inherited.join(" and "))
+}
+
+/// `first` is what must run before the table can be added.
+pub fn other_mode(subject: &Subject, place: &Place, wanted: &Spec, first: &str) -> Error {
+    let name = wanted.bq_name.clone().filter(|name| *name != place.bq_name);
+    let bq_name = Some(name.unwrap_or_else(|| format!("{}_{}", place.bq_name, wanted.mode().name())));
+    Error::new(
+        Error::NOT_IN_PREREQUISITE_STATE,
+        format!(
+            "It is replicated as {} to \"{}\", and each mode has its own kind of BigQuery table.",
+            place.write_mode.name(),
+            place.bq_name
+        ),
+        format!("Run: {first}{}", Spec { bq_name, ..wanted.clone() }.call("add_table", &subject.name)),
+    )
+    .saying(format!("cannot change the write mode of table \"{}\" in place", subject.name))
+}
+
+/// The statement that removes the table, for a hint that then adds it again.
+pub fn removal(subject: &Subject) -> String {
+    Spec::default().call("remove_table", &subject.name) + " "
+}
+
+/// `add_table` for a table that is replicated already.
+fn repeat(
+    session: &mut Session,
+    subject: &Subject,
+    relatives: &Relatives,
+    entry: &Entry,
+    request: &Request,
+) -> Result<Outcome, Error> {
+    let (mut request, before) = (request.resolve(&subject.shape)?, subject.adopt(entry));
+    let was = before.named();
+    request.given.bq_name = request.given.bq_name.take().or_else(|| was.bq_name.clone());
+    let whole = wish(session, subject, relatives, Some(entry), &request.given, &[])?;
+    if let Some(place) = entry.place.as_ref().filter(|place| place.write_mode != request.given.mode()) {
+        return Err(other_mode(subject, place, &whole.spec, &removal(subject)));
+    }
+    let plain = Wish::new(request.given.clone(), &request.given, session.caller);
+    let base = Options { table: before.clone(), added_by: session.caller, ..Options::default() };
+    let after =
+        Draft::new(subject, &base, if before.spec.has_inherited { &whole } else { &plain }, &request)?
+            .options
+            .table;
+    let meaning = |table: &Bound| {
+        (session.portable(Spec { row_filter: None, ..table.named() }), table.spelled_filter())
+    };
+    if meaning(&before) != meaning(&after) {
+        let hint = match was.keep_detached == after.spec.options.keep_detached {
+            true => format!(
+                "Give the options that are to change to bq_cdc.alter_table. It has these: {}",
+                was.call("add_table", &subject.name)
+            ),
+            false => format!("Run: {}{}", removal(subject), whole.spec.call("add_table", &subject.name)),
+        };
+        let error = Error::new(
+            Error::NOT_IN_PREREQUISITE_STATE,
+            "add_table does not change a table that has been added.",
+            hint,
+        );
+        return Err(
+            error.saying(format!("table \"{}\" is already replicated with other options", subject.name))
+        );
+    }
+    if configuration::write("_name_table", &entry.id) {
+        session.cause(Effect::Changes);
+    }
+    session.say(Notice::new(format!("table \"{}\" is already replicated, skipping", subject.name)));
+    Ok(Outcome::new(&subject.name, "unchanged"))
+}

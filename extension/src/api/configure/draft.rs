@@ -1,0 +1,213 @@
+//! Checks options against a table, and says what would become of it. It changes nothing.
+
+use bq_cdc_protocol::schema::Column;
+use bq_cdc_spec::change::Request;
+use bq_cdc_spec::inherit::{self, Inheritance};
+use bq_cdc_spec::polling::{Doubt, Facts};
+use bq_cdc_spec::{Bound, Capture, Error, Spec, Treatment, WriteMode, placement};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::session::Notice;
+use super::subject::Subject;
+use crate::pg::{filter, role};
+use crate::source::describe::{self, OR_A_HISTORY, Refusal, Table};
+use crate::source::filter::unusable;
+use crate::source::selection;
+use crate::store::configuration::{self, Entry};
+use crate::store::options::{Filter, Options};
+
+/// Options on their way to being checked. They name columns as Postgres stores them.
+pub struct Wish {
+    pub spec: Spec,
+    /// The filter for Postgres to read. `None` if the table keeps the one that it has, or has none.
+    pub new_filter: Option<inherit::Filter>,
+    /// Where what it has inherited comes from.
+    pub inherited: Vec<String>,
+}
+
+impl Wish {
+    /// `given` is the part of `spec` that the caller has given.
+    pub fn new(spec: Spec, given: &Spec, caller: u32) -> Self {
+        let own = |text: &str| inherit::Filter { text: text.into(), spelled: text.into(), author: caller };
+        Self { new_filter: given.filter().map(own), spec, inherited: Vec::new() }
+    }
+
+    /// Hides what these hide, except what `given` names. Their filters count if the table has none.
+    pub fn inherit(&mut self, subject: &Subject, given: &Spec, inheritances: &[Inheritance]) {
+        let given = Spec { reveal: self.spec.reveal.clone(), ..given.clone() };
+        let (columns, takes_filter) = (subject.columns(), self.spec.row_filter.is_none());
+        for inheritance in inheritances {
+            let before = self.spec.clone().tidy();
+            inheritance.pass_on(&mut self.spec, &given, &columns);
+            self.spec = std::mem::take(&mut self.spec).tidy();
+            if self.spec != before || takes_filter && inheritance.filter.is_some() {
+                self.inherited.push(inheritance.from.clone());
+            }
+        }
+        if takes_filter {
+            self.new_filter = inherit::joined_filter(inheritances, role::lesser);
+            self.spec.row_filter = self.new_filter.as_ref().map(|filter| filter.text.clone());
+        }
+    }
+}
+
+pub struct Draft {
+    /// With every default filled in.
+    pub spec: Spec,
+    pub options: Options,
+    pub columns: Vec<Column>,
+    pub key: Vec<i16>,
+    /// Why it cannot be replicated, though it can be described.
+    pub keyless: Option<Error>,
+    pub warnings: Vec<Notice>,
+    /// For a source whose way of being read is new.
+    pub polling_notices: Vec<Notice>,
+}
+
+impl Draft {
+    /// `base` has the table's present options, if any, and the role that is to read it.
+    pub fn new(subject: &Subject, base: &Options, wish: &Wish, request: &Request) -> Result<Self, Error> {
+        wish.spec.check()?;
+        let mut spec = wish.spec.clone().with_defaults();
+        spec.bq_name.get_or_insert_with(|| subject.usual_bq_name());
+        let table =
+            if spec.is_polled() { Table::open_polled(subject.oid()) } else { Table::open(subject.oid()) }?;
+        let polling_notices =
+            if spec.is_polled() { complete_polling(subject, &mut spec)? } else { Vec::new() };
+
+        let mut bound = base.table.with(&spec, |treatment, name| request.forgets(treatment, name));
+        let mut filter = base.filter.clone().filter(|_| bound.spec.filter.is_some());
+        if let Some(new) = &wish.new_filter {
+            let (expression, columns) =
+                filter::normalize(&new.spelled, &subject.relation, new.author).map_err(unusable)?;
+            bound.set_filter(expression.clone(), &columns);
+            filter = Some(Filter { expression, columns, author: new.author, id: 0, objects: Vec::new() });
+        }
+        let hidden = bound.hidden();
+        spec.check_columns(&subject.shape, |name| hidden.get(name).copied().unwrap_or(Treatment::Clear))?;
+        let attached = configuration::read("_attached", &subject.oid());
+        let options = Options { table: bound, filter, attached, ..base.clone() };
+        selection::check_options(&table, &options)?;
+
+        let warnings =
+            table.warnings(&options).into_iter().map(|found| Notice::warning(found.message).hint(found.hint));
+        let mut warnings: Vec<_> = warnings.collect();
+        if spec.partition_by.is_some() && spec.mode() == WriteMode::CurrentState {
+            let limits = "BigQuery streams into a partitioned mirror only dates from ten years back to one year ahead, \
+                          and into 10,000 partitions at most";
+            let hint = "Unless the column keeps within that, use cluster_by. Queries skip partitions only with max_staleness.";
+            warnings.insert(0, Notice::warning(limits.into()).hint(hint));
+        }
+        let (key, keyless) = match table.key(&options) {
+            Ok(key) => (key, None),
+            Err(refusal) => (Vec::new(), lacks_key(subject, &spec, refusal)),
+        };
+        let columns = describe::columns(&table.root, &options);
+        Ok(Self { spec, options, columns, key, keyless, warnings, polling_notices })
+    }
+
+    /// Refuses it unless it has the key and the names that it needs. It takes those of `replaced`.
+    pub fn check(&self, subject: &Subject, replaced: &[&Entry]) -> Result<(), Error> {
+        self.keyless.clone().map_or(Ok(()), Err)?;
+        let ids: Vec<_> = replaced.iter().map(|entry| entry.id).collect();
+        let Some(detail) = clash(&self.spec, subject.oid(), &ids) else { return Ok(()) };
+        let hint =
+            match replaced.iter().any(|entry| entry.relation() == subject.oid() && entry.place.is_some()) {
+                true => "Give another bq_name or dataset.".into(),
+                false => {
+                    let bq_name = self.spec.bq_name.as_ref().map(|name| name.replace("__g", "_g") + "_2");
+                    format!("Run: {}", Spec { bq_name, ..self.spec.clone() }.call("add_table", &subject.name))
+                }
+            };
+        Err(Error::new(Error::DUPLICATE_OBJECT, detail, hint))
+    }
+}
+
+/// `None` if these options need no key.
+fn lacks_key(subject: &Subject, spec: &Spec, mut refusal: Refusal) -> Option<Error> {
+    if spec.mode() == WriteMode::CurrentState {
+        if refusal.hint.ends_with(OR_A_HISTORY) {
+            let history = Spec { max_staleness: None, partition_by: None, cluster_by: None, ..spec.clone() };
+            let history = Spec { write_mode: Some(WriteMode::AppendOnly), ..history };
+            refusal.hint = format!(
+                "{}: {}",
+                refusal.hint.trim_end_matches('.'),
+                history.call("add_table", &subject.name)
+            );
+        }
+        return Some(refusal.into());
+    }
+    (spec.compact_every.is_some() || spec.partition_by.is_some() || spec.cluster_by.is_some()).then(|| {
+        let detail = "compact_every, partition_by and cluster_by are for a history's compacted table, \
+                      which needs a key that is not deferrable and that the replica identity covers.";
+        Error::new(refusal.sqlstate, detail, "Give the table such a key, or leave these options out.")
+    })
+}
+
+pub fn polling_facts(subject: &Subject) -> Facts {
+    configuration::read("_polling_facts", &subject.oid())
+}
+
+fn complete_polling(subject: &Subject, spec: &mut Spec) -> Result<Vec<Notice>, Error> {
+    let facts = polling_facts(subject);
+    let doubt = facts.complete(spec)?;
+    let (Capture::Poll, Some(cursor), Some(every), Some(look_back)) =
+        (spec.capture(), &spec.cursor_column, spec.every, spec.look_back)
+    else {
+        return Ok(Vec::new());
+    };
+    let (table, cursor) = (&subject.name, &cursor.0);
+    let warning = doubt.map(|doubt| match doubt {
+        Doubt::DoesNotMove => Notice::warning(format!("cursor column \"{cursor}\" of \"{table}\" does not seem to move on UPDATE"))
+            .detail("Polling will find new rows, and miss every update that leaves the column as it is.")
+            .hint(facts.instead()),
+        Doubt::NoTrigger => Notice::warning(format!("no trigger moves cursor column \"{cursor}\" of \"{table}\" on UPDATE"))
+            .detail("Polling will miss every update that leaves the column as it is. A default applies only to INSERT.")
+            .hint("Set it in a BEFORE UPDATE trigger, unless every statement of the application sets it."),
+    });
+    let deletes = Notice::new(format!("polling cannot see deletes: a row that leaves \"{table}\" stays in BigQuery"))
+        .detail(format!(
+            "It is read every {every}. A change that commits more than {look_back} (look_back) after it set \"{cursor}\" can be missed."
+        ))
+        .hint("bq_cdc.resync drops the deleted rows once, and capture => 'full' at every read.");
+    Ok(warning.into_iter().chain([deletes]).collect())
+}
+
+/// A replicated table of the same dataset whose `bq_name` begins as another does.
+#[derive(Deserialize)]
+struct Rival {
+    table_name: String,
+    write_mode: WriteMode,
+    bq_name: String,
+}
+
+/// Why a table cannot have the names that these options need. The tables with these ids do not count.
+fn clash(spec: &Spec, relation: u32, ignored: &[i64]) -> Option<String> {
+    let name = spec.bq_name.as_deref()?;
+    let question =
+        json!({ "relation": relation, "ignored": ignored, "dataset": spec.dataset, "bq_name": name });
+    configuration::read::<Vec<Rival>>("_rivals", &question).into_iter().find_map(|Rival { table_name, write_mode, bq_name }| {
+        if placement::takes_name(write_mode, &bq_name, name) {
+            Some(format!("Table \"{table_name}\" already has the BigQuery name \"{name}\"."))
+        } else {
+            placement::takes_name(spec.mode(), name, &bq_name)
+                .then(|| format!("It would also need the BigQuery name \"{bq_name}\", which table \"{table_name}\" has."))
+        }
+    })
+}
+
+/// After a change of the destination's dataset, which some tables may have named as their own.
+pub fn check_all_names() -> Result<(), Error> {
+    let spec = |table: &Bound| table.spec.options.map_columns(|_, _| None::<String>);
+    let tables = configuration::read::<Vec<Entry>>("_replicated", &());
+    let mut placed = tables.iter().filter(|entry| entry.options.table.spec.options.dataset.is_some());
+    placed.find_map(|entry| clash(&spec(&entry.options.table), entry.relation(), &[entry.id])).map_or(
+        Ok(()),
+        |detail| {
+            let hint = "First give one of them another bq_name, with bq_cdc.alter_table.";
+            Err(Error::new(Error::DUPLICATE_OBJECT, detail, hint)
+                .saying("two tables would have one name in the dataset"))
+        },
+    )
+}

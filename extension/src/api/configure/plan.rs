@@ -1,0 +1,129 @@
+//! `bq_cdc.plan`: what `add_table` would make of each column. SQL adds the estimates.
+
+use bq_cdc_protocol::naming;
+use bq_cdc_protocol::schema::{Column, Element, Kind};
+use bq_cdc_spec::change::Request;
+use bq_cdc_spec::{Capture, Error, Spec, Treatment, Type};
+use serde::Serialize;
+use serde_json::{Value as Json, json};
+
+use super::add;
+use super::draft::{self, Draft};
+use super::session::{Notice, Session};
+use super::subject::Subject;
+use crate::pg::text;
+use crate::store::configuration::Relatives;
+
+#[derive(Serialize)]
+struct Planned {
+    attnum: i16,
+    bq_name: String,
+    bq_type: Type,
+    may_flag: Vec<&'static str>,
+    is_key: bool,
+    treatment: Option<Treatment>,
+}
+
+pub fn plan(session: &mut Session, subject: &Subject, request: Request) -> Result<Json, Error> {
+    let (request, relatives) = (request.resolve(&subject.shape)?, Relatives::of(subject.oid()));
+    let earlier = relatives.own.as_ref().filter(|own| own.place.is_none());
+    let mut given = request.given.clone();
+    let has_wal = !b"vmf".contains(&subject.relation.kind()) && subject.relation.persistence() != b'u';
+    let needs_proposal = if given.is_polled() {
+        given.capture() == Capture::Poll && given.cursor_column.is_none()
+    } else {
+        !has_wal
+    };
+    if needs_proposal {
+        given = given.polled(given.cursor_column.as_ref().map(|cursor| cursor.0.as_str()));
+    }
+    let mut wish = add::wish(session, subject, &relatives, earlier, &given, &[])?;
+    let mut cursor = wish.spec.cursor_column.clone().map(|cursor| cursor.0);
+    if needs_proposal {
+        (wish.spec, cursor) = propose(session, subject, &wish.spec);
+    }
+    let mut draft = Draft::new(subject, &add::blank(session, subject), &wish, &request)?;
+    let replaced: Vec<_> = relatives.own.iter().chain(&relatives.predecessors).collect();
+    let refusal = draft.check(subject, &replaced).err();
+    session.notices.extend(draft.polling_notices.drain(..).chain(draft.warnings.drain(..)));
+    let place = session.place(&draft.spec, "");
+    Ok(json!({
+        "columns": columns(&draft), "cursor": cursor, "refusal": refusal, "place": place,
+        "has_filter": draft.options.filter.is_some(), "is_replicated": relatives.replicated().is_some(),
+    }))
+}
+
+/// Says how a source without WAL could be added. Gives those options, and the column that could be its cursor.
+fn propose(session: &mut Session, subject: &Subject, spec: &Spec) -> (Spec, Option<String>) {
+    let (facts, table) = (draft::polling_facts(subject), &subject.name);
+    let in_full = spec.in_full().call("add_table", table);
+    let Some(cursor) = spec.cursor_column.clone().map(|cursor| cursor.0).or(facts.suggested) else {
+        let detail = "Without the WAL, changes are found by a timestamp that every write sets, or by reading everything again.";
+        session.say(
+            Notice::new(format!("no column of \"{table}\" looks like a cursor"))
+                .detail(detail)
+                .hint(format!("Run: {in_full}")),
+        );
+        return (spec.in_full(), None);
+    };
+    let (polled, has_key) = (spec.polled(Some(&cursor)), spec.key.is_some() || facts.unique_key.is_some());
+    let key = if has_key { spec.key.clone() } else { Some(vec!["the columns that identify a row".into()]) };
+    session.say(
+        Notice::new(format!("\"{table}\" can be polled by the cursor \"{cursor}\""))
+            .detail(format!("To see deletes too, have it read whole each time: {in_full}"))
+            .hint(format!("Run: {}", Spec { key, ..polled.clone() }.call("add_table", table))),
+    );
+    (if has_key { polled } else { spec.in_full() }, Some(cursor))
+}
+
+fn columns(draft: &Draft) -> Vec<Planned> {
+    let (mut planned, hidden) = (Vec::<Planned>::new(), draft.options.table.hidden());
+    for &Column { attnum, ref name, kind, bq_type, .. } in naming::in_naming_order(&draft.columns) {
+        let bq_name = naming::free_name(name, planned.iter().map(|other| &other.bq_name));
+        let mut may_flag = reasons(kind, bq_type);
+        if !text::is_utf8()
+            && matches!(kind, Kind::Text | Kind::Json | Kind::Array { .. } | Kind::Other { .. })
+        {
+            may_flag.push("invalid_utf8");
+        }
+        let (is_key, treatment) = (draft.key.contains(&attnum), hidden.get(name).copied());
+        planned.push(Planned { attnum, bq_name, bq_type, may_flag, is_key, treatment });
+    }
+    planned
+}
+
+/// Why a value of this kind may not arrive as it is.
+fn reasons(kind: Kind, bq_type: Type) -> Vec<&'static str> {
+    const JSON: [&str; 3] = ["too_precise", "duplicate_key", "too_deep"];
+    match kind {
+        Kind::Int8 if bq_type == Type::Float64 => vec!["too_precise"],
+        Kind::Money { scale } => narrowing(19 - i32::from(scale), scale.into(), bq_type),
+        Kind::Numeric { bounds: Some((precision, scale)) } => {
+            [vec!["not_a_number"], narrowing(precision - scale, scale, bq_type)].concat()
+        }
+        Kind::Numeric { bounds: None } => vec!["not_a_number", "infinite", "out_of_range", "too_precise"],
+        Kind::Date | Kind::Timestamp | Kind::Timestamptz => vec!["infinite", "out_of_range"],
+        Kind::Time => vec!["out_of_range"],
+        Kind::Json => JSON.into(),
+        Kind::Array { element: Element::Json, .. } => {
+            [&["array_bounds", "json_null_element"][..], &JSON].concat()
+        }
+        Kind::Array { .. } => vec!["array_bounds"],
+        _ => Vec::new(),
+    }
+}
+
+/// For a decimal with this many digits before and after its point.
+fn narrowing(whole: i32, fraction: i32, bq_type: Type) -> Vec<&'static str> {
+    let (is_too_large, is_too_precise) = match bq_type {
+        Type::Int64 => (whole > 18, fraction > 0),
+        Type::Numeric => (whole > 29, fraction > 9),
+        Type::BigNumeric => (whole > 38, fraction > 38),
+        _ => (whole > 308, whole + fraction > 15),
+    };
+    is_too_large
+        .then_some("out_of_range")
+        .into_iter()
+        .chain(is_too_precise.then_some("too_precise"))
+        .collect()
+}

@@ -1,0 +1,72 @@
+//! Removing a table. What it hid, and where it was written, are remembered.
+
+use bq_cdc_spec::Error;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::session::{Effect, Session};
+use super::subject::Subject;
+use crate::pg::role;
+use crate::store::configuration::{self, Entry, Standing};
+
+#[derive(Deserialize)]
+pub struct Arguments {
+    /// `None` if no relation has the name.
+    relation: Option<u32>,
+    name: Option<String>,
+    drop_data: Option<bool>,
+}
+
+pub fn not_replicated(table: &str) -> Error {
+    let hint = "To list the replicated tables, run: SELECT table_name FROM bq_cdc.tables;";
+    Error::new("42704", "It has not been added, or has been removed.", hint)
+        .saying(format!("table \"{table}\" is not replicated by bq_cdc"))
+}
+
+/// `remove_table`. The data of a table that was removed earlier can still be deleted.
+pub fn by_name(
+    session: &mut Session,
+    Arguments { relation, name, drop_data }: Arguments,
+) -> Result<(), Error> {
+    session.begin();
+    let drop_data = drop_data == Some(true);
+    let entries: Vec<Entry> =
+        configuration::read("_entries_named", &json!({ "relation": relation, "name": name }));
+    let is_meant =
+        |entry: &&Entry| entry.standing == Standing::Replicated || drop_data && !entry.places.is_empty();
+    let entry = entries
+        .iter()
+        .find(is_meant)
+        .ok_or_else(|| not_replicated(&format!("{:.200}", name.as_deref().unwrap_or("NULL"))))?;
+    let standing = if entry.standing == Standing::Replicated { Standing::Removed } else { entry.standing };
+    remove(session, entry, standing, drop_data)
+}
+
+pub fn remove(
+    session: &mut Session,
+    entry: &Entry,
+    standing: Standing,
+    drop_data: bool,
+) -> Result<(), Error> {
+    if !entry.is_gone {
+        let subject = Subject::open(entry.relation())?;
+        match drop_data {
+            true => subject.require_readable(&entry.options, session.caller)?,
+            false => subject.require_changeable(entry, session.caller)?,
+        }
+    } else if drop_data && !role::has_rights_of(session.caller, entry.options.added_by) {
+        let adder = role::name(entry.options.added_by).map(|name| format!("{name}, who added it, or "));
+        let detail = "It was dropped, so nothing says any more who may read its rows.";
+        let error = Error::new("42501", detail, format!("Ask {}a superuser.", adder.unwrap_or_default()));
+        return Err(error.saying(format!("permission denied for table \"{}\"", entry.name)));
+    }
+    if drop_data {
+        session.require_home()?;
+    }
+    configuration::write::<()>(
+        "_remove",
+        &json!({ "id": entry.id, "standing": standing, "drop_data": drop_data }),
+    );
+    session.cause(Effect::MaySendLess);
+    Ok(())
+}

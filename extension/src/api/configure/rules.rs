@@ -1,0 +1,271 @@
+//! `add_schema`, and adding the tables that the rules match.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use bq_cdc_spec::change::Request;
+use bq_cdc_spec::inherit::HiddenNames;
+use bq_cdc_spec::rule::{self, Rule};
+use bq_cdc_spec::value::Column;
+use bq_cdc_spec::{Capture, Error, OldRows, Spec, WriteMode};
+use serde::Deserialize;
+use serde_json::{Map, Value as Json, json};
+
+use super::add::{self, ByRule};
+use super::alter::{self, Manner};
+use super::session::{Effect, Notice, Outcome, Session};
+use super::subject::{LOCK_NOT_AVAILABLE, Subject};
+use super::{draft, remove, views};
+use crate::pg::error::Raised;
+use crate::pg::transaction;
+use crate::store::configuration::{self, Entry, Relatives, Standing, StoredRule, seconds};
+
+/// The recorder has other things to do too.
+const ROUND: Duration = Duration::from_millis(300);
+
+/// A schema that the caller may follow.
+#[derive(Deserialize)]
+pub struct Schema {
+    pub oid: u32,
+    /// As SQL writes it.
+    pub name: String,
+}
+
+/// A pattern that matches no table of the schema.
+#[derive(Deserialize)]
+struct Unmatched {
+    argument: String,
+    pattern: String,
+    /// The table that it would match as a pattern of `exclude`, which minds no letter case, quotes or schema.
+    loosely: Option<String>,
+}
+
+/// A row of `bq_cdc._candidates`.
+#[derive(Deserialize)]
+pub struct Candidate {
+    relation: u32,
+    name: String,
+    rule: StoredRule,
+    write_mode: WriteMode,
+    fingerprint: String,
+    is_new: bool,
+    /// Whether the rule's role may still call `add_schema`. `None` if it has been dropped.
+    is_permitted: Option<bool>,
+}
+
+pub fn schema(namespace: &Json) -> Schema {
+    configuration::write("_followable", namespace)
+}
+
+pub fn add_schema(session: &mut Session, arguments: &mut Map<String, Json>) -> Result<Json, Error> {
+    let schema = schema(&arguments.remove("schema").unwrap_or(Json::Null));
+    let mut rule = Rule::take(arguments, &seconds)?.within(&schema.name);
+    let old_rows = Request::take(arguments, &seconds)?.old_rows;
+    session.begin();
+    let rules: Vec<StoredRule> = configuration::read("_stored_rules", &());
+    let mut earlier = None;
+    for stored in rules.iter().filter(|stored| stored.namespace == schema.oid) {
+        earlier =
+            earlier.or(Some((stored.id, stored.rule()?)).filter(|(_, other)| other.include == rule.include));
+    }
+    if let Some((_, earlier)) = &earlier {
+        rule.keep_hiding(earlier);
+    }
+    let id = store(session, &schema, &rule, earlier.as_ref().map(|(id, _)| *id))?;
+    let mut outcomes = stop_excluded(session, &schema, &[])?;
+    outcomes.extend(tighten(session, (id, &rule), earlier.as_ref().map(|(_, rule)| rule), old_rows, &[])?);
+    let taken =
+        take(session, configuration::read("_candidates_of", &json!({ "rule": id })), old_rows, None).0;
+
+    let added = taken.iter().filter(|outcome| outcome.action == "added").count();
+    let refused = taken.len() - added;
+    session.say(Notice::new(format!(
+        "schema {}: {added} added, {refused} refused; new tables will follow",
+        schema.name
+    )));
+    outcomes.extend(taken);
+    Ok(json!({ "rule": id, "outcomes": outcomes }))
+}
+
+/// Checks the rule, and stores it under the id of the one that it replaces, if any.
+pub fn store(session: &mut Session, schema: &Schema, rule: &Rule, id: Option<i64>) -> Result<i64, Error> {
+    rule.check()?;
+    session.require_setup(&rule.options);
+    let row = json!({
+        "id": id, "schema": schema.oid, "include": rule.include, "exclude": rule.exclude, "modes": rule.modes,
+        "options": rule.options.to_json(), "added_by": session.caller,
+    });
+    for Unmatched { argument, pattern, loosely } in configuration::read::<Vec<_>>("_unmatched", &row) {
+        if let Some(table) = loosely {
+            let detail =
+                format!("It matches no table, though it looks like \"{table}\". Letter case matters here.");
+            let hint =
+                "Give the table's own name as Postgres stores it, without its schema and without quotes.";
+            return Err(Error::invalid(&format!("{argument} \"{pattern}\""), detail, hint));
+        }
+        rule::check_unmatched(&argument, &pattern, &schema.name)?;
+        if !pattern.contains('%') {
+            session.say(Notice::new(format!(
+                "{argument} \"{pattern}\" matches no table of schema {} yet",
+                schema.name
+            )));
+        }
+    }
+    session.cause(Effect::Changes);
+    Ok(configuration::write("_store_rule", &row))
+}
+
+/// Removes the tables that a rule added and that are now excluded, except these relations.
+pub fn stop_excluded(session: &mut Session, schema: &Schema, named: &[u32]) -> Result<Vec<Outcome>, Error> {
+    let excluded: Vec<Entry> = configuration::read("_now_excluded", &schema.oid);
+    let mut stop = |entry: &Entry| {
+        remove::remove(session, entry, Standing::Excluded, false)?;
+        let detail = "It is excluded now. What it has sent stays in BigQuery, until remove_table deletes that with drop_data.";
+        Ok(Outcome { detail: Some(detail.into()), ..Outcome::new(&entry.name, "removed") })
+    };
+    excluded.iter().filter(|entry| !named.contains(&entry.relation())).map(&mut stop).collect()
+}
+
+/// Has the replicated tables that the rule matches hide what it hides, except these relations.
+pub fn tighten(
+    session: &mut Session,
+    (id, rule): (i64, &Rule),
+    earlier: Option<&Rule>,
+    old_rows: Option<OldRows>,
+    named: &[u32],
+) -> Result<Vec<Outcome>, Error> {
+    let earlier_filter = earlier.and_then(|earlier| earlier.options.filter());
+    let new_filter = rule.options.filter().filter(|&text| Some(text) != earlier_filter);
+    let mut outcomes = Vec::new();
+    if rule.options.hide.is_none() && new_filter.is_none() {
+        return Ok(outcomes);
+    }
+    for relation in configuration::read::<Vec<u32>>("_replicated_under", &id)
+        .into_iter()
+        .filter(|oid| !named.contains(oid))
+    {
+        let (subject, relatives) = (Subject::open(relation)?, Relatives::of(relation));
+        let Some(entry) = relatives.replicated() else { continue };
+        let is_excluded = relatives.rules.iter().any(|(stored, excludes)| stored.id == id && *excludes);
+        // A filter that was given to the table itself stays.
+        let own_filter = subject.adopt(entry).named().row_filter;
+        let takes_filter =
+            !is_excluded && own_filter.as_deref().is_none_or(|text| Some(text) == earlier_filter);
+        let given =
+            Spec { row_filter: new_filter.filter(|_| takes_filter).map(String::from), ..Spec::default() };
+        let request = Request { given, old_rows, ..Request::default() };
+        let outcome = alter::alter(session, &subject, &relatives, &request, Manner::IfNeeded);
+        outcomes.push(outcome.map_err(|error| error.about(&subject.name))?);
+    }
+    outcomes.retain(|outcome| outcome.action != "unchanged");
+    Ok(outcomes)
+}
+
+#[derive(Deserialize)]
+pub struct Round {
+    /// Whether to try the refused tables again although they look the same.
+    retry: bool,
+}
+
+/// The recorder's turn. True if new tables are still waiting.
+pub fn follow(session: &mut Session, Round { retry }: Round) -> bool {
+    session.may_delete = false;
+    let candidates = configuration::read("_candidates_of", &json!({ "only_new": !retry, "shuffled": true }));
+    let has_more = take(session, candidates, None, Some(Instant::now() + ROUND)).1;
+    session.notices.clear();
+    has_more
+}
+
+/// Adds each candidate, or notes why it cannot. With a deadline, each is added as its rule's role, and
+/// the second answer is whether new ones were left.
+pub fn take(
+    session: &mut Session,
+    candidates: Vec<Candidate>,
+    old_rows: Option<OldRows>,
+    deadline: Option<Instant>,
+) -> (Vec<Outcome>, bool) {
+    let (mut outcomes, mut hidden_names) = (Vec::new(), HashMap::new());
+    for candidate in &candidates {
+        if deadline.is_some_and(|deadline| Instant::now() > deadline) {
+            return (outcomes, candidate.is_new);
+        }
+        let names = hidden_names.entry(candidate.rule.namespace).or_insert_with(|| {
+            let mut names = HiddenNames::default();
+            let entries = configuration::read::<Vec<Entry>>("_restricted_in", &candidate.rule.namespace);
+            entries.iter().for_each(|entry| names.add(&entry.observed()));
+            names
+        });
+        if deadline.is_some() {
+            session.caller = candidate.rule.added_by;
+        }
+        let (notices, effect) = (session.notices.len(), session.effect);
+        let outcome =
+            transaction::keep_if_ok(|| take_one(session, candidate, names, old_rows, deadline.is_some()));
+        let is_locked = matches!(&outcome, Ok(Err(error)) if error.sqlstate == LOCK_NOT_AVAILABLE);
+        let (reason, hint) = match outcome {
+            Ok(Ok(outcome)) => {
+                outcomes.push(outcome);
+                continue;
+            }
+            Ok(Err(error)) => (error.detail, Some(error.hint)),
+            Err(Raised { message, detail, hint, .. }) => {
+                (detail.unwrap_or_else(|| format!("It failed: {message}.")), hint)
+            }
+        };
+        session.notices.truncate(notices);
+        session.effect = effect;
+        let fingerprint = if is_locked { "locked" } else { &candidate.fingerprint };
+        let refusal = json!({ "relation": candidate.relation, "fingerprint": fingerprint, "reason": reason, "hint": hint });
+        configuration::write::<()>("_refuse", &refusal);
+        outcomes.push(Outcome { detail: Some(reason), ..Outcome::new(&candidate.name, "refused") });
+    }
+    (outcomes, false)
+}
+
+fn take_one(
+    session: &mut Session,
+    candidate: &Candidate,
+    names: &HiddenNames,
+    old_rows: Option<OldRows>,
+    is_recorder: bool,
+) -> Result<Outcome, Error> {
+    let refuse = |detail| Err(Error::new("42501", detail, "Call bq_cdc.add_schema again as another role."));
+    match candidate.is_permitted.filter(|_| is_recorder) {
+        Some(false) => {
+            return refuse(
+                "Permission denied: the role that called add_schema is no longer an administrator.",
+            );
+        }
+        None if is_recorder => {
+            return refuse("The role that called add_schema has been dropped or was not restored.");
+        }
+        _ => {}
+    }
+    let (subject, relatives) = (Subject::open_soon(candidate.relation)?, Relatives::of(candidate.relation));
+    let (given, mut likewise) = match add::succession(&subject, &relatives) {
+        // It goes on as its predecessor did.
+        Some(given) => (given, Vec::new()),
+        None => (
+            options(&subject, &candidate.rule.rule()?, candidate.write_mode),
+            vec![names.inheritance(&subject.binding())],
+        ),
+    };
+    if matches!(subject.relation.kind(), b'v' | b'm') {
+        likewise.extend(views::likewise(session, &subject, names)?);
+    }
+    let request = Request { given, old_rows, ..Request::default() };
+    let outcome =
+        add::add(session, &subject, &relatives, &request, Some(ByRule { id: candidate.rule.id, likewise }))?;
+    if is_recorder {
+        configuration::write::<()>("_log_added", &candidate.relation);
+    }
+    Ok(outcome)
+}
+
+fn options(subject: &Subject, rule: &Rule, mode: WriteMode) -> Spec {
+    let mut spec = rule.options_for(mode, &subject.shape);
+    if spec.capture() == Capture::Poll && rule.options.cursor_column.is_none() {
+        spec.cursor_column = draft::polling_facts(subject).suggested.map(Column);
+    }
+    spec
+}

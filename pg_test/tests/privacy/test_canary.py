@@ -1,0 +1,29 @@
+"""A short canary run, and proof that it can fail."""
+
+import pytest
+
+from canary import episode
+from canary.oracle import Leak
+
+REPLACE = "CREATE OR REPLACE FUNCTION bq_cdc.{} LANGUAGE sql RETURN {}"
+SABOTAGE = {
+    "former_names": "ALTER TABLE bq_cdc.catalog_changes ADD IF NOT EXISTS unknown int",
+    "inheritance": REPLACE.format("_forebears(heir oid) RETURNS SETOF oid", "0::oid"),
+    "names_of_the_schema": REPLACE.format("_restricted_in(wanted jsonb) RETURNS jsonb", "'[]'::jsonb"),
+    "lasting_exclusions": REPLACE.format("_is_excluded(subject oid) RETURNS boolean", "false"),
+}
+
+
+def test_a_short_run_leaks_nothing():
+    tally = episode.run(seed=1) + episode.run(seed=2)
+    print(tally)
+    assert all(
+        tally[name] for name in ("plain values in BigQuery", "paste_hint done", "rebuild done", "restores")
+    )
+
+
+@pytest.mark.parametrize("fix", SABOTAGE)
+def test_it_fails_with_a_fix_taken_out(fix):
+    with pytest.raises(Leak):
+        for seed in range(1, 9):
+            episode.run(seed, SABOTAGE[fix])

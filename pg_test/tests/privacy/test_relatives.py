@@ -1,0 +1,256 @@
+"""What a table hides stays hidden in its successors, partitions, children, backups and views."""
+
+import pytest
+from support import assert_in_step, changes, events, wait_for_state
+from support.choosing import assert_no_secret, hidden, in_bigquery, paste, refusal, stopped
+
+from harness.stack import MODES
+from harness.wait import until
+
+COLUMNS = "(id int PRIMARY KEY, email text, ssn text, note text)"
+ROWS = "VALUES (1, 'SECRET-a', 'SECRET-b', 'plain'), (13, '', '', 'SECRET-c')"
+OPTIONS = """mask => '{"email": "sha256"}', exclude_columns => '{ssn}', row_filter => 'id <> 13'"""
+HIDDEN = {"email": "sha256", "ssn": "exclude"}
+REBUILD = """CREATE TABLE t_new (LIKE t INCLUDING ALL); INSERT INTO t_new TABLE t; DROP TABLE t;
+             ALTER TABLE t_new RENAME TO t"""
+
+
+def create(stack, mode="current_state"):
+    stack.sql(
+        f"CREATE TABLE t {COLUMNS}; INSERT INTO t {ROWS}; SELECT bq_cdc.add_table('t', '{mode}', {OPTIONS})"
+    )
+    stack.sync()
+
+
+def partitioned(stack):
+    stack.sql(f"""CREATE TABLE t {COLUMNS} PARTITION BY RANGE (id);
+                  CREATE TABLE t_1 PARTITION OF t FOR VALUES FROM (0) TO (100); INSERT INTO t {ROWS}""")
+
+
+def hint_of(stack, table):
+    return wait_for_state(stack, table, "error")["hint"]
+
+
+def test_a_detached_partition_inherits_the_options(stack):
+    partitioned(stack)
+    stack.sql(f"SELECT bq_cdc.add_table('t', {OPTIONS}, keep_detached => true); CREATE SCHEMA old")
+    stack.sql("SELECT bq_cdc.add_schema('public', exclude => 't'), bq_cdc.add_schema('old')")
+    stack.sync()
+    stack.sql("ALTER TABLE t DETACH PARTITION t_1 CONCURRENTLY")
+    # No worker ever sees this one as a partition.
+    stack.sql("""CREATE TABLE t_2 PARTITION OF t DEFAULT; INSERT INTO t_2 TABLE t_1; ALTER TABLE t DETACH PARTITION t_2;
+                 ALTER TABLE t_2 SET SCHEMA old; ALTER TABLE old.t_2 RENAME ssn TO tax""")
+    assert hidden(stack) == {"t": HIDDEN, "t_1": HIDDEN, "old.t_2": {"email": "sha256", "tax": "exclude"}}
+    assert_no_secret(stack)
+    assert len(events(stack, "hidden")) == 2
+
+
+def test_a_partition_or_a_parent_that_is_added_by_name_inherits_the_options(stack):
+    partitioned(stack)
+    stack.sql(f"SELECT bq_cdc.add_table('t', {OPTIONS}), bq_cdc.add_table('t_1')")
+    stack.sql(
+        f"CREATE TABLE top {COLUMNS} PARTITION BY RANGE (id); ALTER TABLE top ATTACH PARTITION t DEFAULT"
+    )
+    stack.sql("SELECT bq_cdc.add_table('top', 'append_only')")
+    assert hidden(stack) == dict.fromkeys(["t", "t_1", "top"], HIDDEN)
+    assert_no_secret(stack)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_table_stops_when_one_that_hides_more_becomes_its_partition(stack, mode):
+    create(stack)
+    stack.sql(f"CREATE TABLE top {COLUMNS} PARTITION BY RANGE (id); SELECT bq_cdc.add_table('top', '{mode}')")
+    stack.sync()
+    stack.sql("ALTER TABLE top ATTACH PARTITION t DEFAULT; UPDATE top SET email = 'SECRET-d'")
+    hint = stopped(stack, "top", "became its partition")["hint"]
+    paste(stack, hint.replace("');", "', old_rows => 'keep');"))
+    assert hidden(stack)["top"] == HIDDEN
+    assert_no_secret(stack)
+
+
+def test_a_rule_hides_the_same_names_in_a_child_a_backup_and_a_view(stack):
+    stack.sql(f"CREATE TABLE t {COLUMNS}; INSERT INTO t VALUES (1, 'SECRET-a', 'SECRET-b', 'plain')")
+    stack.sql("""SELECT bq_cdc.add_table('t', mask => '{"email": "sha256"}', exclude_columns => '{ssn}')""")
+    stack.sql(r"SELECT bq_cdc.add_schema('public'), bq_cdc.add_schema('public', 'v\_%', capture => 'full')")
+    stack.sql("""
+        CREATE TABLE backup (LIKE t INCLUDING ALL); INSERT INTO backup TABLE t; ALTER TABLE backup RENAME ssn TO "SSN";
+        CREATE TABLE child (PRIMARY KEY (id)) INHERITS (t); INSERT INTO child VALUES (2, 'SECRET-c', 'SECRET-d');
+        CREATE VIEW v_all AS TABLE t; CREATE VIEW v_count AS SELECT count(note) FROM t;
+        CREATE VIEW v_alias AS SELECT ssn AS tax FROM v_all; CREATE VIEW v_row AS SELECT id, to_json(t) FROM t""")
+    assert hidden(stack) == {
+        **dict.fromkeys(["t", "child", "v_all"], HIDDEN),
+        "backup": {"email": "sha256", "SSN": "exclude"},
+        "v_count": {},
+    }
+    refused = dict(stack.sql("SELECT table_name, reason FROM bq_cdc.refused_tables"))
+    assert list(refused) == ["v_alias", "v_row"] and "under another name" in refused["v_row"]
+    assert_no_secret(stack)
+    assert len(events(stack, "hidden")) == 3
+
+
+def test_a_rule_refuses_a_view_of_a_filtered_or_an_excluded_table(stack):
+    create(stack)
+    stack.sql(
+        "CREATE TABLE secrets (id int); CREATE VIEW a AS SELECT note FROM t; CREATE VIEW b AS TABLE secrets"
+    )
+    reasons = dict(
+        stack.sql(
+            "SELECT table_name, reason FROM bq_cdc.add_schema('public', exclude => 'secrets', capture => 'full')"
+        )
+    )
+    assert "has a row filter" in reasons["public.a"] and "is excluded" in reasons["public.b"]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("way", ["rule", "hint", "add_table", "remove_table"])
+def test_a_rebuilt_table_takes_the_place_and_the_options_of_the_dropped_one(stack, way, mode):
+    create(stack, mode)
+    if way == "rule":
+        stack.sql("SELECT bq_cdc.add_schema('public')")
+    stack.sql("ALTER TABLE t RENAME ssn TO tax")
+    stack.sql(f"INSERT INTO t VALUES (2); {REBUILD}")
+    if way == "hint":
+        paste(stack, hint_of(stack, "t"))
+    elif way == "add_table":
+        stack.sql(f"SELECT bq_cdc.add_table('t', '{mode}', {OPTIONS.replace('ssn', 'tax')})")
+    elif way == "remove_table":
+        stack.sql(f"SELECT bq_cdc.remove_table('t'); SELECT bq_cdc.add_table('t', '{mode}')")
+    assert hidden(stack) == {"t": {"email": "sha256", "tax": "exclude"}}
+    assert stack.sql("SELECT write_mode, bq_name, state FROM bq_cdc.tables") == [(mode, "t", "streaming")]
+    assert stack.value("SELECT matches FROM bq_cdc.verify('t')")
+    assert_no_secret(stack)
+
+
+def test_a_successor_waits_for_the_last_changes_of_a_history(stack):
+    create(stack, "append_only")
+    stack.sidecar.stop()
+    stack.sql(f"INSERT INTO t VALUES (2); DELETE FROM t; {REBUILD}; SELECT bq_cdc.add_table('t')")
+    stack.sidecar.start()
+    stack.sync()
+    assert changes(stack.history("t"), "id")[:4] == [
+        ("INSERT", 1),
+        ("INSERT", 2),
+        ("DELETE", 1),
+        ("DELETE", 2),
+    ]
+
+
+def test_a_rebuild_that_renames_a_hidden_column_leaves_out_every_new_one(stack):
+    create(stack)
+    stack.sql("SELECT bq_cdc.add_schema('public')")
+    stack.sql(f"""CREATE TABLE t_new (id int PRIMARY KEY, email text, tax text, note text); INSERT INTO t_new {ROWS};
+                  DROP TABLE t; ALTER TABLE t_new RENAME TO t""")
+    assert hidden(stack) == {"t": {"email": "sha256", "tax": "exclude"}}
+    assert_no_secret(stack)
+
+
+def test_a_table_that_is_swapped_in_inherits_the_options_also_if_a_rule_had_added_it(stack):
+    create(stack)
+    stack.sql("SELECT bq_cdc.add_schema('public'); CREATE TABLE t_new (LIKE t INCLUDING ALL)")
+    stack.sync()
+    stack.sql("ALTER TABLE t RENAME TO t_old; ALTER TABLE t_new RENAME TO t")
+    hint = until(lambda: stack.value("SELECT hint FROM bq_cdc.refused_tables"), "the name to clash")
+    stack.sql(f"INSERT INTO t {ROWS}")
+    paste(stack, hint)
+    assert stack.value("SELECT row_filter FROM bq_cdc.options WHERE table_name = 't'") == "id <> 13"
+    assert_no_secret(stack)
+
+
+def test_a_dropped_table_is_removed_by_its_name(stack):
+    create(stack)
+    stack.sql("DROP TABLE t")
+    assert hint_of(stack, "t").endswith("SELECT bq_cdc.remove_table('public.t');")
+    stack.sql("SELECT bq_cdc.remove_table('t', drop_data => true)")
+    until(lambda: not stack.bq.tables(), "its data to be deleted")
+    assert refusal(stack, "SELECT bq_cdc.remove_table('t')")[0] == "42704"
+
+
+SECRETS = "CREATE TABLE secrets (id int PRIMARY KEY, token text); INSERT INTO secrets VALUES (1, 'SECRET')"
+
+
+@pytest.fixture
+def secrets(stack):
+    stack.sql(
+        f"{SECRETS}; CREATE TABLE other AS SELECT 'plain'::text AS id; ALTER TABLE other ADD PRIMARY KEY (id)"
+    )
+    return stack
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        "SELECT bq_cdc.add_schema('public')",
+        "SELECT bq_cdc.add_schema('public', 'secret%', write_mode => 'append_only')",
+        "ALTER TABLE secrets RENAME TO secrets_old",
+        "SELECT bq_cdc.remove_schema('public'); SELECT bq_cdc.add_schema('public')",
+        f"SELECT bq_cdc.add_schema('public'); DROP TABLE secrets; {SECRETS}",
+        f"DROP TABLE secrets; {SECRETS}; ALTER TABLE secrets RENAME TO renamed",
+        "CREATE TABLE child (PRIMARY KEY (id)) INHERITS (secrets); INSERT INTO child TABLE secrets",
+        "CREATE SCHEMA b; SELECT bq_cdc.add_schema('b'); ALTER TABLE secrets SET SCHEMA b",
+    ],
+    ids=["repeated", "second_rule", "renamed", "new_rule", "rebuilt", "made_and_renamed", "child", "moved"],
+)
+def test_an_excluded_table_stays_out(secrets, then):
+    secrets.sql("SELECT bq_cdc.add_schema('public', exclude => 'secrets')")
+    secrets.sql(then)
+    secrets.sql("CREATE TABLE later (id int PRIMARY KEY)")
+    assert list(hidden(secrets)) == ["later", "other"]
+    assert_no_secret(secrets)
+
+
+def test_excluding_a_table_stops_it_until_add_table_names_it(secrets):
+    secrets.sql("SELECT bq_cdc.add_schema('public')")
+    secrets.sync()
+    exclude = "SELECT table_name, result FROM bq_cdc.add_schema('public', exclude => 'secrets')"
+    assert secrets.sql(exclude) == [("public.other", "skipped"), ("public.secrets", "removed")]
+    secrets.sql("INSERT INTO secrets VALUES (2, 'later')")
+    assert list(hidden(secrets)) == ["other"] and "later" not in in_bigquery(secrets)
+    secrets.sql("SELECT bq_cdc.add_table('secrets')")
+    assert secrets.sql(exclude) == [("public.other", "skipped")]
+    assert_in_step(secrets, "secrets")
+
+
+def test_an_exclusion_in_another_spelling_excludes_or_is_refused(secrets):
+    for typed in (
+        "public.secrets",
+        "SECRETS",
+        '"secrets"',
+        '"public"."Secrets"',
+        "x,\r\n secrets\n",
+        "Public.secret%",
+    ):
+        secrets.sql("BEGIN")
+        assert secrets.sql("SELECT table_name FROM bq_cdc.add_schema('public', exclude => %s)", [typed]) == [
+            ("public.other",)
+        ]
+        secrets.sql("ROLLBACK")
+    for typed in (
+        "secret*",
+        "x secrets",
+        "x; secrets",
+        "shop.secrets",
+        "'secrets'",
+        "{secrets}",
+        "^secrets$",
+    ):
+        assert refusal(secrets, "SELECT bq_cdc.add_schema('public', exclude => %s)", [typed])[0] == "22023"
+    assert "Letter case" in refusal(secrets, "SELECT bq_cdc.add_schema('public', include => 'Other')")[1]
+
+
+def test_a_rule_hides_and_filters_the_tables_that_it_has_and_those_to_come(stack):
+    stack.sql(
+        f"CREATE TABLE a {COLUMNS}; CREATE TABLE a_log {COLUMNS}; INSERT INTO a {ROWS}; INSERT INTO a_log {ROWS}"
+    )
+    rule = """SELECT bq_cdc.add_schema('public', modes => '{"%_log": "history"}', cluster_by => '{note, other}'"""
+    stack.sql(rule + ")")
+    stack.sync()
+    hiding = """, hide => '{"e%": "sha256"}', exclude_columns => '{ssn}', row_filter => 'id <> 13'"""
+    assert "old_rows" in refusal(stack, rule + hiding + ")")[1]
+    stack.sql(rule + hiding + ", old_rows => 'delete')")
+    # Neither a repeated call nor a closer rule undoes it.
+    stack.sql(rule + "), bq_cdc.add_schema('public', 'b%')")
+    stack.sql(f"CREATE TABLE b {COLUMNS}; INSERT INTO b {ROWS}")
+    stack.sql(f"CREATE TABLE named {COLUMNS}; INSERT INTO named {ROWS}; SELECT bq_cdc.add_table('named')")
+    assert hidden(stack) == dict.fromkeys(["a", "a_log", "b", "named"], HIDDEN)
+    assert stack.value("SELECT cluster_by FROM bq_cdc.options WHERE table_name = 'a'") == ["note"]
+    assert_no_secret(stack)

@@ -1,0 +1,219 @@
+-- What the user asked for. The public functions write these tables, and workers those of the
+-- next file, so routine work never waits for a row that a user's transaction has locked.
+
+CREATE TABLE bq_cdc.destination (
+    only_row  boolean PRIMARY KEY DEFAULT true CHECK (only_row),
+    project   text NOT NULL,
+    dataset   text NOT NULL,
+    location  text,
+    -- Names this database in the labels of its BigQuery tables, also after a restore.
+    source_id text NOT NULL,
+    -- The server that may write. Anywhere else, this is a restored dump or a clone.
+    home      text NOT NULL
+);
+COMMENT ON TABLE bq_cdc.destination IS 'Where tables go; set by bq_cdc.set_destination';
+
+-- A dump of release 0.1.0 sets it under this name.
+CREATE SEQUENCE bq_cdc.source_tables_id_seq;
+COMMENT ON SEQUENCE bq_cdc.source_tables_id_seq IS 'Internal: numbers the tables and the removals';
+
+-- The decoder reads this while vacuum ignores its snapshot. As a catalog table, the slot protects it.
+CREATE TABLE bq_cdc.sources (
+    id            bigint PRIMARY KEY DEFAULT pg_catalog.nextval('bq_cdc.source_tables_id_seq'),
+    -- Its options: see extension/spec/src/bound.rs.
+    spec          jsonb NOT NULL,
+    binding       bq_cdc._binding NOT NULL,
+    -- The name that the labels of its objects in BigQuery stand for. It is shown once the table is dropped.
+    added_as      text NOT NULL,
+    added_at      timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
+    -- The role whose rights the table is read with, and the one that wrote its row filter.
+    added_by      bq_cdc._role NOT NULL,
+    filter_by     bq_cdc._role,
+    -- The rule that added it.
+    rule          bigint,
+    -- Where it was written before it moved: see extension/spec/src/placement.rs.
+    places        jsonb NOT NULL DEFAULT '[]',
+    -- What it has sent since release 0.1.0, and would now be held back. NULL until that has been looked for.
+    exposures     jsonb DEFAULT '[]',
+    paused        boolean NOT NULL DEFAULT false,
+    resyncs       bigint NOT NULL DEFAULT 0,
+    -- Where bq_cdc.resync was last called on this server. Commits before it may be given up if they cannot be sent.
+    resynced_at   pg_lsn NOT NULL DEFAULT '0/0',
+    -- It was dropped, and a new table takes its place once the WAL is delivered up to here.
+    superseded_at pg_lsn,
+    -- The relation is NULL if a restore did not find it.
+    relation      regclass GENERATED ALWAYS AS (bq_cdc._derived(spec, binding, 'relation')::bigint::oid) STORED,
+    bound_schema  text GENERATED ALWAYS AS (bq_cdc._derived(spec, binding, 'schema') #>> '{}') STORED,
+    bound_name    text GENERATED ALWAYS AS (bq_cdc._derived(spec, binding, 'name') #>> '{}') STORED,
+    is_restricted boolean GENERATED ALWAYS AS (bq_cdc._derived(spec, binding, 'is_restricted')::boolean) STORED,
+    write_mode    text GENERATED ALWAYS AS (spec#>>'{options,write_mode}') STORED,
+    bq_name       text GENERATED ALWAYS AS (spec#>>'{options,bq_name}') STORED,
+    keep_detached boolean GENERATED ALWAYS AS (spec->'options' ? 'keep_detached') STORED,
+    compact_every interval GENERATED ALWAYS AS (justify_hours(make_interval(secs => (spec#>'{options,compact_every}')::float8))) STORED,
+    needs_salt    boolean GENERATED ALWAYS AS (bq_cdc._derived(spec, binding, 'needs_salt')::boolean) STORED,
+    -- These three go by attnum. The last two are NULL for a table that is followed in the WAL, and for one without a filter.
+    placement     jsonb GENERATED ALWAYS AS (bq_cdc._derived(spec, binding, 'placement')) STORED,
+    polling       jsonb GENERATED ALWAYS AS (bq_cdc._derived(spec, binding, 'polling')) STORED,
+    filter        jsonb GENERATED ALWAYS AS (bq_cdc._derived(spec, binding, 'filter')) STORED,
+    CONSTRAINT sources_relation_key UNIQUE (relation)
+) WITH (user_catalog_table = true);
+COMMENT ON TABLE bq_cdc.sources IS 'The tables to replicate; set by bq_cdc.add_table';
+
+-- Its columns are those of bq_cdc.sources.
+CREATE TABLE bq_cdc.left_out (
+    id            bigint PRIMARY KEY DEFAULT pg_catalog.nextval('bq_cdc.source_tables_id_seq'),
+    -- No rule adds one that is removed or excluded. An exclusion also holds for its successors, partitions and children.
+    standing      text NOT NULL CHECK (standing IN ('removed', 'excluded', 'released')),
+    spec          jsonb NOT NULL DEFAULT '{}',
+    binding       bq_cdc._binding NOT NULL,
+    added_as      text NOT NULL,
+    added_at      timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
+    added_by      bq_cdc._role,
+    filter_by     bq_cdc._role,
+    places        jsonb NOT NULL DEFAULT '[]',
+    relation      regclass GENERATED ALWAYS AS (bq_cdc._derived(spec, binding, 'relation')::bigint::oid) STORED,
+    bound_schema  text GENERATED ALWAYS AS (bq_cdc._derived(spec, binding, 'schema') #>> '{}') STORED,
+    bound_name    text GENERATED ALWAYS AS (bq_cdc._derived(spec, binding, 'name') #>> '{}') STORED,
+    is_restricted boolean GENERATED ALWAYS AS (bq_cdc._derived(spec, binding, 'is_restricted')::boolean) STORED
+);
+CREATE INDEX left_out_relation ON bq_cdc.left_out (relation);
+COMMENT ON TABLE bq_cdc.left_out IS 'Tables that are not replicated, with what they hid and where they were written';
+
+-- Written and read by extension/src/pg/changes.rs, which relies on these columns and their order.
+CREATE TABLE bq_cdc.catalog_changes (
+    at         timestamptz NOT NULL,
+    relation   bq_cdc._relation NOT NULL,
+    other      bq_cdc._relation NOT NULL,
+    -- Counts the rows of one relation.
+    number     integer NOT NULL,
+    attnum     smallint NOT NULL,
+    origin     smallint NOT NULL,
+    schema     name NOT NULL,
+    name       name NOT NULL,
+    other_name name NOT NULL,
+    -- r: column attnum was renamed from other_name to name.
+    -- g: column attnum, called name, is generated from column origin, called other_name.
+    -- n: the relation had this schema and name, until it got another.
+    -- d: it was dropped under this schema and name.
+    -- p: it left its parent, other.
+    -- a: other, which has options of its own, became its partition.
+    kind       "char" NOT NULL
+) WITH (user_catalog_table = true);
+CREATE INDEX catalog_changes_relation ON bq_cdc.catalog_changes (relation);
+COMMENT ON TABLE bq_cdc.catalog_changes IS 'The former names and parents of tables and columns, so that what is hidden stays so';
+
+-- A dump is restored in the order of the tables' names, so the rules come after the options that they must respect.
+CREATE TABLE bq_cdc.watched_schemas (
+    id        bigserial PRIMARY KEY,
+    -- LIKE patterns.
+    include   text[] NOT NULL,
+    exclude   text[] NOT NULL,
+    write_mode text NOT NULL,
+    modes     jsonb NOT NULL,
+    -- Further arguments of add_table, as users write them.
+    options   jsonb NOT NULL,
+    -- Later tables are added with this role's rights.
+    added_by  bq_cdc._role NOT NULL,
+    -- The schema's name as it must be written in SQL. pg_upgrade refuses a column of type regnamespace.
+    namespace text NOT NULL,
+    -- It also excludes the tables that have had an excluded name since then.
+    since     timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp()
+);
+COMMENT ON TABLE bq_cdc.watched_schemas IS 'The rules for adding tables; set by bq_cdc.add_schema';
+COMMENT ON SEQUENCE bq_cdc.watched_schemas_id_seq IS 'Internal: numbers the rules';
+
+-- OIDs mean nothing after a restore or pg_upgrade. So this is not dumped, and counts only on its cluster.
+CREATE TABLE bq_cdc.schema_oids (
+    rule    bigint PRIMARY KEY REFERENCES bq_cdc.watched_schemas ON DELETE CASCADE,
+    cluster bigint NOT NULL,
+    schema  oid NOT NULL
+);
+COMMENT ON TABLE bq_cdc.schema_oids IS 'The schema that each rule names, so that it can follow a rename';
+
+CREATE TABLE bq_cdc.refusals (
+    relation    regclass PRIMARY KEY,
+    -- The table is tried again as soon as this differs.
+    fingerprint text NOT NULL,
+    reason      text NOT NULL,
+    hint        text
+);
+COMMENT ON TABLE bq_cdc.refusals IS 'The rows behind bq_cdc.refused_tables';
+
+-- Empty until a column is first hashed, so that a dump can be restored into a new installation.
+CREATE TABLE bq_cdc.salt (
+    only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
+    secret   bq_cdc._secret NOT NULL
+) WITH (user_catalog_table = true);
+COMMENT ON TABLE bq_cdc.salt IS 'The key of the sha256 mask; whoever reads it can test guesses against masked values';
+
+-- A row for each change of what a table sends. A replay must judge a commit by the same filter as before.
+CREATE TABLE bq_cdc.former_filters (
+    table_id    bigint NOT NULL REFERENCES bq_cdc.sources ON UPDATE CASCADE ON DELETE CASCADE,
+    -- NULL if the table had none.
+    filter      jsonb,
+    -- The partitions whose rows it never judged: the table stopped at them, since they have a filter of their own.
+    passes_over oid[] NOT NULL DEFAULT '{}',
+    -- The transaction that replaced it, and a position in the WAL between its first write and its commit.
+    replaced_by bigint NOT NULL,
+    replaced_at pg_lsn NOT NULL,
+    noted       timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
+    PRIMARY KEY (table_id, replaced_by)
+) WITH (user_catalog_table = true);
+COMMENT ON TABLE bq_cdc.former_filters IS 'The row filters that a replay may still need';
+
+-- OIDs mean nothing after a restore or pg_upgrade. So this is not dumped, and counts only on its cluster.
+CREATE TABLE bq_cdc.filter_objects (
+    relation   oid PRIMARY KEY,
+    cluster    bigint NOT NULL,
+    expression text NOT NULL,
+    -- [{kind, oid, name}]
+    objects    jsonb NOT NULL
+) WITH (user_catalog_table = true);
+COMMENT ON TABLE bq_cdc.filter_objects IS 'What the names in each row filter mean, so that it can follow a rename';
+
+CREATE TABLE bq_cdc.filter_faults (
+    table_id bigint NOT NULL,
+    -- As bq_cdc._filter_id gives it.
+    filter   integer NOT NULL,
+    -- The change that it was called for. Zero in a copy.
+    position pg_lsn NOT NULL,
+    ordinal  bigint NOT NULL,
+    offence  text NOT NULL,
+    noted    timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
+    PRIMARY KEY (table_id, filter, position, ordinal, noted)
+) WITH (user_catalog_table = true);
+COMMENT ON TABLE bq_cdc.filter_faults IS 'The row filters that have ended a worker, so that the next one does not call them';
+
+-- Not dumped: a restored database must not delete what the original has written since.
+CREATE TABLE bq_cdc.removals (
+    id         bigint PRIMARY KEY DEFAULT pg_catalog.nextval('bq_cdc.source_tables_id_seq'),
+    write_mode text NOT NULL,
+    bq_name    text NOT NULL,
+    source     text NOT NULL,
+    project    text NOT NULL,
+    dataset    text NOT NULL
+);
+COMMENT ON TABLE bq_cdc.removals IS 'Objects in BigQuery that are yet to be deleted';
+
+-- Where the rows of a dump of release 0.1.0 land, until bq_cdc._convert_format_1 has taken them over.
+CREATE TABLE bq_cdc.source_tables (
+    id bigint, relation text, added_as text, added_by bq_cdc._role, filter_by bq_cdc._role, write_mode text, bq_name text,
+    overrides jsonb, selection jsonb, placement jsonb, polling jsonb, compact_every interval, keep_detached boolean,
+    paused boolean, resyncs bigint, resynced_at pg_lsn, anchors text[]
+);
+COMMENT ON TABLE bq_cdc.source_tables IS 'Takes the tables of a dump of release 0.1.0';
+
+CREATE TABLE bq_cdc.taken_tables (relation bq_cdc._relation, rule bigint);
+COMMENT ON TABLE bq_cdc.taken_tables IS 'Takes what the rules of a dump of release 0.1.0 were done with';
+
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.destination', '');
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.salt', 'WHERE secret::pg_catalog.text <> ''''');
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.source_tables_id_seq', '');
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.sources', 'WHERE superseded_at IS NULL');
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.left_out', '');
+-- A binding prints what has happened to its columns.
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.catalog_changes', 'WHERE attnum = 0 AND relation IN (SELECT oid FROM pg_catalog.pg_class)');
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.watched_schemas_id_seq', '');
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.watched_schemas', '');
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.source_tables', '');
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.taken_tables', '');

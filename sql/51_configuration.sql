@@ -1,0 +1,291 @@
+-- What extension/src/api/configure reads and writes of tables. Each takes and returns one JSON value.
+
+CREATE FUNCTION bq_cdc._invalid(option text, detail text, hint text) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RAISE 'invalid %', option USING ERRCODE = 'invalid_parameter_value', DETAIL = detail, HINT = hint;
+END $$;
+COMMENT ON FUNCTION bq_cdc._invalid IS 'Internal: refuses an option';
+
+CREATE FUNCTION bq_cdc._call(function text, arguments jsonb, caller oid DEFAULT bq_cdc._caller()) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off SET jit = off AS $$
+DECLARE
+    answer jsonb := bq_cdc._json(bq_cdc._configure_bytes(convert_to(
+        jsonb_build_object('function', function, 'arguments', arguments, 'caller', caller::bigint)::text, 'UTF8')));
+    n record;
+BEGIN
+    IF answer->'error' <> 'null' THEN
+        RAISE '%', coalesce(answer#>>'{error,message}', 'cannot change the configuration') USING
+            ERRCODE = answer#>>'{error,sqlstate}', DETAIL = answer#>>'{error,detail}', HINT = answer#>>'{error,hint}';
+    END IF;
+    FOR n IN SELECT * FROM jsonb_to_recordset(answer->'notices') AS n (is_warning boolean, message text, detail text, hint text) LOOP
+        -- RAISE takes no option that is NULL.
+        CASE WHEN n.is_warning AND n.detail IS NULL THEN RAISE WARNING '%', n.message USING HINT = n.hint;
+             WHEN n.is_warning THEN RAISE WARNING '%', n.message USING DETAIL = n.detail, HINT = n.hint;
+             WHEN n.detail IS NULL AND n.hint IS NULL THEN RAISE NOTICE '%', n.message;
+             WHEN n.detail IS NULL THEN RAISE NOTICE '%', n.message USING HINT = n.hint;
+             WHEN n.hint IS NULL THEN RAISE NOTICE '%', n.message USING DETAIL = n.detail;
+             ELSE RAISE NOTICE '%', n.message USING DETAIL = n.detail, HINT = n.hint;
+        END CASE;
+    END LOOP;
+    RETURN answer->'result';
+END $$;
+COMMENT ON FUNCTION bq_cdc._call IS 'Internal: runs a function of the shared library, and passes on its notices and its error';
+
+CREATE FUNCTION bq_cdc._begin_change(jsonb) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    LOCK TABLE bq_cdc.destination IN SHARE ROW EXCLUSIVE MODE;
+    PERFORM bq_cdc._convert_format_1();
+    RETURN 'null';
+END $$;
+COMMENT ON FUNCTION bq_cdc._begin_change IS 'Internal: lets one transaction at a time change the configuration';
+
+CREATE FUNCTION bq_cdc._destination(jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN RETURN (
+    SELECT jsonb_build_object('project', coalesce(project, ''), 'dataset', coalesce(dataset, ''),
+                              'is_away', coalesce(home <> bq_cdc._json(bq_cdc._live_bytes())->>'home', false))
+    FROM (SELECT) one LEFT JOIN bq_cdc.destination ON true);
+END $$;
+COMMENT ON FUNCTION bq_cdc._destination IS 'Internal: where tables go, and whether this server may write there';
+
+CREATE FUNCTION bq_cdc._require_setup_for(is_polled jsonb) RETURNS jsonb
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT bq_cdc._require_setup(needs_wal => NOT is_polled::boolean);
+    SELECT 'null'::jsonb;
+$$;
+COMMENT ON FUNCTION bq_cdc._require_setup_for IS 'Internal: raises unless the server can replicate such a table';
+
+CREATE FUNCTION bq_cdc._follow_filter_names_of(source jsonb) RETURNS jsonb
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT bq_cdc._follow_filter_names(relation) FROM bq_cdc.sources WHERE relation = source::bigint::oid AND filter IS NOT NULL;
+    SELECT 'null'::jsonb;
+$$;
+COMMENT ON FUNCTION bq_cdc._follow_filter_names_of IS 'Internal: brings the names in one table''s row filter up to date';
+
+CREATE FUNCTION bq_cdc._seconds(written jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN CASE WHEN isfinite((written #>> '{}')::interval) THEN to_jsonb(extract(epoch FROM (written #>> '{}')::interval)) ELSE 'null' END;
+EXCEPTION WHEN data_exception THEN
+    RETURN 'null';
+END $$;
+COMMENT ON FUNCTION bq_cdc._seconds IS 'Internal: the length of an interval, or null if the text is none';
+
+CREATE FUNCTION bq_cdc._place(t bq_cdc.sources) RETURNS jsonb
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT jsonb_build_object('project', project, 'dataset', coalesce(t.placement->>'dataset', dataset), 'bq_name', t.bq_name,
+                              'write_mode', t.write_mode, 'added_as', t.added_as,
+                              'keeps_rows', t.write_mode = 'append_only' OR t.keep_detached)
+    FROM bq_cdc.destination
+$$;
+COMMENT ON FUNCTION bq_cdc._place IS 'Internal: where a table is written';
+
+CREATE FUNCTION bq_cdc._entry(wanted bigint) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN RETURN (
+    SELECT jsonb_build_object(
+        'id', e.id, 'standing', standing, 'is_gone', is_gone, 'added_as', e.added_as, 'places', e.places, 'rule', t.rule,
+        'name', CASE WHEN is_gone THEN e.added_as ELSE e.relation::text END,
+        'filter_by', coalesce(e.filter_by::oid::bigint, 0), 'exposures', coalesce(t.exposures, '[]'),
+        'place', CASE WHEN t.id IS NOT NULL THEN bq_cdc._place(t) END,
+        'options', jsonb_build_object('table', bq_cdc._bound(e.spec, e.binding), 'added_by', coalesce(e.added_by::oid::bigint, 0),
+                                      'filter', CASE WHEN t.filter IS NOT NULL THEN bq_cdc._filter(t) END))
+    FROM bq_cdc._entries e LEFT JOIN bq_cdc.sources t ON t.id = e.id WHERE e.id = wanted);
+END $$;
+COMMENT ON FUNCTION bq_cdc._entry IS 'Internal: one table that has options, or had some';
+
+CREATE FUNCTION bq_cdc._replicated(jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN RETURN (
+    SELECT coalesce(jsonb_agg(bq_cdc._entry(id) ORDER BY id), '[]') FROM bq_cdc.sources WHERE superseded_at IS NULL);
+END $$;
+COMMENT ON FUNCTION bq_cdc._replicated IS 'Internal: every replicated table';
+
+CREATE FUNCTION bq_cdc._split_name(name text) RETURNS name[]
+LANGUAGE plpgsql IMMUTABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    parts name[];
+BEGIN
+    parts := parse_ident(name);
+    RETURN CASE cardinality(parts) WHEN 1 THEN 'public'::name || parts WHEN 2 THEN parts END;
+EXCEPTION WHEN invalid_parameter_value THEN
+    RETURN NULL;
+END $$;
+COMMENT ON FUNCTION bq_cdc._split_name IS 'Internal: a table''s schema, which is public by default, and its name; NULL if the text is no name';
+
+CREATE FUNCTION bq_cdc._entries_named(wanted jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN RETURN (
+    SELECT coalesce(jsonb_agg(bq_cdc._entry(id) ORDER BY standing <> 'replicated', is_gone, is_superseded, id), '[]')
+    FROM bq_cdc._entries, bq_cdc._split_name(wanted->>'name') parts
+    WHERE relation = (wanted->>'relation')::oid
+       OR is_gone AND (id IN (SELECT bq_cdc._namesakes(parts[1], parts[2]))));
+END $$;
+COMMENT ON FUNCTION bq_cdc._entries_named IS 'Internal: the tables that a name or an OID may mean, the likeliest first';
+
+CREATE FUNCTION bq_cdc._find_table(name jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN RETURN (
+    SELECT coalesce((SELECT to_jsonb(c.oid::bigint) FROM bq_cdc._split_name(name #>> '{}') parts, pg_namespace n, pg_class c
+                     WHERE nspname = parts[1] AND relnamespace = n.oid AND relname = parts[2]), 'null'));
+END $$;
+COMMENT ON FUNCTION bq_cdc._find_table IS 'Internal: the OID of a table that a document names';
+
+CREATE FUNCTION bq_cdc._relatives(subject jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
+BEGIN RETURN (
+    WITH RECURSIVE this AS (SELECT c.oid, relnamespace, nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+                            WHERE c.oid = subject::bigint::oid),
+        above (relation) AS (SELECT oid FROM this UNION SELECT bq_cdc._forebears(relation) FROM above),
+        below (relation) AS (SELECT oid FROM this UNION SELECT inhrelid FROM below JOIN pg_inherits ON inhparent = relation),
+        namesakes (id) AS (SELECT bq_cdc._namesakes(nspname, relname) FROM this),
+        predecessors AS (SELECT id FROM namesakes, LATERAL (SELECT successor FROM bq_cdc._successors WHERE id = namesakes.id OFFSET 0) s
+                         WHERE successor = subject::bigint::oid),
+        related (relation) AS (
+            TABLE above UNION TABLE below UNION
+            SELECT other::oid FROM bq_cdc.catalog_changes WHERE relation = subject::bigint::oid AND kind = 'a'),
+        others AS (SELECT e.id FROM related, LATERAL (SELECT id FROM bq_cdc._entries WHERE relation = related.relation OFFSET 0) e
+                   UNION TABLE namesakes EXCEPT TABLE predecessors)
+    SELECT jsonb_build_object(
+        'own', (SELECT bq_cdc._entry(id) FROM bq_cdc._entries WHERE relation = this.oid ORDER BY standing <> 'replicated' LIMIT 1),
+        'predecessors', (SELECT coalesce(jsonb_agg(bq_cdc._entry(id) ORDER BY id DESC), '[]') FROM predecessors),
+        'others', (SELECT coalesce(jsonb_agg(bq_cdc._entry(id) ORDER BY id), '[]')
+                   FROM others, LATERAL (SELECT FROM bq_cdc._entries e WHERE e.id = others.id AND is_restricted AND NOT is_superseded
+                                                                         AND relation IS DISTINCT FROM this.oid OFFSET 0) e),
+        'rules', (SELECT coalesce(jsonb_agg(jsonb_build_array(bq_cdc._rule(r), bq_cdc._is_among(relname, loose_exclude)) ORDER BY id), '[]')
+                  FROM bq_cdc._rules r WHERE namespace = relnamespace AND relname LIKE ANY (include)))
+    FROM this);
+END $$;
+COMMENT ON FUNCTION bq_cdc._relatives IS 'Internal: all that bears on one table''s options';
+
+CREATE FUNCTION bq_cdc._rivals(wanted jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN RETURN (
+    SELECT coalesce(jsonb_agg(jsonb_build_object('table_name', table_name, 'write_mode', write_mode, 'bq_name', bq_name) ORDER BY id), '[]')
+    FROM bq_cdc._named, (SELECT coalesce(min(dataset), ''), wanted->>'bq_name' FROM bq_cdc.destination) d (usual, name)
+    WHERE (starts_with(bq_name, name) OR starts_with(name, bq_name))
+      AND coalesce(placement->>'dataset', usual) = coalesce(wanted->>'dataset', usual)
+      AND superseded_at IS NULL AND NOT wanted->'ignored' @> to_jsonb(id));
+END $$;
+COMMENT ON FUNCTION bq_cdc._rivals IS 'Internal: the tables of a dataset whose names in BigQuery could clash with this one';
+
+-- The caller has written to source_tables already, so the position comes after its transaction's first.
+CREATE FUNCTION bq_cdc._retire_filter(id bigint, filter jsonb, passes_over oid[] DEFAULT '{}') RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    INSERT INTO bq_cdc.former_filters (table_id, filter, passes_over, replaced_by, replaced_at)
+    SELECT $1, $2, $3, xid, pg_current_wal_insert_lsn() FROM (SELECT pg_current_xact_id()::text::bigint) own (xid)
+    WHERE NOT EXISTS (SELECT FROM bq_cdc.former_filters WHERE (table_id, replaced_by) = ($1, xid));
+$$;
+COMMENT ON FUNCTION bq_cdc._retire_filter IS 'Internal: keeps the filter that holds for the commits before this one';
+
+-- Another table may have moved in under the same label.
+CREATE FUNCTION bq_cdc._delete_places(doomed jsonb) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    INSERT INTO bq_cdc.removals (write_mode, bq_name, source, project, dataset)
+    SELECT DISTINCT p->>'write_mode', p->>'bq_name', bq_cdc._source_label(p->>'added_as'), p->>'project', p->>'dataset'
+    FROM jsonb_array_elements(doomed) p
+    WHERE NOT EXISTS (SELECT FROM bq_cdc.sources t WHERE t.bq_name = p->>'bq_name' AND bq_cdc._place(t) - 'keeps_rows' = p - 'keeps_rows'
+                                                     AND t.id IN (SELECT table_id FROM bq_cdc.table_state))
+$$;
+COMMENT ON FUNCTION bq_cdc._delete_places IS 'Internal: has the sidecar delete what is in these places';
+
+CREATE FUNCTION bq_cdc._lock_source(wanted bigint) RETURNS bq_cdc.sources
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    t bq_cdc.sources;
+BEGIN
+    SELECT * INTO t FROM bq_cdc.sources WHERE id = wanted FOR NO KEY UPDATE;
+    IF NOT FOUND THEN
+        RAISE 'could not serialize access to the configuration of bq_cdc' USING
+            ERRCODE = 'serialization_failure', DETAIL = 'The table was added after this transaction took its snapshot.',
+            HINT = 'Try the transaction again.';
+    END IF;
+    RETURN t;
+END $$;
+COMMENT ON FUNCTION bq_cdc._lock_source IS 'Internal: a row that the shared library has seen, and that is about to change';
+
+CREATE FUNCTION bq_cdc._store_table(storing jsonb) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    new_binding bq_cdc._binding := convert_to(storing#>>'{table,binding}', 'UTF8')::bq_cdc._binding;
+    author oid := nullif((storing->'filter_by')::bigint, 0);
+    replaced bigint[] := ARRAY(SELECT jsonb_array_elements(storing->'replaces')::bigint);
+    was bq_cdc.sources;
+    t bq_cdc.sources;
+BEGIN
+    IF storing->'id' = 'null' THEN
+        PERFORM bq_cdc._log(jsonb_build_object('table', id, 'event', 'table_removed', 'detail', 'A new table has its name.'))
+        FROM bq_cdc.sources WHERE id = ANY (replaced);
+        INSERT INTO bq_cdc.sources (spec, binding, added_as, added_by, filter_by, rule, places, paused)
+        VALUES (storing#>'{table,spec}', new_binding, storing->>'added_as', (storing->>'added_by')::oid, author,
+                (storing->>'rule')::bigint, storing->'places', EXISTS (SELECT FROM bq_cdc.sources WHERE id = ANY (replaced) AND paused))
+        RETURNING * INTO t;
+        -- The last changes of a dropped table may be on their way, and no copy would bring them back.
+        UPDATE bq_cdc.sources s SET superseded_at = pg_current_wal_insert_lsn()
+        WHERE id = ANY (replaced) AND polling IS NULL AND (write_mode = 'append_only' OR keep_detached)
+          AND NOT storing->'deletions' @> jsonb_build_array(bq_cdc._place(s)) AND id IN (SELECT table_id FROM bq_cdc.table_state);
+        DELETE FROM bq_cdc.sources WHERE id = ANY (replaced) AND superseded_at IS NULL;
+        DELETE FROM bq_cdc.left_out WHERE id = ANY (replaced);
+        DELETE FROM bq_cdc.refusals WHERE relation = t.relation;
+        -- Earlier commits may not know the functions that the filter calls. Their rows are in the copy.
+        PERFORM bq_cdc._retire_filter(t.id, bq_cdc._filter(t) || '{"expression": "false", "columns": []}') WHERE t.filter IS NOT NULL;
+    ELSE
+        was := bq_cdc._lock_source((storing->'id')::bigint);
+        UPDATE bq_cdc.sources
+        SET spec = storing#>'{table,spec}', binding = new_binding, added_by = (storing->>'added_by')::oid, filter_by = author,
+            places = storing->'places', exposures = storing->'exposures', resyncs = resyncs + (storing->>'copy' = 'next_generation')::int,
+            id = CASE storing->>'copy' WHEN 'afresh' THEN nextval('bq_cdc.source_tables_id_seq') ELSE id END
+        WHERE id = was.id RETURNING * INTO t;
+        PERFORM bq_cdc._retire_filter(t.id, bq_cdc._filter(was), bq_cdc._texts(storing->'filtered_parts')::oid[])
+        WHERE (storing->'sends_other')::boolean;
+    END IF;
+    IF (storing->'has_new_filter')::boolean OR was.filter IS NOT NULL THEN
+        DELETE FROM bq_cdc.filter_objects WHERE relation = t.relation AND (storing->'has_new_filter')::boolean;
+        PERFORM bq_cdc._follow_filter_names(t.relation);
+    END IF;
+    PERFORM bq_cdc._make_salt() WHERE t.needs_salt;
+    PERFORM bq_cdc._delete_places(storing->'deletions') WHERE storing->'deletions' <> '[]';
+    PERFORM bq_cdc._log(jsonb_build_object('table', t.id, 'event', e->0, 'detail', e->1)) FROM jsonb_array_elements(storing->'events') e;
+    RETURN 'null';
+END $$;
+COMMENT ON FUNCTION bq_cdc._store_table IS 'Internal: stores a table''s options';
+
+CREATE FUNCTION bq_cdc._name_table(wanted jsonb) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    UPDATE bq_cdc.sources SET rule = NULL, exposures = jsonb_path_query_array(exposures, '$[*] ? (!(@.subject == "table"))')
+    WHERE id = wanted::bigint AND CASE WHEN rule IS NOT NULL THEN bq_cdc._is_excluded(relation) END;
+    RETURN to_jsonb(FOUND);
+END $$;
+COMMENT ON FUNCTION bq_cdc._name_table IS 'Internal: has an excluded table that a rule added go on, since add_table has named it';
+
+CREATE FUNCTION bq_cdc._remove(removing jsonb) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    target bigint := removing->'id';
+    t bq_cdc.sources;
+    written jsonb;
+BEGIN
+    IF NOT EXISTS (SELECT FROM bq_cdc.left_out WHERE id = target) THEN
+        t := bq_cdc._lock_source(target);
+        DELETE FROM bq_cdc.sources WHERE id = target;
+        INSERT INTO bq_cdc.left_out (id, standing, spec, binding, added_as, added_at, added_by, filter_by, places)
+        VALUES (target,
+                CASE WHEN removing->>'standing' <> 'removed'
+                          OR EXISTS (SELECT FROM pg_class JOIN bq_cdc._rules ON namespace = relnamespace WHERE oid = t.relation)
+                     THEN removing->>'standing' ELSE 'released' END,
+                t.spec, t.binding, t.added_as, t.added_at, t.added_by, t.filter_by, t.places || bq_cdc._place(t));
+    END IF;
+    IF (removing->'drop_data')::boolean THEN
+        SELECT places INTO written FROM bq_cdc.left_out WHERE id = target;
+        UPDATE bq_cdc.left_out SET places = '[]' WHERE id = target;
+        PERFORM bq_cdc._delete_places(written);
+    END IF;
+    -- Its successor has all that there is to remember.
+    DELETE FROM bq_cdc.left_out
+    WHERE id = target AND (t.superseded_at IS NOT NULL OR standing = 'released' AND places = '[]' AND NOT is_restricted);
+    RETURN 'null';
+END $$;
+COMMENT ON FUNCTION bq_cdc._remove IS 'Internal: stops replicating a table, and remembers what it hid and where it was written';
