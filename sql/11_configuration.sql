@@ -1,5 +1,5 @@
--- What the user asked for. The public functions write these tables, and workers those of the
--- next file, so routine work never waits for a row that a user's transaction has locked.
+-- What the user asked for. The public functions write these tables, and workers those of
+-- 13_progress.sql, so routine work never waits for a row that a user's transaction has locked.
 
 CREATE TABLE bq_cdc.destination (
     only_row  boolean PRIMARY KEY DEFAULT true CHECK (only_row),
@@ -139,28 +139,6 @@ CREATE TABLE bq_cdc.refusals (
 );
 COMMENT ON TABLE bq_cdc.refusals IS 'The rows behind bq_cdc.refused_tables';
 
--- Empty until a column is first hashed, so that a dump can be restored into a new installation.
-CREATE TABLE bq_cdc.salt (
-    only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
-    secret   bq_cdc._secret NOT NULL
-) WITH (user_catalog_table = true);
-COMMENT ON TABLE bq_cdc.salt IS 'The key of the sha256 mask; whoever reads it can test guesses against masked values';
-
--- A row for each change of what a table sends. A replay must judge a commit by the same filter as before.
-CREATE TABLE bq_cdc.former_filters (
-    table_id    bigint NOT NULL REFERENCES bq_cdc.sources ON UPDATE CASCADE ON DELETE CASCADE,
-    -- NULL if the table had none.
-    filter      jsonb,
-    -- The partitions whose rows it never judged: the table stopped at them, since they have a filter of their own.
-    passes_over oid[] NOT NULL DEFAULT '{}',
-    -- The transaction that replaced it, and a position in the WAL between its first write and its commit.
-    replaced_by bigint NOT NULL,
-    replaced_at pg_lsn NOT NULL,
-    noted       timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
-    PRIMARY KEY (table_id, replaced_by)
-) WITH (user_catalog_table = true);
-COMMENT ON TABLE bq_cdc.former_filters IS 'The row filters that a replay may still need';
-
 -- OIDs mean nothing after a restore or pg_upgrade. So this is not dumped, and counts only on its cluster.
 CREATE TABLE bq_cdc.filter_objects (
     relation   oid PRIMARY KEY,
@@ -195,25 +173,5 @@ CREATE TABLE bq_cdc.removals (
 );
 COMMENT ON TABLE bq_cdc.removals IS 'Objects in BigQuery that are yet to be deleted';
 
--- Where the rows of a dump of release 0.1.0 land, until bq_cdc._convert_format_1 has taken them over.
-CREATE TABLE bq_cdc.source_tables (
-    id bigint, relation text, added_as text, added_by bq_cdc._role, filter_by bq_cdc._role, write_mode text, bq_name text,
-    overrides jsonb, selection jsonb, placement jsonb, polling jsonb, compact_every interval, keep_detached boolean,
-    paused boolean, resyncs bigint, resynced_at pg_lsn, anchors text[]
-);
-COMMENT ON TABLE bq_cdc.source_tables IS 'Takes the tables of a dump of release 0.1.0';
-
 CREATE TABLE bq_cdc.taken_tables (relation bq_cdc._relation, rule bigint);
 COMMENT ON TABLE bq_cdc.taken_tables IS 'Takes what the rules of a dump of release 0.1.0 were done with';
-
-SELECT pg_catalog.pg_extension_config_dump('bq_cdc.destination', '');
-SELECT pg_catalog.pg_extension_config_dump('bq_cdc.salt', 'WHERE secret::pg_catalog.text <> ''''');
-SELECT pg_catalog.pg_extension_config_dump('bq_cdc.source_tables_id_seq', '');
-SELECT pg_catalog.pg_extension_config_dump('bq_cdc.sources', 'WHERE superseded_at IS NULL');
-SELECT pg_catalog.pg_extension_config_dump('bq_cdc.left_out', '');
--- A binding prints what has happened to its columns.
-SELECT pg_catalog.pg_extension_config_dump('bq_cdc.catalog_changes', 'WHERE attnum = 0 AND relation IN (SELECT oid FROM pg_catalog.pg_class)');
-SELECT pg_catalog.pg_extension_config_dump('bq_cdc.watched_schemas_id_seq', '');
-SELECT pg_catalog.pg_extension_config_dump('bq_cdc.watched_schemas', '');
-SELECT pg_catalog.pg_extension_config_dump('bq_cdc.source_tables', '');
-SELECT pg_catalog.pg_extension_config_dump('bq_cdc.taken_tables', '');

@@ -16,6 +16,7 @@ EXCEPTION WHEN undefined_function THEN
 END $do$;
 
 CREATE SCHEMA bq_cdc_0_1;
+CREATE SCHEMA bq_cdc_0_1_code;
 
 CREATE TABLE bq_cdc_0_1.granted AS
 SELECT kind, name, privilege_type, is_grantable,
@@ -26,6 +27,17 @@ FROM (SELECT 'SCHEMA', nspname, nspacl, nspowner FROM pg_namespace WHERE nspname
      ) o (kind, name, acl, owner), aclexplode(acl)
 WHERE grantee <> owner;
 
+CREATE TABLE bq_cdc_0_1.tables AS
+SELECT id, relation::oid::text, added_as, added_by::oid, filter_by::oid, write_mode, bq_name, overrides, selection, placement,
+       polling, compact_every, keep_detached, paused, resyncs, resynced_at
+FROM bq_cdc.source_tables;
+ALTER TABLE bq_cdc.former_filters DROP CONSTRAINT former_filters_table_id_fkey, ADD passes_over oid[] NOT NULL DEFAULT '{}';
+UPDATE bq_cdc.former_filters SET filter = filter || '{"objects": []}' WHERE filter IS NOT NULL;
+DROP TRIGGER note_removal ON bq_cdc.source_tables;
+DELETE FROM bq_cdc.source_tables;
+ALTER SEQUENCE bq_cdc.source_tables_id_seq OWNED BY NONE;
+ALTER TABLE bq_cdc.source_tables ALTER id DROP DEFAULT;
+
 DO $$
 DECLARE
     statement text;
@@ -34,27 +46,64 @@ BEGIN
         -- Dropping a table would leave it among those that pg_dump includes.
         SELECT format('ALTER EXTENSION bq_cdc DROP %s bq_cdc.%I', CASE relkind WHEN 'S' THEN 'SEQUENCE' ELSE 'TABLE' END, relname)
         FROM pg_class WHERE oid IN (SELECT unnest(extconfig) FROM pg_extension WHERE extname = 'bq_cdc')
+                        AND relname NOT IN ('salt', 'source_tables')
     ) || ARRAY(
-        SELECT format('ALTER TABLE bq_cdc.%I SET SCHEMA bq_cdc_0_1', relname) FROM pg_class
-        WHERE relnamespace = 'bq_cdc'::regnamespace AND (relkind = 'r' OR relkind = 'v' AND starts_with(relname, '_'))
-    ) || ARRAY['ALTER TYPE bq_cdc._anchor SET SCHEMA bq_cdc_0_1', 'ALTER TYPE bq_cdc._finding SET SCHEMA bq_cdc_0_1',
-               'ALTER TYPE bq_cdc._planned_column SET SCHEMA bq_cdc_0_1'] LOOP
+        SELECT format('ALTER TABLE bq_cdc.%I SET SCHEMA bq_cdc_0_1%s', relname, CASE relkind WHEN 'v' THEN '_code' END) FROM pg_class
+        WHERE relnamespace = 'bq_cdc'::regnamespace AND relname NOT IN ('salt', 'source_tables', 'former_filters')
+          AND (relkind = 'r' OR relkind = 'v' AND starts_with(relname, '_') OR relname = 'source_tables_id_seq')
+    ) || ARRAY(
+        SELECT format('ALTER TYPE bq_cdc.%I SET SCHEMA bq_cdc_0_1_code', name) FROM unnest('{_anchor, _finding, _planned_column}'::text[]) name) LOOP
         EXECUTE statement;
     END LOOP;
     FOREACH statement IN ARRAY ARRAY(
-        SELECT format('ALTER FUNCTION %s SET SCHEMA bq_cdc_0_1', oid::regprocedure) FROM pg_proc
+        SELECT format('ALTER FUNCTION %s SET SCHEMA bq_cdc_0_1_code', oid::regprocedure) FROM pg_proc
         WHERE pronamespace = 'bq_cdc'::regnamespace
           AND (starts_with(proname, '_') OR proname IN ('add_table', 'alter_table', 'plan', 'add_schema'))) LOOP
         EXECUTE statement;
     END LOOP;
 END $$;
 
--- include: [1-8]*.sql 90_grants.sql
+-- include: 10_*.sql 11_*.sql
+
+-- Postgres rewrites no table that decoding may read as a catalog, and nothing decodes now.
+ALTER TABLE bq_cdc.salt RESET (user_catalog_table);
+ALTER TABLE bq_cdc.salt ALTER secret TYPE bq_cdc._secret USING secret::bq_cdc._secret;
+ALTER TABLE bq_cdc.salt SET (user_catalog_table = true);
+
+-- include: 1[34]_*.sql [2-8]*.sql 90_*.sql
+
+DO $$
+DECLARE
+    dependents text := (
+        SELECT string_agg(DISTINCT pg_describe_object(d.classid, d.objid, 0), ', ')
+        FROM pg_depend d, pg_identify_object(d.refclassid, d.refobjid, 0) old, pg_identify_object(d.classid, d.objid, 0) own
+        WHERE d.deptype = 'n' AND old.schema IN ('bq_cdc_0_1', 'bq_cdc_0_1_code')
+          AND strpos(own.identity, 'bq_cdc_0_1') = 0 AND strpos(own.identity, 'bq_cdc.source_tables') = 0);
+BEGIN
+    IF dependents IS NOT NULL THEN
+        RAISE 'cannot upgrade bq_cdc while other objects depend on what it replaces' USING
+            ERRCODE = 'dependent_objects_still_exist',
+            DETAIL = format('These use its tables, or a function that gains arguments: %s.', dependents),
+            HINT = 'Drop them, upgrade, and create them again.';
+    END IF;
+END $$;
+
+DROP SCHEMA bq_cdc_0_1_code CASCADE;
+
+ALTER TABLE bq_cdc.source_tables RESET (user_catalog_table),
+    DROP CONSTRAINT source_tables_pkey, DROP CONSTRAINT source_tables_relation_key, DROP CONSTRAINT source_tables_write_mode_check;
+ALTER TABLE bq_cdc.source_tables
+    ALTER id DROP NOT NULL, ALTER relation DROP NOT NULL, ALTER added_as DROP NOT NULL, ALTER added_by DROP NOT NULL,
+    ALTER write_mode DROP NOT NULL, ALTER bq_name DROP NOT NULL, ALTER overrides DROP NOT NULL, ALTER selection DROP NOT NULL,
+    ALTER placement DROP NOT NULL, ALTER keep_detached DROP NOT NULL, ALTER paused DROP NOT NULL, ALTER resyncs DROP NOT NULL,
+    ALTER resynced_at DROP NOT NULL, ALTER paused DROP DEFAULT, ALTER resyncs DROP DEFAULT, ALTER resynced_at DROP DEFAULT,
+    ALTER relation TYPE text, ALTER added_by TYPE bq_cdc._role USING NULL, ALTER filter_by TYPE bq_cdc._role USING NULL,
+    ADD anchors text[];
+COMMENT ON TABLE bq_cdc.source_tables IS 'Takes the tables of a dump of release 0.1.0';
 
 -- What is stored.
 
 INSERT INTO bq_cdc.destination TABLE bq_cdc_0_1.destination;
-INSERT INTO bq_cdc.salt (secret) SELECT secret::bq_cdc._secret FROM bq_cdc_0_1.salt;
 SELECT setval('bq_cdc.source_tables_id_seq', last_value, is_called) FROM bq_cdc_0_1.source_tables_id_seq;
 SELECT setval('bq_cdc.watched_schemas_id_seq', last_value, is_called) FROM bq_cdc_0_1.watched_schemas_id_seq;
 SELECT setval('bq_cdc.event_log_id_seq', last_value, is_called) FROM bq_cdc_0_1.event_log_id_seq;
@@ -63,12 +112,8 @@ INSERT INTO bq_cdc.watched_schemas (id, namespace, include, exclude, write_mode,
 SELECT id, namespace::text, include, exclude, write_mode, modes, options, added_by::oid FROM bq_cdc_0_1.watched_schemas;
 INSERT INTO bq_cdc.schema_oids SELECT id, system_identifier, namespace FROM bq_cdc_0_1.watched_schemas, pg_control_system();
 INSERT INTO bq_cdc.taken_tables SELECT relation::oid, rule FROM bq_cdc_0_1.taken_tables;
-INSERT INTO bq_cdc.source_tables
-SELECT id, relation::oid::text, added_as, added_by::oid, filter_by::oid, write_mode, bq_name, overrides, selection, placement,
-       polling, compact_every, keep_detached, paused, resyncs, resynced_at, NULL
-FROM bq_cdc_0_1.source_tables;
-INSERT INTO bq_cdc.former_filters (table_id, filter, replaced_by, replaced_at, noted)
-SELECT table_id, filter || '{"objects": []}', replaced_by, replaced_at, noted FROM bq_cdc_0_1.former_filters;
+INSERT INTO bq_cdc.source_tables TABLE bq_cdc_0_1.tables;
+ALTER TABLE bq_cdc.former_filters ADD FOREIGN KEY (table_id) REFERENCES bq_cdc.sources ON UPDATE CASCADE ON DELETE CASCADE;
 INSERT INTO bq_cdc.removals
 SELECT r.id, write_mode, bq_name, source, d.project, coalesce(r.dataset, d.dataset) FROM bq_cdc_0_1.removals r, bq_cdc.destination d;
 
@@ -115,21 +160,6 @@ END $$;
 
 UPDATE pg_init_privs p SET initprivs = f.initprivs
 FROM bq_cdc_0_1.first_granted f WHERE (p.classoid, p.objoid, p.objsubid) = (f.classoid, f.objoid, f.objsubid);
-
-DO $$
-DECLARE
-    dependents text := (
-        SELECT string_agg(DISTINCT pg_describe_object(d.classid, d.objid, 0), ', ')
-        FROM pg_depend d, pg_identify_object(d.refclassid, d.refobjid, 0) old, pg_identify_object(d.classid, d.objid, 0) own
-        WHERE d.deptype = 'n' AND old.schema = 'bq_cdc_0_1' AND strpos(own.identity, 'bq_cdc_0_1.') = 0);
-BEGIN
-    IF dependents IS NOT NULL THEN
-        RAISE 'cannot upgrade bq_cdc while other objects depend on what it replaces' USING
-            ERRCODE = 'dependent_objects_still_exist',
-            DETAIL = format('These use its tables, or a function that gains arguments: %s.', dependents),
-            HINT = 'Drop them, upgrade, and create them again.';
-    END IF;
-END $$;
 
 DROP SCHEMA bq_cdc_0_1 CASCADE;
 

@@ -61,6 +61,7 @@ def test_every_option_and_the_changes_in_the_slot_survive_the_upgrade(earlier, s
     assert stack.table("paused")["state"] == "paused"
     stack.sql("SELECT bq_cdc.resume('paused')")
     every_option.assert_in_step(stack)
+    assert events(stack, "gap") == []
     assert [
         stack.sql(query) for query in (every_option.CONFIGURATION, COPIES, "SELECT secret FROM bq_cdc.salt")
     ] == before
@@ -135,7 +136,11 @@ def test_what_would_now_be_held_back_goes_on_and_is_listed(earlier, stack, make_
         dump = "".join(stack.pg.run("pg_dump", *part) for part in parts)
         stack.pg.stop()
         restored = make_postgres(
-            {"shared_preload_libraries": "bq_cdc", "wal_level": "logical", "bq_cdc.socket": stack.sidecar.socket}
+            {
+                "shared_preload_libraries": "bq_cdc",
+                "wal_level": "logical",
+                "bq_cdc.socket": stack.sidecar.socket,
+            }
         )
         restored.run("psql", "--set=ON_ERROR_STOP=1", input=dump)
         switch_to(stack, restored)
@@ -144,7 +149,6 @@ def test_what_would_now_be_held_back_goes_on_and_is_listed(earlier, stack, make_
     assert "GONE" not in in_bigquery(stack)
     problems = stack.sql("SELECT subject, problem, hint FROM bq_cdc.problems")
     assert sorted((subject, problem.partition(",")[0]) for subject, problem, _ in problems) == [
-        ("child", 'column "digits" is sent in clear'),
         ("child", 'column "ssn" is sent in clear'),
         ("child", "every row is sent"),
         ("secrets", "the table is sent"),
@@ -152,5 +156,5 @@ def test_what_would_now_be_held_back_goes_on_and_is_listed(earlier, stack, make_
     ]
     for _, _, hint in problems:
         paste(stack, hint)
-    assert hidden(stack) == dict.fromkeys(["child", "t"], {"ssn": "exclude", "digits": "exclude"})
+    assert hidden(stack) == {name: {"ssn": "exclude", "digits": "exclude"} for name in ("child", "t")}
     assert stack.sql("TABLE bq_cdc.problems") == []

@@ -72,7 +72,9 @@ def test_the_reference_has_every_public_function_argument_view_and_column(make_s
     assert set(described) == {name for name, _ in public}
     for name, parts in public:
         # These have the options of add_table, which are described once.
-        text = described[name] + (described["add_table"] if name in ("plan", "alter_table", "options") else "")
+        text = described[name] + (
+            described["add_table"] if name in ("plan", "alter_table", "options") else ""
+        )
         quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", text))))
         assert set(parts) <= quoted, f"{name} lacks {set(parts) - quoted}"
 

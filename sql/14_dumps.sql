@@ -1,0 +1,13 @@
+-- What pg_dump includes.
+
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.destination', '');
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.salt', 'WHERE secret::pg_catalog.text <> ''''');
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.source_tables_id_seq', '');
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.sources', 'WHERE superseded_at IS NULL');
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.left_out', '');
+-- A binding prints what has happened to its columns.
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.catalog_changes', 'WHERE attnum = 0 AND relation IN (SELECT oid FROM pg_catalog.pg_class)');
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.watched_schemas_id_seq', '');
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.watched_schemas', '');
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.source_tables', '');
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.taken_tables', '');
