@@ -96,10 +96,12 @@ CREATE TABLE bq_cdc.catalog_changes (
     -- n: the relation had this schema and name, until it got another.
     -- d: it was dropped under this schema and name.
     -- p: it left its parent, other.
-    -- a: other, which has options of its own, became its partition.
+    -- a: other, which may have or inherit options of its own, became its partition.
+    -- c: a call has settled what it hides of that partition, which had been attached origin times.
     kind       "char" NOT NULL
 ) WITH (user_catalog_table = true);
 CREATE INDEX catalog_changes_relation ON bq_cdc.catalog_changes (relation);
+CREATE INDEX catalog_changes_name ON bq_cdc.catalog_changes (name, kind, at);
 COMMENT ON TABLE bq_cdc.catalog_changes IS 'The former names and parents of tables and columns, so that what is hidden stays so';
 
 -- A dump is restored in the order of the tables' names, so the rules come after the options that they must respect.
@@ -117,7 +119,9 @@ CREATE TABLE bq_cdc.watched_schemas (
     -- The schema's name as it must be written in SQL. pg_upgrade refuses a column of type regnamespace.
     namespace text NOT NULL,
     -- It also excludes the tables that have had an excluded name since then.
-    since     timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp()
+    since     timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
+    -- The author of its row filter, if that is not the role that made it.
+    filter_by bq_cdc._role
 );
 COMMENT ON TABLE bq_cdc.watched_schemas IS 'The rules for adding tables; set by bq_cdc.add_schema';
 COMMENT ON SEQUENCE bq_cdc.watched_schemas_id_seq IS 'Internal: numbers the rules';

@@ -32,14 +32,53 @@ FROM (SELECT id, 'replicated' AS standing, spec, binding, relation, bound_schema
       FROM bq_cdc.left_out) e;
 COMMENT ON VIEW bq_cdc._entries IS 'Internal: every table that has options, or had some, or is excluded';
 
+CREATE VIEW bq_cdc._names AS
+SELECT c.oid AS relation, nspname AS schema, relname AS name, 'infinity'::timestamptz AS until
+FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
+UNION ALL
+SELECT relation::oid, schema, name, at FROM bq_cdc.catalog_changes WHERE kind IN ('n', 'd');
+COMMENT ON VIEW bq_cdc._names IS 'Internal: the names that each table has or had';
+
+CREATE FUNCTION bq_cdc._forebears(heir oid) RETURNS SETOF oid
+LANGUAGE plpgsql STABLE ROWS 1 SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN QUERY
+    SELECT inhparent FROM pg_inherits WHERE inhrelid = heir
+    UNION
+    SELECT other::oid FROM bq_cdc.catalog_changes WHERE relation = heir AND kind = 'p'
+    UNION
+    -- Only the last that was dropped under each name, which leads to those before it.
+    SELECT d.relation::oid FROM bq_cdc._names n,
+    LATERAL (SELECT relation FROM bq_cdc.catalog_changes WHERE kind = 'd' AND name = n.name AND schema = n.schema AND at < until
+             ORDER BY at DESC LIMIT 1) d
+    WHERE n.relation = heir
+    UNION
+    -- It has had the name that another table was added as, and that table has moved on to another.
+    SELECT e.relation::oid FROM bq_cdc._names n JOIN bq_cdc._entries e ON added_as = format('%I.%I', schema, name) COLLATE "default"
+    WHERE n.relation = heir AND until < 'infinity' AND until > added_at AND e.relation IS NOT NULL;
+END $$;
+COMMENT ON FUNCTION bq_cdc._forebears IS 'Internal: the parents that a table has or had, and the tables whose name it has taken';
+
+CREATE FUNCTION bq_cdc._lineage(heirs oid[]) RETURNS SETOF oid
+LANGUAGE sql STABLE ROWS 2 SET search_path = pg_catalog, pg_temp AS $$
+    WITH RECURSIVE kin (relation) AS (SELECT unnest(heirs) UNION SELECT bq_cdc._forebears(relation) FROM kin)
+    TABLE kin
+$$;
+COMMENT ON FUNCTION bq_cdc._lineage IS 'Internal: these tables, and all that they may have got rows from';
+
 CREATE FUNCTION bq_cdc._attached(root jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN RETURN (
-    SELECT coalesce(jsonb_agg(jsonb_build_array(part::bigint, (
-               SELECT bq_cdc._bound(spec, binding) FROM bq_cdc._entries e WHERE e.relation = part AND is_restricted LIMIT 1))), '[]')
-    FROM (SELECT DISTINCT other::oid FROM bq_cdc.catalog_changes WHERE relation = root::bigint::oid AND kind = 'a') a (part));
+    SELECT coalesce(jsonb_agg(jsonb_build_object('relation', part::bigint, 'times', times, 'unsettled', CASE WHEN is_settled THEN '[]' ELSE (
+               SELECT coalesce(jsonb_agg(jsonb_build_object('table', bq_cdc._bound(spec, binding), 'filter_by', coalesce(filter_by::oid::bigint, 0))
+                                         ORDER BY id), '[]')
+               FROM bq_cdc._entries
+               WHERE relation::oid IN (SELECT bq_cdc._lineage(ARRAY[part])) AND is_restricted AND relation <> root::bigint::oid) END)), '[]')
+    FROM (SELECT other::oid, count(*) FILTER (WHERE kind = 'a'),
+                 coalesce(max(origin) FILTER (WHERE kind = 'c'), 0) >= least(count(*) FILTER (WHERE kind = 'a'), 32767)
+          FROM bq_cdc.catalog_changes WHERE relation = root::bigint::oid AND kind IN ('a', 'c') GROUP BY 1) a (part, times, is_settled));
 END $$;
-COMMENT ON FUNCTION bq_cdc._attached IS 'Internal: the tables with options of their own that have become partitions of this one';
+COMMENT ON FUNCTION bq_cdc._attached IS 'Internal: the partitions that have brought options into this table, with those that no call has settled';
 
 CREATE FUNCTION bq_cdc._options(t bq_cdc.sources) RETURNS jsonb
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$

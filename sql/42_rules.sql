@@ -12,7 +12,7 @@ $$;
 COMMENT ON FUNCTION bq_cdc._loosely IS 'Internal: patterns for ILIKE, also without their quotes and their schema';
 
 CREATE VIEW bq_cdc._rules AS
-SELECT id, n.namespace, nspname, include, exclude, write_mode, modes, options, added_by, since, w.namespace AS written,
+SELECT id, n.namespace, nspname, include, exclude, write_mode, modes, options, added_by, filter_by, since, w.namespace AS written,
        schema IS NOT NULL AS is_bound, bq_cdc._loosely(exclude, nspname) AS loose_exclude
 FROM bq_cdc.watched_schemas w
 LEFT JOIN bq_cdc.schema_oids ON rule = id AND cluster = (SELECT system_identifier FROM pg_catalog.pg_control_system())
@@ -29,6 +29,8 @@ BEGIN
     FOR r IN SELECT * FROM bq_cdc._rules
              WHERE namespace IN (SELECT oid FROM pg_namespace) AND (NOT is_bound OR written <> namespace::text) LOOP
         LOCK TABLE bq_cdc.destination IN SHARE ROW EXCLUSIVE MODE;
+        -- The former names of its tables have the schema's former name.
+        PERFORM bq_cdc._keep_exclusions(r.id) WHERE r.written <> r.namespace::text;
         UPDATE bq_cdc.watched_schemas SET namespace = r.namespace::text WHERE id = r.id;
         INSERT INTO bq_cdc.schema_oids SELECT r.id, system_identifier, r.namespace FROM pg_control_system() WHERE FOUND
         ON CONFLICT (rule) DO UPDATE SET cluster = excluded.cluster, schema = excluded.schema;
@@ -39,30 +41,6 @@ COMMENT ON FUNCTION bq_cdc._follow_schema_names IS 'Internal: gives the rules th
 CREATE FUNCTION bq_cdc._is_among(name name, patterns text[]) RETURNS boolean
 LANGUAGE sql IMMUTABLE RETURN name::text COLLATE "default" ILIKE ANY (patterns);
 COMMENT ON FUNCTION bq_cdc._is_among IS 'Internal: whether a name matches a pattern, in any letter case';
-
-CREATE VIEW bq_cdc._names AS
-SELECT c.oid AS relation, nspname AS schema, relname AS name, 'infinity'::timestamptz AS until
-FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
-UNION ALL
-SELECT relation::oid, schema, name, at FROM bq_cdc.catalog_changes WHERE kind IN ('n', 'd');
-COMMENT ON VIEW bq_cdc._names IS 'Internal: the names that each table has or had';
-
-CREATE FUNCTION bq_cdc._forebears(heir oid) RETURNS SETOF oid
-LANGUAGE plpgsql STABLE ROWS 1 SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
-BEGIN
-    RETURN QUERY
-    SELECT inhparent FROM pg_inherits WHERE inhrelid = heir
-    UNION
-    SELECT other::oid FROM bq_cdc.catalog_changes WHERE relation = heir AND kind = 'p'
-    UNION
-    SELECT d.relation::oid FROM bq_cdc._names n JOIN bq_cdc.catalog_changes d USING (schema, name)
-    WHERE n.relation = heir AND kind = 'd' AND at < until
-    UNION
-    -- It has had the name that another table was added as, and that table has moved on to another.
-    SELECT e.relation::oid FROM bq_cdc._names n JOIN bq_cdc._entries e ON added_as = format('%I.%I', schema, name) COLLATE "default"
-    WHERE n.relation = heir AND until < 'infinity' AND until > added_at AND e.relation IS NOT NULL;
-END $$;
-COMMENT ON FUNCTION bq_cdc._forebears IS 'Internal: the parents that a table has or had, and the tables whose name it has taken';
 
 CREATE FUNCTION bq_cdc._namesakes(schema_name name, table_name name) RETURNS SETOF bigint
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off AS $$
@@ -88,7 +66,7 @@ BEGIN RETURN (
             SELECT forebear FROM kin, bq_cdc._forebears(kin.relation) forebear
             WHERE NOT EXISTS (SELECT FROM bq_cdc.sources WHERE relation = forebear)),
         names AS (SELECT n.* FROM kin, LATERAL (SELECT * FROM bq_cdc._names WHERE relation = kin.relation OFFSET 0) n)
-    SELECT EXISTS (SELECT FROM names JOIN bq_cdc._rules ON nspname = schema
+    SELECT EXISTS (SELECT FROM names JOIN bq_cdc._rules ON schema IN (nspname, (parse_ident(written))[1]::name)
                    WHERE until >= since AND name LIKE ANY (include) AND bq_cdc._is_among(name, loose_exclude))
         OR EXISTS (SELECT FROM bq_cdc.left_out WHERE standing = 'excluded') AND EXISTS (
                SELECT FROM bq_cdc.left_out

@@ -103,32 +103,36 @@ BEGIN RETURN (
 END $$;
 COMMENT ON FUNCTION bq_cdc._replicated IS 'Internal: every replicated table';
 
-CREATE FUNCTION bq_cdc._split_name(name text) RETURNS name[]
+CREATE FUNCTION bq_cdc._split_name(name text, schema name) RETURNS name[]
 LANGUAGE plpgsql IMMUTABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     parts name[];
 BEGIN
     parts := parse_ident(name);
-    RETURN CASE cardinality(parts) WHEN 1 THEN 'public'::name || parts WHEN 2 THEN parts END;
+    RETURN CASE cardinality(parts) WHEN 1 THEN schema || parts WHEN 2 THEN parts END;
 EXCEPTION WHEN invalid_parameter_value THEN
     RETURN NULL;
 END $$;
-COMMENT ON FUNCTION bq_cdc._split_name IS 'Internal: a table''s schema, which is public by default, and its name; NULL if the text is no name';
+COMMENT ON FUNCTION bq_cdc._split_name IS 'Internal: a table''s schema, which is this one by default, and its name; NULL if the text is no name';
 
+-- `name` has its schema if a relation has it. Otherwise it is as it was typed, and `path` is the caller's search path.
 CREATE FUNCTION bq_cdc._entries_named(wanted jsonb) RETURNS jsonb
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
-BEGIN RETURN (
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    WITH dropped AS (
+        SELECT id, place
+        FROM unnest(coalesce(bq_cdc._texts(nullif(wanted->'path', 'null')), '{public}')) WITH ORDINALITY p (schema, place),
+             bq_cdc._split_name(wanted->>'name', schema) parts, bq_cdc._namesakes(parts[1], parts[2]) id)
     SELECT coalesce(jsonb_agg(bq_cdc._entry(id) ORDER BY standing <> 'replicated', is_gone, is_superseded, id), '[]')
-    FROM bq_cdc._entries, bq_cdc._split_name(wanted->>'name') parts
+    FROM bq_cdc._entries
     WHERE relation = (wanted->>'relation')::oid
-       OR is_gone AND (id IN (SELECT bq_cdc._namesakes(parts[1], parts[2]))));
-END $$;
+       OR is_gone AND id IN (SELECT id FROM dropped WHERE place = (SELECT min(place) FROM dropped))
+$$;
 COMMENT ON FUNCTION bq_cdc._entries_named IS 'Internal: the tables that a name or an OID may mean, the likeliest first';
 
 CREATE FUNCTION bq_cdc._find_table(name jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN RETURN (
-    SELECT coalesce((SELECT to_jsonb(c.oid::bigint) FROM bq_cdc._split_name(name #>> '{}') parts, pg_namespace n, pg_class c
+    SELECT coalesce((SELECT to_jsonb(c.oid::bigint) FROM bq_cdc._split_name(name #>> '{}', 'public') parts, pg_namespace n, pg_class c
                      WHERE nspname = parts[1] AND relnamespace = n.oid AND relname = parts[2]), 'null'));
 END $$;
 COMMENT ON FUNCTION bq_cdc._find_table IS 'Internal: the OID of a table that a document names';
@@ -138,14 +142,14 @@ LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET plan_cache_mod
 BEGIN RETURN (
     WITH RECURSIVE this AS (SELECT c.oid, relnamespace, nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
                             WHERE c.oid = subject::bigint::oid),
-        above (relation) AS (SELECT oid FROM this UNION SELECT bq_cdc._forebears(relation) FROM above),
         below (relation) AS (SELECT oid FROM this UNION SELECT inhrelid FROM below JOIN pg_inherits ON inhparent = relation),
         namesakes (id) AS (SELECT bq_cdc._namesakes(nspname, relname) FROM this),
         predecessors AS (SELECT id FROM namesakes, LATERAL (SELECT successor FROM bq_cdc._successors WHERE id = namesakes.id OFFSET 0) s
                          WHERE successor = subject::bigint::oid),
         related (relation) AS (
-            TABLE above UNION TABLE below UNION
-            SELECT other::oid FROM bq_cdc.catalog_changes WHERE relation = subject::bigint::oid AND kind = 'a'),
+            TABLE below UNION
+            SELECT bq_cdc._lineage(ARRAY(SELECT oid FROM this UNION
+                                         SELECT relation::oid FROM bq_cdc.catalog_changes WHERE relation::oid IN (TABLE below)))),
         others AS (SELECT e.id FROM related, LATERAL (SELECT id FROM bq_cdc._entries WHERE relation = related.relation OFFSET 0) e
                    UNION TABLE namesakes EXCEPT TABLE predecessors)
     SELECT jsonb_build_object(
@@ -245,6 +249,9 @@ BEGIN
         DELETE FROM bq_cdc.filter_objects WHERE relation = t.relation AND (storing->'has_new_filter')::boolean;
         PERFORM bq_cdc._follow_filter_names(t.relation);
     END IF;
+    INSERT INTO bq_cdc.catalog_changes
+    SELECT clock_timestamp(), t.relation::oid, (part->>0)::oid, 0, 0, least((part->1)::int, 32767), '', '', '', 'c'
+    FROM jsonb_array_elements(storing->'settled') part;
     PERFORM bq_cdc._make_salt() WHERE t.needs_salt;
     PERFORM bq_cdc._delete_places(storing->'deletions') WHERE storing->'deletions' <> '[]';
     PERFORM bq_cdc._log(jsonb_build_object('table', t.id, 'event', e->0, 'detail', e->1)) FROM jsonb_array_elements(storing->'events') e;

@@ -4,6 +4,7 @@ CREATE FUNCTION bq_cdc._rule(r bq_cdc._rules) RETURNS jsonb
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT jsonb_build_object(
         'id', r.id, 'namespace', r.namespace::oid::bigint, 'schema', r.namespace::text, 'added_by', r.added_by::oid::bigint,
+        'filter_by', coalesce(r.filter_by, r.added_by)::oid::bigint,
         'include', r.include, 'exclude', r.exclude, 'modes', r.modes,
         'options', r.options || jsonb_build_object('write_mode', r.write_mode))
 $$;
@@ -100,6 +101,7 @@ BEGIN
             rule->'modes', (rule->'options') - 'write_mode', (rule->>'added_by')::oid)
     ON CONFLICT (id) DO UPDATE
     SET exclude = EXCLUDED.exclude, write_mode = EXCLUDED.write_mode, modes = EXCLUDED.modes, options = EXCLUDED.options,
+        filter_by = CASE WHEN (rule->'keeps_filter')::boolean THEN coalesce(w.filter_by, w.added_by) END,
         added_by = EXCLUDED.added_by, since = CASE WHEN w.exclude = EXCLUDED.exclude THEN w.since ELSE EXCLUDED.since END;
     PERFORM bq_cdc._follow_schema_names();
     RETURN to_jsonb(stored);
@@ -182,6 +184,12 @@ BEGIN RETURN (
     SELECT jsonb_build_object(
         'names', ARRAY(SELECT attname FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
                        WHERE attrelid IN (SELECT relation FROM reads) AND relkind NOT IN ('v', 'm') AND attnum > 0),
+        -- Each column of each query in it comes straight from a column of its name.
+        'is_plain', NOT EXISTS (
+            SELECT FROM pg_rewrite, regexp_matches(ev_action::text,
+                ':resname ([^ ]+) :ressortgroupref [0-9]+ :resorigtbl ([0-9]+) :resorigcol ([0-9]+) :resjunk false', 'g') m
+            WHERE ev_class IN (SELECT relation FROM reads) AND NOT EXISTS (
+                SELECT FROM pg_attribute WHERE attrelid = m[2]::oid AND attnum = m[3]::int AND attname = m[1])),
         'has_whole_row', EXISTS (SELECT FROM pg_rewrite WHERE ev_class IN (SELECT relation FROM reads) AND ev_action::text LIKE '%:varattno 0 %'),
         'tables', ARRAY(
             SELECT jsonb_build_object('relation', relation::bigint, 'is_excluded', bq_cdc._is_excluded(relation),

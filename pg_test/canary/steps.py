@@ -175,6 +175,18 @@ def leave_parent(world: World, random: Random, table: Table) -> str | None:
     return None
 
 
+@step(1)
+def archive(world: World, random: Random, table: Table) -> str | None:
+    """Makes it the partition of a table that hides nothing, and that gets no marks but from it."""
+    if table.is_partition or table.is_backup or table.family == EXCLUDED:
+        return None
+    name = world.new_name(table.family)
+    return f"""
+        CREATE TABLE {name} (LIKE {table.name} INCLUDING INDEXES) PARTITION BY RANGE ({the(table, "bigint")});
+        COMMENT ON TABLE {name} IS 'backup'; SELECT bq_cdc.add_table('{name}', '{random.choice(MODES)}');
+        ALTER TABLE {name} ATTACH PARTITION {table.name} DEFAULT"""
+
+
 @step(2)
 def create_view(world: World, random: Random, table: Table) -> str:
     shown = random.choice(

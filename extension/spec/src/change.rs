@@ -77,7 +77,7 @@ impl Request {
             .map_or(Ok(()), |name| Err(shape.lacks("reveal", name)))
     }
 
-    fn resets(&self, option: &str) -> bool {
+    pub fn resets(&self, option: &str) -> bool {
         self.reset.iter().any(|reset| reset == option)
     }
 
@@ -198,7 +198,8 @@ impl Request {
 
     /// The statement that makes this request of a replicated table.
     pub fn alter_call(&self, table: &str) -> String {
-        let given = Spec { write_mode: None, keep_detached: None, ..self.given.clone() };
+        let mut given = Spec { write_mode: None, keep_detached: None, ..self.given.clone() };
+        given.reveal.iter_mut().for_each(|names| names.extend(self.released.clone()));
         let reset: Vec<_> =
             self.reset.iter().filter(|option| !given.to_json().contains_key(*option)).cloned().collect();
         let mut call = given.call("alter_table", table);
@@ -218,13 +219,19 @@ impl Request {
 pub struct Difference {
     /// The columns that tell more than before.
     pub revealed: Vec<String>,
-    /// Some column tells less than before, or the filter is another.
-    pub hides_more: bool,
+    /// Some column tells less than before.
+    pub hides_columns: bool,
+    /// Nobody can tell whether it passes fewer rows.
+    pub has_new_filter: bool,
     /// It has a new pattern, which may match a column that only BigQuery still has.
     pub has_new_pattern: bool,
 }
 
 impl Difference {
+    pub fn hides_more(&self) -> bool {
+        self.hides_columns || self.has_new_filter
+    }
+
     pub fn new(before: &Bound, after: &Bound) -> Self {
         let (was, is) = (before.hidden(), after.hidden());
         let earlier = before.spec.options.hide.as_ref();
@@ -234,8 +241,8 @@ impl Difference {
                 .filter(|(name, how)| is.get(*name) < Some(how))
                 .map(|(name, _)| name.clone())
                 .collect(),
-            hides_more: is.iter().any(|(name, how)| was.get(name) < Some(how))
-                || after.spec.filter.is_some() && after.spelled_filter() != before.spelled_filter(),
+            hides_columns: is.iter().any(|(name, how)| was.get(name) < Some(how)),
+            has_new_filter: after.spec.filter.is_some() && after.spelled_filter() != before.spelled_filter(),
             has_new_pattern: after
                 .spec
                 .options
@@ -332,7 +339,9 @@ mod tests {
     fn a_difference_says_what_tells_more_and_whether_anything_tells_less() {
         let before = bound(&COLUMNS, json!({"mask": {"email": "sha256", "ssn": "null"}}));
         let weaker = Difference::new(&before, &bound(&COLUMNS, json!({"mask": {"ssn": "sha256"}})));
-        assert_eq!((weaker.revealed.join(" "), weaker.hides_more), ("email ssn".into(), false));
-        assert!(Difference::new(&before, &bound(&COLUMNS, json!({"exclude_columns": ["email"]}))).hides_more);
+        assert_eq!((weaker.revealed.join(" "), weaker.hides_more()), ("email ssn".into(), false));
+        assert!(
+            Difference::new(&before, &bound(&COLUMNS, json!({"exclude_columns": ["email"]}))).hides_more()
+        );
     }
 }

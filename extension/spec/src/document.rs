@@ -5,7 +5,7 @@ use serde_json::{Map, Value as Json};
 use crate::change::Request;
 use crate::expression::literal;
 use crate::rule::Rule;
-use crate::value::{self, Intervals};
+use crate::value::{self, Intervals, Value};
 use crate::{Error, OldRows};
 
 pub const TABLES: &str = "tables";
@@ -16,7 +16,8 @@ const EXAMPLE: &str = "To see the form, run: SELECT jsonb_pretty(bq_cdc.export_c
 pub struct Document {
     /// Each with its name as it was typed.
     pub tables: Vec<(String, Request)>,
-    pub schemas: Vec<(String, Rule, Option<OldRows>)>,
+    /// The request has the `old_rows`, and in `released` the patterns that the rule reveals.
+    pub schemas: Vec<(String, Rule, Request)>,
     /// The tables that no rule may add.
     pub left_out: Vec<String>,
 }
@@ -46,9 +47,14 @@ impl Document {
         };
         let schema = |json| {
             let (name, (rule, request)) = entry("schema", json, |fields| {
-                Ok((Rule::take(fields, intervals)?, Request::take(fields, intervals)?))
+                let reveal = fields.remove("reveal").filter(|json| !json.is_null());
+                let released = reveal.map_or(Ok(Vec::new()), |json| Vec::read("reveal", &json, intervals))?;
+                Ok((
+                    Rule::take(fields, intervals)?,
+                    Request { released, ..Request::take(fields, intervals)? },
+                ))
             })?;
-            Ok((name, rule, request.old_rows))
+            Ok((name, rule, request))
         };
         let name = |json: &Json| value::text(LEFT_OUT, json).map(String::from);
         let document = Self {
@@ -57,7 +63,8 @@ impl Document {
             left_out: left_out.iter().map(name).collect::<Result<_, _>>()?,
         };
         let tables = document.tables.iter().map(|(name, request)| (name, request.old_rows));
-        let mut all = tables.chain(document.schemas.iter().map(|(name, _, old_rows)| (name, *old_rows)));
+        let mut all =
+            tables.chain(document.schemas.iter().map(|(name, _, request)| (name, request.old_rows)));
         match all.find(|(_, old_rows)| *old_rows == Some(OldRows::Delete)) {
             Some((name, _)) => Err(Error::invalid(
                 &format!("old_rows for {}", literal(name)),

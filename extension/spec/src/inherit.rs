@@ -60,6 +60,11 @@ impl Inheritance {
         treated.filter(|(_, treatment)| *treatment != Treatment::Clear).collect()
     }
 
+    /// Whether it has a filter that is not the heir's.
+    pub fn filters_otherwise(&self, heir: &Bound) -> bool {
+        self.filter.as_ref().is_some_and(|filter| Some(&filter.spelled) != heir.spelled_filter().as_ref())
+    }
+
     fn treatment(&self, name: &str) -> Treatment {
         match self.listed.as_ref().is_some_and(|listed| listed.iter().all(|other| other != name)) {
             true => Treatment::Exclude,
@@ -94,8 +99,9 @@ impl Inheritance {
 /// The filter that passes only what each of these passes. `lesser` gives the role with the fewer rights.
 pub fn joined_filter(inheritances: &[Inheritance], lesser: impl Fn(u32, u32) -> u32) -> Option<Filter> {
     let mut filters: Vec<&Filter> = Vec::new();
+    let has = |known: &str, text: &str| known == text || known.contains(&format!("({text}\n)"));
     for filter in inheritances.iter().filter_map(|inheritance| inheritance.filter.as_ref()) {
-        if filters.iter().all(|known| known.text != filter.text && known.spelled != filter.spelled) {
+        if filters.iter().all(|known| !has(&known.text, &filter.text) && known.spelled != filter.spelled) {
             filters.push(filter);
         }
     }

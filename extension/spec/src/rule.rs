@@ -110,6 +110,29 @@ impl Rule {
             self.options.row_filter.take().or_else(|| earlier.options.row_filter.clone());
     }
 
+    /// Refuses to follow an earlier rule unless it hides as much, or says that it does not.
+    /// `released` are the patterns that a document names in `reveal`.
+    pub fn check_reveals(&self, earlier: &Self, released: &[String]) -> Result<(), Error> {
+        let is_kept =
+            |pattern: &String| self.options.hide.as_ref().is_some_and(|hide| hide.0.contains_key(pattern));
+        let is_released =
+            |pattern: &String| released.iter().any(|typed| pattern::normal_form(typed) == *pattern);
+        let mut patterns = earlier.options.hide.iter().flat_map(|hide| hide.0.keys());
+        let (detail, hint) = match patterns.find(|pattern| !is_kept(pattern) && !is_released(pattern)) {
+            Some(pattern) => (
+                format!("A rule hides \"{pattern}\", and the rule that follows it does not."),
+                "Keep the pattern in its hide, or name it in its reveal.",
+            ),
+            None if earlier.options.filter().is_some() && self.options.row_filter.is_none() => (
+                "A rule has a row filter, and the rule that follows it has none.".into(),
+                "Give it the row_filter again. To send every row, give it the filter true.",
+            ),
+            None => return Ok(()),
+        };
+        Err(Error::new(Error::NOT_IN_PREREQUISITE_STATE, detail, hint)
+            .saying("this would reveal what a rule hides"))
+    }
+
     /// As a document has it, without its schema.
     pub fn to_json(&self) -> Map<String, Json> {
         let mut fields = self.options.to_json();

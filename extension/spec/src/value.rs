@@ -171,8 +171,11 @@ impl Value for BTreeMap<String, Type> {
         let typed =
             entries(option, json, "columns' names the names of BigQuery types", r#"{"ref": "BYTES"}"#)?;
         let parse = |(name, wanted): (String, String)| {
-            let found = Type::parse("type in BigQuery", &wanted);
-            Ok((name, found.map_err(|error| Error { sqlstate: "42804", ..error })?))
+            let detail = format!("Its column \"{name:.100}\" cannot be {wanted:.100} in BigQuery.");
+            Ok((
+                name,
+                Type::parse(option, &wanted).map_err(|error| Error { sqlstate: "42804", detail, ..error })?,
+            ))
         };
         typed.into_iter().map(parse).collect()
     }

@@ -12,6 +12,7 @@ use bq_cdc_spec::binding::{Change, Sighting};
 use pgrx::pg_sys::{self, Datum, NameData};
 
 use super::catalog::{self, Lookup, When};
+use super::relation::Relation;
 use super::{lookup, process, spi, text};
 
 const COLUMN_RENAMED: u8 = b'r';
@@ -72,6 +73,16 @@ fn is_known(relation: u32) -> bool {
     let has_it =
         |table| unsafe { !catalog::scan(table, relation, When::Midway, |_: &(), _| Some(())).is_empty() };
     tables.into_iter().flatten().any(has_it)
+}
+
+/// Whether the relation is known, or has had another name or parent.
+fn has_past(relation: u32) -> bool {
+    is_known(relation) || rows(relation, When::Midway).iter().any(|row| row.kind != GENERATED)
+}
+
+/// Its former children are judged by its name, too.
+fn may_have_had_children(relation: u32) -> bool {
+    Relation::open(relation).is_some_and(|relation| relation.kind() == b'p' || relation.may_have_children())
 }
 
 fn record(mut row: Row) {
@@ -136,6 +147,10 @@ pub(super) fn note_rename(relation: u32, attnum: i16) {
 
 /// A command has just given the column a default or an expression. DROP EXPRESSION would keep the values.
 pub(super) fn note_expression(relation: u32, attnum: i16) {
+    // Most have only a default, and a table may have very many of those.
+    if Relation::open(relation).is_some_and(|relation| relation.is_ordinary_column(attnum)) {
+        return;
+    }
     let columns = catalog::columns(relation, When::Midway);
     let find = |attnum| columns.iter().find(|column| column.attnum == attnum);
     let Some(column) = find(attnum).filter(|column| column.generated != 0) else { return };
@@ -156,7 +171,7 @@ pub(super) fn note_expression(relation: u32, attnum: i16) {
 /// A command is about to drop the relation.
 pub(super) fn note_drop(relation: u32) {
     if let Some([schema, name]) = catalog::table_name(relation, When::Midway)
-        && (is_known(relation) || rows(relation, When::Midway).iter().any(|row| row.kind != GENERATED))
+        && (has_past(relation) || may_have_had_children(relation))
     {
         record(Row { kind: DROPPED, relation, schema, name, ..Row::default() });
     }
@@ -171,7 +186,7 @@ pub(super) fn note_parent(child: u32, parent: u32) -> bool {
         return false;
     }
     let parts = catalog::attachments(child).into_iter().map(|(part, _)| part).chain([child]);
-    let known: Vec<_> = parts.filter(|&part| is_known(part)).collect();
+    let known: Vec<_> = parts.filter(|&part| has_past(part)).collect();
     for &other in &known {
         for relation in catalog::lineage(parent) {
             record(Row { kind: ATTACHED, relation, other, ..Row::default() });
@@ -180,7 +195,8 @@ pub(super) fn note_parent(child: u32, parent: u32) -> bool {
     !known.is_empty()
 }
 
-/// The tables with options of their own that have become partitions of this one, and may have left since.
+/// The tables that may have or inherit options of their own, once for each time that they became partitions
+/// of this one. They may have left since.
 pub fn attached(root: u32) -> Vec<u32> {
     rows(root, When::Then).iter().filter(|row| row.kind == ATTACHED).map(|row| row.other).collect()
 }

@@ -169,6 +169,16 @@ impl Relation {
         self.columns(true)
     }
 
+    /// Whether it has this column, and that is not generated.
+    pub(super) fn is_ordinary_column(&self, attnum: i16) -> bool {
+        // SAFETY: the entry is open, and nothing can rebuild it before the field is read.
+        let attributes = unsafe { compat::attributes(self.descriptor()) };
+        usize::try_from(attnum - 1)
+            .ok()
+            .and_then(|place| attributes.get(place))
+            .is_some_and(|column| column.attgenerated == 0)
+    }
+
     fn columns(&self, are_virtual: bool) -> Vec<Attribute> {
         // SAFETY: the entry is open, and the attributes are copied before anything can rebuild it.
         let mut attributes = unsafe { compat::attributes(self.descriptor()) }.to_vec();

@@ -1,12 +1,13 @@
 //! Stops a table whose options may no longer hide all that they should.
 
-use bq_cdc_spec::Bound;
+use std::cell::LazyCell;
+
 use bq_cdc_spec::inherit::Inheritance;
 
 use super::describe::{NOT_IN_PREREQUISITE_STATE, Refusal};
 use crate::pg::relation::Relation;
 use crate::pg::{catalog, changes, text};
-use crate::store::options::{self, Options};
+use crate::store::options::{self, Attached, Options, Relative};
 
 /// For the rows of `leaf`, or of every partition if that is the table itself.
 pub fn check(root: &Relation, leaf: &Relation, options: &Options) -> Result<(), Refusal> {
@@ -28,12 +29,17 @@ pub fn check(root: &Relation, leaf: &Relation, options: &Options) -> Result<(), 
         true => catalog::lineage(part).contains(&root.oid()),
         false => catalog::lineage(leaf.oid()).contains(&part),
     };
-    for part in changes::attached(root.oid()).into_iter().filter(holds_rows) {
-        let hides_more = match options.attached.iter().find(|(known, _)| *known == part) {
-            Some((_, own)) => own.as_ref().is_some_and(|own| hides_more(own, root, options)),
-            // These options are older than the partition, and the next try has newer ones.
-            None => true,
-        };
+    let events = changes::attached(root.oid());
+    for part in events.iter().copied().filter(holds_rows) {
+        let times = events.iter().filter(|&&other| other == part).count();
+        // Options that are older than the partition cannot tell, and the next try has newer ones.
+        let known = options.attached.iter().find(|known| known.relation == part && known.times >= times);
+        let hides_more = known.is_none_or(|known| {
+            let own = LazyCell::new(|| options::observed(&options.table));
+            inheritances(known, root)
+                .iter()
+                .any(|other| other.filters_otherwise(&own) || !other.exposed_by(&own).is_empty())
+        });
         if let Some(part) = Relation::open(part).filter(|_| hides_more) {
             let detail = format!(
                 "{} became its partition, and hides columns or rows that it sends.",
@@ -45,9 +51,13 @@ pub fn check(root: &Relation, leaf: &Relation, options: &Options) -> Result<(), 
     Ok(())
 }
 
-fn hides_more(part: &Bound, root: &Relation, options: &Options) -> bool {
-    let sighting = changes::sighting(root.oid());
-    let inheritance = Inheritance::of_relative(String::new(), options::observed(part), 0, &sighting);
-    inheritance.filter.is_some() && options.table.spec.options.row_filter.is_none()
-        || !inheritance.exposed_by(&options.table.clone().observe(&sighting)).is_empty()
+/// What a partition would have the whole table hide.
+pub fn inheritances(part: &Attached, root: &Relation) -> Vec<Inheritance> {
+    let sighting = LazyCell::new(|| changes::sighting(root.oid()));
+    let inheritance = |relative: &Relative| {
+        let table = options::observed(&relative.table);
+        let from = format!("table {}.{}", table.binding.schema, table.binding.name);
+        Inheritance::of_relative(from, table, relative.filter_by, &sighting)
+    };
+    part.unsettled.iter().map(inheritance).collect()
 }

@@ -100,6 +100,8 @@ pub struct StoredRule {
     /// As SQL writes it.
     pub schema: String,
     pub added_by: u32,
+    /// The author of its row filter.
+    pub filter_by: u32,
     include: Vec<String>,
     exclude: Vec<String>,
     modes: BTreeMap<String, WriteMode>,
@@ -160,7 +162,9 @@ pub struct Storing {
     pub copy: Copy,
     /// Whether commits from now on give other rows or values.
     pub sends_other: bool,
-    /// The partitions with a filter of their own that it has waited at, for lack of one.
+    /// The partitions whose options this settles, each with how often it has been attached.
+    pub settled: Vec<(u32, usize)>,
+    /// The partitions with a filter of their own that it has waited at.
     pub filtered_parts: Vec<u32>,
     /// Whether its filter has just been read, and so means what its names mean now.
     pub has_new_filter: bool,

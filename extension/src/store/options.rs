@@ -18,8 +18,23 @@ pub struct Options {
     /// The role whose rights the table is read with.
     pub added_by: u32,
     pub salt: Option<String>,
-    /// Each of [`changes::attached`], with its own options if it hides anything.
-    pub attached: Vec<(u32, Option<Bound>)>,
+    pub attached: Vec<Attached>,
+}
+
+/// One of [`changes::attached`].
+#[derive(Clone, PartialEq, Deserialize)]
+pub struct Attached {
+    pub relation: u32,
+    /// How often it has been attached.
+    pub times: usize,
+    /// What it hides or has inherited, until a call has settled what the whole table hides of that.
+    pub unsettled: Vec<Relative>,
+}
+
+#[derive(Clone, PartialEq, Deserialize)]
+pub struct Relative {
+    pub table: Bound,
+    pub filter_by: u32,
 }
 
 /// What is sent of each column of one table.

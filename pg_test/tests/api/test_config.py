@@ -145,3 +145,29 @@ def test_it_runs_in_the_callers_transaction_and_with_its_rights(tables):
         assert apply(tables, {"tables": [{"table": "a"}, {"table": "b"}]})["b"][0] == "added"
         tables.sql("ROLLBACK")
     assert list(hidden(tables)) == ["a"]
+
+
+def test_a_rules_filter_reaches_listed_tables_and_a_rule_reveals_nothing_by_omission(tables):
+    tables.sql("SELECT bq_cdc.add_schema('public')")
+    document = export(tables)
+    rule = {**document["schemas"][0], "row_filter": "id > 0", "hide": {"pin": "null"}}
+    assert set(action for action, *_ in apply(tables, {**document, "schemas": [rule]}).values()) == {
+        "altered"
+    }
+    assert tables.sql("SELECT DISTINCT row_filter FROM bq_cdc.options") == [("id > 0",)]
+    assert_does_nothing(tables, {**document, "schemas": [rule]})
+    for laxer in ({"row_filter": None}, {"hide": None}, {"hide": None, "include": "%%"}):
+        assert (
+            "what a rule hides" in refusal(tables, APPLY, [json.dumps({"schemas": [rule | laxer]}), False])[1]
+        )
+    apply(tables, {"schemas": [rule | {"row_filter": "true", "hide": None, "reveal": ["PIN"]}]})
+    assert "hide" not in export(tables)["schemas"][0]
+
+
+def test_the_order_of_the_entries_does_not_matter_and_a_listed_table_counts_as_named(tables):
+    tables.sql("""CREATE TABLE t (LIKE a INCLUDING ALL) PARTITION BY RANGE (id); CREATE TABLE p PARTITION OF t DEFAULT;
+                  SELECT bq_cdc.add_schema('public', 'a')""")
+    listed = [{"table": "a"}, {"table": "p"}, {"table": "t", "exclude_columns": ["ssn"]}]
+    apply(tables, {"tables": listed, "schemas": [{"schema": "public", "include": "a", "exclude": "a"}]})
+    tables.sql("SELECT bq_cdc.add_schema('public', 'z%')")
+    assert hidden(tables) == {"a": {}, "p": {"ssn": "exclude"}, "t": {"ssn": "exclude"}}

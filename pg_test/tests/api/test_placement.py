@@ -55,13 +55,13 @@ def test_a_mirror_is_partitioned_and_clustered_for_as_long_as_its_columns_allow(
     until(lambda: layout(stack) == ("MONTH", "made", ["n", "region"]), "the new clustering")
     stack.sql("ALTER TABLE t DROP n, DROP happened")
     stack.sync()
-    assert layout(stack) == ("MONTH", "made", ["region"])
-    assert stack.table("t")["generation"] == 0
+    assert layout(stack) == (None, None, ["region"])
+    assert stack.table("t")["generation"] == 1
 
     stack.sql("SELECT bq_cdc.alter_table('t', partition_by => 'day')")
     assert_in_step(stack, "t")
     assert layout(stack) == ("DAY", "day", ["region"])
-    assert stack.table("t")["generation"] == 1
+    assert stack.table("t")["generation"] == 2
 
     stack.sql("ALTER TABLE t ALTER day TYPE text, ALTER region TYPE bytea USING region::bytea")
     assert_in_step(stack, "t")

@@ -89,5 +89,7 @@ def test_refusals_show_and_a_source_without_wal_gets_a_cursor(stack):
     ]:
         with pytest.raises(error):
             stack.sql(statement)
-    arguments = "SELECT pg_get_function_arguments(%s::regproc)"
-    assert stack.value(arguments, ["bq_cdc.plan"]) == stack.value(arguments, ["bq_cdc.add_table"])
+    arguments = (
+        "SELECT array_agg(pg_get_function_arguments(oid) ORDER BY pronargs) FROM pg_proc WHERE proname = %s"
+    )
+    assert stack.value(arguments, ["plan"]) == stack.value(arguments, ["add_table"])

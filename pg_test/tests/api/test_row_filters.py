@@ -206,7 +206,7 @@ def test_resync_gives_up_only_the_changes_before_it_that_cannot_be_sent(stack):
         assert "bq_cdc.resync" in stopped(stack, table, "raised invalid_text_representation")["hint"]
     on_pair(stack, "SELECT bq_cdc.resync('{t}')")
     assert_pair_holds(stack, "true")
-    assert stack.sql("SELECT table_name FROM bq_cdc.events WHERE event = 'gap'") == [("public.history",)]
+    assert stack.sql("SELECT table_name FROM bq_cdc.events WHERE event = 'gap'") == [("history",)]
 
     stack.sql("INSERT INTO history VALUES (3, 'us')")
     stopped(stack, "history", "raised invalid_text_representation")

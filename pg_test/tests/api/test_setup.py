@@ -107,7 +107,7 @@ def test_bad_arguments_are_named(stack):
     stack.sql("CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE u (id int PRIMARY KEY)")
     add(stack, "t", sync=False)
     cases = {
-        "add_table('u', 'mirror')": "22023",
+        "add_table('u', 'copy')": "22023",
         "add_table(NULL)": "22023",
         "add_table('u', bq_name => 'a.b')": "22023",
         "add_table('u', bq_name => repeat('x', 901))": "22023",

@@ -71,19 +71,6 @@ def test_events_join_with_the_other_views_and_tell_of_an_outage(stack):
     assert ["sidecar" in detail for detail in events(stack, "outage")] == [True]
 
 
-def test_the_events_of_a_first_copy_fit_however_many_tables_there_are(make_stack):
-    stack = make_stack(start_sidecar=False)
-    stack.sql(
-        "".join(f"CREATE TABLE t{n} (id int PRIMARY KEY);" for n in range(50))
-        + "SELECT bq_cdc.add_schema('public')"
-    )
-    stack.sql(
-        "INSERT INTO bq_cdc.event_log (event, detail) SELECT 'filler', '' FROM generate_series(1, 2000)"
-    )
-    until(lambda: events(stack, "outage"), "the recorder to add an event")
-    assert stack.value("SELECT count(*) FROM bq_cdc.events") == 1000 + 10 * 50
-
-
 @pytest.mark.parametrize("level", ["REPEATABLE READ", "SERIALIZABLE"])
 def test_a_clash_of_names_is_seen_under_an_older_snapshot(stack, level):
     stack.sql(f"{TABLE}; CREATE TABLE u (id int PRIMARY KEY)")

@@ -131,4 +131,4 @@ def test_no_table_has_a_column_that_pg_upgrade_refuses(stack):
     types = stack.sql("""
         SELECT DISTINCT atttypid::regtype::text FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
         WHERE relnamespace = 'bq_cdc'::regnamespace AND relkind = 'r' AND atttypid::regtype::text ~ '^(reg|aclitem)'""")
-    assert sorted(types) == [("regclass",), ("regrole",)]
+    assert types == [("regclass",)]

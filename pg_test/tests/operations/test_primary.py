@@ -106,7 +106,7 @@ def test_a_laggard_is_warned_of_then_let_go_alone_and_copied_again(make_stack, t
     write_wal(stack, 5)
     stack.sql("INSERT INTO well VALUES (2)")
     wait_until_released(stack, held)
-    assert stack.sql("SELECT table_name FROM bq_cdc.events WHERE event = 'gap'") == [("public.slow",)]
+    assert stack.sql("SELECT table_name FROM bq_cdc.events WHERE event = 'gap'") == [("slow",)]
     stack.emulator.clear_faults()
     stack.sql("SELECT bq_cdc.resume()")
     for table in ("slow", "well"):
@@ -122,7 +122,10 @@ def test_the_slot_is_given_up_at_the_limit_when_the_sidecar_is_gone(make_stack, 
     stack.sql("UPDATE t SET id = 2")
     write_wal(stack, 10)
     until(lambda: not slots(stack), "the slot to be dropped")
-    assert stack.sql("SELECT event FROM bq_cdc.events")[-2:] == [("wal_warning",), ("gap",)]
+    assert stack.sql("SELECT event FROM bq_cdc.events WHERE event <> 'outage'")[-2:] == [
+        ("wal_warning",),
+        ("gap",),
+    ]
     assert "max_retained_wal" in events(stack, "gap")[0]
     stack.sidecar.start()
     assert_in_step(stack, "t")

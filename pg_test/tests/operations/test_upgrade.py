@@ -43,7 +43,11 @@ def test_a_migration_goes_on_without_a_new_copy(stack, tmp_path, order):
     [
         (None, psycopg.Error, "no update path"),
         ("", AssertionError, "not that of a fresh installation.*for_the_test"),
-        (MIGRATION + "UPDATE bq_cdc.slot_state SET alive = false;", AssertionError, "copied again"),
+        (
+            MIGRATION + "UPDATE bq_cdc.slot_state SET alive = false; SELECT bq_cdc._wake_at_commit();",
+            AssertionError,
+            "copied again",
+        ),
     ],
     ids=["missing", "empty", "losing_state"],
 )

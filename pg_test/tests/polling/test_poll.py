@@ -134,10 +134,11 @@ def test_the_mirror_follows_the_sources_definition(stack):
         assert bag(stack.mirror(table)) == bag(stack.rows(f"TABLE {table}"))
         return stack.table(table)["generation"]
 
-    assert generation_after("t", "ALTER TABLE t RENAME updated_at TO at; ALTER TABLE t DROP v") == 0
-    assert generation_after("t", "ALTER TABLE t ADD n int DEFAULT 7") == 1
-    assert generation_after("t", "ALTER TABLE t ALTER n TYPE text") == 2
-    assert generation_after("t", "TRUNCATE t") == 3
+    assert generation_after("t", "ALTER TABLE t RENAME updated_at TO at") == 0
+    assert generation_after("t", "ALTER TABLE t DROP v") == 1
+    assert generation_after("t", "ALTER TABLE t ADD n int DEFAULT 7") == 2
+    assert generation_after("t", "ALTER TABLE t ALTER n TYPE text") == 3
+    assert generation_after("t", "TRUNCATE t") == 4
     redefined = "CREATE OR REPLACE VIEW seen AS SELECT id, 'x' AS v, updated_at FROM base"
     assert generation_after("seen", redefined) == 1
 
@@ -188,7 +189,7 @@ def test_options_that_cannot_work_are_refused_and_doubtful_cursors_draw_a_warnin
         (f"'t', {poll} 'x; DROP TABLE t'", "does not have"),
         ("'t', capture => 'poll'", "Use cursor_column => 'updated_at'"),
         (f"'seen', {poll} 'updated_at'", "without a key"),
-        (f"'seen', {poll} 'updated_at', key => '{{id,nope}}'", "'nope', which"),
+        (f"'seen', {poll} 'updated_at', key => '{{id,nope}}'", '"nope", which'),
         (f"'seen', {poll} 'updated_at', key => '{{}}'", "at least one column"),
         (f"'t', {poll} 'stamp', every => '10 ms'", "invalid every"),
         (f"'t', {poll} 'stamp', look_back => '-1 s'", "invalid look_back"),

@@ -169,6 +169,12 @@ def test_a_mirror_that_moves_and_hides_more_leaves_no_clear_copy_behind(stack):
     assert_no_secret(stack)
 
 
+def test_another_filter_deletes_no_earlier_place_unasked(stack):
+    stack.sql(TABLE.replace("{t}", "t") + "; SELECT bq_cdc.add_table('t', row_filter => 'id > 10')")
+    stack.sql("SELECT bq_cdc.alter_table('t', bq_name => 'moved')")
+    assert "old_rows" in refusal(stack, "SELECT bq_cdc.alter_table('t', row_filter => 'id > 0')")[1]
+
+
 def test_drop_data_deletes_all_that_a_table_wrote_anywhere(stack):
     stack.sql(TABLE.replace("{t}", "t"))
     project, dataset = stack.bq.project, stack.bq.dataset

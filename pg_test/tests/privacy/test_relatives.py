@@ -68,6 +68,37 @@ def test_a_table_stops_when_one_that_hides_more_becomes_its_partition(stack, mod
     assert_no_secret(stack)
 
 
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_an_archive_hides_what_the_former_parent_of_its_partition_hides(stack, when):
+    partitioned(stack)
+    stack.sql(
+        f"CREATE TABLE archive {COLUMNS} PARTITION BY RANGE (id); SELECT bq_cdc.add_table('t', {OPTIONS})"
+    )
+    add = "SELECT bq_cdc.add_table('archive', row_filter => 'id > 0')" if when == "before" else "SELECT"
+    stack.sql(add)
+    stack.sync()
+    stack.sql("ALTER TABLE t DETACH PARTITION t_1; ALTER TABLE archive ATTACH PARTITION t_1 DEFAULT")
+    if when == "before":
+        paste(stack, stopped(stack, "archive", "became its partition")["hint"])
+    else:
+        stack.sql("SELECT bq_cdc.add_table('archive')")
+    assert hidden(stack)["archive"] == HIDDEN
+    assert_no_secret(stack)
+    stack.sql("SELECT bq_cdc.alter_table('archive', reset => '{row_filter, mask}')")
+    assert hidden(stack)["archive"] == {"ssn": "exclude"}
+
+
+def test_a_partition_that_comes_back_stops_nothing(stack):
+    partitioned(stack)
+    stack.sql(
+        f"SELECT bq_cdc.add_table('t', {OPTIONS}), bq_cdc.add_schema('public'); ALTER TABLE t DETACH PARTITION t_1"
+    )
+    stack.sync()
+    stack.sql("ALTER TABLE t ATTACH PARTITION t_1 DEFAULT; UPDATE t SET id = 2 WHERE id = 1")
+    until(lambda: list(hidden(stack)) == ["t"], "the partition to be left to its root")
+    assert_no_secret(stack)
+
+
 def test_a_rule_hides_the_same_names_in_a_child_a_backup_and_a_view(stack):
     stack.sql(f"CREATE TABLE t {COLUMNS}; INSERT INTO t VALUES (1, 'SECRET-a', 'SECRET-b', 'plain')")
     stack.sql("""SELECT bq_cdc.add_table('t', mask => '{"email": "sha256"}', exclude_columns => '{ssn}')""")
@@ -76,14 +107,15 @@ def test_a_rule_hides_the_same_names_in_a_child_a_backup_and_a_view(stack):
         CREATE TABLE backup (LIKE t INCLUDING ALL); INSERT INTO backup TABLE t; ALTER TABLE backup RENAME ssn TO "SSN";
         CREATE TABLE child (PRIMARY KEY (id)) INHERITS (t); INSERT INTO child VALUES (2, 'SECRET-c', 'SECRET-d');
         CREATE VIEW v_all AS TABLE t; CREATE VIEW v_count AS SELECT count(note) FROM t;
-        CREATE VIEW v_alias AS SELECT ssn AS tax FROM v_all; CREATE VIEW v_row AS SELECT id, to_json(t) FROM t""")
+        CREATE VIEW v_alias AS SELECT ssn AS tax FROM v_all; CREATE VIEW v_row AS SELECT id, to_json(t) FROM t;
+        CREATE VIEW v_mixed AS SELECT id, note || ssn AS note FROM t""")
     assert hidden(stack) == {
         **dict.fromkeys(["t", "child", "v_all"], HIDDEN),
         "backup": {"email": "sha256", "SSN": "exclude"},
         "v_count": {},
     }
     refused = dict(stack.sql("SELECT table_name, reason FROM bq_cdc.refused_tables"))
-    assert list(refused) == ["v_alias", "v_row"] and "under another name" in refused["v_row"]
+    assert list(refused) == ["v_alias", "v_mixed", "v_row"] and "under another name" in refused["v_row"]
     assert_no_secret(stack)
     assert len(events(stack, "hidden")) == 3
 
@@ -162,7 +194,7 @@ def test_a_dropped_table_is_removed_by_its_name(stack):
     assert hint_of(stack, "t").endswith("SELECT bq_cdc.remove_table('public.t');")
     stack.sql("SELECT bq_cdc.remove_table('t', drop_data => true)")
     until(lambda: not stack.bq.tables(), "its data to be deleted")
-    assert refusal(stack, "SELECT bq_cdc.remove_table('t')")[0] == "42704"
+    assert refusal(stack, "SELECT bq_cdc.remove_table('t')")[0] == "42P01"
 
 
 SECRETS = "CREATE TABLE secrets (id int PRIMARY KEY, token text); INSERT INTO secrets VALUES (1, 'SECRET')"
@@ -187,8 +219,20 @@ def secrets(stack):
         f"DROP TABLE secrets; {SECRETS}; ALTER TABLE secrets RENAME TO renamed",
         "CREATE TABLE child (PRIMARY KEY (id)) INHERITS (secrets); INSERT INTO child TABLE secrets",
         "CREATE SCHEMA b; SELECT bq_cdc.add_schema('b'); ALTER TABLE secrets SET SCHEMA b",
+        """CREATE TABLE log (id int PRIMARY KEY) PARTITION BY RANGE (id); CREATE TABLE log_1 PARTITION OF log DEFAULT;
+           ALTER TABLE log DETACH PARTITION log_1; DROP TABLE secrets; ALTER TABLE log RENAME TO secrets; DROP TABLE secrets""",
     ],
-    ids=["repeated", "second_rule", "renamed", "new_rule", "rebuilt", "made_and_renamed", "child", "moved"],
+    ids=[
+        "repeated",
+        "second_rule",
+        "renamed",
+        "new_rule",
+        "rebuilt",
+        "made_and_renamed",
+        "child",
+        "moved",
+        "orphan",
+    ],
 )
 def test_an_excluded_table_stays_out(secrets, then):
     secrets.sql("SELECT bq_cdc.add_schema('public', exclude => 'secrets')")
@@ -196,6 +240,46 @@ def test_an_excluded_table_stays_out(secrets, then):
     secrets.sql("CREATE TABLE later (id int PRIMARY KEY)")
     assert list(hidden(secrets)) == ["later", "other"]
     assert_no_secret(secrets)
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        "ALTER TABLE a.secrets DETACH PARTITION a.part; DROP TABLE a.secrets",
+        "ALTER TABLE a.secrets RENAME TO x; ALTER SCHEMA a RENAME TO b",
+        "ALTER TABLE a.secrets SET SCHEMA public; DROP SCHEMA a CASCADE",
+    ],
+    ids=["parent_dropped", "schema_renamed", "schema_dropped"],
+)
+def test_an_exclusion_outlasts_the_parent_and_the_schema(stack, then):
+    stack.sql("""
+        CREATE SCHEMA a; CREATE TABLE a.secrets (id int PRIMARY KEY) PARTITION BY RANGE (id);
+        CREATE TABLE a.part PARTITION OF a.secrets DEFAULT;
+        SELECT bq_cdc.add_schema('a', exclude => 'secrets'), bq_cdc.add_schema('public')""")
+    stack.sql(then)
+    stack.sql("CREATE TABLE later (id int PRIMARY KEY)")
+    assert list(hidden(stack)) == ["later"]
+
+
+def test_a_name_finds_no_dropped_table_of_another_schema(stack):
+    create(stack, "append_only")
+    stack.sql(f"CREATE SCHEMA app; CREATE TABLE app.t {COLUMNS}; SELECT bq_cdc.add_table('app.t')")
+    stack.sync()
+    stack.sql("DROP TABLE public.t; SELECT bq_cdc.remove_table('app.t'); SET search_path = app")
+    stack.sql("SELECT bq_cdc.remove_table('t', drop_data => true); DROP TABLE t")
+    assert refusal(stack, "SELECT bq_cdc.remove_table('t', drop_data => true)")[0] == "42P01"
+    until(lambda: "app_t" not in stack.bq.tables(), "its data to be deleted")
+    assert "t" in stack.bq.tables()
+
+
+def test_a_rules_filter_keeps_its_author(stack):
+    stack.sql(
+        f"CREATE TABLE t {COLUMNS}; ALTER TABLE t REPLICA IDENTITY FULL; CREATE ROLE dba; SELECT bq_cdc.grant_admin('dba')"
+    )
+    stack.sql("SET LOCAL ROLE dba; SELECT bq_cdc.add_schema('public', row_filter => $$ssn < '5'$$)")
+    assert "dba may not read" in stack.value(
+        "SELECT reason FROM bq_cdc.add_schema('public', max_staleness => '1 min')"
+    )
 
 
 def test_excluding_a_table_stops_it_until_add_table_names_it(secrets):

@@ -195,7 +195,7 @@ def test_resync_copies_one_table_again_and_the_events_say_why(stack):
     assert_in_step(stack, "sick")
     assert changes(stack.history("sick"), "id") == [("INSERT", 1), ("RESYNC", None), ("INSERT", 1)]
     assert stack.table("well")["generation"] == 0
-    assert stack.sql("SELECT event, detail FROM bq_cdc.events WHERE table_name = 'public.sick'")[-3:] == [
+    assert stack.sql("SELECT event, detail FROM bq_cdc.events WHERE table_name = 'sick'")[-3:] == [
         ("recopy", "bq_cdc.resync was called."),
         ("copy_started", "Generation 1 began."),
         ("copy_complete", "1 rows were copied."),
@@ -203,9 +203,9 @@ def test_resync_copies_one_table_again_and_the_events_say_why(stack):
 
 
 @pytest.mark.live
-def test_the_event_log_keeps_only_the_newest_thousand(stack):
+def test_the_event_log_keeps_only_the_newest_thousand_and_ten_for_each_table(stack):
     stack.sql("INSERT INTO bq_cdc.event_log (event, detail) SELECT 'old', g FROM generate_series(1, 1500) g")
     two_tables(stack, "current_state")
     until(lambda: len(events(stack, "copy_complete")) == 2, "the newest events")
-    assert stack.value("SELECT count(*) FROM bq_cdc.events") == 1000
+    assert stack.value("SELECT count(*) FROM bq_cdc.events") == 1020
     assert events(stack, "old")[-1] == "1500"

@@ -282,7 +282,7 @@ def test_a_rule_follows_the_rename_of_its_schema(stack):
     )
     stack.sync()
     assert stack.sql("SELECT table_name FROM bq_cdc.tables") == [("bystander",), ("support.followed",)]
-    until(lambda: "\tsupport\n" in stack.pg.run("pg_dump"), "a dump to have the new name")
+    until(lambda: "\tsupport\t" in stack.pg.run("pg_dump"), "a dump to have the new name")
 
 
 def test_a_new_copy_waits_only_for_writers_of_a_type_that_has_changed(stack):

@@ -147,6 +147,4 @@ def test_many_mirrors_share_connections_and_one_that_fails_stops_no_other(make_s
     stack.emulator.clear_faults()
     for table in tables[30:]:
         assert_in_step(stack, table)
-    assert stack.sql("SELECT DISTINCT table_name FROM bq_cdc.events WHERE event = 'error'") == [
-        ("public.t35",)
-    ]
+    assert stack.sql("SELECT DISTINCT table_name FROM bq_cdc.events WHERE event = 'error'") == [("t35",)]

@@ -70,4 +70,4 @@ def test_the_listing_hides_nothing_that_happened_meanwhile(stopped):
     ]
     until(lambda: shown(stack, "t6") == [{"id": 1}], "the view to be mended")
     troubled = stack.sql("SELECT DISTINCT table_name FROM bq_cdc.events WHERE event = 'error' ORDER BY 1")
-    assert troubled == [("public.t6",), ("public.t7",)]
+    assert troubled == [("t6",), ("t7",)]

@@ -79,7 +79,7 @@ def test_drops_renames_and_a_re_added_name_in_the_middle_of_a_transaction(stack)
         ("INSERT", None, 5, None, "e"),
     ]
     historical = stack.sql("SELECT bq_name FROM bq_cdc.column_history WHERE historical")
-    assert (historical, generations(stack)) == ([("id",), ("c",)], [0, 0])
+    assert (historical, generations(stack)) == ([("id",), ("c",)], [1, 0])
 
 
 @pytest.mark.live
@@ -263,7 +263,9 @@ def test_ddl_in_the_middle_of_a_copy_does_not_restart_it(stack):
         stack.emulator.inject("append", {"kind": "hang"}, table=table, skip=1)
         add(stack, table, mode, sync=False)
         wait_for_fault(stack)
-        stack.sql(f"ALTER TABLE {table} DROP a, ADD c int DEFAULT 5; ALTER TABLE {table} RENAME b TO d")
+        # A mirror is copied again for a dropped column.
+        drop = "DROP a," if table == "history" else ""
+        stack.sql(f"ALTER TABLE {table} {drop} ADD c int DEFAULT 5; ALTER TABLE {table} RENAME b TO d")
         stack.sql(f"UPDATE {table} SET c = 6 WHERE id IN (1, 600)")
         stack.emulator.clear_faults()
         stack.sync()

@@ -74,7 +74,7 @@ def test_other_overrides_convert_or_flag_and_stay_with_a_renamed_column(stack):
     [
         ('{"d": "INT64"}', "42804", 'column "d" cannot be INT64'),
         ('{"d": "TEXT"}', "42804", 'column "d" cannot be TEXT'),
-        ('{"D": "STRING"}', "42703", 'column "D"'),
+        ('{"e": "STRING"}', "42703", 'column "e"'),
         ('{"d": 1}', "22023", "JSON object"),
         ('["d"]', "22023", "JSON object"),
     ],

@@ -163,7 +163,7 @@ impl Target {
             let shown = self.align_view(&mut objects, &state).await?;
             self.delete_retired(&mut objects, shown).await?;
             self.follow_placement(&mut objects, &state).await?;
-            // BigQuery cannot take a column out of a table that is being streamed to.
+            // Unlike DROP COLUMN, a new table needs no right to run jobs, and works for any column of the layout.
             if let Some(field) = state.run.as_ref().and_then(|run| state.layout.abandoned(&run.schema)) {
                 self.table.recopy(&format!(
                     "Column \"{}\" is gone, and its values must go too.",

@@ -117,7 +117,8 @@ pub fn add(
     let mut difference = Difference::default();
     for entry in earlier.iter().filter(|entry| entry.all_places().next().is_some()) {
         let found = Difference::new(&subject.adopt(entry), &draft.options.table);
-        difference.hides_more |= found.hides_more;
+        difference.hides_columns |= found.hides_columns;
+        difference.has_new_filter |= found.has_new_filter;
         difference.has_new_pattern |= found.has_new_pattern;
         difference.revealed.extend(found.revealed);
     }
@@ -149,6 +150,7 @@ pub fn add(
         exposures: Vec::new(),
         copy: Copy::Afresh,
         sends_other: false,
+        settled: draft.settled,
         filtered_parts: Vec::new(),
         has_new_filter: draft.options.filter.is_some(),
         events,
@@ -194,6 +196,13 @@ pub fn removal(subject: &Subject) -> String {
     Spec::default().call("remove_table", &subject.name) + " "
 }
 
+/// An excluded table that a rule has added goes on, now that it has been named.
+pub fn confirm(session: &mut Session, entry: &Entry) {
+    if entry.rule.is_some() && configuration::write("_name_table", &entry.id) {
+        session.cause(Effect::Changes);
+    }
+}
+
 /// `add_table` for a table that is replicated already.
 fn repeat(
     session: &mut Session,
@@ -235,9 +244,7 @@ fn repeat(
             error.saying(format!("table \"{}\" is already replicated with other options", subject.name))
         );
     }
-    if configuration::write("_name_table", &entry.id) {
-        session.cause(Effect::Changes);
-    }
+    confirm(session, entry);
     session.say(Notice::new(format!("table \"{}\" is already replicated, skipping", subject.name)));
     Ok(Outcome::new(&subject.name, "unchanged"))
 }

@@ -2,16 +2,17 @@
 
 use bq_cdc_spec::change::{self, Difference, Request};
 use bq_cdc_spec::inherit::Inheritance;
+use bq_cdc_spec::options::ALL_ROWS;
 use bq_cdc_spec::{Bound, Error, Spec};
 
 use super::draft::{self, Draft, Wish};
 use super::session::{Notice, Outcome, Session};
 use super::subject::{self, Subject};
 use super::{add, old_rows, remove};
-use crate::pg::{changes, role};
-use crate::source::{describe, filter_names};
-use crate::store::Options;
+use crate::pg::role;
+use crate::source::{describe, filter_names, guard};
 use crate::store::configuration::{Copy, Entry, Exposed, Exposure, Relatives, Storing};
+use crate::store::options::{Attached, Options};
 
 /// How a request is to be read.
 #[derive(Clone, Copy, PartialEq)]
@@ -71,20 +72,29 @@ fn wish(
     spec.check()?;
     let mut wish = Wish::new(spec, given, session.caller);
     let mut inheritances = subject::from_rules(&relatives.rules)?;
-    inheritances.iter_mut().for_each(|inheritance| inheritance.filter = None);
-    let attached = changes::attached(subject.oid());
-    let parts = relatives.others.iter().filter(|other| attached.contains(&other.relation()));
-    inheritances.extend(parts.map(|part| subject.inherit_from(part)));
-    if manner == Manner::Whole && before.spec.has_inherited {
-        let own =
-            before.with(&request.lifted(was.clone()), |treatment, name| request.forgets(treatment, name));
-        inheritances.push(Inheritance::of_relative(
-            "its earlier options".into(),
-            own,
-            entry.filter_by,
-            &subject.sighting,
-        ));
+    let parts: Vec<_> =
+        subject.attached().iter().flat_map(|part| guard::inheritances(part, &subject.relation)).collect();
+    let own = before.with(&request.lifted(was.clone()), |treatment, name| request.forgets(treatment, name));
+    let mut own =
+        Inheritance::of_relative("its earlier options".into(), own, entry.filter_by, &subject.sighting);
+    if request.resets("row_filter") && inheritances.iter().any(|rule| rule.filter.is_some()) {
+        // It would otherwise inherit the rule's again.
+        wish.spec.row_filter = Some(ALL_ROWS.into());
+    } else if manner != Manner::Whole
+        && given.row_filter.is_none()
+        && parts.iter().any(|part| part.filters_otherwise(&before))
+    {
+        // A partition's filter is joined to the table's own.
+        wish.spec.row_filter = None;
+        inheritances.insert(
+            0,
+            Inheritance { from: own.from.clone(), filter: own.filter.take(), ..Inheritance::default() },
+        );
     }
+    if manner == Manner::Whole && before.spec.has_inherited {
+        inheritances.insert(0, own);
+    }
+    inheritances.extend(parts);
     wish.inherit(subject, given, &inheritances);
     if manner != Manner::Call && wish.spec.row_filter == was.row_filter {
         wish.new_filter = None;
@@ -177,14 +187,14 @@ pub fn alter(
             .then(|| ("revealed", format!("{}.", difference.revealed.join(", ")))),
     );
     events.extend(
-        (difference.hides_more && !wish.inherited.is_empty())
+        (difference.hides_more() && !wish.inherited.is_empty())
             .then(|| ("hidden", add::inherited(&draft, &wish))),
     );
-    let is_filtered = |own: &Option<Bound>| {
-        was.row_filter.is_none() && own.as_ref().is_some_and(|own| own.spec.filter.is_some())
+    let is_filtered = |part: &Attached| {
+        guard::inheritances(part, &subject.relation).iter().any(|other| other.filters_otherwise(&before))
     };
     let filtered_parts =
-        draft.options.attached.iter().filter(|(_, own)| is_filtered(own)).map(|(part, _)| *part).collect();
+        subject.attached().into_iter().filter(is_filtered).map(|part| part.relation).collect();
     draft.options.table.spec.has_inherited |= !wish.inherited.is_empty();
     session.store(&Storing {
         id: Some(entry.id),
@@ -203,6 +213,7 @@ pub fn alter(
             None => Copy::No,
         },
         sends_other,
+        settled: draft.settled,
         filtered_parts,
         has_new_filter: wish.new_filter.is_some(),
         events,

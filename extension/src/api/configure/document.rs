@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use bq_cdc_spec::Error;
 use bq_cdc_spec::change::Request;
 use bq_cdc_spec::document::{self, Document, LEFT_OUT, SCHEMAS, TABLES};
 use bq_cdc_spec::expression::literal;
 use bq_cdc_spec::rule::Rule;
-use bq_cdc_spec::{Error, OldRows};
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
@@ -15,7 +15,7 @@ use super::rules::{self, Schema};
 use super::session::{Effect, Notice, Outcome, Session};
 use super::subject::Subject;
 use super::{add, remove};
-use crate::pg::transaction;
+use crate::pg::{catalog, transaction};
 use crate::store::configuration::{self, Entry, Relatives, Standing, StoredRule, seconds};
 
 pub fn export(session: &Session) -> Result<Json, Error> {
@@ -65,12 +65,12 @@ pub fn apply(session: &mut Session, Arguments { config, dry_run }: Arguments) ->
 }
 
 /// A rule of the document, as it has been stored.
-struct Applied {
+struct Applied<'a> {
     id: i64,
     schema: Schema,
     rule: Rule,
     earlier: Option<Rule>,
-    old_rows: Option<OldRows>,
+    request: &'a Request,
 }
 
 fn make_match(session: &mut Session, document: &Document) -> Result<Vec<Outcome>, Error> {
@@ -117,7 +117,12 @@ fn make_match(session: &mut Session, document: &Document) -> Result<Vec<Outcome>
     if configuration::write("_leave_out", &left_out) {
         session.cause(Effect::Changes);
     }
-    for (&relation, (name, request)) in listed.iter().zip(&document.tables) {
+    // A table inherits from those before it, so the order of the entries must not decide.
+    let mut tables: Vec<_> = listed.iter().zip(&document.tables).collect();
+    tables.sort_by_cached_key(|(relation, (name, Request { given, .. }))| {
+        (!given.hides_columns() && given.filter().is_none(), catalog::lineage(**relation).len(), name)
+    });
+    for (&relation, (name, request)) in tables {
         let subject = Subject::open(relation)?;
         let outcome = apply_table(session, &subject, request);
         let within = |error| document::within(&format!("table {}", literal(name)), error);
@@ -128,10 +133,10 @@ fn make_match(session: &mut Session, document: &Document) -> Result<Vec<Outcome>
             }
         })?);
     }
-    for Applied { id, rule, earlier, old_rows, .. } in &applied {
-        outcomes.extend(rules::tighten(session, (*id, rule), earlier.as_ref(), *old_rows, listed)?);
+    for Applied { id, rule, earlier, request, .. } in &applied {
+        outcomes.extend(rules::tighten(session, (*id, rule), earlier.as_ref(), request.old_rows, listed)?);
         let candidates = configuration::read("_candidates_of", &json!({ "rule": id }));
-        outcomes.extend(rules::take(session, candidates, *old_rows, None).0);
+        outcomes.extend(rules::take(session, candidates, request.old_rows, None).0);
     }
     let reported: BTreeSet<_> = outcomes.iter().map(|outcome| outcome.table_name.clone()).collect();
     let rest =
@@ -143,13 +148,13 @@ fn make_match(session: &mut Session, document: &Document) -> Result<Vec<Outcome>
     Ok(outcomes)
 }
 
-fn apply_rules(session: &mut Session, document: &Document) -> Result<Vec<Applied>, Error> {
+fn apply_rules<'a>(session: &mut Session, document: &'a Document) -> Result<Vec<Applied<'a>>, Error> {
     let mut rest = Vec::new();
     for stored in configuration::read::<Vec<StoredRule>>("_stored_rules", &()) {
         rest.push((stored.rule()?, stored));
     }
     let mut applied: Vec<Applied> = Vec::new();
-    for (name, rule, old_rows) in &document.schemas {
+    for (name, rule, request) in &document.schemas {
         let within = |error| document::within(&format!("schema {}", literal(name)), error);
         let schema = rules::schema(&json!(name));
         let rule = rule.clone().within(&schema.name);
@@ -162,6 +167,12 @@ fn apply_rules(session: &mut Session, document: &Document) -> Result<Vec<Applied
             stored.namespace == schema.oid && other.include == rule.include
         };
         let (earlier, stored) = rest.extract_if(.., is_same).next().unzip();
+        earlier
+            .iter()
+            .try_for_each(|earlier| rule.check_reveals(earlier, &request.released))
+            .map_err(within)?;
+        let keeps_filter =
+            earlier.as_ref().is_some_and(|earlier| earlier.options.row_filter == rule.options.row_filter);
         let id = match (&earlier, stored.map(|stored| stored.id)) {
             (Some(earlier), Some(id))
                 if portable(session, earlier.clone()) == portable(session, rule.clone()) =>
@@ -175,12 +186,17 @@ fn apply_rules(session: &mut Session, document: &Document) -> Result<Vec<Applied
                     rule.include.join(", "),
                     schema.name
                 )));
-                rules::store(session, &schema, &rule, id).map_err(within)?
+                rules::store(session, &schema, &rule, id, keeps_filter).map_err(within)?
             }
         };
-        applied.push(Applied { id, schema, rule, earlier, old_rows: *old_rows });
+        applied.push(Applied { id, schema, rule, earlier, request });
     }
     for (rule, stored) in rest {
+        // Its tables fall to the other rules of its schema.
+        for other in applied.iter().filter(|other| other.schema.oid == stored.namespace) {
+            let within = |error| document::within(&format!("schema {}", literal(&stored.schema)), error);
+            other.rule.check_reveals(&rule, &other.request.released).map_err(within)?;
+        }
         session.say(Notice::new(format!(
             "the rule for {} of schema {} is removed",
             rule.include.join(", "),
@@ -201,7 +217,8 @@ fn apply_table(session: &mut Session, subject: &Subject, request: &Request) -> R
     };
     let (was, given) = (&entry.options.table.spec.options, &request.given);
     if (was.mode(), was.keeps_detached()) == (given.mode(), given.keeps_detached()) {
-        return alter::alter(session, subject, &relatives, request, Manner::Whole);
+        add::confirm(session, entry);
+        return alter::alter(session, subject, &Relatives::of(subject.oid()), request, Manner::Whole);
     }
     let next = session.place(given, &entry.added_as);
     if (&next.dataset, given.bq_name.as_ref().unwrap_or(&place.bq_name)) == (&place.dataset, &place.bq_name) {

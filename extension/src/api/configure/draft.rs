@@ -58,6 +58,8 @@ pub struct Draft {
     pub options: Options,
     pub columns: Vec<Column>,
     pub key: Vec<i16>,
+    /// See [`configuration::Storing::settled`].
+    pub settled: Vec<(u32, usize)>,
     /// Why it cannot be replicated, though it can be described.
     pub keyless: Option<Error>,
     pub warnings: Vec<Notice>,
@@ -86,7 +88,13 @@ impl Draft {
         }
         let hidden = bound.hidden();
         spec.check_columns(&subject.shape, |name| hidden.get(name).copied().unwrap_or(Treatment::Clear))?;
-        let attached = configuration::read("_attached", &subject.oid());
+        let mut attached = subject.attached();
+        let settled = attached
+            .iter()
+            .filter(|part| !part.unsettled.is_empty())
+            .map(|part| (part.relation, part.times))
+            .collect();
+        attached.iter_mut().for_each(|part| part.unsettled.clear());
         let options = Options { table: bound, filter, attached, ..base.clone() };
         selection::check_options(&table, &options)?;
 
@@ -104,7 +112,7 @@ impl Draft {
             Err(refusal) => (Vec::new(), lacks_key(subject, &spec, refusal)),
         };
         let columns = describe::columns(&table.root, &options);
-        Ok(Self { spec, options, columns, key, keyless, warnings, polling_notices })
+        Ok(Self { spec, options, columns, key, settled, keyless, warnings, polling_notices })
     }
 
     /// Refuses it unless it has the key and the names that it needs. It takes those of `replaced`.

@@ -21,7 +21,7 @@ pub fn settle(
     mut places: Vec<Place>,
     next: &Place,
 ) -> Result<Fate, Error> {
-    let hides_more = difference.hides_more || difference.has_new_pattern && choice == Some(OldRows::Delete);
+    let hides_more = difference.hides_more() || difference.has_new_pattern && choice == Some(OldRows::Delete);
     // The new copy of a mirror replaces all that is in its place.
     let is_exposed = |place: &Place| hides_more && (place.keeps_rows || !place.has_same_objects(next));
     let exposed: Vec<_> = places.iter().filter(|place| is_exposed(place)).collect();
@@ -30,7 +30,7 @@ pub fn settle(
         .map(|place| format!("{}.{}", place.dataset, place.bq_name))
         .collect::<Vec<_>>()
         .join(", ");
-    let may_delete_unasked = session.may_delete && !session.destination.is_away;
+    let may_delete_unasked = difference.hides_columns && session.may_delete && !session.destination.is_away;
     let deletes = match choice {
         _ if exposed.is_empty() => false,
         Some(OldRows::Keep) => false,

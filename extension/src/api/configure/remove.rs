@@ -14,6 +14,8 @@ pub struct Arguments {
     /// `None` if no relation has the name.
     relation: Option<u32>,
     name: Option<String>,
+    /// The caller's search path.
+    path: Option<Vec<String>>,
     drop_data: Option<bool>,
 }
 
@@ -26,18 +28,22 @@ pub fn not_replicated(table: &str) -> Error {
 /// `remove_table`. The data of a table that was removed earlier can still be deleted.
 pub fn by_name(
     session: &mut Session,
-    Arguments { relation, name, drop_data }: Arguments,
+    Arguments { relation, name, path, drop_data }: Arguments,
 ) -> Result<(), Error> {
     session.begin();
     let drop_data = drop_data == Some(true);
     let entries: Vec<Entry> =
-        configuration::read("_entries_named", &json!({ "relation": relation, "name": name }));
+        configuration::read("_entries_named", &json!({ "relation": relation, "name": name, "path": path }));
     let is_meant =
         |entry: &&Entry| entry.standing == Standing::Replicated || drop_data && !entry.places.is_empty();
-    let entry = entries
-        .iter()
-        .find(is_meant)
-        .ok_or_else(|| not_replicated(&format!("{:.200}", name.as_deref().unwrap_or("NULL"))))?;
+    let Some(entry) = entries.iter().find(is_meant) else {
+        let error = not_replicated(&format!("{:.200}", name.as_deref().unwrap_or("NULL")));
+        return Err(if relation.is_none() && name.is_some() {
+            Error { sqlstate: "42P01", ..error }
+        } else {
+            error
+        });
+    };
     let standing = if entry.standing == Standing::Replicated { Standing::Removed } else { entry.standing };
     remove(session, entry, standing, drop_data)
 }

@@ -68,10 +68,11 @@ pub fn add_schema(session: &mut Session, arguments: &mut Map<String, Json>) -> R
         earlier =
             earlier.or(Some((stored.id, stored.rule()?)).filter(|(_, other)| other.include == rule.include));
     }
+    let keeps_filter = rule.options.row_filter.is_none();
     if let Some((_, earlier)) = &earlier {
         rule.keep_hiding(earlier);
     }
-    let id = store(session, &schema, &rule, earlier.as_ref().map(|(id, _)| *id))?;
+    let id = store(session, &schema, &rule, earlier.as_ref().map(|(id, _)| *id), keeps_filter)?;
     let mut outcomes = stop_excluded(session, &schema, &[])?;
     outcomes.extend(tighten(session, (id, &rule), earlier.as_ref().map(|(_, rule)| rule), old_rows, &[])?);
     let taken =
@@ -88,12 +89,19 @@ pub fn add_schema(session: &mut Session, arguments: &mut Map<String, Json>) -> R
 }
 
 /// Checks the rule, and stores it under the id of the one that it replaces, if any.
-pub fn store(session: &mut Session, schema: &Schema, rule: &Rule, id: Option<i64>) -> Result<i64, Error> {
+/// A filter that it keeps stays its author's, or it would gain the caller's rights.
+pub fn store(
+    session: &mut Session,
+    schema: &Schema,
+    rule: &Rule,
+    id: Option<i64>,
+    keeps_filter: bool,
+) -> Result<i64, Error> {
     rule.check()?;
     session.require_setup(&rule.options);
     let row = json!({
         "id": id, "schema": schema.oid, "include": rule.include, "exclude": rule.exclude, "modes": rule.modes,
-        "options": rule.options.to_json(), "added_by": session.caller,
+        "options": rule.options.to_json(), "added_by": session.caller, "keeps_filter": keeps_filter,
     });
     for Unmatched { argument, pattern, loosely } in configuration::read::<Vec<_>>("_unmatched", &row) {
         if let Some(table) = loosely {

@@ -11,8 +11,8 @@ use crate::pg::relation::{Lock, Relation};
 use crate::pg::{changes, process};
 use crate::source::describe::Refusal;
 use crate::source::rights;
-use crate::store::Options;
 use crate::store::configuration::{self, Entry, StoredRule};
+use crate::store::options::{Attached, Options};
 
 pub const LOCK_NOT_AVAILABLE: &str = "55P03";
 
@@ -102,6 +102,11 @@ impl Subject {
         if entry.options.added_by == caller { Ok(()) } else { self.require_readable(&entry.options, caller) }
     }
 
+    /// The partitions that have brought options into it.
+    pub fn attached(&self) -> Vec<Attached> {
+        configuration::read("_attached", &self.oid())
+    }
+
     /// Brings the names in its stored filter up to date.
     pub fn follow_filter_names(&self) {
         configuration::write::<()>("_follow_filter_names_of", &self.oid());
@@ -118,7 +123,7 @@ pub fn from_rules(rules: &[(StoredRule, bool)]) -> Result<Vec<Inheritance>, Erro
             filter: filter.map(|text| inherit::Filter {
                 text: text.into(),
                 spelled: text.into(),
-                author: stored.added_by,
+                author: stored.filter_by,
             }),
             patterns: options.hide.unwrap_or_default(),
             ..Inheritance::default()

@@ -16,6 +16,8 @@ use crate::store::configuration::{self, Relatives};
 struct Facts {
     /// The names of all the columns of the tables under it.
     names: BTreeSet<String>,
+    /// Whether each of its columns, and of the views under it, is just a column of that name.
+    is_plain: bool,
     has_whole_row: bool,
     tables: Vec<Read>,
 }
@@ -30,7 +32,7 @@ struct Read {
 /// What it hides in the columns of the same names. A view that may show more is refused.
 pub fn likewise(session: &Session, view: &Subject, names: &HiddenNames) -> Result<Vec<Inheritance>, Error> {
     let facts: Facts = configuration::read("_view_facts", &view.oid());
-    let has_new_names = view.columns().iter().any(|&name| !facts.names.contains(name));
+    let may_rename = !facts.is_plain || view.columns().iter().any(|&name| !facts.names.contains(name));
     let inheritance = |read: &Read| {
         let (table, relatives) = (Subject::open_soon(read.relation)?, Relatives::of(read.relation));
         // A table that is not replicated yet counts with all that it would inherit.
@@ -54,9 +56,11 @@ pub fn likewise(session: &Session, view: &Subject, names: &HiddenNames) -> Resul
             || read.columns.iter().any(|name| hidden.contains_key(name));
         let fault = if read.is_excluded && relatives.replicated().is_none() {
             "is excluded"
+        } else if table.attached().iter().any(|part| !part.unsettled.is_empty()) {
+            "has a partition with options of its own"
         } else if is_filtered {
             "has a row filter"
-        } else if reads_hidden && has_new_names {
+        } else if reads_hidden && may_rename {
             "hides a column that the view may show under another name"
         } else {
             let (shown, by_name) = (view.binding(), std::mem::take(&mut hidden));
