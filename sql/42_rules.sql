@@ -43,7 +43,7 @@ LANGUAGE sql IMMUTABLE RETURN name::text COLLATE "default" ILIKE ANY (patterns);
 COMMENT ON FUNCTION bq_cdc._is_among IS 'Internal: whether a name matches a pattern, in any letter case';
 
 CREATE FUNCTION bq_cdc._namesakes(schema_name name, table_name name) RETURNS SETOF bigint
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off AS $$
+LANGUAGE plpgsql STABLE STRICT SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off AS $$
 BEGIN
     RETURN QUERY
     SELECT id FROM bq_cdc._entries

@@ -20,6 +20,7 @@ VIEWS = """SELECT oid::regclass::text FROM pg_class
 # The share of the steps after which the workers get time, and after which the database is dumped and restored.
 SETTLES = 0.04
 RESTORES = 0.004
+DUMPS: list[list[list[str]]] = [[[]], [["--schema-only"], ["--data-only", "--disable-triggers"]]]
 
 
 def run(seed: int, sabotage: str = "") -> Counter[str]:
@@ -86,7 +87,7 @@ class Episode:
     def restore(self) -> None:
         """Some restores run no trigger, and some lack the role that added a table."""
         world, server = self.world, self.world.stack.pg
-        parts = self.random.choice([[[]], [["--schema-only"], ["--data-only", "--disable-triggers"]]])
+        parts = self.random.choice(DUMPS)
         dump = "".join(server.run("pg_dump", "--no-privileges", *part, dbname=DATABASE) for part in parts)
         if self.random.random() < 0.5:
             dump = dump.replace(f"\t{ADMIN}\t", "\tnobody\t")

@@ -61,11 +61,15 @@ def secret(random: Random, table: Table) -> str:
     return random.choice(table.of_type("text") or ["none"])
 
 
-@step(14)
-def insert(world: World, random: Random, table: Table) -> str:
+def new_rows(table: Table) -> str:
     columns = ", ".join(the(table, name) for name in ("bigint", "smallint", "character varying"))
     filtered = "" if table.is_backup else f", (nextval('ids'), 13, public.mark('{table.family}_row'))"
     return f"INSERT INTO {table.name} ({columns}) VALUES (nextval('ids'), 1, 'witness'){filtered}"
+
+
+@step(14)
+def insert(world: World, random: Random, table: Table) -> str:
+    return new_rows(table)
 
 
 @step(4)
@@ -235,7 +239,7 @@ def reveal(world: World, random: Random, table: Table) -> str | None:
     # The marks that the column has, and those that it can get from its default or its expression.
     world.connection.execute(b"BEGIN")
     try:
-        world.connection.execute(insert(world, random, table).encode())
+        world.connection.execute(new_rows(table).encode())
         world.revealed |= oracle.marks(repr(world.rows(f"SELECT {column} FROM {table.name}")))
     finally:
         world.connection.execute(b"ROLLBACK")

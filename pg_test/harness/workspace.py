@@ -80,7 +80,8 @@ def new_directory(purpose: str) -> Path:
 
 def environment() -> dict[str, str]:
     """The caller's environment, without what would point a program at another server or at Google."""
-    foreign = ("GOOGLE_", "GCE_", "CLOUDSDK_", "BQ_")
+    # With RUST_BACKTRACE, each error of the extension takes a backtrace and shows it as its detail.
+    foreign = ("GOOGLE_", "GCE_", "CLOUDSDK_", "BQ_", "RUST_BACKTRACE")
     kept = {name: text for name, text in os.environ.items() if not (name.startswith(foreign) or _libpq(name))}
     return kept | {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
 

@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use crate::pg::relation::{Lock, Relation};
 use crate::pg::spi::{from_json, to_json};
 use crate::pg::{error, hooks, language, lookup, secret};
-use crate::source::describe::Refusal;
+use crate::source::refusal::Refusal;
 use crate::source::{filter_names, rights};
 use crate::store;
 use crate::workers::health;

@@ -6,44 +6,17 @@ use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::names;
 use bq_cdc_protocol::schema::{Column, HASHED, Kind, Leaf, NULLED, RelationInfo, Schema, TABLEOID};
 use bq_cdc_protocol::types::Type;
-use bq_cdc_spec::{Error, Treatment};
-use serde::Serialize;
+use bq_cdc_spec::Treatment;
 
+use super::guard;
+use super::refusal::{NOT_IN_PREREQUISITE_STATE, Refusal};
 use crate::pg::relation::{Attribute, Relation};
 use crate::pg::{catalog, row, text, types};
 use crate::store::Options;
 
 const WRONG_OBJECT_TYPE: &str = "42809";
-pub const NOT_IN_PREREQUISITE_STATE: &str = Error::NOT_IN_PREREQUISITE_STATE;
 /// How the hint for a table without a usable key ends. Whoever knows all its options can add the call.
 pub const OR_A_HISTORY: &str = "or keep the table's history instead.";
-
-/// Why a table cannot be replicated, in the parts of a Postgres error.
-#[derive(Clone, Serialize)]
-pub struct Refusal {
-    pub sqlstate: &'static str,
-    pub detail: String,
-    pub hint: String,
-}
-
-impl Refusal {
-    pub fn dropped() -> Self {
-        let hint = "To list the replicated tables, run: SELECT table_name, hint FROM bq_cdc.tables;".into();
-        Self { sqlstate: "42P01", detail: "The table does not exist any more.".into(), hint }
-    }
-}
-
-impl From<Refusal> for Problem {
-    fn from(refusal: Refusal) -> Self {
-        Problem::new(refusal.detail, refusal.hint)
-    }
-}
-
-impl From<Refusal> for Error {
-    fn from(refusal: Refusal) -> Self {
-        Error::new(refusal.sqlstate, refusal.detail, refusal.hint)
-    }
-}
 
 /// A table that can be replicated, with the relations that hold its rows.
 pub struct Table {
@@ -116,6 +89,8 @@ impl Table {
             for attribute in leaf.attributes().iter().filter(|attribute| attribute.has_missing) {
                 if let Some(column) =
                     columns.iter_mut().find(|c| c.name == attribute.name && c.missing.is_none())
+                    // The default is a value of the partition's rows, and is held back with them.
+                    && guard::check(&self.root, leaf, options).is_ok()
                 {
                     column.missing = row::missing_cell(leaf, attribute, column.kind, options.printing());
                 }

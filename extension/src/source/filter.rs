@@ -2,8 +2,9 @@
 
 use pgrx::PgSqlErrorCode;
 
-use super::describe::{self, NOT_IN_PREREQUISITE_STATE, Refusal};
+use super::describe;
 use super::filter_names;
+use super::refusal::{NOT_IN_PREREQUISITE_STATE, Refusal};
 use crate::pg::error::Raised;
 use crate::pg::filter::Predicate;
 use crate::pg::relation::Relation;

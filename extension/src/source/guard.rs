@@ -4,7 +4,7 @@ use std::cell::LazyCell;
 
 use bq_cdc_spec::inherit::Inheritance;
 
-use super::describe::{NOT_IN_PREREQUISITE_STATE, Refusal};
+use super::refusal::{NOT_IN_PREREQUISITE_STATE, Refusal};
 use crate::pg::relation::Relation;
 use crate::pg::{catalog, changes, text};
 use crate::store::options::{self, Attached, Options, Relative};

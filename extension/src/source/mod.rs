@@ -5,6 +5,7 @@ pub mod filter;
 pub mod filter_names;
 pub mod guard;
 pub mod query;
+pub mod refusal;
 pub mod rights;
 pub mod scan;
 pub mod selection;

@@ -11,7 +11,8 @@ use pgrx::PgSqlErrorCode::{ERRCODE_INSUFFICIENT_PRIVILEGE, ERRCODE_UNDEFINED_OBJ
 use crate::pg::query::{self, Event, Failure};
 use crate::pg::relation::Attribute;
 use crate::pg::{process, role, text, wal};
-use crate::source::describe::{Refusal, Table};
+use crate::source::describe::Table;
+use crate::source::refusal::Refusal;
 use crate::source::selection::Selection;
 use crate::store::SourceTable;
 

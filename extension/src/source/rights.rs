@@ -2,7 +2,7 @@
 
 use std::cell::LazyCell;
 
-use super::describe::Refusal;
+use super::refusal::Refusal;
 use crate::pg::relation::{Attribute, Relation};
 use crate::pg::{role, text};
 use crate::store::Options;

@@ -12,7 +12,8 @@ use bq_cdc_protocol::position::Ctid;
 use bq_cdc_protocol::rows::{Action, EntryWriter};
 use bq_cdc_protocol::schema::{Column, Leaf, Schema};
 
-use super::describe::{self, Refusal, Table};
+use super::describe::{self, Table};
+use super::refusal::Refusal;
 use super::selection::{COLUMNS_CHANGED, Selection};
 use crate::pg::heap::Scanner;
 use crate::pg::memory::Context;

@@ -6,8 +6,9 @@
 use bq_cdc_protocol::rows::{Action, EntryWriter};
 use bq_cdc_protocol::schema::Schema;
 
-use super::describe::{Refusal, Table};
+use super::describe::Table;
 use super::filter::{self, RowFilter};
+use super::refusal::Refusal;
 use super::{guard, rights};
 use crate::pg::cell::{Cause, Origin};
 use crate::pg::relation::Relation;

@@ -121,7 +121,7 @@ def test_the_slot_is_given_up_at_the_limit_when_the_sidecar_is_gone(make_stack, 
     stack.sidecar.kill()
     stack.sql("UPDATE t SET id = 2")
     write_wal(stack, 10)
-    until(lambda: not slots(stack), "the slot to be dropped")
+    until(lambda: not slots(stack) and events(stack, "gap"), "the slot to be given up")
     assert stack.sql("SELECT event FROM bq_cdc.events WHERE event <> 'outage'")[-2:] == [
         ("wal_warning",),
         ("gap",),

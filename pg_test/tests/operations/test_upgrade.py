@@ -44,12 +44,12 @@ def test_a_migration_goes_on_without_a_new_copy(stack, tmp_path, order):
         (None, psycopg.Error, "no update path"),
         ("", AssertionError, "not that of a fresh installation.*for_the_test"),
         (
-            MIGRATION + "UPDATE bq_cdc.slot_state SET alive = false; SELECT bq_cdc._wake_at_commit();",
+            MIGRATION + "UPDATE bq_cdc.sources SET resyncs = resyncs + 1; SELECT bq_cdc._wake_at_commit();",
             AssertionError,
             "copied again",
         ),
     ],
-    ids=["missing", "empty", "losing_state"],
+    ids=["missing", "empty", "copying_again"],
 )
 def test_the_guard_fails_without_a_sound_migration(stack, tmp_path, script, error, words):
     with pytest.raises(error, match=words):

@@ -7,7 +7,8 @@ from canary.oracle import Leak
 
 REPLACE = "CREATE OR REPLACE FUNCTION bq_cdc.{} LANGUAGE sql RETURN {}"
 SABOTAGE = {
-    "former_names": "ALTER TABLE bq_cdc.catalog_changes ADD IF NOT EXISTS unknown int",
+    # The hooks write to no table that has another number of columns than they know, dropped ones included.
+    "former_names": "ALTER TABLE bq_cdc.catalog_changes ADD x int; ALTER TABLE bq_cdc.catalog_changes DROP x",
     "inheritance": REPLACE.format("_forebears(heir oid) RETURNS SETOF oid", "0::oid"),
     "names_of_the_schema": REPLACE.format("_restricted_in(wanted jsonb) RETURNS jsonb", "'[]'::jsonb"),
     "lasting_exclusions": REPLACE.format("_is_excluded(subject oid) RETURNS boolean", "false"),

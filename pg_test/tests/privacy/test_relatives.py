@@ -4,6 +4,7 @@ import pytest
 from support import assert_in_step, changes, events, wait_for_state
 from support.choosing import assert_no_secret, hidden, in_bigquery, paste, refusal, stopped
 
+from harness.relay import overheard
 from harness.stack import MODES
 from harness.wait import until
 
@@ -66,6 +67,17 @@ def test_a_table_stops_when_one_that_hides_more_becomes_its_partition(stack, mod
     paste(stack, hint.replace("');", "', old_rows => 'keep');"))
     assert hidden(stack)["top"] == HIDDEN
     assert_no_secret(stack)
+
+
+def test_the_default_of_a_new_partition_s_hidden_column_is_not_sent_either(stack):
+    stack.sql("""CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1); ALTER TABLE t ADD ssn text DEFAULT 'SECRET-a';
+                 SELECT bq_cdc.add_table('t', exclude_columns => '{ssn}');
+                 CREATE TABLE top (id int PRIMARY KEY, ssn text) PARTITION BY RANGE (id); SELECT bq_cdc.add_table('top')""")
+    stack.sync()
+    with overheard(stack) as heard:
+        stack.sql("ALTER TABLE top ATTACH PARTITION t DEFAULT")
+        stopped(stack, "top", "became its partition")
+    assert heard and b"SECRET" not in b"".join(heard)
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
@@ -183,7 +195,7 @@ def test_a_table_that_is_swapped_in_inherits_the_options_also_if_a_rule_had_adde
     stack.sql("ALTER TABLE t RENAME TO t_old; ALTER TABLE t_new RENAME TO t")
     hint = until(lambda: stack.value("SELECT hint FROM bq_cdc.refused_tables"), "the name to clash")
     stack.sql(f"INSERT INTO t {ROWS}")
-    paste(stack, hint)
+    paste(stack, hint.replace(");", ", old_rows => 'delete');"))
     assert stack.value("SELECT row_filter FROM bq_cdc.options WHERE table_name = 't'") == "id <> 13"
     assert_no_secret(stack)
 

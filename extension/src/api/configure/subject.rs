@@ -9,7 +9,7 @@ use bq_cdc_spec::{Binding, Bound, Error, names};
 
 use crate::pg::relation::{Lock, Relation};
 use crate::pg::{changes, process};
-use crate::source::describe::Refusal;
+use crate::source::refusal::Refusal;
 use crate::source::rights;
 use crate::store::configuration::{self, Entry, StoredRule};
 use crate::store::options::{Attached, Options};

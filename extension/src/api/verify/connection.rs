@@ -10,7 +10,7 @@ use super::refusal;
 use crate::ipc::client::Client;
 use crate::pg::relation::Lock;
 use crate::pg::{catalog, process, shared};
-use crate::source::describe::Refusal;
+use crate::source::refusal::Refusal;
 use crate::workers::health;
 
 /// The workers of a database that has just been set up take a moment to connect.

@@ -7,7 +7,8 @@ use bq_cdc_protocol::verify::FromSource;
 
 use super::connection::{Connection, reading, void};
 use crate::pg::transaction::Reading;
-use crate::source::describe::{Refusal, Table};
+use crate::source::describe::Table;
+use crate::source::refusal::Refusal;
 use crate::source::scan::{Chunk, Cursor, Scan, Unreadable};
 use crate::store::SourceTable;
 

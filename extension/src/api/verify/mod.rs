@@ -16,7 +16,7 @@ use self::connection::Connection;
 use self::source::Source;
 use crate::pg::spi::{self, Access};
 use crate::pg::{process, shared, text, transaction, wal};
-use crate::source::describe::Refusal;
+use crate::source::refusal::Refusal;
 
 const RECONNECT_PAUSES_MS: [u64; 4] = [20, 100, 500, 1000];
 

@@ -14,8 +14,8 @@ use crate::pg::relation::Relation;
 use crate::pg::row::Tuple;
 use crate::pg::watchdog::{self, Offence, Suspect};
 use crate::pg::{catalog, text};
-use crate::source::describe::Refusal;
 use crate::source::filter::{self, RowFilter};
+use crate::source::refusal::Refusal;
 use crate::store::options::Filter;
 use crate::store::{FilterFault, Former};
 

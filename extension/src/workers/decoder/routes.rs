@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::filtering::Filtering;
 use crate::pg::invalidation::Stale;
 use crate::pg::row::RowWriter;
-use crate::source::describe::Refusal;
+use crate::source::refusal::Refusal;
 
 /// A partition can feed several tables, and has a route for each.
 pub struct Route {

@@ -27,7 +27,8 @@ use crate::pg::memory::Context;
 use crate::pg::relation::Relation;
 use crate::pg::row::{Fault, RowWriter, Tuple};
 use crate::pg::{catalog, invalidation, process, shared, text, toast, transaction};
-use crate::source::describe::{self, Refusal, Table};
+use crate::source::describe::{self, Table};
+use crate::source::refusal::{NOT_IN_PREREQUISITE_STATE, Refusal};
 use crate::source::{guard, selection};
 use crate::store::Store;
 use crate::workers::failover;
@@ -334,7 +335,7 @@ fn look_up<T>(scratch: &Context, read: impl FnOnce() -> T) -> Result<T, Refusal>
 
 fn undescribable(cause: &str) -> Refusal {
     Refusal {
-        sqlstate: describe::NOT_IN_PREREQUISITE_STATE,
+        sqlstate: NOT_IN_PREREQUISITE_STATE,
         detail: format!("It cannot be described as it was at a commit: {}.", text::storable(cause)),
         hint: "If this lasts, bq_cdc.resync copies it without the waiting changes.".into(),
     }
