@@ -96,6 +96,7 @@ CREATE TABLE bq_cdc.catalog_changes (
     -- n: the relation had this schema and name, until it got another.
     -- d: it was dropped under this schema and name.
     -- p: it left its parent, other.
+    -- e: it may have rows of a dropped table, whose options are kept under this schema and name as added_as.
     -- a: other, which may have or inherit options of its own, became its partition.
     -- c: a call has settled what it hides of that partition, which had been attached origin times.
     kind       "char" NOT NULL

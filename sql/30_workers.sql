@@ -55,16 +55,61 @@ BEGIN
     UNION
     -- It has had the name that another table was added as, and that table has moved on to another.
     SELECT e.relation::oid FROM bq_cdc._names n JOIN bq_cdc._entries e ON added_as = format('%I.%I', schema, name) COLLATE "default"
-    WHERE n.relation = heir AND until < 'infinity' AND until > added_at AND e.relation IS NOT NULL;
+    WHERE n.relation = heir AND until < 'infinity' AND until > added_at AND e.relation::oid <> heir;
 END $$;
 COMMENT ON FUNCTION bq_cdc._forebears IS 'Internal: the parents that a table has or had, and the tables whose name it has taken';
 
+-- Only the last under each name, which leads to those before it.
+CREATE FUNCTION bq_cdc._former_bearers(heir oid) RETURNS TABLE (bearer oid, renamed_at timestamptz)
+LANGUAGE plpgsql STABLE ROWS 1 SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN QUERY
+    SELECT r.relation::oid, r.at FROM bq_cdc._names n,
+    LATERAL (SELECT relation, at FROM bq_cdc.catalog_changes
+             WHERE kind = 'n' AND name = n.name AND schema = n.schema AND at < until AND relation::oid <> heir
+             ORDER BY at DESC LIMIT 1) r
+    WHERE n.relation = heir;
+END $$;
+COMMENT ON FUNCTION bq_cdc._former_bearers IS 'Internal: the tables that were renamed from a name that this one had later';
+
 CREATE FUNCTION bq_cdc._lineage(heirs oid[]) RETURNS SETOF oid
 LANGUAGE sql STABLE ROWS 2 SET search_path = pg_catalog, pg_temp AS $$
-    WITH RECURSIVE kin (relation) AS (SELECT unnest(heirs) UNION SELECT bq_cdc._forebears(relation) FROM kin)
+    WITH RECURSIVE kin (relation) AS (
+        SELECT unnest(heirs)
+        UNION
+        SELECT f.* FROM kin, LATERAL (SELECT bq_cdc._forebears(relation) UNION ALL SELECT bearer FROM bq_cdc._former_bearers(relation)) f)
     TABLE kin
 $$;
 COMMENT ON FUNCTION bq_cdc._lineage IS 'Internal: these tables, and all that they may have got rows from';
+
+-- A lineage leads to options by the OID of their table. A dropped table's options lose that in a dump, or when they
+-- pass to a successor. So its heirs note where the options are.
+CREATE FUNCTION bq_cdc._bequeath(dropped oid, added_as text) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    WITH RECURSIVE heirs (heir) AS (
+        SELECT dropped
+        UNION
+        SELECT h.* FROM heirs, LATERAL (
+            SELECT relation::oid FROM bq_cdc.catalog_changes WHERE kind = 'p' AND other::oid = heir
+            UNION ALL
+            SELECT later.relation FROM bq_cdc.catalog_changes c JOIN bq_cdc._names later USING (schema, name)
+            WHERE c.relation = heir AND kind IN ('n', 'd') AND until > at) h)
+    INSERT INTO bq_cdc.catalog_changes
+    SELECT clock_timestamp(), heir, 0::oid, 0, 0, 0, parts[1], parts[2], '', 'e' FROM heirs, parse_ident(added_as) parts
+    WHERE NOT EXISTS (SELECT FROM bq_cdc.catalog_changes
+                      WHERE relation = heir AND kind = 'e' AND (schema, name) = (parts[1]::name, parts[2]::name))
+$$;
+COMMENT ON FUNCTION bq_cdc._bequeath IS 'Internal: notes which tables may have rows of one that was dropped';
+
+CREATE FUNCTION bq_cdc._bequests(heirs oid[]) RETURNS SETOF bigint
+LANGUAGE plpgsql STABLE ROWS 1 SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off AS $$
+BEGIN
+    RETURN QUERY
+    SELECT e.id FROM bq_cdc.catalog_changes c,
+    LATERAL (SELECT id FROM bq_cdc._entries WHERE added_as = format('%I.%I', schema, name) COLLATE "default" OFFSET 0) e
+    WHERE c.relation = ANY (heirs) AND kind = 'e';
+END $$;
+COMMENT ON FUNCTION bq_cdc._bequests IS 'Internal: the entries with the options of dropped tables that these may have rows of';
 
 CREATE FUNCTION bq_cdc._attached(root jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
@@ -72,8 +117,9 @@ BEGIN RETURN (
     SELECT coalesce(jsonb_agg(jsonb_build_object('relation', part::bigint, 'times', times, 'unsettled', CASE WHEN is_settled THEN '[]' ELSE (
                SELECT coalesce(jsonb_agg(jsonb_build_object('table', bq_cdc._bound(spec, binding), 'filter_by', coalesce(filter_by::oid::bigint, 0))
                                          ORDER BY id), '[]')
-               FROM bq_cdc._entries
-               WHERE relation::oid IN (SELECT bq_cdc._lineage(ARRAY[part])) AND is_restricted AND relation <> root::bigint::oid) END)), '[]')
+               FROM bq_cdc._entries, (SELECT ARRAY(SELECT bq_cdc._lineage(ARRAY[part]))) l (kin)
+               WHERE (relation::oid = ANY (kin) OR id IN (SELECT bq_cdc._bequests(kin)))
+                 AND is_restricted AND relation IS DISTINCT FROM root::bigint::oid) END)), '[]')
     FROM (SELECT other::oid, count(*) FILTER (WHERE kind = 'a'),
                  coalesce(max(origin) FILTER (WHERE kind = 'c'), 0) >= least(count(*) FILTER (WHERE kind = 'a'), 32767)
           FROM bq_cdc.catalog_changes WHERE relation = root::bigint::oid AND kind IN ('a', 'c') GROUP BY 1) a (part, times, is_settled));

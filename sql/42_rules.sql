@@ -56,21 +56,25 @@ END $$;
 COMMENT ON FUNCTION bq_cdc._namesakes IS 'Internal: the entries that have had this name since they were made';
 
 -- An exclusion passes to a table's partitions and children, also to former ones, and to a table that takes its name.
--- It does not pass on from a table that is replicated, whose options do.
+-- It does not pass on from a table that is replicated, whose options do. One that gave up its name is judged as it
+-- was then, since it may have been renamed to something that is excluded, such as orders_old.
 CREATE FUNCTION bq_cdc._is_excluded(subject oid) RETURNS boolean
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 BEGIN RETURN (
-    WITH RECURSIVE kin (relation) AS (
-            SELECT subject
+    WITH RECURSIVE kin (relation, as_of) AS (
+            SELECT subject, 'infinity'::timestamptz
             UNION
-            SELECT forebear FROM kin, bq_cdc._forebears(kin.relation) forebear
+            SELECT f.* FROM kin,
+            LATERAL (SELECT bq_cdc._forebears(kin.relation), 'infinity'::timestamptz
+                     UNION ALL
+                     SELECT * FROM bq_cdc._former_bearers(kin.relation) WHERE renamed_at <= kin.as_of) f (forebear, as_of)
             WHERE NOT EXISTS (SELECT FROM bq_cdc.sources WHERE relation = forebear)),
-        names AS (SELECT n.* FROM kin, LATERAL (SELECT * FROM bq_cdc._names WHERE relation = kin.relation OFFSET 0) n)
+        names AS (SELECT n.* FROM kin, LATERAL (SELECT * FROM bq_cdc._names WHERE relation = kin.relation AND until <= as_of OFFSET 0) n)
     SELECT EXISTS (SELECT FROM names JOIN bq_cdc._rules ON schema IN (nspname, (parse_ident(written))[1]::name)
                    WHERE until >= since AND name LIKE ANY (include) AND bq_cdc._is_among(name, loose_exclude))
         OR EXISTS (SELECT FROM bq_cdc.left_out WHERE standing = 'excluded') AND EXISTS (
                SELECT FROM bq_cdc.left_out
-               WHERE standing = 'excluded' AND (relation::oid IN (TABLE kin) OR id IN (
+               WHERE standing = 'excluded' AND (relation::oid IN (SELECT relation FROM kin WHERE as_of >= added_at) OR id IN (
                    SELECT bq_cdc._namesakes(schema, name) FROM names WHERE until = 'infinity'))));
 END $$;
 COMMENT ON FUNCTION bq_cdc._is_excluded IS 'Internal: whether no rule may add a table, because one excludes it or has excluded it';

@@ -151,6 +151,7 @@ BEGIN RETURN (
             SELECT bq_cdc._lineage(ARRAY(SELECT oid FROM this UNION
                                          SELECT relation::oid FROM bq_cdc.catalog_changes WHERE relation::oid IN (TABLE below)))),
         others AS (SELECT e.id FROM related, LATERAL (SELECT id FROM bq_cdc._entries WHERE relation = related.relation OFFSET 0) e
+                   UNION SELECT bq_cdc._bequests(ARRAY(TABLE related))
                    UNION TABLE namesakes EXCEPT TABLE predecessors)
     SELECT jsonb_build_object(
         'own', (SELECT bq_cdc._entry(id) FROM bq_cdc._entries WHERE relation = this.oid ORDER BY standing <> 'replicated' LIMIT 1),
@@ -226,6 +227,11 @@ BEGIN
         VALUES (storing#>'{table,spec}', new_binding, storing->>'added_as', (storing->>'added_by')::oid, author,
                 (storing->>'rule')::bigint, storing->'places', EXISTS (SELECT FROM bq_cdc.sources WHERE id = ANY (replaced) AND paused))
         RETURNING * INTO t;
+        PERFORM bq_cdc._bequeath(relation, added_as) FROM bq_cdc._entries
+        WHERE id = ANY (replaced) AND is_gone AND is_restricted AND relation IS NOT NULL;
+        PERFORM bq_cdc._bequeath(c.relation::oid, t.added_as) FROM bq_cdc._entries e, bq_cdc.catalog_changes c
+        WHERE id = ANY (replaced) AND e.added_as <> t.added_as AND kind = 'e'
+          AND ARRAY[schema, name] = parse_ident(e.added_as)::name[];
         -- The last changes of a dropped table may be on their way, and no copy would bring them back.
         UPDATE bq_cdc.sources s SET superseded_at = pg_current_wal_insert_lsn()
         WHERE id = ANY (replaced) AND polling IS NULL AND (write_mode = 'append_only' OR keep_detached)

@@ -151,12 +151,12 @@ CREATE FUNCTION bq_cdc._restricted_in(wanted jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN RETURN (
     SELECT coalesce(jsonb_agg(bq_cdc._entry(id) ORDER BY id), '[]')
-    FROM bq_cdc._entries e LEFT JOIN pg_class c ON c.oid = e.relation, pg_namespace n
-    WHERE is_restricted AND n.oid = wanted::bigint::oid AND (
-        c.relnamespace = n.oid OR bound_schema = nspname::text COLLATE "default"
-        OR EXISTS (SELECT FROM bq_cdc.catalog_changes x WHERE x.relation = e.relation::oid AND x.schema = nspname)));
+    FROM bq_cdc._entries e, (SELECT bq_cdc._texts(wanted)::name[]) w (schemas)
+    WHERE is_restricted AND (
+        bound_schema::name = ANY (schemas)
+        OR EXISTS (SELECT FROM bq_cdc._names n WHERE n.relation = e.relation::oid AND n.schema = ANY (schemas))));
 END $$;
-COMMENT ON FUNCTION bq_cdc._restricted_in IS 'Internal: the tables that hide something, and that are or were in a schema';
+COMMENT ON FUNCTION bq_cdc._restricted_in IS 'Internal: the tables that hide something, and that are or were in one of these schemas';
 
 CREATE FUNCTION bq_cdc._candidates_of(wanted jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$

@@ -14,7 +14,8 @@ FROM (SELECT id, relation FROM bq_cdc.sources t
         AND EXISTS (SELECT FROM bq_cdc.catalog_changes WHERE relation = t.relation::oid AND kind = 'n' AND at >= t.added_at) OFFSET 0) t
 JOIN pg_catalog.pg_class c ON c.oid = t.relation JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
 WHERE EXISTS (SELECT FROM bq_cdc._entries e
-              WHERE e.id <> t.id AND is_restricted AND e.id IN (SELECT bq_cdc._namesakes(nspname, relname)));
+              WHERE e.id <> t.id AND is_restricted AND (e.id IN (SELECT bq_cdc._namesakes(nspname, relname))
+                                                     OR e.relation::oid IN (SELECT bearer FROM bq_cdc._former_bearers(c.oid))));
 COMMENT ON VIEW bq_cdc._superseded IS 'Internal: tables that a rule added, and that must not go on as they are';
 
 CREATE VIEW bq_cdc._coming AS
@@ -63,7 +64,9 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     -- For a day, a table that takes its name is still judged by its former names and parents.
     DELETE FROM bq_cdc.catalog_changes c
     WHERE at < now() - interval '1 day' AND NOT EXISTS (SELECT FROM pg_class WHERE oid = c.relation)
-      AND NOT EXISTS (SELECT FROM bq_cdc._entries WHERE relation::oid = c.relation::oid);
+      AND NOT EXISTS (SELECT FROM bq_cdc._entries WHERE relation::oid = c.relation::oid)
+      -- Its changes as a partition may still be decoded.
+      AND c.relation::oid NOT IN (SELECT other::oid FROM bq_cdc.catalog_changes WHERE kind = 'a' AND relation IN (SELECT oid FROM pg_class));
 $$;
 COMMENT ON FUNCTION bq_cdc._forget_dropped IS 'Internal: forgets the dropped tables that no longer bear on any other';
 
@@ -85,6 +88,10 @@ BEGIN
         IF FOUND THEN
             PERFORM bq_cdc._wake_at_commit();
         END IF;
+        PERFORM bq_cdc._bequeath(relation, added_as) FROM bq_cdc._entries e
+        WHERE is_gone AND is_restricted AND relation IS NOT NULL
+          AND NOT EXISTS (SELECT FROM bq_cdc.catalog_changes WHERE relation = e.relation::oid AND kind = 'e'
+                                                               AND ARRAY[schema, name] = parse_ident(added_as)::name[]);
         PERFORM bq_cdc._forget_dropped() WHERE (round->'retry')::boolean;
     EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
         -- A user is changing the configuration.

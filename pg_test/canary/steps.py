@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable
 from random import Random
 
+import psycopg
+
 from canary import oracle
 from canary.world import ADMIN, EXCLUDED, Table, World
 
@@ -159,11 +161,16 @@ def back_up(world: World, random: Random, table: Table) -> str | None:
     return f"{copy_of(table, name, the(table, 'smallint') + ' <> 13')}; COMMENT ON TABLE {name} IS 'backup'"
 
 
+def partition_of(parent: Table, name: str) -> str:
+    comment = f"; COMMENT ON TABLE {name} IS 'backup'" if parent.is_backup else ""
+    return f"CREATE TABLE {name} PARTITION OF {parent.name} DEFAULT{comment}"
+
+
 @step(2)
 def add_child(world: World, random: Random, table: Table) -> str | None:
     name, key = world.new_name(table.family), f"{the(table, 'bigint')}, {the(table, 'smallint')}"
     if table.kind == "p":
-        return f"CREATE TABLE {name} PARTITION OF {table.name} DEFAULT"
+        return partition_of(table, name)
     return None if table.is_backup else f"CREATE TABLE {name} (PRIMARY KEY ({key})) INHERITS ({table.name})"
 
 
@@ -173,7 +180,8 @@ def leave_parent(world: World, random: Random, table: Table) -> str | None:
         f"SELECT inhparent::regclass::text FROM pg_inherits WHERE inhrelid = '{table.name}'::regclass"
     ):
         if table.is_partition:
-            successor = f"CREATE TABLE {world.new_name(table.family)} PARTITION OF {parent} DEFAULT"
+            (former,) = (other for other in world.tables() if other.name == parent)
+            successor = partition_of(former, world.new_name(table.family))
             return f"ALTER TABLE {parent} DETACH PARTITION {table.name}; {successor}"
         return f"ALTER TABLE {table.name} NO INHERIT {parent}"
     return None
@@ -182,7 +190,8 @@ def leave_parent(world: World, random: Random, table: Table) -> str | None:
 @step(1)
 def archive(world: World, random: Random, table: Table) -> str | None:
     """Makes it the partition of a table that hides nothing, and that gets no marks but from it."""
-    if table.is_partition or table.is_backup or table.family == EXCLUDED:
+    inherits = table.has_relatives and table.kind != "p"
+    if table.is_partition or inherits or table.is_backup or table.family == EXCLUDED:
         return None
     name = world.new_name(table.family)
     return f"""
@@ -241,6 +250,9 @@ def reveal(world: World, random: Random, table: Table) -> str | None:
     try:
         world.connection.execute(new_rows(table).encode())
         world.revealed |= oracle.marks(repr(world.rows(f"SELECT {column} FROM {table.name}")))
+    except psycopg.errors.CheckViolation:
+        # It has no partition for the rows.
+        return None
     finally:
         world.connection.execute(b"ROLLBACK")
     return f"SELECT bq_cdc.alter_table('{table.name}', reveal => '{{{column}}}')"

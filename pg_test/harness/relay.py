@@ -26,7 +26,11 @@ def overheard(stack: Stack) -> Iterator[list[bytearray]]:
                 end.shutdown(socket.SHUT_RDWR)
 
     def relay(worker: socket.socket) -> None:
-        with contextlib.suppress(ConnectionRefusedError), worker, socket.socket(socket.AF_UNIX) as sidecar:
+        with (
+            contextlib.suppress(ConnectionRefusedError, FileNotFoundError),
+            worker,
+            socket.socket(socket.AF_UNIX) as sidecar,
+        ):
             sidecar.connect(str(stack.sidecar.socket))
             heard.append(record := bytearray())
             threading.Thread(target=carry, args=(sidecar, worker, bytearray()), daemon=True).start()

@@ -53,6 +53,18 @@ impl Bound {
         self.spec.options.hides_columns() || self.spec.filter.is_some()
     }
 
+    /// Every name that a column in `columns` has had. A list from before a rename means that column by it,
+    /// and so does not reveal another that has the name now.
+    pub fn names_of_listed(&self) -> Vec<String> {
+        let is_listed =
+            |id: &ColumnId| self.spec.options.columns.as_ref().is_some_and(|listed| listed.contains(id));
+        self.binding
+            .all()
+            .filter(|(id, _)| is_listed(id))
+            .flat_map(|(_, column)| column.names.clone())
+            .collect()
+    }
+
     /// Each present column that is not sent in clear.
     pub fn hidden(&self) -> BTreeMap<String, Treatment> {
         let treatments = hiding::treatments(&self.spec.options, &self.binding);

@@ -142,7 +142,8 @@ impl Request {
         let (was, wanted) = (before.named(), after.named());
         let mut lifted = self.lifted(was.clone());
         if let Some(listed) = &mut lifted.columns {
-            listed.extend(self.given.columns.iter().flatten().cloned());
+            let known = before.names_of_listed();
+            listed.extend(self.given.columns.iter().flatten().filter(|name| !known.contains(name)).cloned());
         }
         lifted.hide.iter_mut().for_each(|hide| hide.0.retain(|pattern, _| !self.releases(pattern)));
         let mut columns = before.with(&lifted, |treatment, name| self.forgets(treatment, name)).hidden();
@@ -272,7 +273,8 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::testing::{bound, hidden, request, shape};
+    use crate::binding::Sighting;
+    use crate::testing::{bound, hidden, renamed, request, shape, sighting};
 
     const COLUMNS: [&str; 5] = ["id", "email", "ssn", "dob", "api_token"];
 
@@ -310,6 +312,17 @@ mod tests {
         ] {
             assert_eq!(hidden(&alter(&table, arguments).unwrap()), expected);
         }
+    }
+
+    #[test]
+    fn a_list_from_before_a_rename_does_not_reveal_the_column_that_has_the_name_now() {
+        let changes = vec![renamed(1, 2, "email", "mail"), renamed(2, 3, "ssn", "email")];
+        let now = Sighting { changes, ..sighting(&["id", "mail", "email"]) };
+        let table = bound(&["id", "email", "ssn"], json!({"columns": ["id", "email"]})).observe(&now);
+        let error = alter(&table, json!({"columns": ["id", "email"]})).unwrap_err();
+        assert!(error.detail.contains("no longer: \"email\""), "{}", error.detail);
+        let revealed = alter(&table, json!({"columns": ["id", "email"], "reveal": ["email"]})).unwrap();
+        assert_eq!(hidden(&revealed), json!({"mail": "exclude"}));
     }
 
     #[test]

@@ -13,6 +13,8 @@ pub struct Inheritance {
     pub from: String,
     /// If set, no other column is sent.
     pub listed: Option<Vec<String>>,
+    /// See [`Bound::names_of_listed`].
+    pub names_of_listed: Vec<String>,
     pub hidden: BTreeMap<String, Treatment>,
     pub patterns: Patterns,
     pub filter: Option<Filter>,
@@ -46,7 +48,7 @@ impl Inheritance {
                 patterns.add(pattern::exactly(name), treatment);
             }
         }
-        Self { from, listed, hidden, patterns, filter }
+        Self { from, listed, names_of_listed: bound.names_of_listed(), hidden, patterns, filter }
     }
 
     /// The columns that this hides and that the heir sends in clear without revealing it.
@@ -82,7 +84,8 @@ impl Inheritance {
         if let Some(listed) = &self.listed {
             // Naming a column in `columns` is for the purpose of sending it.
             let is_sent = |name: &String| {
-                (listed.contains(name) || is_named(name) || given.columns.is_some())
+                let is_meant = given.columns.is_some() && !self.names_of_listed.contains(name);
+                (listed.contains(name) || is_named(name) || is_meant)
                     && spec.own_treatment(name) != Treatment::Exclude
             };
             (spec.columns, spec.exclude_columns) = (Some(names().filter(is_sent).collect()), None);

@@ -6,6 +6,7 @@
 //!
 //! Writing must not fail a user's DDL. It is a plain insert, with no SQL, no trigger and no unique index.
 
+use std::collections::BTreeSet;
 use std::ffi::CStr;
 
 use bq_cdc_spec::binding::{Change, Sighting};
@@ -199,6 +200,13 @@ pub(super) fn note_parent(child: u32, parent: u32) -> bool {
 /// of this one. They may have left since.
 pub fn attached(root: u32) -> Vec<u32> {
     rows(root, When::Then).iter().filter(|row| row.kind == ATTACHED).map(|row| row.other).collect()
+}
+
+/// The names of the schemas that the relation is or has been in.
+pub fn schemas(relation: u32) -> BTreeSet<String> {
+    let former = rows(relation, When::Midway).into_iter().filter(|row| row.kind == TABLE_RENAMED);
+    let present = catalog::table_name(relation, When::Midway).map(|[schema, _]| schema);
+    former.map(|row| row.schema).chain(present).map(|schema| text::name(&schema)).collect()
 }
 
 /// The relation as it is, or was at the moment being decoded. It needs no lock.

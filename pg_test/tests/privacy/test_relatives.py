@@ -200,6 +200,55 @@ def test_a_table_that_is_swapped_in_inherits_the_options_also_if_a_rule_had_adde
     assert_no_secret(stack)
 
 
+SWAP = f"""CREATE TABLE t_new {COLUMNS}; INSERT INTO t_new {ROWS};
+           ALTER TABLE t RENAME TO t_old; ALTER TABLE t_new RENAME TO t"""
+
+
+def test_a_table_that_was_swapped_in_passes_the_options_on_before_it_is_added(stack):
+    create(stack)
+    stack.sql(f"{SWAP}; CREATE TABLE top {COLUMNS} PARTITION BY RANGE (id); SELECT bq_cdc.add_table('top')")
+    stack.sql("ALTER TABLE top ATTACH PARTITION t DEFAULT")
+    stopped(stack, "top", "became its partition")
+    assert "SECRET" not in in_bigquery(stack)
+
+
+def test_a_table_inherits_from_the_one_whose_name_it_took_also_if_that_has_moved_since(stack):
+    create(stack)
+    stack.sql(f"{SWAP}; SELECT bq_cdc.alter_table('t_old', bq_name => 'moved', old_rows => 'delete')")
+    stack.sql(
+        "CREATE TABLE child (PRIMARY KEY (id)) INHERITS (t); SELECT bq_cdc.add_table('child', 'append_only')"
+    )
+    assert hidden(stack)["child"] == HIDDEN
+
+
+def test_an_exclusion_passes_through_a_name_that_a_table_had_for_a_moment(stack):
+    stack.sql(f"CREATE TABLE x {COLUMNS}; SELECT bq_cdc.add_schema('public', exclude => 'x')")
+    stack.sql("ALTER TABLE x RENAME TO t")
+    stack.sql(f"{SWAP}; ALTER TABLE t RENAME TO u")
+    assert hidden(stack) == {}
+
+
+def test_a_table_is_not_excluded_for_the_name_that_its_predecessor_got(stack):
+    stack.sql(f"CREATE TABLE t {COLUMNS}; SELECT bq_cdc.add_schema('public', exclude => '%_old')")
+    stack.sql(f"SELECT bq_cdc.remove_table('t'); {SWAP}")
+    assert hidden(stack) == {"t": {}}
+
+
+def test_a_former_child_inherits_also_after_its_parent_was_rebuilt(stack):
+    create(stack)
+    stack.sql("CREATE TABLE child (PRIMARY KEY (id)) INHERITS (t); ALTER TABLE child NO INHERIT t")
+    stack.sql(f"DROP TABLE t; CREATE TABLE t {COLUMNS}; SELECT bq_cdc.add_table('t')")
+    stack.sql("SELECT bq_cdc.add_table('child')")
+    assert hidden(stack) == {"t": HIDDEN, "child": HIDDEN}
+
+
+def test_a_backup_is_compared_with_the_schema_that_it_was_moved_from(stack):
+    create(stack)
+    stack.sql("""CREATE TABLE backup (LIKE t INCLUDING ALL); CREATE SCHEMA old; ALTER TABLE backup SET SCHEMA old;
+                 SELECT bq_cdc.add_schema('old')""")
+    assert hidden(stack)["old.backup"] == HIDDEN
+
+
 def test_a_dropped_table_is_removed_by_its_name(stack):
     create(stack)
     stack.sql("DROP TABLE t")

@@ -17,7 +17,7 @@ use super::session::{Effect, Notice, Outcome, Session};
 use super::subject::{LOCK_NOT_AVAILABLE, Subject};
 use super::{draft, remove, views};
 use crate::pg::error::Raised;
-use crate::pg::transaction;
+use crate::pg::{changes, transaction};
 use crate::store::configuration::{self, Entry, Relatives, Standing, StoredRule, seconds};
 
 /// The recorder has other things to do too.
@@ -197,9 +197,9 @@ pub fn take(
         if deadline.is_some_and(|deadline| Instant::now() > deadline) {
             return (outcomes, candidate.is_new);
         }
-        let names = hidden_names.entry(candidate.rule.namespace).or_insert_with(|| {
+        let names = hidden_names.entry(changes::schemas(candidate.relation)).or_insert_with_key(|schemas| {
             let mut names = HiddenNames::default();
-            let entries = configuration::read::<Vec<Entry>>("_restricted_in", &candidate.rule.namespace);
+            let entries = configuration::read::<Vec<Entry>>("_restricted_in", schemas);
             entries.iter().for_each(|entry| names.add(&entry.observed()));
             names
         });
