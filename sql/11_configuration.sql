@@ -94,9 +94,9 @@ CREATE TABLE bq_cdc.catalog_changes (
     -- r: column attnum was renamed from other_name to name.
     -- g: column attnum, called name, is generated from column origin, called other_name.
     -- n: the relation had this schema and name, until it got another.
-    -- d: it was dropped under this schema and name.
+    -- d: it was dropped under this schema and name. origin is 1 once its heirs have been noted.
     -- p: it left its parent, other.
-    -- e: it may have rows of a dropped table, whose options are kept under this schema and name as added_as.
+    -- e: it may have rows of a dropped table, to which the options apply that were added as this schema and name.
     -- a: other, which may have or inherit options of its own, became its partition.
     -- c: a call has settled what it hides of that partition, which had been attached origin times.
     kind       "char" NOT NULL

@@ -82,8 +82,8 @@ LANGUAGE sql STABLE ROWS 2 SET search_path = pg_catalog, pg_temp AS $$
 $$;
 COMMENT ON FUNCTION bq_cdc._lineage IS 'Internal: these tables, and all that they may have got rows from';
 
--- A lineage leads to options by the OID of their table. A dropped table's options lose that in a dump, or when they
--- pass to a successor. So its heirs note where the options are.
+-- A lineage leads to options by OIDs. It breaks at a dropped table in a dump, and when that table's options pass to a
+-- successor. So the heirs of a dropped table note where the options are.
 CREATE FUNCTION bq_cdc._bequeath(dropped oid, added_as text) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     WITH RECURSIVE heirs (heir) AS (
@@ -111,15 +111,26 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION bq_cdc._bequests IS 'Internal: the entries with the options of dropped tables that these may have rows of';
 
+CREATE FUNCTION bq_cdc._options_of_kin(heir oid) RETURNS SETOF bq_cdc._entries
+LANGUAGE plpgsql STABLE ROWS 1 SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    kin oid[] := ARRAY(SELECT bq_cdc._lineage(ARRAY[heir]));
+BEGIN
+    RETURN QUERY
+    SELECT * FROM bq_cdc._entries WHERE relation = ANY (kin) AND is_restricted
+    UNION ALL
+    SELECT e.* FROM (SELECT DISTINCT bq_cdc._bequests(kin)) b (id) JOIN bq_cdc._entries e USING (id)
+    WHERE is_restricted AND (relation = ANY (kin)) IS NOT TRUE;
+END $$;
+COMMENT ON FUNCTION bq_cdc._options_of_kin IS 'Internal: the entries that hide something in a table, or in one that it may have rows of';
+
 CREATE FUNCTION bq_cdc._attached(root jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN RETURN (
     SELECT coalesce(jsonb_agg(jsonb_build_object('relation', part::bigint, 'times', times, 'unsettled', CASE WHEN is_settled THEN '[]' ELSE (
                SELECT coalesce(jsonb_agg(jsonb_build_object('table', bq_cdc._bound(spec, binding), 'filter_by', coalesce(filter_by::oid::bigint, 0))
                                          ORDER BY id), '[]')
-               FROM bq_cdc._entries, (SELECT ARRAY(SELECT bq_cdc._lineage(ARRAY[part]))) l (kin)
-               WHERE (relation::oid = ANY (kin) OR id IN (SELECT bq_cdc._bequests(kin)))
-                 AND is_restricted AND relation IS DISTINCT FROM root::bigint::oid) END)), '[]')
+               FROM bq_cdc._options_of_kin(part) WHERE relation IS DISTINCT FROM root::bigint::oid) END)), '[]')
     FROM (SELECT other::oid, count(*) FILTER (WHERE kind = 'a'),
                  coalesce(max(origin) FILTER (WHERE kind = 'c'), 0) >= least(count(*) FILTER (WHERE kind = 'a'), 32767)
           FROM bq_cdc.catalog_changes WHERE relation = root::bigint::oid AND kind IN ('a', 'c') GROUP BY 1) a (part, times, is_settled));

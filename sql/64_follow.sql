@@ -53,6 +53,17 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION bq_cdc._follow_schemas IS 'Internal: adds the new tables of followed schemas; true if more are waiting';
 
+CREATE FUNCTION bq_cdc._bequeath_dropped() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+    dropped oid;
+BEGIN
+    FOR dropped IN UPDATE bq_cdc.catalog_changes SET origin = 1 WHERE kind = 'd' AND origin = 0 RETURNING relation LOOP
+        PERFORM bq_cdc._bequeath(dropped, added_as) FROM bq_cdc._options_of_kin(dropped);
+    END LOOP;
+END $$;
+COMMENT ON FUNCTION bq_cdc._bequeath_dropped IS 'Internal: notes the heirs of the tables that were dropped since the last call';
+
 -- It writes nothing while there is nothing to forget.
 CREATE FUNCTION bq_cdc._forget_dropped() RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
@@ -88,10 +99,7 @@ BEGIN
         IF FOUND THEN
             PERFORM bq_cdc._wake_at_commit();
         END IF;
-        PERFORM bq_cdc._bequeath(relation, added_as) FROM bq_cdc._entries e
-        WHERE is_gone AND is_restricted AND relation IS NOT NULL
-          AND NOT EXISTS (SELECT FROM bq_cdc.catalog_changes WHERE relation = e.relation::oid AND kind = 'e'
-                                                               AND ARRAY[schema, name] = parse_ident(added_as)::name[]);
+        PERFORM bq_cdc._bequeath_dropped();
         PERFORM bq_cdc._forget_dropped() WHERE (round->'retry')::boolean;
     EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
         -- A user is changing the configuration.

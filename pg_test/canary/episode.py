@@ -19,7 +19,7 @@ VIEWS = """SELECT oid::regclass::text FROM pg_class
            WHERE relnamespace = 'bq_cdc'::regnamespace AND relkind = 'v' AND relname !~ '^_'"""
 # The share of the steps after which the workers get time, and after which the database is dumped and restored.
 SETTLES = 0.04
-RESTORES = 0.004
+RESTORES = 0.008
 DUMPS: list[list[list[str]]] = [[[]], [["--schema-only"], ["--data-only", "--disable-triggers"]]]
 
 
@@ -32,7 +32,7 @@ def run(seed: int, sabotage: str = "") -> Counter[str]:
         cleanup.callback(stack.close)
         stack.start(extension=False)
         heard = cleanup.enter_context(overheard(stack))
-        world = World(stack)
+        world = World(stack, has_restores=seed % 2 == 0)
         cleanup.callback(lambda: world.connection.close())
         try:
             return Episode(world, Random(seed), heard, sabotage).play()
@@ -63,7 +63,7 @@ class Episode:
             self.step()
             if random.random() < SETTLES:
                 self.settle("0.4 s")
-            if random.random() < RESTORES:
+            if world.has_restores and random.random() < RESTORES:
                 self.restore()
         world.run("SELECT bq_cdc.resume()")
         self.settle("2 s")

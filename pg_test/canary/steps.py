@@ -69,6 +69,15 @@ def new_rows(table: Table) -> str:
     return f"INSERT INTO {table.name} ({columns}) VALUES (nextval('ids'), 1, 'witness'){filtered}"
 
 
+def is_replicated(world: World, table: Table) -> bool:
+    return bool(world.rows(f"SELECT FROM bq_cdc.tables WHERE table_name = '{table.name}'"))
+
+
+def forgets_renames(world: World, table: Table) -> bool:
+    """A dump has no former column names of a table that has not been added."""
+    return world.has_restores and not is_replicated(world, table)
+
+
 @step(14)
 def insert(world: World, random: Random, table: Table) -> str:
     return new_rows(table)
@@ -86,13 +95,17 @@ def update(world: World, random: Random, table: Table) -> str:
 
 
 @step(6)
-def rename_column(world: World, random: Random, table: Table) -> str:
+def rename_column(world: World, random: Random, table: Table) -> str | None:
+    if forgets_renames(world, table):
+        return None
     column, _ = random.choice(table.columns)
     return f"ALTER TABLE {table.name} RENAME {column} TO {world.new_name('c')}"
 
 
 @step(2)
-def swap_columns(world: World, random: Random, table: Table) -> str:
+def swap_columns(world: World, random: Random, table: Table) -> str | None:
+    if forgets_renames(world, table):
+        return None
     one, other, spare = (
         secret(random, table),
         random.choice([secret(random, table), the(table, "integer")]),
@@ -113,7 +126,9 @@ def add_column(world: World, random: Random, table: Table) -> str | None:
         f"{alter} REPLICA IDENTITY FULL",
     ]
     if not table.is_backup:
-        choices += [token, f"{token}; {alter} RENAME {name}_Token TO {name}"]
+        choices.append(token)
+        if not forgets_renames(world, table):
+            choices.append(f"{token}; {alter} RENAME {name}_Token TO {name}")
     return random.choice(choices)
 
 
@@ -153,9 +168,7 @@ def rebuild(world: World, random: Random, table: Table) -> str | None:
 @step(2)
 def back_up(world: World, random: Random, table: Table) -> str | None:
     """No rule can know that the rows of a copy are filtered or excluded, so a backup has none of those."""
-    if table.family == EXCLUDED or not world.rows(
-        f"SELECT FROM bq_cdc.tables WHERE table_name = '{table.name}'"
-    ):
+    if table.family == EXCLUDED or not is_replicated(world, table):
         return None
     name = table.name.removesuffix(table.bare_name) + world.new_name(table.family)
     return f"{copy_of(table, name, the(table, 'smallint') + ' <> 13')}; COMMENT ON TABLE {name} IS 'backup'"

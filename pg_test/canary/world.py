@@ -55,8 +55,9 @@ class Table:
 
 
 class World:
-    def __init__(self, stack: Stack) -> None:
+    def __init__(self, stack: Stack, has_restores: bool) -> None:
         self.stack = stack
+        self.has_restores = has_restores
         self.revealed: set[str] = set()
         # The calls that the product's hints have suggested.
         self.hints: list[str] = []

@@ -56,11 +56,9 @@ impl Bound {
     /// Every name that a column in `columns` has had. A list from before a rename means that column by it,
     /// and so does not reveal another that has the name now.
     pub fn names_of_listed(&self) -> Vec<String> {
-        let is_listed =
-            |id: &ColumnId| self.spec.options.columns.as_ref().is_some_and(|listed| listed.contains(id));
         self.binding
             .all()
-            .filter(|(id, _)| is_listed(id))
+            .filter(|(id, _)| self.spec.options.lists(id))
             .flat_map(|(_, column)| column.names.clone())
             .collect()
     }
@@ -85,10 +83,9 @@ impl Bound {
     /// A column that a rebind did not find, and without which it is not known what to send.
     pub fn unresolved(&self) -> Option<&str> {
         let treatments = hiding::treatments(&self.spec.options, &self.binding);
-        let is_listed =
-            |id: &ColumnId| self.spec.options.columns.as_ref().is_some_and(|list| list.contains(id));
         let mut lost = self.binding.all().filter(|(_, column)| column.state == State::Lost);
-        let found = lost.find(|(id, _)| treatments[*id as usize] != Treatment::Clear || is_listed(id));
+        let found =
+            lost.find(|(id, _)| treatments[*id as usize] != Treatment::Clear || self.spec.options.lists(id));
         found.map(|(_, column)| column.name())
     }
 
@@ -153,8 +150,16 @@ impl Bound {
                     }
                 }
             } else if treatment == Treatment::Clear || is_unlisted {
-                // The names that it had while it was not hidden by name say nothing of what it holds.
-                column.names.drain(..column.names.len().saturating_sub(1));
+                // The names that it had while it was not hidden by name say nothing of what it holds,
+                // unless a pattern matches them. See `names_of_listed` for the other exception.
+                let (name, is_listed) = (column.name().to_owned(), options.lists(&id));
+                let is_unlisted_column =
+                    |name: &str| self.binding.id_of(name).is_some_and(|other| !options.lists(&other));
+                column.names.retain(|former| {
+                    *former == name
+                        || options.pattern_treatment(former) != Treatment::Clear
+                        || is_listed && is_unlisted_column(former)
+                });
             }
         }
         let filter = self.spec.filter.clone().filter(|_| spec.filter().is_some());

@@ -319,10 +319,18 @@ mod tests {
         let changes = vec![renamed(1, 2, "email", "mail"), renamed(2, 3, "ssn", "email")];
         let now = Sighting { changes, ..sighting(&["id", "mail", "email"]) };
         let table = bound(&["id", "email", "ssn"], json!({"columns": ["id", "email"]})).observe(&now);
+        let table = alter(&table, json!({"bq_name": "moved"})).unwrap();
         let error = alter(&table, json!({"columns": ["id", "email"]})).unwrap_err();
         assert!(error.detail.contains("no longer: \"email\""), "{}", error.detail);
         let revealed = alter(&table, json!({"columns": ["id", "email"], "reveal": ["email"]})).unwrap();
         assert_eq!(hidden(&revealed), json!({"mail": "exclude"}));
+    }
+
+    #[test]
+    fn a_new_pattern_matches_former_names_too() {
+        let now = Sighting { changes: vec![renamed(1, 2, "api_token", "key")], ..sighting(&["id", "key"]) };
+        let table = alter(&Bound::new(&now), json!({"hide": {"%token%": "null"}})).unwrap();
+        assert_eq!(hidden(&table), json!({"key": "null"}));
     }
 
     #[test]

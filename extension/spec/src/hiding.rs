@@ -22,6 +22,11 @@ impl<C: Ord + Clone> Spec<C> {
         }
     }
 
+    /// Whether it has a list of `columns`, with this one in it.
+    pub fn lists(&self, column: &C) -> bool {
+        self.columns.as_ref().is_some_and(|listed| listed.contains(column))
+    }
+
     /// By `exclude_columns` and `mask`.
     pub fn named_treatment(&self, column: &C) -> Treatment {
         match self.exclude_columns.as_ref().is_some_and(|excluded| excluded.contains(column)) {

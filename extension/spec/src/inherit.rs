@@ -35,7 +35,8 @@ impl Inheritance {
     pub fn of_relative(from: String, relative: Bound, author: u32, heir: &Sighting) -> Self {
         let filter = relative.named().row_filter.zip(relative.spelled_filter());
         let filter = filter.map(|(text, spelled)| Filter { text, spelled, author });
-        let bound = if relative.binding.relation == heir.relation { relative } else { relative.rebind(heir) };
+        let is_own = relative.binding.relation == heir.relation;
+        let bound = if is_own { relative } else { relative.rebind(heir) };
         let Spec { columns: listed, hide, mask, exclude_columns, .. } = bound.named();
         let mut hidden = mask.unwrap_or_default();
         hidden.extend(exclude_columns.into_iter().flatten().map(|name| (name, Treatment::Exclude)));
@@ -48,7 +49,27 @@ impl Inheritance {
                 patterns.add(pattern::exactly(name), treatment);
             }
         }
-        Self { from, listed, names_of_listed: bound.names_of_listed(), hidden, patterns, filter }
+        let mut inheritance =
+            Self { from, listed, names_of_listed: bound.names_of_listed(), hidden, patterns, filter };
+        if !is_own {
+            inheritance.follow_renames(&bound.binding, &Binding::new(heir));
+        }
+        inheritance
+    }
+
+    /// Hides each column of the heir that has had a hidden column's name, unless the relative renamed it too.
+    fn follow_renames(&mut self, relative: &Binding, heir: &Binding) {
+        let mut found = Vec::new();
+        for (_, column) in heir.present() {
+            let namesake = relative.id_of(column.name()).and_then(|id| relative.column(id));
+            let is_shared = |name: &String| namesake.is_some_and(|other| other.names.contains(name));
+            let former =
+                column.names.iter().filter(|&name| relative.id_of(name).is_some() && !is_shared(name));
+            let strictest = former.map(|name| self.treatment(name)).max();
+            let stricter = strictest.filter(|&treatment| treatment > self.treatment(column.name()));
+            found.extend(stricter.map(|treatment| (column.name().to_owned(), treatment)));
+        }
+        self.hidden.extend(found);
     }
 
     /// The columns that this hides and that the heir sends in clear without revealing it.
@@ -152,7 +173,7 @@ mod tests {
     use serde_json::{Value as Json, json};
 
     use super::*;
-    use crate::testing::{bound, sighting, spec};
+    use crate::testing::{bound, renamed, sighting, spec};
 
     fn inherited(relative: Json, heir: &[&str], given: Json) -> Spec {
         let relative = bound(&["id", "email", "ssn"], relative);
@@ -186,6 +207,24 @@ mod tests {
     fn a_hidden_column_that_the_heir_lacks_hides_its_name_and_every_unknown_column() {
         let found = inherited(json!({"exclude_columns": ["ssn"]}), &["id", "email", "tax"], json!({}));
         assert_eq!(found, spec(json!({"exclude_columns": ["tax"], "hide": {"ssn": "exclude"}})));
+    }
+
+    #[test]
+    fn a_column_of_the_heir_that_has_had_a_hidden_name_is_hidden() {
+        let changes = vec![
+            renamed(1, 3, "ssn", "spare"),
+            renamed(2, 2, "email", "ssn"),
+            renamed(3, 3, "spare", "email"),
+        ];
+        let heir = Sighting { relation: 9, changes, ..sighting(&["id", "ssn", "email"]) };
+        let relative = bound(&["id", "email", "ssn"], json!({"columns": ["id", "email"]}));
+        let mut options = Spec::default();
+        Inheritance::of_relative(String::new(), relative, 0, &heir).pass_on(
+            &mut options,
+            &Spec::default(),
+            &["id", "ssn", "email"],
+        );
+        assert_eq!(options.tidy(), spec(json!({"columns": ["id"]})));
     }
 
     #[test]
