@@ -11,6 +11,7 @@ from harness import workspace
 from harness.bigquery import BigQuery
 from harness.relay import overheard
 from harness.stack import Stack
+from harness.wait import until
 
 STEPS = 400
 FAMILIES = ["a", "b", EXCLUDED]
@@ -20,6 +21,7 @@ VIEWS = """SELECT oid::regclass::text FROM pg_class
 # The share of the steps after which the workers get time, and after which the database is dumped and restored.
 SETTLES = 0.04
 RESTORES = 0.008
+UNSEEN_DROPS = "SELECT FROM bq_cdc.catalog_changes WHERE kind = 'd' AND origin = 0"
 DUMPS: list[list[list[str]]] = [[[]], [["--schema-only"], ["--data-only", "--disable-triggers"]]]
 
 
@@ -87,6 +89,7 @@ class Episode:
     def restore(self) -> None:
         """Some restores run no trigger, and some lack the role that added a table."""
         world, server = self.world, self.world.stack.pg
+        until(lambda: not world.rows(UNSEEN_DROPS), "the recorder to see what was dropped")
         parts = self.random.choice(DUMPS)
         dump = "".join(server.run("pg_dump", "--no-privileges", *part, dbname=DATABASE) for part in parts)
         if self.random.random() < 0.5:

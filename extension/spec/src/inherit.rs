@@ -72,6 +72,23 @@ impl Inheritance {
         self.hidden.extend(found);
     }
 
+    /// Adds what the relative would hide in a partition of the heir. That may have generated or renamed
+    /// columns which are plain ones in the heir.
+    pub fn add_what_it_hides_in(&mut self, relative: Bound, partition: &Sighting) {
+        let columns: Vec<_> = partition.columns.iter().map(|(_, name)| name.as_str()).collect();
+        let mut options = Spec::default();
+        Self::of_relative(String::new(), relative, 0, partition).pass_on(
+            &mut options,
+            &Spec::default(),
+            &columns,
+        );
+        for (name, treatment) in Bound::new(partition).with(&options, |_, _| false).hidden() {
+            if treatment > self.treatment(&name) {
+                self.hidden.insert(name, treatment);
+            }
+        }
+    }
+
     /// The columns that this hides and that the heir sends in clear without revealing it.
     pub fn exposed_by(&self, heir: &Bound) -> Vec<(String, Treatment)> {
         let hidden = heir.hidden();

@@ -113,6 +113,10 @@ fn inherits(lookup: Lookup, oid: u32, pick: fn(&Inherits) -> u32) -> Vec<u32> {
     unsafe { scan(lookup, oid, When::Then, |row: &Inherits, _| (!row.detach_pending).then(|| pick(row))) }
 }
 
+pub fn parents(relation: u32) -> Vec<u32> {
+    inherits(BY_CHILD, relation, |row| row.parent)
+}
+
 /// Partitions, or inheritance children, one level down.
 pub fn children(relation: u32) -> Vec<u32> {
     inherits(BY_PARENT, relation, |row| row.child)

@@ -175,6 +175,9 @@ pub(super) fn note_drop(relation: u32) {
         && (has_past(relation) || may_have_had_children(relation))
     {
         record(Row { kind: DROPPED, relation, schema, name, ..Row::default() });
+        for other in catalog::parents(relation) {
+            record(Row { kind: DETACHED, relation, other, ..Row::default() });
+        }
     }
 }
 

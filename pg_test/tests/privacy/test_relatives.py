@@ -249,6 +249,25 @@ def test_a_backup_is_compared_with_the_schema_that_it_was_moved_from(stack):
     assert hidden(stack)["old.backup"] == HIDDEN
 
 
+def test_a_former_grandchild_inherits_also_after_its_parent_was_dropped(stack):
+    create(stack)
+    stack.sql("""CREATE TABLE child () INHERITS (t); CREATE TABLE last (PRIMARY KEY (id)) INHERITS (child);
+                 ALTER TABLE last NO INHERIT child; DROP TABLE child; SELECT bq_cdc.add_table('last')""")
+    assert hidden(stack)["last"] == HIDDEN
+
+
+def test_an_archive_hides_what_its_partition_has_generated_from_a_hidden_column(stack):
+    partitioned(stack)
+    stack.sql(f"""SELECT bq_cdc.add_table('t', {OPTIONS}); ALTER TABLE t DETACH PARTITION t_1;
+                  ALTER TABLE t_1 ADD short text GENERATED ALWAYS AS (lower(ssn)) STORED;
+                  ALTER TABLE t_1 ALTER short DROP EXPRESSION;
+                  CREATE TABLE archive (LIKE t_1 INCLUDING INDEXES) PARTITION BY RANGE (id);
+                  SELECT bq_cdc.add_table('archive')""")
+    stack.sql("ALTER TABLE archive ATTACH PARTITION t_1 DEFAULT")
+    stack.sql("SELECT bq_cdc.alter_table('archive', old_rows => 'delete')")
+    assert hidden(stack)["archive"] == HIDDEN | {"short": "exclude"}
+
+
 def test_a_dropped_table_is_removed_by_its_name(stack):
     create(stack)
     stack.sql("DROP TABLE t")

@@ -95,7 +95,12 @@ pub fn add(
         let hint = format!("Name its cursor_column in add_table, or have it read whole each time: {call}");
         return Err(Error::new(Error::INVALID_PARAMETER, "It has no column to use as the cursor.", hint));
     }
-    let mut draft = Draft::new(subject, &blank(session, subject), &wish, &request)?;
+    let mut base = blank(session, subject);
+    if let Some(own) = &relatives.own {
+        // For the former names of its hidden columns.
+        base.table = subject.adopt(own);
+    }
+    let mut draft = Draft::new(subject, &base, &wish, &request)?;
     session.require_setup(&draft.spec);
     draft.check(subject, &earlier)?;
 
