@@ -95,7 +95,7 @@ CREATE TABLE bq_cdc.catalog_changes (
     -- g: column attnum, called name, is generated from column origin, called other_name.
     -- n: the relation had this schema and name, until it got another.
     -- d: it was dropped under this schema and name. origin is 1 once its heirs have been noted.
-    -- p: it left its parent, other.
+    -- p: it left other, its parent or an ancestor.
     -- e: it may have rows of a dropped table, to which the options apply that were added as this schema and name.
     -- a: other, which may have or inherit options of its own, became its partition.
     -- c: a call has settled what it hides of that partition, which had been attached origin times.

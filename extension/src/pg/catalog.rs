@@ -1,5 +1,6 @@
 //! Look-ups in the system catalogs. Inside a decoding callback they see the catalog of that moment.
 
+use std::collections::BTreeSet;
 use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier as Cache};
@@ -113,8 +114,15 @@ fn inherits(lookup: Lookup, oid: u32, pick: fn(&Inherits) -> u32) -> Vec<u32> {
     unsafe { scan(lookup, oid, When::Then, |row: &Inherits, _| (!row.detach_pending).then(|| pick(row))) }
 }
 
-pub fn parents(relation: u32) -> Vec<u32> {
-    inherits(BY_CHILD, relation, |row| row.parent)
+/// The tables that it is a partition or an inheritance child of, at every level.
+pub fn ancestors(relation: u32) -> BTreeSet<u32> {
+    let (mut found, mut open) = (BTreeSet::new(), vec![relation]);
+    while let Some(child) = open.pop() {
+        process::check_interrupts();
+        let parents = inherits(BY_CHILD, child, |row| row.parent);
+        open.extend(parents.into_iter().filter(|&parent| found.insert(parent)));
+    }
+    found
 }
 
 /// Partitions, or inheritance children, one level down.

@@ -175,7 +175,7 @@ pub(super) fn note_drop(relation: u32) {
         && (has_past(relation) || may_have_had_children(relation))
     {
         record(Row { kind: DROPPED, relation, schema, name, ..Row::default() });
-        for other in catalog::parents(relation) {
+        for other in catalog::ancestors(relation) {
             record(Row { kind: DETACHED, relation, other, ..Row::default() });
         }
     }
@@ -184,7 +184,10 @@ pub(super) fn note_drop(relation: u32) {
 /// A command has just given the child this parent, or taken it away. True if a table's options are affected.
 pub(super) fn note_parent(child: u32, parent: u32) -> bool {
     if !catalog::has_parent(child, parent) {
-        record(Row { kind: DETACHED, relation: child, other: parent, ..Row::default() });
+        // The parent may be dropped later, with nothing to show that it ever had a child.
+        for other in std::iter::once(parent).chain(catalog::ancestors(parent)) {
+            record(Row { kind: DETACHED, relation: child, other, ..Row::default() });
+        }
         return false;
     } else if catalog::relation_kind(parent) != b'p' {
         return false;

@@ -268,6 +268,21 @@ def test_an_archive_hides_what_its_partition_has_generated_from_a_hidden_column(
     assert hidden(stack)["archive"] == HIDDEN | {"short": "exclude"}
 
 
+def test_a_new_table_does_not_send_the_waiting_changes_of_a_partition_that_has_left(stack):
+    create(stack)
+    stack.sync()
+    stack.sidecar.kill()
+    stack.sql(
+        f"CREATE TABLE top {COLUMNS} PARTITION BY RANGE (id); ALTER TABLE top ATTACH PARTITION t DEFAULT"
+    )
+    stack.sql("UPDATE top SET ssn = 'SECRET-d'")
+    stack.sql("ALTER TABLE top DETACH PARTITION t; SELECT bq_cdc.add_table('top')")
+    with overheard(stack) as heard:
+        stack.sidecar.start()
+        stack.sync()
+    assert heard and b"SECRET" not in b"".join(heard)
+
+
 def test_a_dropped_table_is_removed_by_its_name(stack):
     create(stack)
     stack.sql("DROP TABLE t")

@@ -9,6 +9,7 @@ use super::draft::{Draft, Wish};
 use super::old_rows;
 use super::session::{Effect, Notice, Outcome, Session};
 use super::subject::{self, Subject};
+use crate::pg::catalog;
 use crate::store::Options;
 use crate::store::configuration::{self, Copy, Entry, Relatives, Storing};
 
@@ -101,6 +102,8 @@ pub fn add(
         base.table = subject.adopt(own);
     }
     let mut draft = Draft::new(subject, &base, &wish, &request)?;
+    // It has inherited nothing from a partition that has left, whose changes may still wait in the slot.
+    draft.settled.retain(|&(part, _)| catalog::lineage(part).contains(&subject.oid()));
     session.require_setup(&draft.spec);
     draft.check(subject, &earlier)?;
 
