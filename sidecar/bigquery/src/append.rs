@@ -9,10 +9,6 @@ use crate::call::{Answer, Call, Route};
 use crate::outgoing::{Outgoing, Target};
 use crate::{Client, Descriptor, Error, TableRef};
 
-/// The most bytes of rows to put in one request. BigQuery ends the call at a request of 20 MB;
-/// the difference is room for the stream's name and the descriptor.
-pub const MAX_REQUEST_BYTES: usize = 19_000_000;
-
 /// Dropping it discards the requests that are not sent, and cancels a call that nobody else is on.
 pub struct Appender {
     target: Arc<Target>,

@@ -21,10 +21,10 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::{AbortHandle, spawn_blocking};
 use tonic_prost::ProstCodec;
 
+use crate::error::malformed;
 use crate::outgoing::{self, Outgoing, Target};
 use crate::pool::Connection;
 use crate::proto::AppendRowsResponse;
-use crate::rest::malformed;
 use crate::streams::{Rpc, call_failure, refusal};
 use crate::{Client, Error, ErrorKind};
 

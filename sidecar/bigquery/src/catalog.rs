@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use crate::rest::malformed;
+use crate::error::malformed;
 use crate::{Client, Error, ErrorKind, Table, TableRef};
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]

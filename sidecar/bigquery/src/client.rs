@@ -9,9 +9,9 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::multiplex::DefaultCalls;
 use crate::pool::Pool;
+use crate::rest_limits::RestLimits;
 use crate::settings::{parse_endpoint, read_roots};
 use crate::tokens::Tokens;
-use crate::turns::Turns;
 use crate::{Error, ErrorKind, Settings, pool, rest};
 
 pub(crate) const USER_AGENT: &str = concat!("bq_cdc/", env!("CARGO_PKG_VERSION"));
@@ -33,7 +33,7 @@ pub(crate) struct Shared {
     pub tokens: Tokens,
     pub http: reqwest::Client,
     pub rest_root: String,
-    pub turns: Turns,
+    pub limits: RestLimits,
     /// Apart from `appends`, so that a short call never queues behind megabytes of rows.
     pub unary: Pool,
     pub appends: Pool,
@@ -62,7 +62,7 @@ impl Client {
 
         let endpoint = pool::endpoint(&write_url, roots.as_deref(), settings.timeout)?;
         let shared = Shared {
-            turns: Turns::new(),
+            limits: RestLimits::new(),
             runtime,
             timeout: settings.timeout,
             tokens: Tokens::new(settings.credentials_file)?,

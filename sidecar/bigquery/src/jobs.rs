@@ -8,7 +8,8 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use crate::catalog::if_found;
-use crate::rest::{kind_of_reason, malformed};
+use crate::error::malformed;
+use crate::rest::kind_of_reason;
 use crate::{Client, Error, ErrorKind, quote_identifier, quote_string};
 
 #[derive(Clone, Debug, PartialEq, Eq)]

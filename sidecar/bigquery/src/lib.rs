@@ -10,7 +10,6 @@ mod call;
 mod catalog;
 mod client;
 mod credentials;
-mod descriptor;
 mod error;
 mod jobs;
 mod multiplex;
@@ -19,22 +18,21 @@ mod pool;
 mod probe;
 mod proto;
 mod query;
+mod rate_limit;
 mod rest;
+mod rest_limits;
 mod routine;
 mod settings;
-mod sql;
 mod streams;
-mod table;
 mod tokens;
-mod turns;
 
-pub use append::{Appender, MAX_REQUEST_BYTES};
+pub use append::Appender;
+pub use bq_cdc_bigquery_types::{
+    Descriptor, Error, ErrorKind, Field, MAX_REQUEST_BYTES, Mode, Partitioning, Routine, Table, TableRef,
+    Wire, WireField, quote_identifier, quote_string,
+};
 pub use catalog::Dataset;
 pub use client::Client;
-pub use descriptor::{Descriptor, Wire, WireField};
-pub use error::{Error, ErrorKind};
 pub use jobs::{Job, JobRef};
-pub use routine::Routine;
+pub use rate_limit::{RateLimit, Turn};
 pub use settings::{DEFAULT_REST_ENDPOINT, DEFAULT_WRITE_ENDPOINT, Settings};
-pub use sql::{quote_identifier, quote_string};
-pub use table::{Field, Mode, Partitioning, Table, TableRef};

@@ -40,7 +40,7 @@ impl Outgoing {
         let offset = self.offset.map(|value| Offset { value });
         let mut head = AppendRowsRequest { write_stream, offset }.encode_to_vec();
         let writer_schema =
-            has_schema.then(|| ProtoSchema { proto_descriptor: self.target.descriptor.encoded.clone() });
+            has_schema.then(|| ProtoSchema { proto_descriptor: self.target.descriptor.encoded() });
         let (data, rows) = (ProtoData { writer_schema }.encode_to_vec(), self.rows.len());
         encode_key(AppendRowsRequest::PROTO_ROWS, WireType::LengthDelimited, &mut head);
         encode_varint((data.len() + 1 + encoded_len_varint(rows as u64) + rows) as u64, &mut head);

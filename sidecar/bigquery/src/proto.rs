@@ -1,6 +1,6 @@
 //! The fields that we use of `google.cloud.bigquery.storage.v1` and the messages it refers to.
 //!
-//! Generated types would cost an allocation for each row and cannot hold the `column_name` option.
+//! Generated types would cost an allocation for each row.
 //! A nested message and `bytes` are the same on the wire, so encoded parts pass through as `bytes`.
 //! The tests read these messages with types generated from Google's definitions.
 
@@ -72,7 +72,7 @@ impl ProtoData {
 
 #[derive(Message)]
 pub struct ProtoSchema {
-    /// An encoded [`DescriptorProto`].
+    /// An encoded `DescriptorProto`.
     #[prost(bytes = "bytes", tag = "1")]
     pub proto_descriptor: Bytes,
 }
@@ -127,33 +127,4 @@ impl StorageError {
     pub const OFFSET_OUT_OF_RANGE: i32 = 9;
     pub const KMS_SERVICE_ERROR: i32 = 13;
     pub const KMS_PERMISSION_DENIED: i32 = 14;
-}
-
-#[derive(Message)]
-pub struct DescriptorProto {
-    #[prost(string, tag = "1")]
-    pub name: String,
-    #[prost(message, repeated, tag = "2")]
-    pub field: Vec<FieldDescriptorProto>,
-}
-
-#[derive(Message)]
-pub struct FieldDescriptorProto {
-    #[prost(string, tag = "1")]
-    pub name: String,
-    #[prost(int32, tag = "3")]
-    pub number: i32,
-    #[prost(int32, tag = "4")]
-    pub label: i32,
-    #[prost(int32, tag = "5")]
-    pub field_type: i32,
-    #[prost(message, optional, tag = "8")]
-    pub options: Option<FieldOptions>,
-}
-
-#[derive(Message)]
-pub struct FieldOptions {
-    /// BigQuery's extension, for a column whose name no field can have.
-    #[prost(string, tag = "454943157")]
-    pub column_name: String,
 }

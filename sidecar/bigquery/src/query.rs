@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use crate::rest::malformed;
+use crate::error::malformed;
 use crate::{Client, Error, ErrorKind, jobs};
 
 /// A whole query, with its polls and pages, may take this many times the timeout of one request.

@@ -8,7 +8,7 @@ use serde_json::Value;
 use url::Url;
 
 use crate::client::USER_AGENT;
-use crate::error::causes;
+use crate::error::{causes, malformed};
 use crate::settings::is_loopback;
 use crate::{Client, Error, ErrorKind};
 
@@ -66,7 +66,7 @@ impl Client {
         let api_method = format!("{method} {}{suffix}", words.collect::<Vec<_>>().join("/"));
         let (client, request) = (self.clone(), complete(self.shared.http.request(method, url + suffix)));
         let call = async move { client.authorized(|headers| exchange(request.headers(headers))).await };
-        self.shared.turns.take(api_method, call).await
+        self.shared.limits.run(api_method, call).await
     }
 }
 
@@ -87,11 +87,6 @@ async fn exchange<T: DeserializeOwned>(request: RequestBuilder) -> Result<T, Err
         let (line, column) = (error.line(), error.column());
         malformed(format!("unexpected content at line {line}, column {column}"))
     })
-}
-
-/// Transient, because the call may have been applied and something on the way may be at fault.
-pub(crate) fn malformed(problem: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::Transient, format!("cannot understand the answer: {problem}"))
 }
 
 /// The reason outranks the status: a rate limit is a 403, and a job's internal error a 400.

@@ -1,39 +1,10 @@
-//! Table functions, and the REST calls on them.
+//! The REST calls on table functions.
 
 use http::Method;
 use http::header::IF_MATCH;
-use serde::Deserialize;
-use serde_json::{Value, json};
 
 use crate::catalog::{done, if_found};
-use crate::{Client, Error, TableRef};
-
-/// A table function in GoogleSQL. A routine has no labels.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Routine {
-    pub etag: Option<String>,
-    pub description: String,
-    /// Names and types. They are not read back.
-    #[serde(skip)]
-    pub parameters: Vec<(&'static str, &'static str)>,
-    pub definition_body: String,
-}
-
-impl Routine {
-    fn to_json(&self, name: &TableRef) -> Value {
-        let argument =
-            |&(name, kind): &(&str, &str)| json!({ "name": name, "dataType": { "typeKind": kind } });
-        json!({
-            "routineReference": { "projectId": name.project, "datasetId": name.dataset, "routineId": name.table },
-            "routineType": "TABLE_VALUED_FUNCTION",
-            "language": "SQL",
-            "arguments": self.parameters.iter().map(argument).collect::<Vec<_>>(),
-            "definitionBody": self.definition_body,
-            "description": self.description,
-        })
-    }
-}
+use crate::{Client, Error, Routine, TableRef};
 
 impl Client {
     pub async fn get_routine(&self, name: &TableRef) -> Result<Option<Routine>, Error> {

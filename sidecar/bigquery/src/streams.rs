@@ -9,10 +9,10 @@ use tonic::metadata::MetadataMap;
 use tonic::{Code, Extensions, Request, Status};
 use tonic_prost::ProstCodec;
 
-use crate::error::causes;
+use crate::error::{causes, malformed};
 use crate::proto::{CreateWriteStreamRequest, FinalizeWriteStreamRequest, FinalizeWriteStreamResponse};
 use crate::proto::{RpcStatus, StorageError, WriteStream};
-use crate::rest::{escape, malformed};
+use crate::rest::escape;
 use crate::{Client, Error, ErrorKind, TableRef, pool};
 
 /// A method of the service, and the request field by which Google routes it to the table's region.

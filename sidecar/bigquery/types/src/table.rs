@@ -6,9 +6,9 @@ use std::fmt;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::quote_identifier;
+use crate::sql::quote_identifier;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TableRef {
     pub project: String,
     pub dataset: String,
@@ -26,7 +26,8 @@ impl TableRef {
         [&self.project, &self.dataset, &self.table].map(|part| quote_identifier(part)).join(".")
     }
 
-    pub(crate) fn resource_name(&self) -> String {
+    /// The table's name in the Storage Write API.
+    pub fn resource_name(&self) -> String {
         format!("projects/{}/datasets/{}/tables/{}", self.project, self.dataset, self.table)
     }
 }
@@ -131,7 +132,7 @@ fn read_mode<'de, D: Deserializer<'de>>(input: D) -> Result<Mode, D::Error> {
 }
 
 impl Table {
-    pub(crate) fn to_json(&self) -> Value {
+    pub fn to_json(&self) -> Value {
         let mut body = json!({});
         if !self.labels.is_empty() {
             body["labels"] = json!(self.labels);
@@ -156,7 +157,7 @@ impl Table {
         body
     }
 
-    pub(crate) fn from_json(body: &Value) -> Result<Self, serde_json::Error> {
+    pub fn from_json(body: &Value) -> Result<Self, serde_json::Error> {
         fn part<'de, T: Deserialize<'de> + Default>(value: &'de Value) -> Result<T, serde_json::Error> {
             Ok(Option::deserialize(value)?.unwrap_or_default())
         }

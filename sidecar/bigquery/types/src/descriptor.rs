@@ -6,12 +6,10 @@ use bytes::Bytes;
 use prost::Message;
 use prost_types::field_descriptor_proto::{Label, Type};
 
-use crate::proto::{DescriptorProto, FieldDescriptorProto, FieldOptions};
-
 /// An encoded proto2 message type. Cheap to clone.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Descriptor {
-    pub(crate) encoded: Bytes,
+    encoded: Bytes,
 }
 
 /// A column as it travels.
@@ -32,6 +30,36 @@ pub enum Wire {
     Bytes,
 }
 
+/// The type of this name in `prost_types` cannot hold the `column_name` option.
+#[derive(Message)]
+struct DescriptorProto {
+    #[prost(string, tag = "1")]
+    name: String,
+    #[prost(message, repeated, tag = "2")]
+    field: Vec<FieldDescriptorProto>,
+}
+
+#[derive(Message)]
+struct FieldDescriptorProto {
+    #[prost(string, tag = "1")]
+    name: String,
+    #[prost(int32, tag = "3")]
+    number: i32,
+    #[prost(int32, tag = "4")]
+    label: i32,
+    #[prost(int32, tag = "5")]
+    field_type: i32,
+    #[prost(message, optional, tag = "8")]
+    options: Option<FieldOptions>,
+}
+
+#[derive(Message)]
+struct FieldOptions {
+    /// BigQuery's extension, for a column whose name no field can have.
+    #[prost(string, tag = "454943157")]
+    column_name: String,
+}
+
 impl Descriptor {
     /// Numbers the fields from 1, in order. None is required, so an absent one is NULL.
     pub fn new(fields: &[WireField]) -> Self {
@@ -39,6 +67,11 @@ impl Descriptor {
         let taken: HashSet<String> = fields.iter().map(|field| field.name.to_ascii_lowercase()).collect();
         let field = fields.iter().zip(1..).map(|(field, number)| describe(field, number, &taken)).collect();
         Self { encoded: DescriptorProto { name: "Row".to_owned(), field }.encode_to_vec().into() }
+    }
+
+    /// The bytes of its `DescriptorProto`.
+    pub fn encoded(&self) -> Bytes {
+        self.encoded.clone()
     }
 }
 
