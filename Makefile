@@ -15,6 +15,7 @@ KEEP_LIBRARY := install -C -D target/release/libbq_cdc.so target/pg$(PG)/bq_cdc.
 VERSION := $(shell scripts/version)
 BIN := target/venv/bin
 PYTEST := cd pg_test && ../$(BIN)/python -m pytest
+RUFF_FLAGS := --config pyproject.toml . ../scripts/check-imports
 FROM_COMMIT = --from "$(or $(FROM),$(error Name a commit: make $@ FROM=COMMIT))"
 SMOKE_TESTS := $(addprefix tests/,api/test_rights.py privacy/test_relatives.py recovery/test_failover.py recovery/test_one_table.py values/test_large_values.py \
 	$(addprefix replication/,test_history.py test_mirror.py test_relay.py test_versions.py))
@@ -81,9 +82,9 @@ test: lint build unit e2e ## Run lint, unit and e2e
 lint: setup ## Check the format, lints and types of Rust, Python and shell
 	cargo fmt --all --check
 	cargo clippy $(CARGO_FLAGS) --workspace --all-targets -- -D warnings
-	cd pg_test && ../$(BIN)/ruff check . && ../$(BIN)/ruff format --check . && ../$(BIN)/mypy
+	cd pg_test && ../$(BIN)/ruff check $(RUFF_FLAGS) && ../$(BIN)/ruff format --check $(RUFF_FLAGS) && ../$(BIN)/mypy
 	scripts/check-shell
-	scripts/check-imports
+	$(BIN)/python scripts/check-imports
 
 lint-containers: ## Check the container files, which takes npm and micromamba but no engine
 	scripts/check-containers

@@ -6,8 +6,12 @@
 #![forbid(unsafe_code)]
 
 mod control;
+mod definition;
+mod emulator;
 mod error;
+mod evaluator;
 mod grpc;
+mod job;
 mod names;
 mod rest;
 mod schema;
@@ -23,9 +27,11 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use clap::Parser;
-use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
+
+use crate::emulator::Emulator;
+use crate::evaluator::Evaluators;
 
 /// Keeping appended rows is mostly page faults, and this allocator asks for huge pages.
 #[global_allocator]
@@ -51,45 +57,11 @@ struct Arguments {
     cache_dir: PathBuf,
 }
 
-/// Everything that the two servers share.
-pub struct Emulator {
-    clock: control::Clock,
-    settings: Mutex<control::Settings>,
-    faults: control::Faults,
-    tokens: control::Tokens,
-    permissions: control::Permissions,
-    stats: Mutex<control::Stats>,
-    catalog: Mutex<store::Catalog>,
-    jobs: rest::Jobs,
-    evaluators: sql::Evaluators,
-}
-
-impl Emulator {
-    fn settings(&self) -> control::Settings {
-        *self.settings.lock()
-    }
-
-    fn authenticate(&self, headers: &axum::http::HeaderMap) -> Result<(), &'static str> {
-        let header = headers.get("authorization").map(|value| value.to_str().unwrap_or_default());
-        self.tokens.check(header, self.settings().require_token, self.clock.now())
-    }
-}
-
 async fn run(arguments: Arguments) -> Result<(), Box<dyn std::error::Error>> {
     let mut terminate = signal(SignalKind::terminate())?;
     let rest = TcpListener::bind((Ipv4Addr::LOCALHOST, arguments.rest_port)).await?;
     let grpc = TcpListener::bind((Ipv4Addr::LOCALHOST, arguments.grpc_port)).await?;
-    let emulator = Arc::new(Emulator {
-        clock: Default::default(),
-        settings: Default::default(),
-        faults: Default::default(),
-        tokens: Default::default(),
-        permissions: Default::default(),
-        stats: Default::default(),
-        catalog: Default::default(),
-        jobs: Default::default(),
-        evaluators: sql::Evaluators::start(arguments.python, arguments.cache_dir)?,
-    });
+    let emulator = Arc::new(Emulator::new(Evaluators::start(arguments.python, arguments.cache_dir)?));
 
     let urls = serde_json::json!({
         "rest_url": format!("http://{}", rest.local_addr()?),

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use crate::call::{Answer, Call, Route};
-use crate::outgoing::{Outgoing, Target};
+use crate::call::{Call, Route};
+use crate::outgoing::{Answer, Outgoing, Target};
 use crate::{Client, Descriptor, Error, TableRef};
 
 /// Dropping it discards the requests that are not sent, and cancels a call that nobody else is on.
@@ -23,13 +23,13 @@ impl Client {
     /// Prepares to append to `stream`. The call begins with the first request.
     pub fn append(&self, stream: &str, descriptor: &Descriptor) -> Appender {
         let target = Target { stream: stream.to_owned(), descriptor: descriptor.clone() };
-        Appender::new(Call::new(self, Route::Stream(stream.to_owned())), target)
+        Appender::new(Call::new(&self.transport, Route::Stream(stream.to_owned())), target)
     }
 
     /// As [`Client::append`] to the table's default stream, but with many tables, they share calls.
     pub fn append_by_default(&self, table: &TableRef, descriptor: &Descriptor) -> Appender {
         let target = Target { stream: table.default_stream(), descriptor: descriptor.clone() };
-        Appender::new(self.shared.default_calls.choose(self, table, &target), target)
+        Appender::new(self.default_calls.choose(&self.transport, table, &target), target)
     }
 }
 

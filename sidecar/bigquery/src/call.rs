@@ -22,16 +22,14 @@ use tokio::task::{AbortHandle, spawn_blocking};
 use tonic_prost::ProstCodec;
 
 use crate::error::malformed;
-use crate::outgoing::{self, Outgoing, Target};
+use crate::grpc::{Rpc, call_failure, refusal};
+use crate::outgoing::{self, Answer, Outgoing, Target};
 use crate::pool::Connection;
 use crate::proto::AppendRowsResponse;
-use crate::streams::{Rpc, call_failure, refusal};
-use crate::{Client, Error, ErrorKind};
+use crate::transport::Transport;
+use crate::{Dataset, Error, ErrorKind};
 
 const PATH: &str = "/google.cloud.bigquery.storage.v1.BigQueryWrite/AppendRows";
-
-/// The outer error ends the call, and the inner one refuses a request.
-pub(crate) type Answer = Result<Result<(), Error>, Error>;
 
 /// A request that has left: its offset, and who waits for its answer.
 type Expected = (Option<u64>, UnboundedSender<Answer>);
@@ -49,7 +47,7 @@ pub(crate) enum Route {
 
 /// Dropping it cancels the call.
 pub(crate) struct Call {
-    client: Client,
+    transport: Arc<Transport>,
     route: Route,
     requests: UnboundedSender<Outgoing>,
     /// Until the first request.
@@ -61,10 +59,10 @@ pub(crate) struct Call {
 }
 
 impl Call {
-    pub fn new(client: &Client, route: Route) -> Arc<Self> {
+    pub fn new(transport: &Arc<Transport>, route: Route) -> Arc<Self> {
         let ((requests, queued), (running, end, is_retired)) = (unbounded_channel(), Default::default());
         let queued = Mutex::new(Some(queued));
-        Arc::new(Self { client: client.clone(), route, requests, queued, running, end, is_retired })
+        Arc::new(Self { transport: transport.clone(), route, requests, queued, running, end, is_retired })
     }
 
     pub fn is_shared(&self) -> bool {
@@ -87,12 +85,12 @@ impl Call {
         let _ = self.requests.send(request);
         // Only now, because BigQuery may send no headers until it has a request.
         if let Some(queued) = self.queued.lock().unwrap_or_else(PoisonError::into_inner).take() {
-            let (client, route, end) = (self.client.clone(), self.route.clone(), self.end.clone());
-            let _runtime = self.client.shared.runtime.enter();
-            let connection = client.shared.appends.lease();
+            let (transport, route, end) = (self.transport.clone(), self.route.clone(), self.end.clone());
+            let _runtime = self.transport.runtime.enter();
+            let connection = transport.appends.lease();
             let weak = Arc::downgrade(&connection);
             let task = tokio::spawn(async move {
-                let Err(error) = converse(&client, &route, &connection, queued).await;
+                let Err(error) = converse(&transport, &route, &connection, queued).await;
                 end.send_replace(Some(error));
             });
             let _ = self.running.set((task.abort_handle(), weak));
@@ -112,7 +110,7 @@ impl Drop for Call {
 }
 
 impl Route {
-    async fn resolve(&self, client: &Client) -> Result<(Rpc, String), Error> {
+    async fn resolve(&self, transport: &Arc<Transport>) -> Result<(Rpc, String), Error> {
         let (project, dataset) = match self {
             Route::Stream(stream) => {
                 return Ok((Rpc { path: PATH, routed_by: "write_stream" }, stream.clone()));
@@ -120,7 +118,7 @@ impl Route {
             Route::Dataset { project, dataset } => (project, dataset),
         };
         let missing = || Error::new(ErrorKind::NotFound, format!("there is no dataset {project}.{dataset}"));
-        let location = client.get_dataset(project, dataset).await?.ok_or_else(missing)?.location;
+        let location = Dataset::get(transport, project, dataset).await?.ok_or_else(missing)?.location;
         Ok((
             Rpc { path: PATH, routed_by: "write_location" },
             format!("projects/{project}/locations/{location}"),
@@ -170,13 +168,13 @@ fn body(
 }
 
 async fn converse(
-    client: &Client,
+    transport: &Arc<Transport>,
     route: &Route,
     connection: &Connection,
     queued: UnboundedReceiver<Outgoing>,
 ) -> Result<Infallible, Error> {
-    let (rpc, resource) = route.resolve(client).await?;
-    let (headers, receipt) = client.shared.tokens.headers(client.shared.timeout).await?;
+    let (rpc, resource) = route.resolve(transport).await?;
+    let (headers, receipt) = transport.tokens.headers(transport.timeout).await?;
     let failed = |status| {
         let error = call_failure(&status);
         receipt.report(&error);
@@ -184,7 +182,7 @@ async fn converse(
     };
     // hyper sends the requests from another task, which must not outlive this one.
     let ((_running, stopped), (sent, mut expected)) = (oneshot::channel(), unbounded_channel());
-    let gzip = client.shared.gzip;
+    let gzip = transport.gzip;
     let mut body = Some(body(queued, sent, (matches!(route, Route::Dataset { .. }), gzip), stopped));
     let with_our_body = move |mut request: http::Request<tonic::body::Body>| {
         if gzip {

@@ -7,9 +7,8 @@ use http::Method;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use crate::catalog::if_found;
 use crate::error::malformed;
-use crate::rest::kind_of_reason;
+use crate::rest::{if_found, kind_of_reason};
 use crate::{Client, Error, ErrorKind, quote_identifier, quote_string};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,13 +56,14 @@ impl Client {
             },
         });
         let path = ["projects", &job.project, "jobs"];
-        let answer = self.rest(Method::POST, &path, |post| post.json(&body)).await;
+        let answer = self.transport.rest(Method::POST, &path, |post| post.json(&body)).await;
         answer.map(|_: IgnoredAny| ()).map_err(|error| error.during(format_args!("jobs.insert {job}")))
     }
 
     pub async fn get_job(&self, job: &JobRef) -> Result<Option<Job>, Error> {
         let path = ["projects", &job.project, "jobs", &job.id];
-        let answer = self.rest(Method::GET, &path, |get| get.query(&[("location", &job.location)])).await;
+        let answer =
+            self.transport.rest(Method::GET, &path, |get| get.query(&[("location", &job.location)])).await;
         let answer = answer.and_then(|body| read(&job.id, &body));
         if_found(answer).map_err(|error| error.during(format_args!("jobs.get {job}")))
     }
@@ -75,7 +75,7 @@ impl Client {
         let complete = |post: reqwest::RequestBuilder| {
             post.query(&[("location", &job.location)]).header(http::header::CONTENT_LENGTH, 0)
         };
-        let answer = self.rest(Method::POST, &path, complete).await;
+        let answer = self.transport.rest(Method::POST, &path, complete).await;
         answer.map(|_: IgnoredAny| ()).map_err(|error| error.during(format_args!("jobs.cancel {job}")))
     }
 }

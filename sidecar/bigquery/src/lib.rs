@@ -10,7 +10,9 @@ mod call;
 mod catalog;
 mod client;
 mod credentials;
+mod dataset;
 mod error;
+mod grpc;
 mod jobs;
 mod multiplex;
 mod outgoing;
@@ -25,14 +27,15 @@ mod routine;
 mod settings;
 mod streams;
 mod tokens;
+mod transport;
 
 pub use append::Appender;
 pub use bq_cdc_bigquery_types::{
     Descriptor, Error, ErrorKind, Field, MAX_REQUEST_BYTES, Mode, Partitioning, Routine, Table, TableRef,
     Wire, WireField, quote_identifier, quote_string,
 };
-pub use catalog::Dataset;
 pub use client::Client;
+pub use dataset::Dataset;
 pub use jobs::{Job, JobRef};
 pub use rate_limit::{RateLimit, Turn};
 pub use settings::{DEFAULT_REST_ENDPOINT, DEFAULT_WRITE_ENDPOINT, Settings};

@@ -8,7 +8,8 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use crate::call::{Call, Route};
 use crate::outgoing::Target;
-use crate::{Client, Descriptor, TableRef};
+use crate::transport::Transport;
+use crate::{Descriptor, TableRef};
 
 const OWN_CALLS: usize = 32;
 const SHARED_CALLS: usize = 16;
@@ -33,11 +34,11 @@ struct Calls {
 pub(crate) struct DefaultCalls(Mutex<Calls>);
 
 impl DefaultCalls {
-    pub fn choose(&self, client: &Client, table: &TableRef, target: &Target) -> Arc<Call> {
+    pub fn choose(&self, transport: &Arc<Transport>, table: &TableRef, target: &Target) -> Arc<Call> {
         let Calls { own, shared } = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         own.retain(|call| call.strong_count() > 0);
         if own.len() < OWN_CALLS {
-            let call = Call::new(client, Route::Stream(target.stream.clone()));
+            let call = Call::new(transport, Route::Stream(target.stream.clone()));
             own.push(Arc::downgrade(&call));
             return call;
         }
@@ -58,7 +59,7 @@ impl DefaultCalls {
             shared.descriptors.extend([known]);
             return call;
         }
-        let call = Call::new(client, Route::Dataset { project, dataset });
+        let call = Call::new(transport, Route::Dataset { project, dataset });
         calls.push(Shared { call: Arc::downgrade(&call), descriptors: [known].into() });
         call
     }

@@ -13,12 +13,14 @@ use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint, encoded_len_varint};
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::Descriptor;
-use crate::call::Answer;
 use crate::proto::{AppendRowsRequest, Offset, ProtoData, ProtoSchema};
+use crate::{Descriptor, Error};
 
 /// Less is copied behind its head, and so leaves in one packet.
 const SMALL_BYTES: usize = 8 << 10;
+
+/// The outer error ends the call, and the inner one refuses a request.
+pub(crate) type Answer = Result<Result<(), Error>, Error>;
 
 #[derive(PartialEq)]
 pub(crate) struct Target {

@@ -13,8 +13,8 @@ use tonic::client::{Grpc, GrpcService};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 use url::Url;
 
-use crate::client::USER_AGENT;
 use crate::error::causes;
+use crate::settings::USER_AGENT;
 use crate::{Error, ErrorKind};
 
 /// Well under the server's limit, which also counts calls whose end it has not yet seen.

@@ -5,8 +5,8 @@ use prost::Message;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
+use crate::grpc::Rpc;
 use crate::proto::WriteStream;
-use crate::streams::Rpc;
 use crate::{Client, Error, TableRef};
 
 const GET_STREAM: Rpc =
@@ -21,14 +21,16 @@ struct GetWriteStreamRequest {
 impl Client {
     /// Whether the credentials yield a token.
     pub async fn probe_token(&self) -> Result<(), Error> {
-        self.authorized(async |_| Ok(())).await
+        self.transport.authorized(async |_| Ok(())).await
     }
 
     /// Has BigQuery check a statement, and the right to run it, without running it.
     pub async fn probe_statement(&self, project: &str, sql: &str) -> Result<(), Error> {
         let body = json!({ "query": sql, "useLegacySql": false, "dryRun": true });
-        let answer: Result<IgnoredAny, _> =
-            self.rest(Method::POST, &["projects", project, "queries"], |post| post.json(&body)).await;
+        let answer: Result<IgnoredAny, _> = self
+            .transport
+            .rest(Method::POST, &["projects", project, "queries"], |post| post.json(&body))
+            .await;
         answer.map(drop).map_err(|error| error.during(format_args!("a dry run in project {project}")))
     }
 
@@ -42,12 +44,14 @@ impl Client {
     ) -> Result<Option<Vec<&'static str>>, Error> {
         let tables = ["projects", project, "datasets", dataset, "tables"];
         let listed: Value = self
+            .transport
             .rest(Method::GET, &tables, |get| get.query(&[("maxResults", "1")]))
             .await
             .map_err(|error| error.during(format_args!("tables.list {project}.{dataset}")))?;
         let Some(table) = listed["tables"][0]["tableReference"]["tableId"].as_str() else { return Ok(None) };
         let (path, body) = ([&tables[..], &[table]].concat(), json!({ "permissions": wanted }));
         let answer: Value = self
+            .transport
             .rest_with_suffix(Method::POST, &path, ":testIamPermissions", |post| post.json(&body))
             .await
             .map_err(|error| {
@@ -61,7 +65,7 @@ impl Client {
     pub async fn probe_write_api(&self, table: &TableRef) -> Result<(), Error> {
         let name = table.default_stream();
         let answer: Result<WriteStream, _> =
-            self.unary(&GET_STREAM, &name, GetWriteStreamRequest { name: name.clone() }).await;
+            self.transport.unary(&GET_STREAM, &name, GetWriteStreamRequest { name: name.clone() }).await;
         answer.map(drop).map_err(|error| error.during("GetWriteStream"))
     }
 }

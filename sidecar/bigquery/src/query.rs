@@ -55,7 +55,7 @@ impl Client {
     /// Cells must be scalars. Gives up after a million rows, or after ten times the timeout; the
     /// statement may then still take effect.
     pub async fn query(&self, project: &str, sql: &str) -> Result<Vec<Vec<Option<String>>>, Error> {
-        self.query_within(project, sql, self.shared.timeout * TIMEOUTS_PER_QUERY).await
+        self.query_within(project, sql, self.transport.timeout * TIMEOUTS_PER_QUERY).await
     }
 
     /// As [`Client::query`], with another limit on the time.
@@ -68,7 +68,7 @@ impl Client {
 
     async fn run_query(&self, project: &str, sql: &str, limit: Duration) -> Result<Rows, Error> {
         // The server must stop waiting before we do, or we would never learn the job's name.
-        let wait_ms = (self.shared.timeout / 2).min(MAX_SERVER_WAIT).as_millis();
+        let wait_ms = (self.transport.timeout / 2).min(MAX_SERVER_WAIT).as_millis();
         let body = json!({
             "query": sql,
             "useLegacySql": false,
@@ -76,8 +76,10 @@ impl Client {
             "jobTimeoutMs": limit.as_millis().to_string(),
             "formatOptions": { "useInt64Timestamp": true },
         });
-        let mut page: Page =
-            self.rest(Method::POST, &["projects", project, "queries"], |post| post.json(&body)).await?;
+        let mut page: Page = self
+            .transport
+            .rest(Method::POST, &["projects", project, "queries"], |post| post.json(&body))
+            .await?;
         let job = page.job_reference.take();
         let job = || job.as_ref().ok_or_else(|| malformed("it names no job"));
 
@@ -111,7 +113,7 @@ impl Client {
                 ("formatOptions.useInt64Timestamp", Some("true".to_owned())),
             ];
             let path = ["projects", project, "queries", &job.job_id];
-            page = self.rest(Method::GET, &path, |get| get.query(&parameters)).await?;
+            page = self.transport.rest(Method::GET, &path, |get| get.query(&parameters)).await?;
         }
     }
 
@@ -119,7 +121,7 @@ impl Client {
     async fn check_job(&self, project: &str, job: &Job) -> Result<(), Error> {
         let path = ["projects", project, "jobs", &job.job_id];
         let body: Value =
-            self.rest(Method::GET, &path, |get| get.query(&[("location", &job.location)])).await?;
+            self.transport.rest(Method::GET, &path, |get| get.query(&[("location", &job.location)])).await?;
         jobs::check(&job.job_id, &body)
     }
 }

@@ -1,16 +1,15 @@
 //! One REST request, and the classification of its failure.
 
-use http::{Method, StatusCode};
+use http::StatusCode;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, PercentEncode, utf8_percent_encode};
 use reqwest::{Certificate, RequestBuilder, redirect};
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 use url::Url;
 
-use crate::client::USER_AGENT;
 use crate::error::{causes, malformed};
-use crate::settings::is_loopback;
-use crate::{Client, Error, ErrorKind};
+use crate::settings::{USER_AGENT, is_loopback};
+use crate::{Error, ErrorKind};
 
 /// Escapes all but RFC 3986's unreserved characters.
 pub(crate) fn escape(text: &str) -> PercentEncode<'_> {
@@ -33,44 +32,7 @@ pub(crate) fn http_client(endpoint: &Url, roots: Option<&[u8]>) -> Result<reqwes
     builder.build().map_err(invalid)
 }
 
-impl Client {
-    /// Sends a request to `path` under `/bigquery/v2`, after `complete` has added what else it needs.
-    pub(crate) async fn rest<T: DeserializeOwned + Send + 'static>(
-        &self,
-        method: Method,
-        path: &[&str],
-        complete: impl FnOnce(RequestBuilder) -> RequestBuilder,
-    ) -> Result<T, Error> {
-        self.rest_with_suffix(method, path, "", complete).await
-    }
-
-    /// `suffix` follows the path unescaped, as a custom method such as `:testIamPermissions` must.
-    pub(crate) async fn rest_with_suffix<T: DeserializeOwned + Send + 'static>(
-        &self,
-        method: Method,
-        path: &[&str],
-        suffix: &'static str,
-        complete: impl FnOnce(RequestBuilder) -> RequestBuilder,
-    ) -> Result<T, Error> {
-        let mut url = self.shared.rest_root.clone();
-        for segment in path {
-            // No escaping keeps these from addressing the parent resource.
-            if matches!(*segment, "" | "." | "..") {
-                return Err(Error::new(ErrorKind::Invalid, format!("{segment:?} is not a valid name")));
-            }
-            url.push('/');
-            url.extend(escape(segment));
-        }
-        // Every other segment is a name. The rest, with the verb, tell which method of the API this is.
-        let words = path.iter().enumerate().map(|(place, word)| if place % 2 == 0 { *word } else { "*" });
-        let api_method = format!("{method} {}{suffix}", words.collect::<Vec<_>>().join("/"));
-        let (client, request) = (self.clone(), complete(self.shared.http.request(method, url + suffix)));
-        let call = async move { client.authorized(|headers| exchange(request.headers(headers))).await };
-        self.shared.limits.run(api_method, call).await
-    }
-}
-
-async fn exchange<T: DeserializeOwned>(request: RequestBuilder) -> Result<T, Error> {
+pub(crate) async fn exchange<T: DeserializeOwned>(request: RequestBuilder) -> Result<T, Error> {
     let failed = |error: reqwest::Error| {
         let kind = if error.is_builder() { ErrorKind::Invalid } else { ErrorKind::Transient };
         Error::new(kind, causes(&error))
@@ -87,6 +49,17 @@ async fn exchange<T: DeserializeOwned>(request: RequestBuilder) -> Result<T, Err
         let (line, column) = (error.line(), error.column());
         malformed(format!("unexpected content at line {line}, column {column}"))
     })
+}
+
+pub(crate) fn done(answer: Result<IgnoredAny, Error>) -> Result<(), Error> {
+    answer.map(drop)
+}
+
+pub(crate) fn if_found<T>(answer: Result<T, Error>) -> Result<Option<T>, Error> {
+    match answer {
+        Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
 }
 
 /// The reason outranks the status: a rate limit is a 403, and a job's internal error a 400.

@@ -14,6 +14,8 @@ use crate::{Error, ErrorKind};
 pub const DEFAULT_REST_ENDPOINT: &str = "https://bigquery.googleapis.com";
 pub const DEFAULT_WRITE_ENDPOINT: &str = "https://bigquerystorage.googleapis.com";
 
+pub(crate) const USER_AGENT: &str = concat!("bq_cdc/", env!("CARGO_PKG_VERSION"));
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub rest_endpoint: String,

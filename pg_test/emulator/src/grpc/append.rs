@@ -9,11 +9,14 @@ use api::append_rows_response::{AppendResult, Response};
 use bytes::Bytes;
 use tonic::{Code, Status};
 
-use super::{api, denied, is_replacing, live_stream, may_write, recreated, table_schema, writable_table};
+use super::access::{denied, is_replacing, live_stream, may_write, recreated, writable_table};
+use super::api;
+use super::schema::table_schema;
 use crate::control::millis;
-use crate::store::{Batch, Table};
-use crate::write::{Binding, Refusal, RowErrors, StreamName, Undecoded, UsesCdc};
-use crate::{Emulator, wire};
+use crate::emulator::Emulator;
+use crate::store::Table;
+use crate::wire;
+use crate::write::{Batch, Binding, Refusal, RowErrors, StreamName, Undecoded, UsesCdc};
 
 /// `AppendRowsRequest`, with the descriptor and the rows left as the bytes they came in.
 #[derive(prost::Message)]

@@ -16,12 +16,14 @@ use tokio::time::Instant;
 use tonic::metadata::MetadataMap;
 use tonic::{Code, Status, Streaming};
 
+use super::api;
 use super::append::{Request, Writer};
-use super::{MAX_REQUEST_BYTES, api, routing, unrouted};
-use crate::Emulator;
+use super::routing::{routing, unrouted};
 use crate::control::{Effect, Micros, SECOND};
+use crate::emulator::Emulator;
 use crate::write::{Refusal, StreamName};
 
+pub const MAX_REQUEST_BYTES: usize = 20 << 20;
 const IDLE_LIMIT: Micros = 600 * SECOND;
 const READ_AHEAD: usize = 4096;
 

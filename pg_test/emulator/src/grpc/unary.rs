@@ -5,9 +5,11 @@ use std::collections::HashSet;
 use api::write_stream::{Type, WriteMode};
 use tonic::Code;
 
-use super::{api, live_stream, table_schema, writable_table};
-use crate::Emulator;
+use super::access::{live_stream, writable_table};
+use super::api;
+use super::schema::table_schema;
 use crate::control::{Micros, SECOND};
+use crate::emulator::Emulator;
 use crate::names::TableId;
 use crate::write::{Refusal, StorageErrorCode, Stream, StreamName};
 

@@ -6,9 +6,11 @@ use serde::Deserialize;
 use serde_json::{Value as Json, json};
 use tokio::task::block_in_place;
 
-use super::{Request, digest};
-use crate::Emulator;
+use super::digest;
+use super::request::Request;
+use crate::emulator::Emulator;
 use crate::error::{ApiError, ApiResult, parse, require};
+use crate::job::Changed;
 use crate::names::TableId;
 use crate::sql::{self, Purpose, Statement};
 
@@ -97,5 +99,5 @@ async fn tamper(emulator: &Emulator, Tampering { sql }: Tampering) -> ApiResult<
     let query = json!({"query": sql, "useLegacySql": false});
     let statement = Statement::from_configuration("", &query, Purpose::Tamper)?;
     let outcome = sql::execute(emulator, &statement, &OnceLock::new()).await?;
-    Ok(json!({"rows": outcome.changed.map_or(0, sql::Changed::total)}))
+    Ok(json!({"rows": outcome.changed.map_or(0, Changed::total)}))
 }

@@ -2,8 +2,8 @@
 
 use serde_json::{Value as Json, json};
 
-use super::Request;
-use crate::Emulator;
+use super::request::Request;
+use crate::emulator::Emulator;
 use crate::error::{ApiError, ApiResult, require};
 use crate::names::TableId;
 use crate::schema::{self, Field};

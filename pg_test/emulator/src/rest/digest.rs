@@ -8,15 +8,16 @@ use parking_lot::Mutex;
 use prost::Message;
 use serde_json::{Value as Json, json};
 
-use super::Request;
 use super::data::select_columns;
+use super::request::Request;
+use crate::emulator::Emulator;
 use crate::error::{ApiError, ApiResult, require};
 use crate::names::TableId;
 use crate::schema::Field;
-use crate::store::{Action, Change, Table};
+use crate::store::Table;
 use crate::value::{Cell, render};
-use crate::write::Undecoded;
-use crate::{Emulator, wire};
+use crate::wire;
+use crate::write::{Action, Change, Undecoded};
 
 /// The table and the columns that a request names.
 struct Selection {

@@ -2,38 +2,24 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use serde_json::{Value as Json, json};
 
-use super::Request;
 use super::data::Page;
-use super::job::{Job, MAX_WAIT_MS};
+use super::job;
+use super::request::Request;
 use crate::control::{Micros, SECOND};
+use crate::emulator::Emulator;
 use crate::error::{ApiError, ApiResult, integer, parse, require};
+use crate::job::{Job, Jobs, MAX_WAIT_MS};
 use crate::sql::{Purpose, Statement};
-use crate::{Emulator, names, store};
+use crate::{definition, names};
 
 const REQUEST_ID_LIFETIME: Micros = 15 * 60 * SECOND;
 
-#[derive(Default)]
-pub struct Jobs(Mutex<Vec<Arc<Job>>>);
-
-impl Jobs {
-    pub fn log(&self) -> Json {
-        self.0.lock().iter().map(|job| job.log_entry()).collect()
-    }
-
-    pub fn of(&self, project: &str, location: &str) -> Vec<Arc<Job>> {
-        let is_there =
-            |job: &&Arc<Job>| job.project == project && location.eq_ignore_ascii_case(job.location());
-        self.0.lock().iter().filter(is_there).cloned().collect()
-    }
-
-    fn find(&self, project: &str, id: &str, request: &Request) -> ApiResult<Arc<Job>> {
-        let locations = request.text("location").map_or(vec!["US", "EU"], |given| vec![given]);
-        let found = locations.iter().flat_map(|location| self.of(project, location)).find(|job| job.id == id);
-        found.ok_or_else(|| ApiError::not_found(format!("Job {project}:{id}")))
-    }
+fn find(jobs: &Jobs, project: &str, id: &str, request: &Request) -> ApiResult<Arc<Job>> {
+    let locations = request.text("location").map_or(vec!["US", "EU"], |given| vec![given]);
+    let found = locations.iter().flat_map(|location| jobs.of(project, location)).find(|job| job.id == id);
+    found.ok_or_else(|| ApiError::not_found(format!("Job {project}:{id}")))
 }
 
 fn start(
@@ -45,10 +31,10 @@ fn start(
     let query = configuration.get("query").ok_or_else(|| ApiError::unsupported("jobs other than queries"))?;
     let purpose = if configuration["dryRun"] == true { Purpose::DryRun } else { Purpose::Run };
     let statement = Statement::from_configuration(project, query, purpose)?;
-    store::check_labels(&configuration)?;
+    definition::check_labels(&configuration)?;
     let location = parse::<Option<&str>>(&reference["location"])?.filter(|text| !text.is_empty());
     let now = emulator.clock.now();
-    let mut jobs = emulator.jobs.0.lock();
+    let mut jobs = emulator.jobs.lock();
     if let Some(request_id) = parse::<Option<&str>>(&query["requestId"])? {
         require(request_id.is_ascii() && request_id.len() <= 36, || "Invalid requestId".into())?;
         // Only a statement that changes something is deduplicated. One that is still running may be such.
@@ -75,7 +61,7 @@ fn start(
         jobs.push(job.clone());
     }
     let (emulator, running) = (emulator.clone(), job.clone());
-    tokio::spawn(async move { running.run(&emulator, statement).await });
+    tokio::spawn(async move { job::run(&running, &emulator, statement).await });
     Ok(job)
 }
 
@@ -91,7 +77,11 @@ pub async fn query(emulator: &Arc<Emulator>, project: &str, request: &Request) -
     job.wait(if job.is_dry_run() { Some(MAX_WAIT_MS) } else { number("timeoutMs") }).await;
     job.wait_for_location().await;
     let int64_timestamps = body["formatOptions"]["useInt64Timestamp"] == true;
-    job.results("bigquery#queryResponse", &Page { start: 0, most: number("maxResults"), int64_timestamps })
+    job::results(
+        &job,
+        "bigquery#queryResponse",
+        &Page { start: 0, most: number("maxResults"), int64_timestamps },
+    )
 }
 
 pub async fn insert(emulator: &Arc<Emulator>, project: &str, request: &Request) -> ApiResult<Json> {
@@ -107,19 +97,19 @@ pub async fn insert(emulator: &Arc<Emulator>, project: &str, request: &Request) 
 }
 
 pub fn get(emulator: &Emulator, project: &str, id: &str, request: &Request) -> ApiResult<Json> {
-    Ok(emulator.jobs.find(project, id, request)?.to_json())
+    Ok(find(&emulator.jobs, project, id, request)?.to_json())
 }
 
 /// Only asks. The answer shows the job as it was, and the caller must poll to learn how it ends.
 pub fn cancel(emulator: &Emulator, project: &str, id: &str, request: &Request) -> ApiResult<Json> {
-    let job = emulator.jobs.find(project, id, request)?;
+    let job = find(&emulator.jobs, project, id, request)?;
     let answer = json!({"kind": "bigquery#jobCancelResponse", "job": job.to_json()});
     job.cancel();
     Ok(answer)
 }
 
 pub async fn results(emulator: &Emulator, project: &str, id: &str, request: &Request) -> ApiResult<Json> {
-    let job = emulator.jobs.find(project, id, request)?;
+    let job = find(&emulator.jobs, project, id, request)?;
     job.wait(request.number("timeoutMs")?).await;
-    job.results("bigquery#getQueryResultsResponse", &Page::of(request)?)
+    job::results(&job, "bigquery#getQueryResultsResponse", &Page::of(request)?)
 }

@@ -2,12 +2,13 @@
 
 use serde_json::{Value as Json, json};
 
-use super::Request;
+use super::request::Request;
 use crate::control::Permissions;
+use crate::emulator::Emulator;
 use crate::error::{ApiError, ApiResult, parse, require};
 use crate::names::TableId;
 use crate::store::Edit;
-use crate::{Emulator, schema, sql};
+use crate::{schema, sql};
 
 const DEFAULT_PAGE: usize = 50;
 

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use serde_json::Value as Json;
 use tokio::task::block_in_place;
 
-use super::{Request, data, jobs, metadata, routines};
-use crate::Emulator;
-use crate::control::Permissions;
+use super::request::Request;
+use super::{data, jobs, metadata, routines};
+use crate::control::{Failure, Permissions};
+use crate::emulator::Emulator;
 use crate::error::{ApiError, ApiResult};
 use crate::names::TableId;
 
@@ -31,8 +32,19 @@ impl Call<'_> {
             }
             work.await
         };
-        super::call(self.emulator, method, &self.subject, permitted).await
+        call(self.emulator, method, &self.subject, permitted).await
     }
+}
+
+/// Counts a call, and applies any fault that is set for it.
+pub async fn call(
+    emulator: &Emulator,
+    name: &'static str,
+    subject: &str,
+    work: impl Future<Output = ApiResult<Json>>,
+) -> ApiResult<Json> {
+    emulator.stats.lock().count(name);
+    emulator.faults.around(name, subject, Failure::api_error, work).await
 }
 
 fn on<'a>(emulator: &'a Emulator, request: &'a Request, id: &TableId) -> Call<'a> {

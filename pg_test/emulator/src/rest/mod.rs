@@ -7,9 +7,9 @@ mod job;
 mod jobs;
 mod metadata;
 mod methods;
+mod request;
 mod routines;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use axum::extract::State;
@@ -19,38 +19,12 @@ use axum::serve::ListenerExt;
 use serde_json::{Value as Json, json};
 use tokio::net::TcpListener;
 
-pub use job::Job;
-pub use jobs::Jobs;
-
-use crate::Emulator;
-use crate::control::{Failure, SECOND};
+use self::request::Request;
+use crate::control::SECOND;
+use crate::emulator::Emulator;
 use crate::error::{ApiError, ApiResult, require};
 
 const MAX_BODY_BYTES: usize = 10 << 20;
-
-pub struct Request {
-    query: HashMap<String, String>,
-    /// Always an object; empty where no body was sent.
-    body: Json,
-    if_match: Option<String>,
-    /// Stands in for the user.
-    token: Option<String>,
-}
-
-impl Request {
-    fn text(&self, name: &str) -> Option<&str> {
-        self.query.get(name).map(String::as_str).filter(|text| !text.is_empty())
-    }
-
-    fn flag(&self, name: &str) -> bool {
-        self.text(name).is_some_and(|text| text.eq_ignore_ascii_case("true"))
-    }
-
-    fn number(&self, name: &str) -> ApiResult<Option<usize>> {
-        let number = self.text(name).map(str::parse).transpose();
-        number.map_err(|_| ApiError::invalid(format!("Invalid value for {name}")))
-    }
-}
 
 pub async fn serve(emulator: Arc<Emulator>, listener: TcpListener) -> std::io::Result<()> {
     let listener = listener.tap_io(|socket| {
@@ -87,7 +61,7 @@ async fn route(emulator: Arc<Emulator>, request: axum::extract::Request) -> ApiR
     let segments: Vec<&str> = segments.iter().map(AsRef::as_ref).collect();
     let method = head.method.as_str();
     if (method, &segments[..]) == ("POST", &["token"]) {
-        return call(&emulator, "token", "", async { token(&emulator, &body) }).await;
+        return methods::call(&emulator, "token", "", async { token(&emulator, &body) }).await;
     }
 
     let body = if body.is_empty() { Ok(json!({})) } else { serde_json::from_slice(&body) };
@@ -110,16 +84,6 @@ async fn route(emulator: Arc<Emulator>, request: axum::extract::Request) -> ApiR
         }
         _ => Err(ApiError::not_found(head.uri.path())),
     }
-}
-
-async fn call(
-    emulator: &Emulator,
-    name: &'static str,
-    subject: &str,
-    work: impl Future<Output = ApiResult<Json>>,
-) -> ApiResult<Json> {
-    emulator.stats.lock().count(name);
-    emulator.faults.around(name, subject, Failure::api_error, work).await
 }
 
 fn token(emulator: &Emulator, body: &[u8]) -> ApiResult<Json> {

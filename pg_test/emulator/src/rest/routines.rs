@@ -2,12 +2,13 @@
 
 use serde_json::{Value as Json, json};
 
-use super::Request;
 use super::metadata::listing;
+use super::request::Request;
+use crate::emulator::Emulator;
 use crate::error::{ApiResult, require};
 use crate::names::TableId;
+use crate::sql;
 use crate::store::{Edit, Routine};
-use crate::{Emulator, sql};
 
 pub fn list(emulator: &Emulator, project: &str, dataset: &str, request: &Request) -> ApiResult<Json> {
     let shown = ["etag", "routineReference", "routineType", "language", "creationTime", "lastModifiedTime"];

@@ -8,22 +8,18 @@ use serde_json::{Value as Json, json};
 use super::dml;
 use super::options::Options;
 use crate::control::Micros;
-use crate::error::{ApiError, ApiResult, parse};
+use crate::definition::Definition;
+use crate::emulator::Emulator;
+use crate::error::{ApiError, ApiResult, parse, require};
 use crate::names::TableId;
-use crate::store::{Catalog, Definition, Edit, Routine};
+use crate::store::{Catalog, Edit, Routine};
 use crate::value::Cells;
-use crate::{Emulator, schema, wire};
+use crate::{schema, wire};
 
-pub fn permission(kind: &str) -> &'static str {
-    match kind {
-        "CREATE_VIEW" | "CREATE_TABLE" | "CREATE_TABLE_AS_SELECT" => "bigquery.tables.create",
-        "CREATE_SCHEMA" => "bigquery.datasets.create",
-        "DROP_TABLE" | "DROP_VIEW" => "bigquery.tables.delete",
-        "ALTER_TABLE" => "bigquery.tables.update",
-        "CREATE_TABLE_FUNCTION" => "bigquery.routines.create",
-        "DROP_TABLE_FUNCTION" => "bigquery.routines.delete",
-        _ => "bigquery.tables.updateData",
-    }
+const MAX_VIEW_CHARACTERS: usize = 256 << 10;
+
+pub fn check_view_length(query: &str) -> ApiResult<()> {
+    require(query.chars().count() <= MAX_VIEW_CHARACTERS, || "The view's query is too large.".into())
 }
 
 /// `order` describes the statement. `data` has a row with the values of its options, then any rows to store.
@@ -44,7 +40,7 @@ pub fn apply(emulator: &Emulator, id: &TableId, order: &Json, data: &[u8]) -> Ap
     match kind {
         "CREATE_SCHEMA" => catalog.insert_dataset(&id.project, &id.dataset, &json!({}), now).map(drop),
         "CREATE_VIEW" => {
-            super::check_view_length(parse(&order["query"])?)?;
+            check_view_length(parse(&order["query"])?)?;
             let mut body = options.without_staleness()?;
             body["view"] = json!({"query": order["query"], "useLegacySql": false});
             body["schema"] = json!({"fields": order["fields"]});

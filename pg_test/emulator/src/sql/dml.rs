@@ -7,30 +7,18 @@ use prost::Message;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use super::Purpose;
 use super::sources::{Seen, Sources};
+use super::statement::Purpose;
+use crate::definition::Definition;
 use crate::error::{ApiError, ApiResult, parse};
+use crate::job::Changed;
 use crate::names::TableId;
 use crate::schema::{Field, Mode};
-use crate::store::Definition;
 use crate::value::{Cell, Cells, Value, decimal};
 use crate::wire;
 
 pub const MAX_PARTITIONS_PER_JOB: usize = 4000;
 const MAX_PARTITIONS_PER_TABLE: usize = 10_000;
-
-#[derive(Clone, Copy, Default)]
-pub struct Changed {
-    pub inserted: usize,
-    pub updated: usize,
-    pub deleted: usize,
-}
-
-impl Changed {
-    pub fn total(self) -> usize {
-        self.inserted + self.updated + self.deleted
-    }
-}
 
 /// What one clause does.
 #[derive(Deserialize)]
@@ -39,20 +27,6 @@ struct Step {
     rows: Vec<Option<usize>>,
     /// The columns that are set. `None` deletes the rows.
     columns: Option<Vec<usize>>,
-}
-
-/// Whether the table takes a statement of this kind.
-pub fn admit(sources: &mut Sources<'_>, id: &TableId, kind: &str) -> ApiResult<()> {
-    sources.permit("bigquery.tables.updateData", id)?;
-    let Seen { table, definition, .. } = sources.seen(id)?;
-    if definition.view.is_some() {
-        return Err(ApiError::invalid_query(format!("DML over the view {id} is not supported")));
-    }
-    if sources.purpose != Purpose::Tamper && kind != "INSERT" && table.read()?.had_cdc {
-        let message = format!("{kind} is not supported on table {id}, because it has had UPSERT streams");
-        return Err(ApiError::invalid_query(message));
-    }
-    Ok(())
 }
 
 /// `data` has the values for each row that a step sets. `None` means that the statement saw old rows.

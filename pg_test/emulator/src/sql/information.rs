@@ -3,13 +3,14 @@
 use prost::Message;
 use serde_json::json;
 
+use crate::emulator::Emulator;
 use crate::error::{ApiError, ApiResult};
+use crate::job::Job;
 use crate::names::TableId;
-use crate::rest::Job;
 use crate::schema::{Field, Type};
 use crate::store::Table;
 use crate::value::{Cell, Cells, Value, time};
-use crate::{Emulator, wire};
+use crate::wire;
 
 type Row = Vec<Option<Value>>;
 

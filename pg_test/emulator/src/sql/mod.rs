@@ -3,10 +3,10 @@
 
 mod ddl;
 mod dml;
-mod evaluator;
 mod information;
 mod options;
 mod sources;
+mod statement;
 
 use std::sync::OnceLock;
 
@@ -14,78 +14,17 @@ use prost::Message;
 use serde_json::{Value as Json, json};
 use tokio::task::block_in_place;
 
-pub use dml::Changed;
-pub use evaluator::Evaluators;
 use sources::Sources;
+pub use statement::{Purpose, Statement};
 
 use crate::control::Failure;
-use crate::error::{ApiError, ApiResult, parse, require};
+use crate::emulator::Emulator;
+use crate::error::{ApiError, ApiResult, parse};
+use crate::job::Outcome;
 use crate::names::TableId;
 use crate::schema::{self, Field, Mode, Type};
 use crate::value::{Cells, Value};
-use crate::{Emulator, wire};
-
-const MAX_QUERY_CHARACTERS: usize = 1 << 20;
-const MAX_VIEW_CHARACTERS: usize = 256 << 10;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Purpose {
-    Run,
-    DryRun,
-    /// A test's own statement, which no permission, quota or CDC stands in the way of.
-    Tamper,
-}
-
-pub struct Statement {
-    /// The first message to the evaluator.
-    task: Json,
-    purpose: Purpose,
-}
-
-pub struct Outcome {
-    pub statement_type: String,
-    /// Empty unless the statement is a query.
-    pub fields: Vec<Field>,
-    /// A list of encoded `Cells`.
-    pub rows: Vec<u8>,
-    /// The size of the cells that were read, as they are stored here.
-    pub bytes_read: usize,
-    pub changed: Option<Changed>,
-    /// The statements that are still to run, if it is a script.
-    script: Vec<String>,
-}
-
-impl Statement {
-    pub fn from_configuration(project: &str, query: &Json, purpose: Purpose) -> ApiResult<Self> {
-        let sql = query["query"]
-            .as_str()
-            .ok_or_else(|| ApiError::invalid("Required parameter is missing: query"))?;
-        require(sql.chars().count() <= MAX_QUERY_CHARACTERS, || "The query is too large.".into())?;
-        if query["useLegacySql"] != false {
-            return Err(ApiError::unsupported("legacy SQL, which is the default: set useLegacySql to false"));
-        }
-        for key in ["destinationTable", "tableDefinitions", "createSession"] {
-            if !matches!(query[key], Json::Null | Json::Bool(false)) {
-                return Err(ApiError::unsupported(key));
-            }
-        }
-        let default = &query["defaultDataset"];
-        let task = json!({
-            "goal": if purpose == Purpose::DryRun { "analyze" } else { "run" },
-            "sql": sql,
-            "project": parse::<Option<&str>>(&default["projectId"])?.unwrap_or(project),
-            "dataset": parse::<Option<&str>>(&default["datasetId"])?,
-            "parameters": parse::<Option<Vec<Json>>>(&query["queryParameters"])?.unwrap_or_default(),
-        });
-        Ok(Self { task, purpose })
-    }
-
-    pub fn dry_run(&self) -> Self {
-        let mut task = self.task.clone();
-        task["goal"] = json!("analyze");
-        Self { task, purpose: Purpose::DryRun }
-    }
-}
+use crate::wire;
 
 /// Gives the evaluator a task and serves its questions until it has a verdict.
 async fn converse(emulator: &Emulator, task: Json, sources: &mut Sources<'_>) -> ApiResult<(Json, Vec<u8>)> {
@@ -115,10 +54,6 @@ async fn converse(emulator: &Emulator, task: Json, sources: &mut Sources<'_>) ->
     }
 }
 
-fn check_view_length(query: &str) -> ApiResult<()> {
-    require(query.chars().count() <= MAX_VIEW_CHARACTERS, || "The view's query is too large.".into())
-}
-
 /// The columns of a view, or of a table function with these arguments.
 pub async fn view_schema(
     emulator: &Emulator,
@@ -126,7 +61,7 @@ pub async fn view_schema(
     query: &str,
     arguments: &[Field],
 ) -> ApiResult<Vec<Field>> {
-    check_view_length(query)?;
+    ddl::check_view_length(query)?;
     let location = emulator.catalog.lock().dataset(&view.project, &view.dataset)?.location.clone().into();
     let task = json!({"goal": "view", "sql": query, "project": view.project, "arguments": schema::to_json(arguments)});
     let verdict = converse(emulator, task, &mut Sources::new(emulator, &location, Purpose::DryRun)).await;

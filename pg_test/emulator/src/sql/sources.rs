@@ -6,13 +6,16 @@ use std::sync::{Arc, OnceLock};
 use prost::Message;
 use serde_json::{Value as Json, json};
 
-use super::{Purpose, ddl, dml, information};
+use super::information;
+use super::statement::Purpose;
+use crate::definition::Definition;
+use crate::emulator::Emulator;
 use crate::error::{ApiError, ApiResult, parse};
 use crate::names::TableId;
 use crate::schema::{self, Field, Mode, Type};
-use crate::store::{Definition, Table};
+use crate::store::Table;
 use crate::value::{Cell, Cells, Value};
-use crate::{Emulator, wire};
+use crate::wire;
 
 /// A table as a statement first saw it.
 #[derive(Clone)]
@@ -86,13 +89,27 @@ impl<'a> Sources<'a> {
                 let arguments = schema::to_json(&routine.arguments);
                 return Ok((json!({"arguments": arguments, "body": routine.body}), Vec::new()));
             }
-            "target" => dml::admit(self, &id, kind)?,
+            "target" => self.admit_dml(&id, kind)?,
             _ => {
-                self.permit(ddl::permission(kind), &id)?;
+                self.permit(permission(kind), &id)?;
                 self.order = (self.purpose != Purpose::DryRun).then_some((question, data));
             }
         }
         Ok((json!({}), Vec::new()))
+    }
+
+    /// Whether the table takes a DML statement of this kind.
+    fn admit_dml(&mut self, id: &TableId, kind: &str) -> ApiResult<()> {
+        self.permit("bigquery.tables.updateData", id)?;
+        let Seen { table, definition, .. } = self.seen(id)?;
+        if definition.view.is_some() {
+            return Err(ApiError::invalid_query(format!("DML over the view {id} is not supported")));
+        }
+        if self.purpose != Purpose::Tamper && kind != "INSERT" && table.read()?.had_cdc {
+            let message = format!("{kind} is not supported on table {id}, because it has had UPSERT streams");
+            return Err(ApiError::invalid_query(message));
+        }
+        Ok(())
     }
 
     fn read(&mut self, id: &TableId, question: &Json) -> ApiResult<(Json, Vec<u8>)> {
@@ -121,6 +138,18 @@ impl<'a> Sources<'a> {
         };
         self.bytes_read += rows.len();
         Ok((json!({}), rows))
+    }
+}
+
+fn permission(kind: &str) -> &'static str {
+    match kind {
+        "CREATE_VIEW" | "CREATE_TABLE" | "CREATE_TABLE_AS_SELECT" => "bigquery.tables.create",
+        "CREATE_SCHEMA" => "bigquery.datasets.create",
+        "DROP_TABLE" | "DROP_VIEW" => "bigquery.tables.delete",
+        "ALTER_TABLE" => "bigquery.tables.update",
+        "CREATE_TABLE_FUNCTION" => "bigquery.routines.create",
+        "DROP_TABLE_FUNCTION" => "bigquery.routines.delete",
+        _ => "bigquery.tables.updateData",
     }
 }
 

@@ -6,10 +6,12 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde_json::{Value as Json, json};
 
-use super::definition::check_labels;
 use super::rates::Rates;
-use super::{Definition, Routine, Rows, Table};
+use super::routine::Routine;
+use super::rows::Rows;
+use super::table::Table;
 use crate::control::Micros;
+use crate::definition::{Definition, check_labels};
 use crate::error::{ApiError, ApiResult, parse, require};
 use crate::names::{self, TableId};
 

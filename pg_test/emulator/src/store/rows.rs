@@ -9,60 +9,9 @@ use std::collections::hash_map::{Entry, HashMap};
 use crate::control::Micros;
 use crate::value::time::DAY;
 use crate::wire;
-use crate::write::Undecoded;
+use crate::write::{Action, Batch, Change, Sequence, Undecoded};
 
 const TOMBSTONE_LIFETIME: Micros = 2 * DAY;
-
-/// A `_CHANGE_SEQUENCE_NUMBER`. BigQuery does not say how `A` ranks against `A/0`; here it is lower.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Sequence {
-    sections: [u64; 4],
-    /// Zero where no number was given.
-    length: u8,
-}
-
-impl Sequence {
-    pub fn parse(text: &str) -> Option<Self> {
-        let mut sequence = Self::default();
-        for section in text.split('/') {
-            if section.len() > 16 || section.starts_with('+') {
-                return None;
-            }
-            *sequence.sections.get_mut(usize::from(sequence.length))? =
-                u64::from_str_radix(section, 16).ok()?;
-            sequence.length += 1;
-        }
-        Some(sequence)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Action {
-    Insert,
-    Upsert(Sequence),
-    Delete(Sequence),
-}
-
-pub struct Change {
-    pub action: Action,
-    /// An encoded `Cells`.
-    pub row: Box<[u8]>,
-}
-
-/// The rows of one accepted append.
-pub enum Batch {
-    Decoded { changes: Vec<Change>, key: Vec<usize>, at: Micros },
-    Undecoded(Undecoded),
-}
-
-impl Batch {
-    pub fn count(&self) -> usize {
-        match self {
-            Self::Decoded { changes, .. } => changes.len(),
-            Self::Undecoded(undecoded) => undecoded.count,
-        }
-    }
-}
 
 struct Version {
     slot: usize,
@@ -205,7 +154,7 @@ impl Rows {
                 let old = entry.get();
                 let slot = old.slot;
                 let forgotten = self.slots[slot].is_none() && at - old.at > TOMBSTONE_LIFETIME;
-                if sequence.length > 0 && sequence < old.sequence && !forgotten {
+                if sequence.is_given() && sequence < old.sequence && !forgotten {
                     return;
                 }
                 if !self.twins.is_empty() {

@@ -8,11 +8,11 @@ use parking_lot::Mutex;
 use prost::Message;
 
 use super::Binding;
+use super::change::{Action, Change, Sequence};
 use super::convert::{self, Scalar};
 use super::descriptor::{Form, Layout, Source, Target};
 use crate::control::{Micros, SECOND};
 use crate::schema::{Field, Mode, Type};
-use crate::store::{Action, Batch, Change, Sequence};
 use crate::value::{Cell, Cells, Range, Value, time};
 use crate::wire::{self, Wire};
 
@@ -23,6 +23,21 @@ pub type RowErrors = Vec<(usize, String)>;
 pub type UsesCdc = Arc<Mutex<Option<bool>>>;
 
 const BAD_CHANGE_TYPE: &str = "The given value is not a valid CHANGE_TYPE";
+
+/// The rows of one accepted append.
+pub enum Batch {
+    Decoded { changes: Vec<Change>, key: Vec<usize>, at: Micros },
+    Undecoded(Undecoded),
+}
+
+impl Batch {
+    pub fn count(&self) -> usize {
+        match self {
+            Self::Decoded { changes, .. } => changes.len(),
+            Self::Undecoded(undecoded) => undecoded.count,
+        }
+    }
+}
 
 /// The rows of one append as they came, with all that is needed to decode them later.
 #[derive(Clone)]

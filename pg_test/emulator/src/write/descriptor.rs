@@ -9,9 +9,9 @@ use prost_types::field_descriptor_proto::{Label, Type as Proto};
 use tonic::Code;
 
 use super::{Refusal, StorageErrorCode, convert};
+use crate::definition::Definition;
 use crate::names;
 use crate::schema::{self, Field, Mode, Type};
-use crate::store::Definition;
 
 const MAX_CDC_COLUMNS: usize = 2000;
 

@@ -1,5 +1,6 @@
 //! The rules of the Storage Write API, apart from its transport.
 
+mod change;
 mod convert;
 mod decode;
 mod descriptor;
@@ -11,7 +12,8 @@ use prost::Message;
 use tonic::{Code, Status};
 
 pub use api::storage_error::StorageErrorCode;
-pub use decode::{RowErrors, Undecoded, UsesCdc};
+pub use change::{Action, Change, Sequence};
+pub use decode::{Batch, RowErrors, Undecoded, UsesCdc};
 pub use descriptor::Binding;
 pub use stream::{Stream, StreamName};
 

@@ -6,10 +6,10 @@ use std::sync::Weak;
 use tonic::Code;
 
 use super::api::write_stream::Type;
+use super::decode::Batch;
 use super::{Refusal, StorageErrorCode as Detail};
 use crate::control::{Micros, RepeatedFinalize, SECOND, SecondConnection};
 use crate::names::TableId;
-use crate::store::Batch;
 use crate::value::time::DAY;
 
 pub struct StreamName {
@@ -184,7 +184,7 @@ impl Stream {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::{Action, Change};
+    use crate::write::{Action, Change};
 
     fn stream_of(kind: Type, rows: usize) -> Stream {
         let changes = (0..rows).map(|_| Change { action: Action::Insert, row: [].into() }).collect();

@@ -17,14 +17,14 @@ const MAX_PROCESSES: usize = 4;
 
 /// Each after those that it imports.
 const MODULES: [(&str, &str); 8] = [
-    ("googlesql", include_str!("../../python/googlesql.py")),
-    ("trees", include_str!("../../python/trees.py")),
-    ("pipe", include_str!("../../python/pipe.py")),
-    ("statements", include_str!("../../python/statements.py")),
-    ("definitions", include_str!("../../python/definitions.py")),
-    ("matching", include_str!("../../python/matching.py")),
-    ("mutations", include_str!("../../python/mutations.py")),
-    ("worker", include_str!("../../python/worker.py")),
+    ("googlesql", include_str!("../python/googlesql.py")),
+    ("trees", include_str!("../python/trees.py")),
+    ("pipe", include_str!("../python/pipe.py")),
+    ("statements", include_str!("../python/statements.py")),
+    ("definitions", include_str!("../python/definitions.py")),
+    ("matching", include_str!("../python/matching.py")),
+    ("mutations", include_str!("../python/mutations.py")),
+    ("worker", include_str!("../python/worker.py")),
 ];
 
 /// The modules go in the environment, so the binary needs no file beside it.
