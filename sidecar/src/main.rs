@@ -1,30 +1,18 @@
 //! `bq-cdc-sidecar`: writes what the bq_cdc extension reads to BigQuery.
 //!
-//! It keeps nothing on disk and has no database login. Each database's recorder opens a
-//! [`session`] with the stored state; the [`router`] hands the decoder's rows to a task per
-//! [`table`], which [`encode`]s them and appends them through a [`lane`]. All that must outlive the
-//! process goes back to Postgres through the [`journal`].
+//! It keeps nothing on disk and has no database login. Its decisions are made in `bq_cdc_core`, and this
+//! crate carries them out. A module uses only those that are listed after it here.
 #![forbid(unsafe_code)]
 
-mod budget;
-mod check;
-mod compact;
-mod encode;
-mod failure;
-mod history;
-mod journal;
-mod lane;
-mod layout;
-mod ledger;
-mod link;
-mod monitor;
-mod options;
-mod pace;
-mod router;
 mod server;
-mod session;
+
+mod commands;
+
 mod table;
-mod verify;
+
+mod sink;
+
+mod support;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -32,7 +20,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 
-use crate::options::Options;
+use crate::support::options::Options;
 
 /// Frames and requests are large and short-lived, which the system allocator maps afresh each time.
 #[global_allocator]
@@ -43,7 +31,7 @@ async fn main() -> ExitCode {
     // The allocator asks for huge pages and fills few of them, which doubles what is resident.
     let _ = nix::sys::prctl::set_thp_disable(true);
     let options = Options::parse();
-    monitor::start_logging(&options.monitoring);
+    support::logs::start(options.log_format);
     let outcome = if options.print_manual || options.print_completions.is_some() {
         print_documentation(options.print_completions).map_err(|error| format!("cannot print: {error}"))
     } else {

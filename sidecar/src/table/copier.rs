@@ -16,7 +16,7 @@ use super::{Table, drift};
 use crate::encode::{Change, Plan, Stamp};
 use crate::failure::Failure;
 use crate::lane::{Intake, Scope, Writer};
-use crate::link::{Link, LinkError};
+use crate::support::link::{Link, LinkError};
 
 pub struct Copier {
     pub link: Link,
@@ -90,7 +90,7 @@ impl Assignment {
             _ = self.stop.changed() => return Ending::Interrupted,
         };
         let Ok((FromCopier::LastRow(last_row), _)) = received else { return Ending::of(received) };
-        self.table.journal.edit(|state| state.copy_mut().map(|copy| copy.end_at(last_row)));
+        self.table.edit(|state| state.copy_mut().map(|copy| copy.end_at(last_row)));
         Ending::Done
     }
 
@@ -102,7 +102,7 @@ impl Assignment {
         range: Range,
     ) -> Result<Ending, Failure> {
         let Some(leaf) = range.leaf else { return Ok(Ending::Done) };
-        let after = self.table.journal.read(|_, lanes| range.resume(lanes, lane));
+        let after = self.table.read(|_, lanes| range.resume(lanes, lane));
         if copier
             .link
             .send(&Order::Copy {
@@ -132,7 +132,7 @@ impl Assignment {
                             Err(reason) => Ending::Void(reason),
                         },
                         Ok((FromCopier::Copied { horizon }, _)) => {
-                            self.table.journal.edit(|state| state.copy_mut().map(|copy| copy.horizon = copy.horizon.max(horizon)));
+                            self.table.edit(|state| state.copy_mut().map(|copy| copy.horizon = copy.horizon.max(horizon)));
                             Ending::Done
                         }
                         other => Ending::of(other),

@@ -1,0 +1,186 @@
+//! The statements of a compaction.
+
+use bq_cdc_bigquery_types::{Table as Object, TableRef, quote_identifier, quote_string};
+use bq_cdc_protocol::position::{Lsn, Position};
+
+use super::step::{Action, Since, Source, Step};
+use crate::googlesql::history::Model;
+use crate::layout::{EXACT, KEY, SEQUENCE_NUMBER, SORT_KEYS, SOURCE_TIMESTAMP};
+use crate::state::compaction::{Base, Column};
+use crate::time::POSTGRES_EPOCH_MICROS;
+
+// No source column can have these names, so they hide none.
+const OLD: &str = "_etl_old";
+const NEW: &str = "_etl_new";
+const GONE: &str = "_etl_gone";
+
+/// Where [`Action::Recreate`] fills the new table.
+pub fn successor(base: &TableRef) -> TableRef {
+    TableRef { table: format!("{}__next", base.table), ..base.clone() }
+}
+
+pub struct Statements<'a> {
+    pub model: &'a Model,
+    pub base: &'a TableRef,
+    /// What the base table holds, and what it is to hold.
+    pub held: Option<&'a Base>,
+    pub goal: &'a Base,
+    pub wanted: &'a Object,
+    pub step: Step,
+}
+
+impl Statements<'_> {
+    /// Picks the job's rows from the history, which is `h`. Only the bound on the time prunes partitions.
+    fn condition(&self, since: Since) -> String {
+        let position = |commit: Lsn| quote_string(&Position::change(commit, 0, Position::OLD).to_string());
+        let mut parts = vec![
+            format!(
+                "h.{SOURCE_TIMESTAMP} >= TIMESTAMP_MICROS({})",
+                since.oldest.saturating_add(POSTGRES_EPOCH_MICROS)
+            ),
+            format!("h.{SORT_KEYS}[OFFSET(0)] = '{:016x}'", self.goal.generation),
+        ];
+        parts.extend(since.commit.map(|commit| format!("h.{SEQUENCE_NUMBER} >= {}", position(commit))));
+        // A copied row's number begins with zeros, and is before any commit's.
+        parts.push(format!("h.{SEQUENCE_NUMBER} < {}", position(self.step.before.max(Lsn(1)))));
+        parts.join(" AND ")
+    }
+
+    /// The base table's rows with today's columns. All of them are older than a column that it lacks.
+    fn held_rows(&self) -> String {
+        let item = |new: &Column| {
+            let value = match self.held.and_then(|held| held.column(new.attnum)) {
+                Some(old) => format!("{OLD}.{}", quote_identifier(&old.name)),
+                None => {
+                    format!("CAST({} AS {})", new.default.as_deref().unwrap_or("NULL"), new.bq_type.name())
+                }
+            };
+            format!("{value} AS {}, ", quote_identifier(&new.name))
+        };
+        let items: String = self.goal.columns.iter().map(item).collect();
+        format!("SELECT {items}{OLD}.{EXACT}, {OLD}.{KEY} FROM {} AS {OLD}", self.base.quoted())
+    }
+
+    /// The changes to merge, or else all the rows that the table is to have.
+    fn source(&self) -> String {
+        let changes = |since, base: &str| self.model.net_changes(&self.condition(since), base);
+        match self.step.source {
+            Source::History(since) => self.model.replay(&self.condition(since)),
+            Source::Base(None) => self.held_rows(),
+            Source::Base(Some(since)) if self.step.action == Action::Merge => {
+                changes(since, &self.base.quoted())
+            }
+            Source::Base(Some(since)) => {
+                let held = format!("({})", self.held_rows());
+                format!(
+                    "SELECT {} FROM {held} AS {OLD}\nFULL JOIN (\n{}\n) AS {NEW} ON {OLD}.{KEY} = {NEW}.{KEY}\n\
+                     WHERE {NEW}.{GONE} IS NOT TRUE",
+                    self.columns(|name| format!(
+                        "IF({NEW}.{GONE} IS NULL, {OLD}.{name}, {NEW}.{name}) AS {name}"
+                    )),
+                    changes(since, &held)
+                )
+            }
+        }
+    }
+
+    fn columns(&self, item: impl Fn(&str) -> String) -> String {
+        let items = self.wanted.fields.iter().map(|field| item(&quote_identifier(&field.name)));
+        items.collect::<Vec<_>>().join(", ")
+    }
+
+    /// The job. `actual` is the table that is there, whose labels and description stay.
+    pub fn job(&self, actual: Option<&Object>) -> String {
+        let base = self.base.quoted();
+        let merge = || format!("MERGE {base} AS {OLD}\nUSING (\n{}\n) AS {NEW}", self.source());
+        let insert = format!(
+            "INSERT ({}) VALUES ({})",
+            self.columns(str::to_owned),
+            self.columns(|name| format!("{NEW}.{name}"))
+        );
+        match self.step.action {
+            Action::Merge => format!(
+                "{} ON {OLD}.{KEY} = {NEW}.{KEY}\n\
+                 WHEN MATCHED AND {NEW}.{GONE} THEN DELETE\n\
+                 WHEN MATCHED THEN UPDATE SET {}\n\
+                 WHEN NOT MATCHED AND NOT {NEW}.{GONE} THEN {insert}",
+                merge(),
+                self.columns(|name| format!("{name} = {NEW}.{name}"))
+            ),
+            Action::Refill => format!(
+                "{} ON FALSE\nWHEN NOT MATCHED BY SOURCE THEN DELETE\nWHEN NOT MATCHED THEN {insert}",
+                merge()
+            ),
+            Action::Create => format!("CREATE TABLE {base}{}", self.definition(actual)),
+            Action::Replace => format!("CREATE OR REPLACE TABLE {base}{}", self.definition(actual)),
+            Action::Recreate => format!(
+                "CREATE TABLE {next}{};\nDROP TABLE {base};\nALTER TABLE {next} RENAME TO {}",
+                self.definition(actual),
+                quote_identifier(&self.base.table),
+                next = successor(self.base).quoted(),
+            ),
+        }
+    }
+
+    fn definition(&self, actual: Option<&Object>) -> String {
+        let mut text = String::new();
+        if let Some(partition) = self.partition("") {
+            text += &format!("\nPARTITION BY {partition}");
+        }
+        if !self.wanted.clustering.is_empty() {
+            let columns: Vec<_> = self.wanted.clustering.iter().map(|name| quote_identifier(name)).collect();
+            text += &format!("\nCLUSTER BY {}", columns.join(", "));
+        }
+        let mut labels = actual.map(|actual| actual.labels.clone()).unwrap_or_default();
+        labels.extend(self.wanted.labels.clone());
+        let pair =
+            |(name, value): (&String, &String)| format!("({}, {})", quote_string(name), quote_string(value));
+        text += &format!("\nOPTIONS (labels = [{}]", labels.iter().map(pair).collect::<Vec<_>>().join(", "));
+        if let Some(description) = actual.and_then(|actual| actual.description.as_ref()) {
+            text += &format!(", description = {}", quote_string(description));
+        }
+        let columns = self.columns(|name| format!("{NEW}.{name}"));
+        format!("{text}) AS\nSELECT {columns} FROM (\n{}\n) AS {NEW}", self.source())
+    }
+
+    /// A row's partition, in one of the forms that PARTITION BY takes.
+    fn partition(&self, row: &str) -> Option<String> {
+        let partitioning = self.wanted.partitioning.as_ref()?;
+        let field = self.wanted.fields.iter().find(|field| field.name == partitioning.column)?;
+        let column = format!("{row}{}", quote_identifier(&field.name));
+        Some(match (field.type_name.as_str(), partitioning.unit.as_str()) {
+            ("DATE", "DAY") => column,
+            (type_name, unit) => format!("{type_name}_TRUNC({column}, {unit})"),
+        })
+    }
+
+    /// Counts the partitions that the job would change. `None` if they cannot be too many.
+    ///
+    /// BigQuery has partitions for the years 1960 to 2159, one for all other values and one for
+    /// NULL. By month, that makes 2,402.
+    pub fn count_partitions(&self) -> Option<String> {
+        let partitioning = self.wanted.partitioning.as_ref();
+        let column =
+            quote_identifier(&partitioning.filter(|it| matches!(it.unit.as_str(), "HOUR" | "DAY"))?.column);
+        let select = |row: &str| {
+            let partition = self.partition(&format!("{row}."))?;
+            Some(format!(
+                "SELECT IF(EXTRACT(YEAR FROM {row}.{column}) NOT BETWEEN 1960 AND 2159, 'other', \
+                 CAST({partition} AS STRING))"
+            ))
+        };
+        let (old, new, base) = (select(OLD)?, select(NEW)?, self.base.quoted());
+        let rows = match self.step.action {
+            Action::Merge => format!(
+                "{new} AS part FROM {NEW} WHERE NOT {NEW}.{GONE}\nUNION ALL\n\
+                 {old} FROM {base} AS {OLD} JOIN {NEW} ON {OLD}.{KEY} = {NEW}.{KEY}"
+            ),
+            Action::Refill => format!("{new} AS part FROM {NEW}\nUNION ALL\n{old} FROM {base} AS {OLD}"),
+            _ => format!("{new} AS part FROM {NEW}"),
+        };
+        Some(format!(
+            "WITH {NEW} AS (\n{}\n)\nSELECT COUNT(*) FROM (SELECT DISTINCT part FROM (\n{rows}\n))",
+            self.source()
+        ))
+    }
+}

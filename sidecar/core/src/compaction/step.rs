@@ -1,0 +1,249 @@
+//! What a base table needs next.
+
+use bq_cdc_bigquery_types::{Field, Table as Object};
+use bq_cdc_protocol::position::Lsn;
+
+use crate::layout::folded;
+use crate::state::compaction::{Base, Column, State};
+
+/// Where the part of the history that a job reads begins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Since {
+    /// `None` takes in the generation's copy.
+    pub commit: Option<Lsn>,
+    /// None of the rows has an earlier time. Microseconds since 2000.
+    pub oldest: i64,
+}
+
+/// What a job makes the table's rows from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// The history alone, from a copy or a TRUNCATE on.
+    History(Since),
+    /// The base table's own rows, and the changes since if there are any.
+    Base(Option<Since>),
+}
+
+/// Each is one job, and none can leave the base table with a part of its rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Applies changes to the rows that are there.
+    Merge,
+    /// Replaces the rows, and keeps the table with all that users have set on it.
+    Refill,
+    Create,
+    /// Replaces the table, to be rid of a column.
+    Replace,
+    /// Fills a table beside it and then swaps them, since BigQuery replaces none by one that is laid out otherwise.
+    Recreate,
+}
+
+impl Action {
+    /// Whether the statement needs the table to have today's columns already.
+    pub fn is_in_place(self) -> bool {
+        matches!(self, Action::Merge | Action::Refill)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Step {
+    pub action: Action,
+    pub source: Source,
+    /// The next watermark.
+    pub before: Lsn,
+}
+
+impl Step {
+    pub fn starts_over(&self) -> bool {
+        matches!(self.source, Source::History(Since { commit: None, .. }))
+    }
+}
+
+/// The newest generation, whose copy is complete, and the base table as it should be and as it is.
+pub struct Situation<'a> {
+    pub goal: &'a Base,
+    pub snapshot_time: i64,
+    pub acknowledged: Lsn,
+    pub wanted: &'a Object,
+    pub actual: Option<&'a Object>,
+}
+
+/// `None` if no job is needed. The backlog must have entered the generation.
+pub fn next(state: &State, now: &Situation) -> Option<Step> {
+    let stored = &state.backlog;
+    // After a restart the table's acknowledged LSN is behind for a while.
+    let before = now.acknowledged.max(stored.watermark);
+    let reshape = reshape(state.base.as_ref(), now);
+    if !state.base.as_ref().is_some_and(|base| serves(base, now)) {
+        // A commit can be older than the snapshot that lacks it.
+        let oldest = stored.oldest.unwrap_or(i64::MAX).min(now.snapshot_time);
+        let source = Source::History(Since { commit: None, oldest });
+        return Some(Step { action: reshape.unwrap_or(Action::Refill), source, before });
+    }
+    let Some(backlog) = stored.commits.filter(|backlog| backlog.first < before) else {
+        return reshape.map(|action| Step { action, source: Source::Base(None), before });
+    };
+    let since = |commit| Since { commit: Some(commit), oldest: backlog.oldest };
+    let (action, source) = match backlog.truncated.filter(|&at| at < before) {
+        Some(at) => (Action::Refill, Source::History(since(at))),
+        None => (Action::Merge, Source::Base(Some(since(stored.watermark)))),
+    };
+    Some(Step { action: reshape.unwrap_or(action), source, before })
+}
+
+/// Whether the base table has the values, under whatever names, of all columns that had any.
+fn serves(base: &Base, &Situation { goal, actual, .. }: &Situation) -> bool {
+    let is_there = |old: &Column| {
+        actual
+            .and_then(|actual| field(actual, &old.name))
+            .is_some_and(|it| it.type_name == old.bq_type.name())
+    };
+    let is_kept = |new: &Column| {
+        base.column(new.attnum)
+            .is_none_or(|old| (old.bq_type, &old.default) == (new.bq_type, &new.default) && is_there(old))
+    };
+    actual.is_some() && base.generation == goal.generation && goal.columns.iter().all(is_kept)
+}
+
+/// What it takes to give the table today's columns and layout, if a patch is not enough.
+fn reshape(base: Option<&Base>, &Situation { goal, wanted, actual, .. }: &Situation) -> Option<Action> {
+    let Some(actual) = actual else { return Some(Action::Create) };
+    let is_retyped = |new: &Field| field(actual, &new.name).is_some_and(|old| old.type_name != new.type_name);
+    let has_lost_column = match base {
+        Some(base) => {
+            base.columns.iter().any(|old| goal.column(old.attnum).is_none_or(|new| new.name != old.name))
+        }
+        None => actual.fields.iter().any(|old| wanted.fields.iter().all(|new| new.name != old.name)),
+    };
+    // Only NULL comes with a patch.
+    let needs_filling = |new: &Column| {
+        base.is_some_and(|base| base.column(new.attnum).is_none())
+            && (new.default.is_some() || field(actual, &new.name).is_some())
+    };
+    if actual.partitioning != wanted.partitioning {
+        Some(Action::Recreate)
+    } else if has_lost_column || wanted.fields.iter().any(is_retyped) {
+        Some(if actual.clustering == wanted.clustering { Action::Replace } else { Action::Recreate })
+    } else {
+        goal.columns.iter().any(needs_filling).then_some(Action::Refill)
+    }
+}
+
+fn field<'a>(table: &'a Object, name: &str) -> Option<&'a Field> {
+    let exact = table.fields.iter().find(|field| field.name == name);
+    exact.or_else(|| table.fields.iter().find(|field| folded(&field.name) == folded(name)))
+}
+
+#[cfg(test)]
+mod tests {
+    use bq_cdc_bigquery_types::Mode;
+    use bq_cdc_protocol::types::Type;
+
+    use super::*;
+    use crate::state::backlog::Commits;
+
+    fn base(generation: u64, columns: &[(i16, &str)]) -> Base {
+        let column = |&(attnum, name): &(i16, &str)| Column {
+            attnum,
+            name: name.into(),
+            bq_type: Type::Int64,
+            default: None,
+        };
+        Base { generation, columns: columns.iter().map(column).collect() }
+    }
+
+    fn object(base: &Base) -> Object {
+        let field = |column: &Column| Field::new(&column.name, column.bq_type.name(), Mode::Nullable);
+        Object { fields: base.columns.iter().map(field).collect(), ..Default::default() }
+    }
+
+    fn usual() -> Base {
+        base(0, &[(1, "id"), (2, "a")])
+    }
+
+    fn step(state: &State, goal: &Base, actual: Option<&Object>, acknowledged: u64) -> Option<Step> {
+        next(
+            state,
+            &Situation {
+                goal,
+                snapshot_time: 500,
+                acknowledged: Lsn(acknowledged),
+                wanted: &object(goal),
+                actual,
+            },
+        )
+    }
+
+    fn compacted(backlog: Option<(u64, Option<u64>)>) -> State {
+        let mut state = State { base: Some(usual()), ..Default::default() };
+        state.backlog.watermark = Lsn(100);
+        state.backlog.commits =
+            backlog.map(|(first, cut)| Commits { first: Lsn(first), oldest: 700, truncated: cut.map(Lsn) });
+        state
+    }
+
+    fn since(commit: u64) -> Since {
+        Since { commit: Some(Lsn(commit)), oldest: 700 }
+    }
+
+    #[test]
+    fn only_delivered_commits_call_for_a_job() {
+        let at = |backlog, acknowledged| {
+            let step = step(&compacted(backlog), &usual(), Some(&object(&usual())), acknowledged)?;
+            assert_eq!(step.before, Lsn(acknowledged));
+            Some((step.action, step.source))
+        };
+        let merge = Some((Action::Merge, Source::Base(Some(since(100)))));
+        assert_eq!(at(None, 900), None);
+        assert_eq!(at(Some((150, None)), 150), None);
+        assert_eq!(at(Some((150, None)), 151), merge);
+        assert_eq!(at(Some((150, Some(200))), 200), merge);
+        assert_eq!(at(Some((150, Some(200))), 201), Some((Action::Refill, Source::History(since(200)))));
+    }
+
+    #[test]
+    fn a_rebuild_reads_from_the_older_of_copy_and_commits_and_never_goes_back() {
+        let mut state = compacted(None);
+        for (commit, oldest) in [(None, 500), (Some(700), 500), (Some(300), 300)] {
+            state.backlog.oldest = commit;
+            let source = Source::History(Since { commit: None, oldest });
+            let expected = Step { action: Action::Create, source, before: Lsn(100) };
+            assert_eq!(step(&state, &usual(), None, 40), Some(expected));
+        }
+    }
+
+    #[test]
+    fn a_changed_table_gets_the_least_that_mends_it() {
+        let (state, actual) = (compacted(None), object(&usual()));
+        let mend = |goal: &Base, actual: &Object| {
+            step(&state, goal, Some(actual), 900).map(|step| (step.action, step.starts_over()))
+        };
+        let mut wider = base(0, &[(1, "id"), (2, "a"), (3, "b")]);
+        assert_eq!(mend(&wider, &actual), None);
+        assert_eq!(mend(&usual(), &object(&wider)), None, "a column that a user has added");
+        wider.columns[2].default = Some("1".into());
+        assert_eq!(mend(&wider, &actual), Some((Action::Refill, false)));
+        assert_eq!(mend(&wider, &object(&wider)), Some((Action::Refill, false)), "after a job that failed");
+        assert_eq!(mend(&Base { generation: 1, ..usual() }, &actual), Some((Action::Refill, true)));
+        assert_eq!(mend(&usual(), &object(&base(0, &[(1, "id")]))), Some((Action::Refill, true)));
+        for columns in
+            [&[(1, "id")][..], &[(1, "id"), (2, "A")], &[(1, "a"), (2, "id")], &[(1, "id"), (3, "a")]]
+        {
+            assert_eq!(mend(&base(0, columns), &actual), Some((Action::Replace, false)), "{columns:?}");
+        }
+        let clustered = Object { clustering: vec!["a".into()], ..actual };
+        assert_eq!(mend(&usual(), &clustered), None);
+        assert_eq!(mend(&base(0, &[(1, "id")]), &clustered), Some((Action::Recreate, false)));
+    }
+
+    #[test]
+    fn a_table_of_unknown_contents_is_judged_by_its_columns() {
+        let action =
+            |goal| step(&State::default(), &goal, Some(&object(&usual())), 9).map(|step| step.action);
+        assert_eq!(action(usual()), Some(Action::Refill));
+        assert_eq!(action(base(0, &[(1, "id")])), Some(Action::Replace));
+        let mut retyped = usual();
+        retyped.columns[1].bq_type = Type::String;
+        assert_eq!(action(retyped), Some(Action::Replace));
+    }
+}

@@ -1,0 +1,430 @@
+//! Applies a table's share of the stream: rows go to the writer, and notes to the state.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bq_cdc_protocol::frame::FrameError;
+use bq_cdc_protocol::message::{Problem, Totals};
+use bq_cdc_protocol::names;
+use bq_cdc_protocol::position::{Commit, Lsn, Position, Snapshot};
+use bq_cdc_protocol::rows::{Action as RowAction, Entry, Note, Reader};
+use bq_cdc_protocol::schema::Schema;
+use bytes::Bytes;
+
+use super::recovery::Scope;
+use super::streams::{Streams, Transport};
+use super::writer::{Action, Step, Writer, Writes};
+use crate::encode::{Change, Stamp, Tally, changes_key};
+use crate::failure::{Failure, Pending};
+use crate::scheduler::{Feed, Orders, Parcel, Table};
+use crate::state::backlog::Written;
+use crate::state::{TableState, generation_of};
+use crate::time::Time;
+
+/// Segments that are done once so many requests are acknowledged.
+struct Receipt {
+    requests: u64,
+    memory: Vec<Option<Box<dyn Send + Sync>>>,
+}
+
+/// The transaction being read, and its generation.
+#[derive(Clone, Copy)]
+struct Within {
+    commit: Commit,
+    generation: u64,
+}
+
+pub struct Changes<T: Transport> {
+    table: Arc<Table>,
+    streams: Arc<Streams<T>>,
+    /// `None` until the first generation begins.
+    writer: Option<Writer<T>>,
+    /// The newest generation that has been taken up.
+    generation: Option<u64>,
+    /// The generations whose commits are written.
+    handovers: Vec<(u64, Snapshot)>,
+    /// A mirror's last TRUNCATE.
+    since: Position,
+    /// Of the rows that come next.
+    schema: Option<Schema>,
+    /// The schemas in the segments being applied that BigQuery may not have seen.
+    upcoming: Vec<Schema>,
+    /// The segments being applied, and what is left to read of them.
+    batch: Vec<Parcel>,
+    unread: VecDeque<Bytes>,
+    within: Option<Within>,
+    /// The state or the placement has changed in a way that BigQuery's objects must follow.
+    must_reconcile: bool,
+    placements: u64,
+    receipts: VecDeque<Receipt>,
+    written: Written,
+}
+
+impl<T: Transport> Writes<T> for Changes<T> {
+    fn writer(&mut self) -> Option<&mut Writer<T>> {
+        self.writer.as_mut()
+    }
+}
+
+impl<T: Transport> Changes<T> {
+    /// The table's objects have been reconciled under these orders.
+    pub fn new(table: &Arc<Table>, streams: &Arc<Streams<T>>, orders: Orders) -> Self {
+        Self {
+            table: Arc::clone(table),
+            streams: Arc::clone(streams),
+            writer: None,
+            generation: None,
+            handovers: Vec::new(),
+            since: Position::default(),
+            schema: None,
+            upcoming: Vec::new(),
+            batch: Vec::new(),
+            unread: VecDeque::new(),
+            within: None,
+            must_reconcile: false,
+            placements: orders.placements,
+            receipts: VecDeque::new(),
+            written: Written::default(),
+        }
+    }
+
+    /// Takes up the newest generation, and recovers the lanes of its run.
+    pub fn poll_open(&mut self, now: Time) -> Step<()> {
+        let (generation, run) = self.table.state(|state| {
+            (state.generation, state.run.as_ref().map(|run| (run.lane_set, run.first_generation)))
+        });
+        if let (None, Some((set, first_generation))) = (&self.writer, run) {
+            let scope = Scope::Changes { first_generation };
+            self.writer = Some(Writer::new(&self.table, &self.streams, set, scope, now)?);
+        }
+        let Some(writer) = &mut self.writer else { return Ok(()) };
+        if std::mem::replace(&mut self.generation, generation) != generation {
+            writer.forget_plan();
+        }
+        writer.poll_recover()
+    }
+
+    fn read_handovers(&mut self) {
+        (self.handovers, self.since) = self.table.state(|state| {
+            let handovers = state.written_run(self.table.choices.mode).map(|run| run.handovers.clone());
+            let since = state.physical.as_ref().map(|physical| physical.since);
+            (handovers.unwrap_or_default(), since.unwrap_or_default())
+        });
+    }
+
+    /// How many bytes of segments to gather next. `None` while the writer has no room.
+    pub fn room(&self) -> Option<usize> {
+        self.writer.as_ref().map_or(Some(0), |writer| writer.has_room().then(|| writer.round_bytes()))
+    }
+
+    /// Takes the segments to apply next. [`Self::poll`] must be done with the last.
+    pub fn receive(&mut self, segments: Vec<Parcel>) -> Result<(), Failure> {
+        self.read_handovers();
+        self.upcoming = self.schemas_in(&segments)?;
+        self.unread = segments.iter().map(|segment| segment.entries.clone()).collect();
+        self.batch = segments;
+        Ok(())
+    }
+
+    /// Applies the segments, in as few requests as their schemas allow, and acknowledges those that are
+    /// in BigQuery.
+    pub fn poll(&mut self, feed: &Feed, now: Time) -> Step<()> {
+        self.acknowledge(feed);
+        self.poll_open(now)?;
+        while let Some(entries) = self.unread.front().cloned() {
+            self.read(&entries, now)?;
+            self.unread.pop_front();
+            self.within = None;
+        }
+        self.send(now)?;
+        let placements = self.table.orders().placements;
+        self.must_reconcile |= std::mem::replace(&mut self.placements, placements) != placements;
+        if self.must_reconcile {
+            // The rows first, so that a view moves to a table that has them.
+            self.drain()?;
+            self.must_reconcile = false;
+            return Err(Pending::Action(Action::Reconcile));
+        }
+        if !self.batch.is_empty() {
+            self.note_backlog();
+            let requests = self.writer.as_ref().map_or(0, Writer::submitted);
+            let memory = self.batch.drain(..).map(|segment| segment.memory).collect();
+            self.receipts.push_back(Receipt { requests, memory });
+            self.acknowledge(feed);
+        }
+        if self.table.blocking_commit().is_some() && self.awaited_lsn().is_none() {
+            self.table.set_blocking_commit(None);
+            self.table.set_problem(None);
+        }
+        Ok(())
+    }
+
+    /// [`Self::poll`] wants to be called once the table's acknowledged LSN is here, past the commit that blocked it.
+    pub fn awaited_lsn(&self) -> Option<Lsn> {
+        let commit = self.table.blocking_commit()?;
+        let takes_changes = self.table.state(|state| state.written_run(self.table.choices.mode).is_some());
+        (takes_changes && self.table.acknowledged_lsn() <= commit).then_some(Lsn(commit.0 + 1))
+    }
+
+    /// The feed has ended. Waits for what is in flight, and leaves the lanes so that they need no recovery.
+    pub fn poll_finish(&mut self, feed: &Feed, now: Time) -> Step<()> {
+        self.drain()?;
+        self.acknowledge(feed);
+        self.writer.as_mut().map_or(Ok(()), |writer| writer.poll_finish(false, now))
+    }
+
+    fn acknowledge(&mut self, feed: &Feed) {
+        let acknowledged = self.writer.as_ref().map_or(0, Writer::acknowledged);
+        while let Some(receipt) = self.receipts.pop_front_if(|receipt| receipt.requests <= acknowledged) {
+            feed.acknowledge(receipt.memory.len());
+        }
+    }
+
+    /// Tells a history's compaction of the commits, which must come before they are acknowledged.
+    fn note_backlog(&mut self) {
+        let (table, written) = (&self.table, std::mem::take(&mut self.written));
+        if written.is_empty() {
+            return;
+        }
+        let mut in_flight = table.in_flight.lock();
+        in_flight.add(&written, table.acknowledged_lsn());
+        // An edit copies the table's whole state, and few batches need one.
+        let before = table.state(|state| state.compaction.backlog);
+        let mut after = before;
+        after.note(&written);
+        if after != before {
+            table.edit(|state| state.compaction.backlog.note(&written));
+        }
+    }
+
+    fn schemas_in(&self, segments: &[Parcel]) -> Result<Vec<Schema>, FrameError> {
+        let (mut schemas, mut is_written) = (Vec::new(), false);
+        for mut reader in segments.iter().map(|segment| Reader(&segment.entries)) {
+            while let Some(entry) = reader.entry()? {
+                match entry {
+                    Entry::Begin(commit) => is_written = generation_of(&self.handovers, &commit).is_some(),
+                    Entry::Note { note: Note::Schema(schema) | Note::Altered { schema, .. }, .. }
+                        if is_written =>
+                    {
+                        schemas.push(schema)
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Ok(schemas)
+    }
+
+    /// Reads the first of the unread segments. An entry that has to wait is left to be read again.
+    fn read(&mut self, entries: &Bytes, now: Time) -> Step<()> {
+        let mut reader = Reader(entries);
+        loop {
+            let left = reader.0.len();
+            let Some(entry) = reader.entry()? else { return Ok(()) };
+            // A mirror that has just gone stale takes no more of the transaction.
+            let applied = match (entry, self.within.filter(|_| !self.handovers.is_empty())) {
+                (Entry::Row { action, ordinal, old, new }, Some(within)) => {
+                    self.row(within, entries, action, ordinal, [old, new])?;
+                    continue;
+                }
+                (Entry::Begin(commit), _) => {
+                    let generation = generation_of(&self.handovers, &commit);
+                    self.within = generation.map(|generation| Within { commit, generation });
+                    continue;
+                }
+                (Entry::Row { .. } | Entry::Truncate { .. }, None) => continue,
+                (Entry::Truncate { ordinal }, Some(within)) => self.truncate(within, entries, ordinal, now),
+                (Entry::Note { ordinal, note }, within) => self.note(within, ordinal, note, now),
+            };
+            if applied.is_err() {
+                self.unread[0] = entries.slice(entries.len() - left..);
+                return applied;
+            }
+        }
+    }
+
+    #[inline]
+    fn row(
+        &mut self,
+        within: Within,
+        frame: &Bytes,
+        action: RowAction,
+        ordinal: u64,
+        [old, new]: [&[u8]; 2],
+    ) -> Result<(), FrameError> {
+        let schema = self.schema.as_ref().ok_or(FrameError::Malformed("a row comes before its schema"))?;
+        let mut has_old = action == RowAction::Delete || !old.is_empty();
+        if has_old && self.table.is_mirror() {
+            let Some(differs) = changes_key(schema, old, new) else {
+                self.revise(within, |_| {
+                    Err("A row was changed while the replica identity did not cover the key.".into())
+                });
+                return Ok(());
+            };
+            // An upsert replaces the row, so the old one matters only if it had another key.
+            has_old = differs;
+        }
+        let is_update = action == RowAction::Update;
+        if has_old {
+            self.push(
+                within,
+                if is_update { Change::UpdateDelete } else { Change::Delete },
+                ordinal,
+                frame,
+                old,
+            );
+        }
+        if action != RowAction::Delete {
+            self.push(
+                within,
+                if is_update { Change::UpdateInsert } else { Change::Insert },
+                ordinal,
+                frame,
+                new,
+            );
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn push(
+        &mut self,
+        Within { commit, generation }: Within,
+        change: Change,
+        ordinal: u64,
+        frame: &Bytes,
+        cells: &[u8],
+    ) {
+        let part = if matches!(change, Change::Insert | Change::UpdateInsert) {
+            Position::NEW
+        } else {
+            Position::OLD
+        };
+        let stamp = Stamp {
+            change,
+            position: Position::change(commit.lsn, ordinal, part),
+            generation,
+            time: commit.time,
+        };
+        if !self.table.is_mirror() {
+            self.written.add(generation, &commit, change == Change::Truncate);
+        }
+        if let Some(writer) = self.writer.as_mut().filter(|_| stamp.position >= self.since) {
+            writer.push(stamp, frame, cells);
+        }
+    }
+
+    fn truncate(&mut self, within: Within, frame: &Bytes, ordinal: u64, now: Time) -> Step<()> {
+        if !self.table.is_mirror() {
+            self.push(within, Change::Truncate, ordinal, frame, &[]);
+            return Ok(());
+        }
+        // Earlier rows are moot, unless their partition has been detached since.
+        if self.table.choices.keep_detached {
+            self.send(now)?;
+            self.drain()?;
+        }
+        let (table, before) = (Arc::clone(&self.table), self.since);
+        let at = Position::change(within.commit.lsn, ordinal, Position::OLD);
+        self.revise(within, |state| state.truncate(&table.choices, at));
+        if self.since != before {
+            let last_commit = Some((within.commit.lsn, within.commit.time));
+            let totals = Totals { truncates: 1, last_commit, ..Default::default() };
+            table.count(Tally { totals, ..Default::default() });
+            if let Some(writer) = &mut self.writer {
+                writer.discard();
+                writer.forget_plan();
+            }
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, within: Option<Within>, ordinal: u64, note: Note, now: Time) -> Step<()> {
+        let (schema, makeup, fresh) = match (note, within) {
+            (Note::Schema(schema), _) => (schema, None, Vec::new()),
+            (Note::Altered { schema, makeup, fresh }, _) => (schema, Some(makeup), fresh),
+            (Note::Stop(problem), Some(within)) => return Err(self.stop(within, problem).into()),
+            (Note::Recopy(reason), Some(within)) => {
+                self.send(now)?;
+                self.revise(within, |_| Err(reason));
+                return Ok(());
+            }
+            (Note::Stop(_) | Note::Recopy(_), None) => return Ok(()),
+        };
+        if self.schema.as_ref() != Some(&schema) {
+            self.send(now)?;
+            if let Some(writer) = &mut self.writer {
+                writer.forget_plan();
+            }
+        }
+        if let Some(within) = within {
+            let (table, before) = (Arc::clone(&self.table), self.stored_schema());
+            let at = Position::change(within.commit.lsn, ordinal, Position::OLD);
+            let settled = makeup.map(|makeup| (makeup, &fresh[..]));
+            self.revise(within, |state| state.describe(&table.choices, at, &schema, settled));
+            if let Some((old, new)) = before.zip(self.stored_schema()) {
+                warn_of_look_alikes(&table, &old, &new);
+            }
+        }
+        self.schema = Some(schema);
+        Ok(())
+    }
+
+    fn stored_schema(&self) -> Option<Schema> {
+        self.table.state(|state| state.run.as_ref().map(|run| run.schema.clone()))
+    }
+
+    /// The table waits before the commit, unless the user has given it up. That a new copy is due is no
+    /// such sign: a new filter calls for one too, and the decoder may not have tried that filter yet.
+    fn stop(&self, within: Within, problem: Problem) -> Failure {
+        let table = &self.table;
+        if !table.is_mirror() && within.commit.lsn < table.intent().resynced_at {
+            table.edit(TableState::end_run);
+            table.log("gap", format!("The changes up to the next copy are left out: {}", problem.message));
+        } else {
+            table.set_blocking_commit(Some(within.commit.lsn));
+        }
+        problem.into()
+    }
+
+    /// Changes the state for something that happened in the newest generation, or calls for
+    /// another if `change` gives a reason. What happened in an older one is in the newer copy.
+    fn revise(&mut self, within: Within, change: impl FnOnce(&mut TableState) -> Result<(), String>) {
+        if self.handovers.last().is_none_or(|&(newest, _)| newest != within.generation) {
+            return;
+        }
+        match self.table.edit_and_compare(change) {
+            (Ok(()), differs) => self.must_reconcile |= differs,
+            (Err(reason), _) => self.table.recopy(&reason),
+        }
+        self.read_handovers();
+    }
+
+    fn send(&mut self, now: Time) -> Step<()> {
+        if self.writer.as_ref().is_some_and(|writer| writer.has_rows() && !writer.has_plan()) {
+            // A history's TRUNCATE can come before any schema, and has no cells.
+            let schema = self.schema.clone().or_else(|| self.stored_schema());
+            let schema = schema.ok_or(FrameError::Malformed("rows have no schema"))?;
+            return Err(Pending::Action(Action::Plan(Box::new(schema), std::mem::take(&mut self.upcoming))));
+        }
+        self.writer.as_mut().map_or(Ok(()), |writer| writer.poll_send(now))
+    }
+
+    fn drain(&self) -> Step<()> {
+        self.writer.as_ref().map_or(Ok(()), Writer::poll_drain)
+    }
+}
+
+/// `add_table` warns of the columns that it finds. This is for those that come later.
+fn warn_of_look_alikes(table: &Table, old: &Schema, new: &Schema) {
+    for column in new.columns.iter().filter(|column| old.columns.iter().all(|old| old.name != column.name)) {
+        let (typed, Some(latin)) = (&column.name, names::latin_twin(&column.name)) else { continue };
+        let [typed, latin] = [typed, &latin].map(|name| format!("\"{}\"", name.replace('"', "\"\"")));
+        let detail =
+            format!("The name {typed} has a Cyrillic letter that looks Latin, and loads as {latin}.");
+        table.log(
+            "look_alike",
+            format!("{detail} To mend it: ALTER TABLE ... RENAME COLUMN {typed} TO {latin};"),
+        );
+    }
+}

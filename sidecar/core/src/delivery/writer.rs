@@ -1,0 +1,420 @@
+//! Deals a sequence of rows out to its lanes, has them encoded, and keeps as many lanes as it needs.
+//!
+//! Each `poll_` method either has its result, or returns the [`Action`] that it needs first. Call it
+//! again once that is done. No row is encoded before all that the table's record then held is stored.
+
+use std::sync::Arc;
+
+use bq_cdc_bigquery_types::{Error, TableRef};
+use bq_cdc_protocol::frame::FrameError;
+use bq_cdc_protocol::message::{LaneState, Problem};
+use bq_cdc_protocol::position::Position;
+use bq_cdc_protocol::schema::Schema;
+use bytes::Bytes;
+use tracing::info;
+
+use super::recovery::{self, Recovery, Scope};
+use super::sender::{Answer, Sender, is_alike};
+use super::streams::{Spare, Streams, Transport};
+use crate::encode::{Batch, Plan, Request, Stamp};
+use crate::failure::{Failure, Pending, Probe};
+use crate::lanes::lane_set::{self, LaneSetId};
+use crate::lanes::{Admission, Autoscaler, Grant, Lane};
+use crate::scheduler::{Table, Ticket};
+use crate::time::Time;
+
+/// How much of what is waiting makes one round of requests, for the first lane and for each other.
+const ROUND_BYTES: (usize, usize) = (768 << 10, 192 << 10);
+
+pub enum Action {
+    /// Wait for one of the [`Writer::connections`] to answer, or for the [`Writer::deadline`].
+    Await,
+    /// Wait until Postgres has stored this.
+    Store(Ticket),
+    /// Then [`Writer::handle_recovered`], for each even if one fails: a stream's count may be impossible
+    /// to get a second time.
+    Recover(Vec<Recovery>),
+    /// Then [`Writer::handle_stream`], for each of so many.
+    CreateStreams(TableRef, usize),
+    /// Then [`Writer::handle_encoded`], in this order.
+    Encode(Vec<Encoding>),
+    /// Ask [`crate::objects::Objects::plan`], for [`Writer::handle_plan`].
+    Plan(Box<Schema>, Vec<Schema>),
+    /// Run [`crate::objects::Objects::reconcile`].
+    Reconcile,
+}
+
+pub type Step<T> = Result<T, Pending<Action>>;
+
+/// A machine that returns [`Action`]s, and so has a writer whenever one of them needs it.
+pub trait Writes<T: Transport> {
+    fn writer(&mut self) -> Option<&mut Writer<T>>;
+}
+
+/// Rows to make one request of, on any thread.
+pub struct Encoding {
+    lane: usize,
+    plan: Arc<Plan>,
+    rows: Batch,
+    /// They are in BigQuery, and only need to be tallied.
+    is_counted: bool,
+}
+
+pub struct Encoded(Encoding, Result<Request, FrameError>);
+
+impl Encoding {
+    pub fn bytes(&self) -> usize {
+        self.rows.bytes()
+    }
+
+    /// `now` is in microseconds since 2000.
+    pub fn run(mut self, now: i64) -> Encoded {
+        let request = self.plan.encode(&mut self.rows, now);
+        Encoded(self, request)
+    }
+}
+
+/// A lane, and its rows that are admitted and not yet encoded.
+struct Slot<T: Transport> {
+    sender: Sender<T>,
+    new: Batch,
+    counted: Batch,
+    /// Its unsettled stream could not be finalized, so a query has to count its rows.
+    needs_query: bool,
+}
+
+impl<T: Transport> Slot<T> {
+    fn new(table: &Arc<Table>, streams: &Arc<Streams<T>>, state: LaneState) -> Self {
+        let sender = Sender::new(table, streams, state);
+        Self { sender, new: Batch::default(), counted: Batch::default(), needs_query: false }
+    }
+
+    fn state(&self) -> &LaneState {
+        self.sender.lane.state()
+    }
+
+    fn rows(&mut self, is_counted: bool) -> &mut Batch {
+        if is_counted { &mut self.counted } else { &mut self.new }
+    }
+}
+
+pub struct Writer<T: Transport> {
+    table: Arc<Table>,
+    streams: Arc<Streams<T>>,
+    set: LaneSetId,
+    scope: Scope,
+    slots: Vec<Slot<T>>,
+    /// The furthest row that has come by.
+    last: Option<Position>,
+    /// For the rows that are pushed, and for the requests in flight.
+    plan: Option<Arc<Plan>>,
+    plan_in_flight: Option<Arc<Plan>>,
+    submitted: u64,
+    autoscaler: Autoscaler,
+    grant: Grant,
+    /// The number of lanes to have once all is acknowledged.
+    resizing: Option<u16>,
+    is_recovered: bool,
+    /// The rows that are pushed have their streams, and wait for this at most.
+    claimed: Option<Option<Ticket>>,
+}
+
+impl<T: Transport> Writes<T> for Writer<T> {
+    fn writer(&mut self) -> Option<&mut Writer<T>> {
+        Some(self)
+    }
+}
+
+impl<T: Transport> Writer<T> {
+    /// Takes up a lane set from the table's record. It takes rows once [`Self::poll_recover`] is done.
+    pub fn new(
+        table: &Arc<Table>,
+        streams: &Arc<Streams<T>>,
+        set: LaneSetId,
+        scope: Scope,
+        now: Time,
+    ) -> Result<Self, Failure> {
+        let mut lanes: Vec<_> = table.read(|_, lanes| lane_set::lanes(lanes, set).cloned().collect());
+        let mut grant = streams.allowance.restore(lanes.len() as u16);
+        if lanes.is_empty() {
+            let wanted = if scope.is_copy() { *streams.copy_lanes.lock() } else { 1 };
+            lanes = lane_set::resize(set, &[], None, grant.resize(wanted, now));
+            table.put_lane_set(&lanes);
+        } else if !lane_set::is_whole(&lanes) {
+            let hint = "Remove the table and add it again for a new copy.";
+            return Err(Problem::new("some of the table's rows of bq_cdc.lanes are missing", hint).into());
+        }
+        Ok(Self {
+            table: Arc::clone(table),
+            streams: Arc::clone(streams),
+            set,
+            scope,
+            autoscaler: Autoscaler::new(lanes.len() as u16, now),
+            slots: lanes.into_iter().map(|lane| Slot::new(table, streams, lane)).collect(),
+            last: None,
+            plan: None,
+            plan_in_flight: None,
+            submitted: 0,
+            grant,
+            resizing: None,
+            is_recovered: false,
+            claimed: None,
+        })
+    }
+
+    /// Closes the streams that may hold more than the record says, and accounts for the excess.
+    pub fn poll_recover(&mut self) -> Step<()> {
+        if self.is_recovered {
+            return Ok(());
+        }
+        let needed = |(index, slot): (usize, &Slot<T>)| {
+            let stream = slot.sender.lane.unsettled_stream()?.to_owned();
+            let query = slot.needs_query.then(|| self.scope.count(&self.table.public_table(), slot.state()));
+            Some(Recovery { lane: index, stream, query })
+        };
+        let recoveries: Vec<_> = self.slots.iter().enumerate().filter_map(needed).collect();
+        self.is_recovered = recoveries.is_empty();
+        if self.is_recovered { Ok(()) } else { Err(Pending::Action(Action::Recover(recoveries))) }
+    }
+
+    pub fn handle_recovered(&mut self, recovery: &Recovery, rows: Result<u64, Error>) -> Result<(), Failure> {
+        let slot = &mut self.slots[recovery.lane];
+        slot.needs_query = !recovery::apply(&self.table, &mut slot.sender.lane, recovery, rows)?;
+        Ok(())
+    }
+
+    /// Takes a row, unless its lane has had it. `cells` is a part of `frame`.
+    #[inline]
+    pub fn push(&mut self, stamp: Stamp, frame: &Bytes, cells: &[u8]) {
+        self.last = self.last.max(Some(stamp.position));
+        let index = lane_set::lane_of(stamp.position, self.slots.len());
+        let slot = &mut self.slots[index];
+        match slot.sender.lane.admit(stamp.position) {
+            Admission::New => slot.new.push(stamp, frame, cells),
+            Admission::Counted => slot.counted.push(stamp, frame, cells),
+            Admission::Known => {}
+        }
+    }
+
+    /// Forgets the rows that were pushed. Only a mirror may, having no offsets to keep.
+    pub(super) fn discard(&mut self) {
+        for slot in &mut self.slots {
+            slot.new = Batch::default();
+        }
+    }
+
+    pub fn handle_plan(&mut self, plan: Arc<Plan>) {
+        self.plan = Some(plan);
+    }
+
+    pub fn has_plan(&self) -> bool {
+        self.plan.is_some()
+    }
+
+    /// The rows that come next have another schema, or go to another table.
+    pub fn forget_plan(&mut self) {
+        self.plan = None;
+    }
+
+    /// Whether rows can overtake each other.
+    pub fn is_wide(&self) -> bool {
+        self.slots.len() > 1
+    }
+
+    pub fn has_rows(&self) -> bool {
+        self.slots.iter().any(|slot| !slot.new.is_empty() || !slot.counted.is_empty())
+    }
+
+    /// How many bytes of rows are worth sending together.
+    pub fn round_bytes(&self) -> usize {
+        ROUND_BYTES.0 + ROUND_BYTES.1 * (self.slots.len() - 1)
+    }
+
+    /// How many requests have been sent.
+    pub fn submitted(&self) -> u64 {
+        self.submitted
+    }
+
+    /// How many of the first requests are all acknowledged.
+    pub fn acknowledged(&self) -> u64 {
+        self.slots.iter().filter_map(|slot| slot.sender.oldest()).min().unwrap_or(self.submitted)
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.slots.iter().any(|slot| slot.sender.oldest().is_some())
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.slots.iter().all(|slot| slot.sender.has_room())
+    }
+
+    /// Sends the rows that were pushed, which need a plan. It waits for room, and not for answers,
+    /// unless the descriptor or the number of lanes changes.
+    pub fn poll_send(&mut self, now: Time) -> Step<()> {
+        let Some(plan) = self.plan.clone().filter(|_| self.has_rows()) else {
+            self.claimed = None;
+            return self.poll_resize(now);
+        };
+        if self.claimed.is_none() {
+            self.check_upper_bound()?;
+            self.encode(&plan, true)?;
+            if self.plan_in_flight.as_ref().is_some_and(|old| !is_alike(old, &plan)) {
+                self.poll_drain()?;
+            }
+            let waiting = self.slots.iter_mut().filter(|slot| !slot.new.is_empty());
+            let lacking = waiting.map(|slot| slot.sender.claim(now)).filter(|has_stream| !has_stream).count();
+            if lacking > 0 {
+                return Err(Pending::Action(Action::CreateStreams(plan.table.clone(), lacking)));
+            }
+            (self.claimed, self.plan_in_flight) = (Some(self.table.unstored()), Some(Arc::clone(&plan)));
+        }
+        match self.claimed.flatten() {
+            Some(ticket) if !self.table.is_stored(ticket) => Err(Pending::Action(Action::Store(ticket))),
+            _ if !self.has_room() => Err(Pending::Action(Action::Await)),
+            _ => self.encode(&plan, false),
+        }
+    }
+
+    fn encode(&mut self, plan: &Arc<Plan>, is_counted: bool) -> Step<()> {
+        let take = |(lane, slot): (usize, &mut Slot<T>)| {
+            let rows = Some(slot.rows(is_counted)).filter(|rows| !rows.is_empty())?;
+            Some(Encoding { lane, plan: Arc::clone(plan), rows: std::mem::take(rows), is_counted })
+        };
+        let encodings: Vec<_> = self.slots.iter_mut().enumerate().filter_map(take).collect();
+        if encodings.is_empty() { Ok(()) } else { Err(Pending::Action(Action::Encode(encodings))) }
+    }
+
+    pub fn handle_encoded(&mut self, Encoded(encoding, request): Encoded, now: Time) -> Result<(), Failure> {
+        let (slot, request) = (&mut self.slots[encoding.lane], request?);
+        *slot.rows(encoding.is_counted) = encoding.rows;
+        if encoding.is_counted {
+            self.table.put_lane(slot.state(), request.tally);
+        } else {
+            slot.sender.submit(&encoding.plan, request, self.submitted, now);
+            self.submitted += 1;
+            self.observe(0, now);
+        }
+        Ok(())
+    }
+
+    pub fn handle_stream(
+        &mut self,
+        table: &TableRef,
+        name: Result<String, Error>,
+        now: Time,
+    ) -> Result<(), Failure> {
+        let probe = || Some(Box::new(Probe { table: table.clone(), append: None }));
+        let name = name.map_err(|error| Failure { probe: probe(), ..error.into() })?;
+        self.streams.allowance.note_stream(now);
+        self.streams.put(Spare { stream: Some((name, 0)), line: None }, now);
+        Ok(())
+    }
+
+    /// What was sent before the server last started was committed before then. So a count that reaches
+    /// later commits, before any of those was sent, is of rows that this server never had.
+    fn check_upper_bound(&self) -> Result<(), Failure> {
+        let (table, booted) = (&self.table, self.table.server().booted);
+        let is_past =
+            |position: Option<Position>| position.is_some_and(|position| position.major >= booted.0);
+        if self.scope.is_copy()
+            || table.is_mirror()
+            || !is_past(self.last)
+            || table.state(|state| state.sent_since == booted)
+        {
+            return Ok(());
+        }
+        let is_foreign = |slot: &Slot<T>| {
+            slot.state().skip > 0 || !slot.counted.is_empty() && is_past(slot.state().watermark)
+        };
+        if self.slots.iter().any(is_foreign) {
+            return Err(table.report_fork());
+        }
+        table.edit(|state| state.sent_since = booted);
+        Ok(())
+    }
+
+    fn observe(&mut self, acknowledged: usize, now: Time) {
+        let in_flight = self.slots.iter().map(|slot| slot.sender.in_flight()).sum();
+        self.autoscaler.observe(in_flight, acknowledged, now);
+    }
+
+    /// When [`Self::poll_send`] wants to be called, if no rows come before.
+    pub fn resizes_at(&self) -> Option<Time> {
+        (self.slots.len() > usize::from(self.streams.allowance.least())).then(|| self.autoscaler.narrows_at())
+    }
+
+    /// Changes the number of lanes if the load calls for it and the set is at a resize point.
+    fn poll_resize(&mut self, now: Time) -> Step<()> {
+        let present = self.slots.len() as u16;
+        if self.resizing.is_none() {
+            let wanted = self.autoscaler.wanted(now);
+            if !self.has_rows() && lane_set::is_resize_point(self.slots.iter().map(Slot::state), self.last) {
+                self.resizing = Some(self.grant.resize(wanted, now)).filter(|&count| count != present);
+            }
+        }
+        let Some(count) = self.resizing else { return Ok(()) };
+        self.poll_drain()?;
+        let old: Vec<_> = self.slots.iter().map(|slot| slot.state().clone()).collect();
+        let lanes = lane_set::resize(self.set, &old, self.last, count);
+        self.table.put_lane_set(&lanes);
+        for mut slot in self.slots.drain(usize::from(count.min(present))..) {
+            self.streams.put(slot.sender.release(), now);
+        }
+        for (index, lane) in lanes.into_iter().enumerate() {
+            match self.slots.get_mut(index) {
+                Some(slot) => slot.sender.lane = Lane::new(lane),
+                None => self.slots.push(Slot::new(&self.table, &self.streams, lane)),
+            }
+        }
+        (self.autoscaler, self.resizing) = (Autoscaler::new(count, now), None);
+        if self.scope.is_copy() {
+            *self.streams.copy_lanes.lock() = count;
+        } else if count < present {
+            self.streams.hang_up();
+        }
+        info!("{} on {count} lanes", if self.scope.is_copy() { "copying" } else { "streaming" });
+        Ok(())
+    }
+
+    /// The connections on which an answer is due, with their lanes.
+    pub fn connections(&mut self) -> impl Iterator<Item = (usize, &mut T::Connection)> {
+        self.slots.iter_mut().enumerate().filter_map(|(lane, slot)| Some((lane, slot.sender.awaited()?)))
+    }
+
+    /// When to call [`Self::handle_timeout`], if no answer is waiting by then. `None` unless it is busy.
+    pub fn deadline(&self) -> Option<Time> {
+        self.slots.iter().filter_map(|slot| slot.sender.deadline()).min()
+    }
+
+    pub fn handle_answer(&mut self, lane: usize, answer: Answer, now: Time) -> Result<(), Failure> {
+        let acknowledged = self.slots[lane].sender.handle_answer(answer, now)?;
+        self.observe(acknowledged, now);
+        Ok(())
+    }
+
+    pub fn handle_timeout(&mut self, now: Time) -> Result<(), Failure> {
+        self.slots.iter_mut().try_for_each(|slot| slot.sender.handle_timeout(now))
+    }
+
+    /// Waits until everything sent is acknowledged.
+    pub fn poll_drain(&self) -> Step<()> {
+        if self.is_busy() { Err(Pending::Action(Action::Await)) } else { Ok(()) }
+    }
+
+    /// Stops cleanly, so that the next writer can go on with the same streams: that of this set,
+    /// or of another if this one is `done`.
+    pub fn poll_finish(&mut self, done: bool, now: Time) -> Step<()> {
+        self.poll_drain()?;
+        let mut spares = Vec::new();
+        for Slot { sender, .. } in &mut self.slots {
+            sender.lane.settle(done);
+            spares.extend(done.then(|| sender.release()));
+        }
+        self.table.put_lane_set(&self.slots.iter().map(|slot| slot.state().clone()).collect::<Vec<_>>());
+        // Only now, so that no stored state has two lanes on one stream.
+        for spare in spares {
+            self.streams.put(spare, now);
+        }
+        Ok(())
+    }
+}

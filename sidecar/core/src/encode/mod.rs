@@ -1,0 +1,26 @@
+//! From Postgres's cells to the rows of an append request.
+
+mod array;
+mod batch;
+mod convert;
+mod hex;
+mod json;
+mod key;
+mod literal;
+mod numeric;
+mod own;
+mod plan;
+mod request;
+mod row;
+mod shortcut;
+mod time;
+mod value;
+mod wire;
+
+pub use self::batch::{Batch, Change, Stamp};
+pub use self::convert::{convert, untranslatable};
+pub use self::key::{changes_key, keys_of};
+pub use self::literal::literal;
+pub use self::plan::Plan;
+pub use self::request::{Request, Tally};
+pub use self::value::Value;

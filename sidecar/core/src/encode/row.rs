@@ -1,0 +1,158 @@
+//! Writes rows by their plan, straight into a request.
+
+use std::cell::RefCell;
+
+use bq_cdc_bigquery_types::MAX_REQUEST_BYTES;
+use bq_cdc_protocol::frame::FrameError;
+use bq_cdc_protocol::rows::{Cell, Reader};
+use bytes::Bytes;
+use serde_json::{Map, json};
+
+use super::convert::{convert, untranslatable};
+use super::key::extend_key;
+use super::plan::{Own, Plan, Planned};
+use super::request::{self, ROWS, Request, Tally};
+use super::value::Value;
+use super::{Batch, Change, Stamp, time, wire};
+
+/// A request ends with the row that takes it past this. Google advises over a megabyte.
+const REQUEST_BYTES: usize = 1 << 20;
+
+/// Buffers that are used again.
+#[derive(Default)]
+struct Scratch {
+    /// The request, which is then copied out at its exact size.
+    rows: Vec<u8>,
+    text: Vec<u8>,
+    now: i64,
+    // These are of one row.
+    key: Vec<u8>,
+    exact: Map<String, serde_json::Value>,
+    flags: Tally,
+}
+
+thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
+
+impl Plan {
+    /// Takes the rows of one request from the batch. `now` is in microseconds since 2000.
+    pub fn encode(&self, batch: &mut Batch, now: i64) -> Result<Request, FrameError> {
+        let mut scratch = Scratch { now, ..SCRATCH.take() };
+        let mut request = Request::default();
+        while let Some((stamp, cells)) = batch.first().filter(|_| scratch.rows.len() < REQUEST_BYTES) {
+            let start = wire::open(&mut scratch.rows, ROWS);
+            self.row(stamp, cells, &mut scratch)?;
+            if scratch.rows.len() < MAX_REQUEST_BYTES - 8 {
+                wire::close(&mut scratch.rows, start);
+            } else {
+                let row = wire::abandon(&mut scratch.rows, start);
+                scratch.flags = Tally::default();
+                if request.count > 0 {
+                    break;
+                }
+                request::placeholder(&mut scratch.rows, self, &row, "too_large", &mut request.tally);
+            }
+            if !scratch.flags.flagged.is_empty() {
+                request.tally.merge(std::mem::take(&mut scratch.flags));
+            }
+            request.tally.count(stamp);
+            (request.count, request.last) = (request.count + 1, stamp.position);
+            batch.advance();
+        }
+        request.tally.totals.bytes = scratch.rows.len() as u64;
+        if scratch.rows.capacity() + scratch.text.capacity() > 4 * REQUEST_BYTES {
+            request.rows = scratch.rows.into_boxed_slice().into();
+        } else {
+            request.rows = Bytes::copy_from_slice(&scratch.rows);
+            scratch.rows.clear();
+            SCRATCH.set(scratch);
+        }
+        Ok(request)
+    }
+
+    #[inline]
+    fn row(&self, stamp: &Stamp, cells: &[u8], scratch: &mut Scratch) -> Result<(), FrameError> {
+        scratch.key.clear();
+        // A mirror finds the row to delete by its key alone.
+        let only_key = self.is_mirror() && matches!(stamp.change, Change::Delete | Change::UpdateDelete);
+        let (mut reader, columns) = (Reader(cells), if cells.is_empty() { &[] } else { &self.columns[..] });
+        for (index, column) in columns.iter().enumerate() {
+            let number = index as u32 + 1;
+            let cell = if only_key && !column.is_key {
+                reader.cell(column.width).map(|_| None)?
+            } else if let Some(cell) = column.shortcut.write(&mut reader, number, &mut scratch.rows) {
+                Some(cell)
+            } else {
+                self.cell(column, number, reader.cell(column.width)?, scratch)
+            };
+            if let Some(cell) = cell.filter(|_| column.is_key && self.surrogate_key.is_some()) {
+                extend_key(&mut scratch.key, cell);
+            }
+        }
+        if !reader.0.is_empty() {
+            return Err(FrameError::Malformed("a row has more cells than its schema has columns"));
+        }
+        let Scratch { rows: row, key, exact, .. } = scratch;
+        if !exact.is_empty() {
+            wire::bytes(
+                row,
+                self.exact,
+                serde_json::Value::Object(std::mem::take(exact)).to_string().as_bytes(),
+            );
+        }
+        if let Some(number) = self.surrogate_key {
+            wire::head(row, number, self.key_prefix.len() + key.len());
+            row.extend_from_slice(self.key_prefix.as_bytes());
+            row.extend_from_slice(key);
+        }
+        wire::integer(row, self.last_attnum.0, self.last_attnum.1.into());
+        match &self.own {
+            Own::History(history) => history.write(row, stamp, cells),
+            Own::Mirror(mirror) => mirror.write(row, stamp),
+        }
+        Ok(())
+    }
+
+    /// Writes any cell, and gives its bytes if it has a value.
+    #[inline(never)]
+    fn cell<'a>(
+        &self,
+        column: &Planned,
+        number: u32,
+        cell: Cell<'a>,
+        scratch: &mut Scratch,
+    ) -> Option<&'a [u8]> {
+        let Scratch { rows: row, text, exact, flags, now, .. } = scratch;
+        let (cell, (value, flag)) = match cell {
+            Cell::Null => return None,
+            Cell::Value(cell)
+                if column.partitions
+                    && let Some(flag) = time::unstreamable(column.kind, cell, *now) =>
+            {
+                (cell, (Value::Null, Some(flag)))
+            }
+            Cell::Value(cell) => (cell, convert(column.kind, column.bq_type, cell, text)),
+            Cell::Untranslatable(cell) => (cell, untranslatable(column.kind, cell, text)),
+            Cell::Unchanged => {
+                wire::bytes(row, self.unchanged, column.name.as_bytes());
+                flags.add(&column.source_name, "unchanged_value_gone", 1);
+                return None;
+            }
+            Cell::Oversize(bytes) => {
+                exact.insert(column.name.clone(), json!({ "omitted_bytes": bytes }));
+                flags.add(&column.source_name, "too_large", 1);
+                return None;
+            }
+        };
+        match value {
+            Value::Null => {}
+            Value::Integer(value) => wire::integer(row, number, value),
+            Value::Float(value) => wire::double(row, number, value),
+            Value::Text(value) => wire::bytes(row, number, value),
+        }
+        if let Some(flag) = flag {
+            flags.add(&column.source_name, flag.reason, 1);
+            exact.insert(column.name.clone(), flag.exact.into());
+        }
+        Some(cell)
+    }
+}

@@ -1,0 +1,112 @@
+//! Why a table has stopped, and how to tell when it is worth another try.
+
+use std::time::Duration;
+
+use bq_cdc_bigquery_types::{Descriptor, Error, ErrorKind, TableRef};
+use bq_cdc_protocol::frame::FrameError;
+use bq_cdc_protocol::message::Problem;
+use bytes::Bytes;
+
+use crate::time::Backoff;
+
+/// How long a table retries in place. After that it gives back its memory, so that others go on.
+pub const PATIENCE: Duration = Duration::from_secs(2);
+pub const QUICK_RETRIES: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(500));
+
+pub struct Failure {
+    pub problem: Problem,
+    /// The write that failed. A replay is costly, so none is asked for until this succeeds.
+    pub probe: Option<Box<Probe>>,
+}
+
+impl From<Problem> for Failure {
+    fn from(problem: Problem) -> Self {
+        Self { problem, probe: None }
+    }
+}
+
+impl From<FrameError> for Failure {
+    fn from(error: FrameError) -> Self {
+        Problem::new(error, "Check that the extension and the sidecar are of the same release.").into()
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let hint = match error.kind {
+            ErrorKind::Credentials => {
+                "Check the sidecar's Google credentials. It picks up mended ones by itself."
+            }
+            ErrorKind::Denied => {
+                "Grant the sidecar's identity roles/bigquery.dataEditor. The table then catches up by itself."
+            }
+            ErrorKind::Quota => {
+                "Wait, or raise the project's BigQuery quota. The table then catches up by itself."
+            }
+            ErrorKind::NotFound => {
+                "Check the project and dataset in bq_cdc.destination. The sidecar keeps trying."
+            }
+            ErrorKind::SchemaMismatch => {
+                "BigQuery can take minutes to accept a new column. The sidecar keeps trying."
+            }
+            ErrorKind::Invalid | ErrorKind::RowsRefused(_) => {
+                "If someone changed the table in BigQuery, undo that, or call bq_cdc.resync."
+            }
+            _ => "The sidecar keeps trying. If this lasts, check its network and BigQuery's status.",
+        };
+        Problem::new(error, hint).into()
+    }
+}
+
+/// What a machine needs before it can go on. It is called again once that has been done, and
+/// picks up where it stopped.
+pub enum Pending<A> {
+    Action(A),
+    Failed(Failure),
+}
+
+impl<A, F: Into<Failure>> From<F> for Pending<A> {
+    fn from(failure: F) -> Self {
+        Self::Failed(failure.into())
+    }
+}
+
+/// A write that failed, to try again on its own.
+pub struct Probe {
+    pub table: TableRef,
+    /// `None` if it was the creation of a stream.
+    pub append: Option<Append>,
+}
+
+/// Repeating it is safe: it has its offset or its sequence numbers, and recovery comes after it.
+pub struct Append {
+    pub stream: String,
+    pub descriptor: Descriptor,
+    pub offset: Option<u64>,
+    pub rows: Bytes,
+}
+
+impl Probe {
+    /// Fails only in ways that recovery and a replay would not mend.
+    pub fn judge(&self, answer: Result<(), Error>) -> Result<(), Failure> {
+        let Err(error) = answer else { return Ok(()) };
+        let has_offset = self.append.as_ref().is_some_and(|append| append.offset.is_some());
+        match &error.kind {
+            ErrorKind::OffsetTaken | ErrorKind::OffsetAhead | ErrorKind::RowsRefused(_) => Ok(()),
+            kind if has_offset && is_closed(kind) => Ok(()),
+            _ => Err(error.into()),
+        }
+    }
+}
+
+/// Whether a stream has expired, or was finalized before.
+pub fn is_closed(kind: &ErrorKind) -> bool {
+    matches!(
+        kind,
+        ErrorKind::NotFound | ErrorKind::StreamFinalized | ErrorKind::Invalid | ErrorKind::AlreadyExists
+    )
+}
+
+pub fn silence(table: &TableRef, timeout: Duration) -> Error {
+    Error::new(ErrorKind::Transient, format!("AppendRows to {table}: no answer within {timeout:?}"))
+}

@@ -1,0 +1,68 @@
+//! What a history's fields mean, as a comment in `<name>_versions`.
+//!
+//! A history outlives the state of a table that is removed and added again. This is how the new
+//! state learns which fields held a column under its earlier names and types. It is only data:
+//! nothing read from BigQuery becomes SQL, but for the quoted name of a field that exists.
+
+use bq_cdc_bigquery_types::Field;
+use bq_cdc_protocol::schema::Schema;
+use bq_cdc_protocol::types::Type;
+use serde::{Deserialize, Serialize};
+
+use super::{Column, Model};
+use crate::layout::Mapped;
+use crate::state::Kinds;
+
+const OPENING: &str = "-- bq_cdc ";
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lineage {
+    pub kinds: Kinds,
+    /// By its name in Postgres, each column that is not simply the field of that name.
+    columns: Vec<(String, Vec<Holder>)>,
+}
+
+/// A field's name, the column's name in Postgres at the time, and their type.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+struct Holder(String, String, Type);
+
+impl Lineage {
+    pub(super) fn of(model: &Model) -> Self {
+        let is_plain = |column: &Column| column.fields.iter().all(|field| field.name == column.source_name);
+        let holder = |field: &Mapped| Holder(field.name.clone(), field.source_name.clone(), field.bq_type);
+        let entry =
+            |column: &Column| (column.source_name.clone(), column.fields.iter().map(holder).collect());
+        Self {
+            kinds: model.kinds,
+            columns: model.columns.iter().filter(|c| !is_plain(c)).map(entry).collect(),
+        }
+    }
+
+    pub(super) fn comment(&self) -> String {
+        format!("{OPENING}{}", serde_json::to_string(self).unwrap_or_default())
+    }
+
+    /// Without the view's query, a history may have had any kind of generation.
+    pub fn read(query: Option<&str>) -> Self {
+        query
+            .and_then(|query| serde_json::from_str(query.lines().next()?.strip_prefix(OPENING)?).ok())
+            .unwrap_or(Self { kinds: Kinds { keyed: true, keyless: true }, columns: Vec::new() })
+    }
+
+    /// Those of the `existing` fields that held the schema's columns.
+    pub fn fields(&self, schema: &Schema, existing: &[Field]) -> Vec<Mapped> {
+        let mut fields = Vec::<Mapped>::new();
+        for (column, holders) in &self.columns {
+            let Some(column) = schema.columns.iter().find(|found| found.name == *column) else { continue };
+            for Holder(name, source_name, bq_type) in holders {
+                let exists =
+                    existing.iter().any(|field| field.name == *name && field.type_name == bq_type.name());
+                if exists && fields.iter().all(|field| field.name != *name) {
+                    let (name, source_name) = (name.clone(), source_name.clone());
+                    fields.push(Mapped { attnum: column.attnum, source_name, bq_type: *bq_type, name });
+                }
+            }
+        }
+        fields
+    }
+}

@@ -1,0 +1,45 @@
+//! GoogleSQL that reads a history as the table that it records.
+//!
+//! The rows say which generation, key and place each has, so a query needs to be told only how
+//! today's columns are stored. It stays right while copies begin, end and are abandoned.
+
+mod column;
+mod lineage;
+mod model;
+mod moves;
+mod query;
+
+use sha2::{Digest, Sha256};
+
+pub use self::column::Column;
+pub use self::lineage::Lineage;
+pub use self::model::{AsOf, Model};
+pub use self::query::AS_OF_ARGUMENT;
+
+/// What follows a history's name in the names of its other objects.
+pub const CURRENT: &str = "_current";
+pub const VERSIONS: &str = "_versions";
+pub const COMPACTED: &str = "_compacted";
+
+/// A function's name may have only 256 ASCII letters, digits and underscores, which a table's need not.
+pub fn function_name(bq_name: &str) -> String {
+    let fits = |c: char| c.is_ascii_alphanumeric() || c == '_';
+    if bq_name.len() <= 250 && bq_name.chars().all(fits) {
+        return format!("{bq_name}_as_of");
+    }
+    let mended: String = bq_name.chars().take(200).map(|c| if fits(c) { c } else { '_' }).collect();
+    format!("{mended}_{}_as_of", const_hex::encode(&Sha256::digest(bq_name)[..4]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_that_a_function_cannot_have_stay_apart() {
+        assert_eq!(function_name("orders_2"), "orders_2_as_of");
+        let names = ["a-b", "a b", "заказы", "товары", &"x".repeat(251)].map(function_name);
+        assert_eq!(std::collections::HashSet::from(names.clone()).len(), names.len());
+        assert!(names.iter().all(|name| name.is_ascii() && name.len() <= 256 && name.ends_with("_as_of")));
+    }
+}

@@ -1,0 +1,59 @@
+//! What a query has to know of a history.
+
+use bq_cdc_bigquery_types::TableRef;
+use bq_cdc_protocol::position::Lsn;
+use bq_cdc_protocol::schema::TABLEOID;
+
+use super::column::Column;
+use crate::layout::{Layout, Mapped};
+use crate::state::{Kinds, TableState};
+
+/// Of the history's row `h`. It sorts as a replay goes.
+pub const PLACE: &str = "ARRAY_TO_STRING(h._etl_sort_keys, '/')";
+
+/// A moment between two commits of a generation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct AsOf {
+    pub generation: u64,
+    pub lsn: Lsn,
+}
+
+impl AsOf {
+    /// The rows whose [`PLACE`] is below this are before this.
+    pub fn place(self) -> String {
+        format!("{:016x}/{:016x}", self.generation, self.lsn.0)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Model {
+    pub(super) table: TableRef,
+    /// The source's, as they are today.
+    pub columns: Vec<Column>,
+    /// By attnum. Empty if there is none today.
+    pub key: Vec<i16>,
+    pub(super) kinds: Kinds,
+}
+
+impl Model {
+    /// `None` while the table has no generation.
+    pub fn new(table: TableRef, state: &TableState) -> Option<Self> {
+        Some(Self {
+            table,
+            columns: state.layout.shown.iter().map(|shown| Column::new(shown, &state.layout)).collect(),
+            key: state.run.as_ref()?.schema.key.clone(),
+            kinds: state.kinds,
+        })
+    }
+
+    /// Adds the column that tells a row's partition in Postgres, if the history has it.
+    pub fn with_tableoid(mut self, layout: &Layout) -> Self {
+        let field = layout.fields.iter().find(|field| field.attnum == TABLEOID);
+        self.columns.extend(field.map(|field| Column::new(field, layout)));
+        self
+    }
+
+    pub fn shown(&self) -> Vec<Mapped> {
+        self.columns.iter().map(Column::shown).collect()
+    }
+}

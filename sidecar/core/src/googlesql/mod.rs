@@ -1,0 +1,4 @@
+//! The queries that read our tables in BigQuery as their sources.
+
+pub mod history;
+pub mod mirror;

@@ -1,0 +1,258 @@
+//! What a table's objects in BigQuery should look like, and whose they are.
+
+use std::collections::BTreeMap;
+
+use bq_cdc_bigquery_types::{Field, Mode, Partitioning, Routine, Table as Object, TableRef};
+use bq_cdc_protocol::intent::Placement;
+use bq_cdc_protocol::message::{Problem, WriteMode};
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::placement;
+use crate::googlesql::history::{self, AS_OF_ARGUMENT, CURRENT, Model, VERSIONS};
+use crate::googlesql::mirror;
+use crate::layout::{self, Layout, Mapped, folded};
+use crate::scheduler::Table;
+use crate::state::{Run, TableState};
+
+const SOURCE: &str = "bq_cdc_source";
+const MODE: &str = "bq_cdc_mode";
+const GENERATION: &str = "bq_cdc_generation";
+/// On a mirror's view: its physical table's name, less the view's.
+const SHOWS: &str = "bq_cdc_shows";
+/// On a mirror's objects: a hash of the definition that was last written.
+const SHAPE: &str = "bq_cdc_shape";
+
+/// The source table and mode that an object is labelled with.
+#[derive(Clone, Copy)]
+pub struct Owner<'a> {
+    pub source: &'a str,
+    pub mode: WriteMode,
+}
+
+/// A history's views and its function, by name.
+#[derive(PartialEq)]
+pub struct Queries {
+    pub views: [(String, Object); 2],
+    pub function: (String, Routine),
+}
+
+impl<'a> Owner<'a> {
+    pub fn of(table: &'a Table) -> Self {
+        Self { source: &table.source, mode: table.choices.mode }
+    }
+
+    fn labels(self, generation: Option<u64>) -> BTreeMap<String, String> {
+        let owner = [(SOURCE, self.source.into()), (MODE, self.mode.name().into())];
+        let labels =
+            owner.into_iter().chain(generation.map(|generation| (GENERATION, generation.to_string())));
+        labels.map(|(name, value)| (name.to_owned(), value)).collect()
+    }
+
+    /// A routine has no labels, so its description ends in this.
+    fn signature(self) -> String {
+        format!("{SOURCE}={}", self.source)
+    }
+
+    /// Refuses a routine that is not this source's.
+    pub fn check_routine(self, name: &TableRef, routine: &Routine) -> Result<(), Problem> {
+        match routine.description.ends_with(&self.signature()) {
+            true => Ok(()),
+            false => Err(Problem::new(
+                format!("the BigQuery function {name} was not made by bq_cdc for this table"),
+                "Delete it in BigQuery, or give the table here another bq_name.",
+            )),
+        }
+    }
+
+    /// Refuses an object that is not this source's in this mode.
+    pub fn check(self, name: &TableRef, object: &Object) -> Result<(), Problem> {
+        let label = |name| object.labels.get(name).map(String::as_str);
+        let fault = match (label(SOURCE), label(MODE)) {
+            (Some(source), Some(mode)) if source == self.source && mode == self.mode.name() => return Ok(()),
+            (Some(source), Some(_)) if source == self.source => "holds this table in the other write mode",
+            (Some(_), _) => "holds another table, or this table of another database",
+            (None, _) => "was not made by bq_cdc",
+        };
+        let hint = "Give the table another bq_name with bq_cdc.alter_table, or delete that one in BigQuery.";
+        Err(Problem::new(format!("the BigQuery table {name} {fault}"), hint))
+    }
+
+    /// The table that rows are appended to.
+    pub fn physical(self, generation: u64, run: &Run, layout: &Layout, placed: &Placement) -> Object {
+        let schema = &run.schema;
+        let own = layout::own_columns(self.mode).into_iter();
+        let own = own.map(|own| {
+            Field::new(
+                own.name,
+                own.bq_type.name(),
+                if own.repeated { Mode::Repeated } else { Mode::Nullable },
+            )
+        });
+        let mut table = self.object(Some(generation), run, &layout.fields);
+        table.fields.extend(own);
+        if self.mode == WriteMode::AppendOnly {
+            table.fields.push(Field::new(layout::KEY, "STRING", Mode::Nullable));
+            table.partitioning = Some(Partitioning::new(layout::SOURCE_TIMESTAMP, "DAY"));
+            return table;
+        }
+        table.partitioning = placement::partitioning(placed, &layout.fields);
+        table.clustering = placement::clustering(placed, schema, &layout.fields);
+        table.primary_key = layout.key_fields(schema).iter().map(|field| field.name.clone()).collect();
+        if !layout::has_plain_key(schema) {
+            table.fields.push(Field::new(layout::KEY, "STRING", Mode::Nullable));
+            table.primary_key = vec![layout::KEY.into()];
+        }
+        for field in table.fields.iter_mut().filter(|field| table.primary_key.contains(&field.name)) {
+            field.mode = Mode::Required;
+        }
+        with_shape(table)
+    }
+
+    /// A mirror's view.
+    pub fn view(
+        self,
+        name: &TableRef,
+        physical: &TableRef,
+        generation: u64,
+        run: &Run,
+        state: &TableState,
+    ) -> Object {
+        let mut object = self.object(Some(generation), run, &state.layout.shown);
+        object
+            .labels
+            .insert(SHOWS.into(), physical.table.strip_prefix(&name.table).unwrap_or_default().into());
+        object.view =
+            Some(mirror::query(physical, &state.layout, &run.schema.key, &state.predecessors.archives));
+        with_shape(object)
+    }
+
+    /// What reads the history `name`. They serve every generation, and so are labelled with none.
+    pub fn queries(self, name: &TableRef, run: &Run, model: &Model) -> Queries {
+        let named = |suffix| TableRef { table: format!("{}{suffix}", name.table), ..name.clone() };
+        let view = |suffix, query, columns: &[Mapped]| {
+            (named(suffix).table, Object { view: Some(query), ..self.object(None, run, columns) })
+        };
+        let renamed = model.shown().into_iter().zip(model.version_names());
+        let renamed: Vec<_> = renamed.map(|(column, name)| Mapped { name, ..column }).collect();
+        let function = Routine {
+            description: format!("The source of {} as it was at a time. {}", name.table, self.signature()),
+            parameters: vec![(AS_OF_ARGUMENT, "TIMESTAMP")],
+            definition_body: model.as_of(&named(VERSIONS)),
+            etag: None,
+        };
+        Queries {
+            views: [
+                view(CURRENT, model.current_view(), &model.shown()),
+                view(VERSIONS, model.versions_view(), &renamed),
+            ],
+            function: (history::function_name(&name.table), function),
+        }
+    }
+
+    /// A history's compacted table, with the columns of [`Model::current`].
+    pub fn compacted(self, run: &Run, model: &Model, placed: &Placement) -> Object {
+        let columns = model.shown();
+        let mut table = self.object(None, run, &columns);
+        let own = [(layout::EXACT, "JSON"), (layout::KEY, "STRING")];
+        table.fields.extend(own.map(|(name, type_name)| Field::new(name, type_name, Mode::Nullable)));
+        table.partitioning = placement::partitioning(placed, &columns);
+        table.clustering = placement::clustering(placed, &run.schema, &columns);
+        table
+    }
+
+    /// With the source's comments as descriptions.
+    fn object(self, generation: Option<u64>, run: &Run, columns: &[Mapped]) -> Object {
+        let comment =
+            |attnum| run.makeup.comments.iter().find(|comment| comment.0 == attnum).map(|comment| &comment.1);
+        let field = |column: &Mapped| {
+            let mut field = Field::new(&column.name, column.bq_type.name(), Mode::Nullable);
+            if let Some(comment) = comment(column.attnum) {
+                field.set_description(comment);
+            }
+            field
+        };
+        let (labels, fields) = (self.labels(generation), columns.iter().map(field).collect());
+        Object { labels, description: comment(0).cloned(), fields, ..Default::default() }
+    }
+}
+
+fn with_shape(mut object: Object) -> Object {
+    let Object { etag: _, labels, description, fields, primary_key, clustering, partitioning, view } =
+        &object;
+    let text = serde_json::json!([labels, description, fields, primary_key, clustering, partitioning, view]);
+    object.labels.insert(SHAPE.into(), format!("{:032x}", xxh3_128(text.to_string().as_bytes())));
+    object
+}
+
+/// What counts of a listed object, if it is a mirror's.
+pub fn listed(Object { mut labels, partitioning, .. }: Object) -> Option<Object> {
+    labels.retain(|name, _| name.starts_with("bq_cdc_"));
+    labels.contains_key(SHAPE).then(|| Object { labels, partitioning, ..Default::default() })
+}
+
+/// Whether the object with this listing metadata was last written as `wanted`.
+pub fn is_listing_of(listed: &Object, wanted: &Object) -> bool {
+    listed.partitioning == wanted.partitioning
+        && wanted.labels.contains_key(SHAPE)
+        && wanted.labels.iter().all(|(name, value)| listed.labels.get(name) == Some(value))
+}
+
+pub fn generation(object: &Object) -> Option<u64> {
+    object.labels.get(GENERATION)?.parse::<u32>().ok().map(u64::from)
+}
+
+/// The physical table behind a mirror's view.
+pub fn shown_table(name: &TableRef, view: &Object) -> Option<String> {
+    view.labels
+        .get(SHOWS)
+        .filter(|suffix| suffix.starts_with("__g"))
+        .map(|suffix| format!("{}{suffix}", name.table))
+}
+
+/// The patch that makes `actual` serve as `wanted`, if it does not. Columns are only ever added,
+/// and the labels and descriptions that users have set are kept.
+pub fn patch(name: &TableRef, actual: &Object, wanted: &Object) -> Result<Option<Object>, Problem> {
+    let mut patch = Object { etag: actual.etag.clone(), labels: actual.labels.clone(), ..Default::default() };
+    patch.labels.extend(wanted.labels.clone());
+    let differs = |wanted: &&str, actual: Option<&str>| *wanted != actual.unwrap_or_default();
+    patch.description = wanted
+        .description
+        .as_deref()
+        .filter(|wanted| differs(wanted, actual.description.as_deref()))
+        .map(String::from);
+    patch.view = wanted.view.clone().filter(|_| wanted.view != actual.view);
+    if wanted.clustering != actual.clustering {
+        patch.clustering.clone_from(&wanted.clustering);
+    }
+    // A view's columns come from its query, so they can be described only once that is in place.
+    let mut fields = actual.fields.clone();
+    let places: BTreeMap<_, _> =
+        fields.iter().enumerate().map(|(place, field)| (folded(&field.name), place)).collect();
+    for field in wanted.fields.iter().filter(|_| patch.view.is_none()) {
+        match places.get(&folded(&field.name)).map(|&place| &mut fields[place]) {
+            None => fields.extend(wanted.view.is_none().then(|| field.clone())),
+            Some(found) if found.type_name == field.type_name || wanted.view.is_some() => {
+                if let Some(description) =
+                    field.description().filter(|wanted| differs(wanted, found.description()))
+                {
+                    found.set_description(description);
+                }
+            }
+            Some(found) => {
+                let message = format!(
+                    "column {} of {name} is {}, not {}",
+                    field.name, found.type_name, field.type_name
+                );
+                return Err(Problem::new(
+                    message,
+                    "Undo the change in BigQuery, or delete the table there for a new copy.",
+                ));
+            }
+        }
+    }
+    if fields != actual.fields {
+        patch.fields = fields;
+    }
+    let unchanged = Object { etag: actual.etag.clone(), labels: actual.labels.clone(), ..Default::default() };
+    Ok((patch != unchanged).then_some(patch))
+}

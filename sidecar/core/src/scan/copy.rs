@@ -1,0 +1,307 @@
+//! Begins a table's generations, and shares each copy among the copiers that the recorder sends.
+//!
+//! ```text
+//! due ─ Begin ─► Snapshotted ─ InspectGeneration ─► Begun ─ Reconcile ─► copying ─ Run, Run, … ─┐
+//!  ▲                                                                                            ▼
+//!  └─ a repair is called for ─ complete ◄─ Reconcile ─ Completing ◄─ the stream is past ─ catching up
+//! ```
+//!
+//! The states in lower case are read from the table's stored state, so a new attempt goes on in them.
+//! Say that a history of two ranges is added.
+//!
+//! 1. Once the decoder follows the table, it asks for a copier, which takes a snapshot. Generation 0 begins.
+//! 2. That copier finds the last row, which gives the ranges. It keeps the snapshot for any others.
+//! 3. The first range is read, and then the one with the last row. The table's changes stream all the while.
+//! 4. When those have passed the newest row of the copy, the copy is complete.
+//!
+//! The table applies none of its changes between `Begin` and `Reconcile`, and that is the whole handover:
+//! what it has applied was visible before the snapshot, and the rest is judged by the snapshot.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bq_cdc_protocol::message::{Began, FromCopier, Order};
+use bq_cdc_protocol::position::Lsn;
+
+use super::range::{Assignment, Ending};
+use crate::scheduler::Table;
+use crate::state::{Beginning, Job, Run, TableState, drift};
+use crate::time::{Backoff, Time};
+
+/// Before asking again for a snapshot that another transaction was in the way of.
+const BUSY_RETRY: Duration = Duration::from_millis(100);
+const KEEPALIVE_EVERY: Duration = Duration::from_millis(250);
+const RETRIES: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(15));
+
+pub struct Copier<L> {
+    pub link: L,
+    /// The snapshot that it keeps alive.
+    pub export: Option<String>,
+}
+
+pub enum Instruction<L> {
+    /// End the running jobs where they are, without [`Copy::handle_job`].
+    AbortJobs,
+    /// Send the order, for [`Copy::handle_began`].
+    Begin(Copier<L>, Order),
+    /// Read [`crate::objects::Objects::seen_generation`] afresh, for [`Copy::handle_generation`].
+    InspectGeneration,
+    /// Run [`crate::objects::Objects::reconcile`].
+    Reconcile,
+    /// Run the job beside everything else, for [`Copy::handle_job`].
+    Run(Copier<L>, Box<Assignment>),
+    /// Send [`Order::Leave`].
+    Dismiss(Copier<L>),
+    /// Send [`Order::Stay`] to the [`Copy::snapshot_exporter`].
+    Keepalive,
+    /// Close the connections that the copy's lanes have left.
+    HangUp,
+}
+
+enum State {
+    /// The stored state says what is next.
+    Steady,
+    Snapshotted(Box<Began>),
+    Begun,
+    /// The physical table is marked complete. The views follow, and then the copy ends.
+    Completing {
+        is_reconciled: bool,
+    },
+}
+
+/// What the stored state calls for.
+enum Need {
+    Generation,
+    /// With the snapshot that they are read under, if they share one.
+    Jobs(Vec<Job>, Option<String>),
+    /// Every row is in BigQuery. The copy is complete once the stream has reached this.
+    CatchUp(Lsn),
+    Nothing,
+}
+
+pub struct Copy<L> {
+    table: Arc<Table>,
+    state: State,
+    /// The decoder sends this table's changes, so a generation may begin.
+    is_followed: bool,
+    idle: Vec<Copier<L>>,
+    running: Vec<Job>,
+    /// Nothing is tried before this.
+    not_before: Time,
+    backoff: Backoff,
+    /// The copy's rows when a keepalive was last considered, and when that was.
+    kept_alive: (u64, Time),
+}
+
+impl<L> Copy<L> {
+    pub fn new(table: &Arc<Table>, now: Time) -> Self {
+        Self {
+            table: Arc::clone(table),
+            state: State::Steady,
+            is_followed: false,
+            idle: Vec::new(),
+            running: Vec::new(),
+            not_before: now,
+            backoff: RETRIES,
+            kept_alive: (0, now),
+        }
+    }
+
+    pub fn handle_following(&mut self) {
+        self.is_followed = true;
+    }
+
+    pub fn handle_copier(&mut self, copier: Copier<L>) {
+        self.idle.push(copier);
+    }
+
+    fn need(&self) -> Need {
+        self.table.read(|state, lanes| match (state.sound_run(), state.copy()) {
+            (None, _) => Need::Generation,
+            (_, None) => Need::Nothing,
+            (_, Some(copy)) => match copy.jobs(lanes) {
+                jobs if jobs.is_empty() => Need::CatchUp(copy.end_lsn),
+                jobs => Need::Jobs(jobs, copy.export.clone()),
+            },
+        })
+    }
+
+    /// The rows of the running copy that BigQuery has.
+    fn copied_rows(&self) -> u64 {
+        self.table.read(|state, lanes| state.copy().map_or(0, |copy| copy.progress(lanes).0))
+    }
+
+    /// What can be done now. Call it until there is nothing, before applying any more changes.
+    pub fn poll(&mut self, now: Time) -> Option<Instruction<L>> {
+        match self.state {
+            State::Steady => {}
+            State::Snapshotted(_) => return Some(Instruction::InspectGeneration),
+            State::Begun => {
+                self.state = State::Steady;
+                return Some(Instruction::Reconcile);
+            }
+            State::Completing { is_reconciled: false } => {
+                self.state = State::Completing { is_reconciled: true };
+                return Some(Instruction::Reconcile);
+            }
+            State::Completing { is_reconciled: true } => {
+                let rows = self.copied_rows();
+                self.table.edit(|state| state.finish_copy(rows));
+                self.table.log("copy_complete", format!("{rows} rows were copied."));
+                self.state = State::Steady;
+            }
+        }
+        let is_due = self.not_before <= now;
+        let (wanted, export) = match self.need() {
+            Need::Generation => return self.begin(is_due),
+            Need::Jobs(jobs, export) if is_due => match self.assign(&jobs) {
+                None => (jobs.len(), export),
+                run => return run,
+            },
+            Need::Jobs(_, export) => (0, export),
+            Need::CatchUp(lsn) if self.running.is_empty() && self.table.acknowledged_lsn() >= lsn => {
+                self.table.edit(TableState::complete_physical);
+                self.state = State::Completing { is_reconciled: false };
+                return Some(Instruction::HangUp);
+            }
+            Need::CatchUp(_) | Need::Nothing => (0, None),
+        };
+        self.table.want_copiers(wanted);
+        match self.idle.iter().position(|copier| export.is_none() || copier.export != export) {
+            Some(unneeded) => Some(Instruction::Dismiss(self.idle.swap_remove(unneeded))),
+            None => self.keep_alive(now),
+        }
+    }
+
+    /// When [`Self::poll`] wants to be called again, whatever else happens.
+    pub fn wake_at(&self, now: Time) -> Option<Time> {
+        let holds_snapshot = !self.idle.is_empty() && self.table.state(|state| state.copy().is_some());
+        let keepalive = holds_snapshot.then(|| self.kept_alive.1 + KEEPALIVE_EVERY);
+        keepalive.into_iter().chain(Some(self.not_before).filter(|&at| at > now)).min()
+    }
+
+    /// It also wants to be called once the table's acknowledged LSN is here.
+    pub fn awaited_lsn(&self) -> Option<Lsn> {
+        match self.running.is_empty().then(|| self.need())? {
+            Need::CatchUp(lsn) => Some(lsn),
+            _ => None,
+        }
+    }
+
+    /// The idle copier that holds a history's snapshot drops it after `max_copy_stall`, unless it hears
+    /// that the others make progress.
+    fn keep_alive(&mut self, now: Time) -> Option<Instruction<L>> {
+        if self.idle.is_empty() || now.since(self.kept_alive.1) < KEEPALIVE_EVERY {
+            return None;
+        }
+        let rows = self.copied_rows();
+        (std::mem::replace(&mut self.kept_alive, (rows, now)).0 != rows).then_some(Instruction::Keepalive)
+    }
+
+    pub fn snapshot_exporter(&mut self) -> Option<&mut L> {
+        self.idle.first_mut().map(|copier| &mut copier.link)
+    }
+
+    fn begin(&mut self, is_due: bool) -> Option<Instruction<L>> {
+        if !std::mem::take(&mut self.running).is_empty() {
+            return Some(Instruction::AbortJobs);
+        }
+        // Each try at a blocking commit ends the attempt, and would cut the copy short.
+        let may_begin = self.is_followed
+            && self.table.blocking_commit().is_none()
+            && self.table.server().slot_incarnation.is_some();
+        let Some(copier) = self.idle.pop_if(|_| may_begin && is_due) else {
+            self.table.want_copiers((may_begin && (is_due || !self.idle.is_empty())).into());
+            return None;
+        };
+        let order = self.table.state(|state| Order::Begin {
+            known_types: state.run.iter().flat_map(|run| run.makeup.renderings.clone()).collect(),
+            types_changed: state
+                .run
+                .as_ref()
+                .is_some_and(|run| run.stale.as_deref() == Some(drift::TYPES_CHANGED)),
+        });
+        Some(Instruction::Begin(Copier { export: None, ..copier }, order))
+    }
+
+    /// The copier's answer, or how the conversation ended without one.
+    pub fn handle_began(&mut self, copier: Copier<L>, answer: Result<FromCopier, Ending>, now: Time) {
+        match answer {
+            Ok(FromCopier::Began(began)) => {
+                self.conclude(Copier { export: began.export.clone(), ..copier }, Ending::Done, now);
+                self.state = State::Snapshotted(began);
+            }
+            Ok(FromCopier::Busy(problem)) => {
+                if problem.is_some() {
+                    self.table.set_problem(problem);
+                }
+                self.not_before = now + BUSY_RETRY;
+                self.idle.push(copier);
+            }
+            Ok(other) => self.conclude(copier, Ending::of(other), now),
+            Err(ending) => self.conclude(copier, ending, now),
+        }
+    }
+
+    /// `seen` is the highest generation that BigQuery has.
+    pub fn handle_generation(&mut self, seen: Option<u64>) {
+        let (table, state) = (&self.table, std::mem::replace(&mut self.state, State::Begun));
+        let (State::Snapshotted(began), Some(slot_incarnation)) = (state, table.server().slot_incarnation)
+        else {
+            return;
+        };
+        let has_left =
+            |run: &Run| run.makeup.leaves.iter().any(|leaf| began.makeup.leaves.binary_search(leaf).is_err());
+        let keeps = table.choices.keep_detached && table.is_mirror();
+        if keeps && table.state(|state| state.run.as_ref().is_some_and(has_left)) {
+            table.log(
+                "gap",
+                "A partition left while a new copy was due, so its last changes may not be kept.",
+            );
+        }
+        let at = Beginning { slot_incarnation, seen, delivered: table.slot_lsn() };
+        let generation = table.edit(|state| state.begin(&table.choices, *began, &at));
+        table.log("copy_started", format!("Generation {generation} began."));
+    }
+
+    fn assign(&mut self, jobs: &[Job]) -> Option<Instruction<L>> {
+        let job = *jobs.iter().find(|job| !self.running.contains(job)).filter(|_| !self.idle.is_empty())?;
+        let (generation, copy, schema) = self.table.state(|state| {
+            Some((state.generation?, state.copy()?.clone(), state.run.as_ref()?.schema.clone()))
+        })?;
+        // The exporter first, since a newcomer would have to import its snapshot.
+        self.idle.sort_by_key(|copier| copier.export == copy.export);
+        let copier = self.idle.pop()?;
+        self.running.push(job);
+        let table = Arc::clone(&self.table);
+        Some(Instruction::Run(copier, Box::new(Assignment { table, job, generation, copy, schema })))
+    }
+
+    pub fn handle_job(&mut self, copier: Copier<L>, job: Job, ending: Ending, now: Time) {
+        self.running.retain(|running| *running != job);
+        self.conclude(copier, ending, now);
+    }
+
+    fn conclude(&mut self, copier: Copier<L>, ending: Ending, now: Time) {
+        match ending {
+            Ending::Done => {
+                self.idle.push(copier);
+                self.backoff.reset();
+                self.table.set_problem(None);
+            }
+            Ending::Interrupted => {}
+            Ending::Void(reason) => self.table.recopy(&reason),
+            Ending::Failed(mut problem) => {
+                problem.message.insert_str(0, "cannot copy the table: ");
+                self.table.set_problem(Some(problem));
+                self.not_before = now + self.backoff.delay();
+            }
+        }
+    }
+}
+
+impl<L> Drop for Copy<L> {
+    fn drop(&mut self) {
+        self.table.want_copiers(0);
+    }
+}

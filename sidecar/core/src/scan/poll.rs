@@ -1,0 +1,139 @@
+//! One read of a polled source, and what it means for the table's state.
+//!
+//! A read either begins a generation, which the view moves to once BigQuery has all of it, or
+//! upserts into the present one. Its cursor is stored only after the last acknowledgement, so a
+//! read that ends early, for whatever reason, is repeated as a whole.
+
+use std::sync::Arc;
+
+use bq_cdc_protocol::message::Began;
+use bq_cdc_protocol::poll::{self, Description, Mark};
+use bq_cdc_protocol::position::{Position, Snapshot};
+
+use super::deduplicator::{Deduplicator, Known};
+use super::polled_rows::{PolledRows, with_key};
+use crate::delivery::{Streams, Transport};
+use crate::failure::Failure;
+use crate::scheduler::Table;
+use crate::state::{Beginning, Cursor, Polled, TableState};
+use crate::time::Time;
+
+pub struct Read {
+    table: Arc<Table>,
+    pub source: Description,
+    /// The calls of `bq_cdc.resync` that came before it.
+    resyncs: i64,
+    /// In microseconds.
+    look_back: i64,
+    cursor: Cursor,
+    /// It upserts into the present generation.
+    pub is_increment: bool,
+    /// It replaces a whole table that nothing was wrong with, which is not worth an event.
+    is_routine: bool,
+}
+
+impl Read {
+    pub fn new(table: &Arc<Table>, source: Description, resyncs: i64) -> Self {
+        let is_increment = source.scale.is_some() && follow(table, &source);
+        let look_back_s = table.intent().polling.map_or(0, |polling| polling.look_back_s);
+        Self {
+            table: Arc::clone(table),
+            resyncs,
+            look_back: look_back_s.saturating_mul(1_000_000) as i64,
+            cursor: if is_increment {
+                table.state(|state| state.poll.cursor.clone())
+            } else {
+                Cursor::default()
+            },
+            is_increment,
+            is_routine: source.scale.is_none() && table.state(TableState::is_polled_up_to_date),
+            source,
+        }
+    }
+
+    fn start(&self) -> Option<i64> {
+        self.cursor.from(self.source.scale?, self.look_back)
+    }
+
+    pub fn order(&self) -> poll::Read {
+        poll::Read { from: self.start(), is_increment: self.is_increment }
+    }
+
+    /// Begins the generation of a read that is no increment. `seen` is the highest that BigQuery has.
+    pub fn begin(&self, seen: Option<u64>) {
+        let (table, source) = (&self.table, &self.source);
+        let began = Began {
+            snapshot: Snapshot { xmax: 0, running: Vec::new(), wal_end: source.wal_end, time: source.time },
+            export: None,
+            schema: with_key(&source.schema),
+            makeup: source.makeup.clone(),
+            leaves: Vec::new(),
+            range_blocks: 1,
+        };
+        let at = Beginning { slot_incarnation: 0, seen, delivered: source.wal_end };
+        let generation = table.edit(|state| state.begin(&table.choices, began, &at));
+        if !self.is_routine {
+            table.log("copy_started", format!("Generation {generation} began."));
+        }
+    }
+
+    /// The machine for the read's rows. `known` is what the last read returned, if it was complete.
+    pub fn open<T: Transport>(
+        &self,
+        streams: &Arc<Streams<T>>,
+        known: Known,
+        now: Time,
+    ) -> Result<PolledRows<T>, Failure> {
+        let deduplicator = Deduplicator::new(if self.is_increment { known } else { Known::default() });
+        PolledRows::new(&self.table, streams, &self.source, self.is_increment, deduplicator, now)
+    }
+
+    /// BigQuery has all the rows. The table's objects have to be reconciled before [`Self::finish`].
+    pub fn complete(&self) {
+        self.table.edit(TableState::complete_physical);
+    }
+
+    /// Stores the cursor, and returns the rows that the next read need not send.
+    pub fn finish<T: Transport>(mut self, rows: PolledRows<T>, highest: Option<Mark>) -> Known {
+        let ((deduplicator, count), scale, time) = (rows.finish(), self.source.scale, self.source.time);
+        if !self.is_increment && !self.is_routine {
+            self.table.log("copy_complete", format!("{count} rows were copied."));
+        }
+        let is_enough = scale.is_none_or(|scale| self.cursor.advance(scale, self.look_back, time, highest));
+        let known = if scale.is_some() { deduplicator.finish(self.start()) } else { Known::default() };
+        self.table.edit(|state| {
+            if !self.is_increment {
+                state.finish_copy(count);
+            }
+            state.poll = Polled {
+                read_at: is_enough.then_some(time),
+                resyncs: self.resyncs,
+                definition: self.source.definition.clone(),
+                cursor: self.cursor.clone(),
+                sequence: state.poll.sequence,
+            };
+        });
+        known
+    }
+}
+
+/// Takes up a renamed or dropped column and changed comments. False if the source needs a new generation.
+fn follow(table: &Table, source: &Description) -> bool {
+    let outcome = table.edit(|state| {
+        let Some(run) = state.sound_run().filter(|_| state.is_polled_up_to_date()) else { return Ok(()) };
+        if let Some(new) = source.schema.columns.iter().find(|new| run.schema.column(new.attnum).is_none()) {
+            // No cursor has moved for the values that it has in the rows that are there.
+            return Err(format!("It gained the column \"{}\".", new.name));
+        }
+        let settled = Some((source.makeup.clone(), &[][..]));
+        state.describe(&table.choices, Position::default(), &source.schema, settled)?;
+        match state.poll.definition == source.definition {
+            true => Ok(()),
+            false => Err("Its definition changed, or it was truncated or rewritten.".into()),
+        }
+    });
+    if let Err(reason) = outcome {
+        table.recopy(&reason);
+    }
+    table.state(TableState::is_polled_up_to_date)
+}

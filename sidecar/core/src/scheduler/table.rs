@@ -1,0 +1,326 @@
+//! One table, as its machines see it: what the user has chosen, its record, and its place in the slot.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bq_cdc_bigquery_types::TableRef;
+use bq_cdc_protocol::TableId;
+use bq_cdc_protocol::message::{
+    Destination, Event as Logged, LaneState, Problem, StoredTable, TableIntent, TableStatus, Totals,
+    WriteMode,
+};
+use bq_cdc_protocol::position::Lsn;
+use event_listener::{Event, EventListener};
+use parking_lot::Mutex;
+
+use super::record::{Orders, Record, Ticket};
+use super::routes::{Feed, Router};
+use super::shared::{Server, until};
+use crate::encode::Tally;
+use crate::failure::Failure;
+use crate::state::backlog::InFlight;
+use crate::state::{Choices, TableState};
+
+pub struct Table {
+    pub id: TableId,
+    pub choices: Choices,
+    /// Identifies the source in the labels of the table's objects.
+    pub source: String,
+    /// With the table's own dataset, if it has one.
+    pub destination: Destination,
+    /// False if its stored state cannot be read. It then holds the slot, and nothing may be written.
+    pub is_readable: bool,
+    /// Held while a history's backlog is noted or claimed.
+    pub(crate) in_flight: Mutex<InFlight>,
+    pub(super) record: Mutex<Record>,
+    /// Notified of every change to the record but the progress of its lanes.
+    pub(super) changed: Event,
+    router: Arc<Router>,
+}
+
+impl Table {
+    pub(super) fn new(
+        intent: &TableIntent,
+        stored: Option<StoredTable>,
+        destination: Destination,
+        router: Arc<Router>,
+    ) -> Self {
+        let (json, lanes) = stored.map_or((None, Vec::new()), |stored| (stored.state, stored.lanes));
+        let (state, problem) = match TableState::from_json(json.as_deref(), &lanes) {
+            Ok(state) => (state, None),
+            Err(problem) => (TableState::default(), Some(problem)),
+        };
+        let table = Self {
+            id: intent.id,
+            choices: Choices {
+                mode: intent.write_mode,
+                bq_name: intent.bq_name.clone(),
+                keep_detached: intent.keep_detached,
+            },
+            source: intent.source.clone(),
+            destination,
+            is_readable: problem.is_none(),
+            in_flight: Mutex::default(),
+            record: Mutex::new(Record::new(intent.clone(), state, lanes)),
+            changed: Event::new(),
+            router,
+        };
+        table.set_problem(problem);
+        table
+    }
+
+    pub fn server(&self) -> &Server {
+        &self.router.shared.server
+    }
+
+    pub fn is_mirror(&self) -> bool {
+        self.choices.mode == WriteMode::CurrentState
+    }
+
+    /// An object in the table's dataset.
+    pub fn object(&self, name: &str) -> TableRef {
+        let Destination { project, dataset, .. } = &self.destination;
+        TableRef { project: project.clone(), dataset: dataset.clone(), table: name.into() }
+    }
+
+    /// What users query: a mirror's view, or the history itself.
+    pub fn public_table(&self) -> TableRef {
+        self.object(&self.choices.bq_name)
+    }
+
+    /// With the options that can change in place.
+    pub fn intent(&self) -> TableIntent {
+        self.record.lock().intent.clone()
+    }
+
+    /// Nothing of a removed table is stored any more, and so it writes nothing new.
+    pub fn is_removed(&self) -> bool {
+        self.record.lock().is_removed
+    }
+
+    pub fn orders(&self) -> Orders {
+        self.record.lock().orders
+    }
+
+    pub fn read<T>(&self, read: impl FnOnce(&TableState, &BTreeMap<i64, LaneState>) -> T) -> T {
+        let record = self.record.lock();
+        read(&record.state, &record.lanes)
+    }
+
+    pub fn state<T>(&self, read: impl FnOnce(&TableState) -> T) -> T {
+        read(&self.record.lock().state)
+    }
+
+    pub fn problem(&self) -> Option<Problem> {
+        self.record.lock().problem.clone()
+    }
+
+    pub fn status(&self) -> TableStatus {
+        self.record.lock().status()
+    }
+
+    /// What BigQuery has acknowledged since the session began, and how many values of it were flagged.
+    pub fn totals(&self) -> (Totals, u64) {
+        let record = self.record.lock();
+        (record.totals, record.flagged)
+    }
+
+    /// Ends at the next change of the table's state, problem, orders or options.
+    pub fn listen(&self) -> EventListener {
+        self.changed.listen()
+    }
+
+    /// Looks again after each such change.
+    pub async fn until<T>(&self, look: impl FnMut() -> Option<T>) -> T {
+        until(&self.changed, look).await
+    }
+
+    /// Changes something that Postgres does not store.
+    pub(super) fn signal(&self, change: impl FnOnce(&mut Record)) {
+        change(&mut self.record.lock());
+        self.changed.notify(usize::MAX);
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut Record) -> T) -> T {
+        let result = change(&mut self.record.lock());
+        self.mark_changed(false);
+        result
+    }
+
+    fn mark_changed(&self, is_urgent: bool) {
+        self.router.shared.post(|outbox| {
+            outbox.changed.insert(self.id);
+            outbox.urgent |= is_urgent;
+        });
+    }
+
+    /// Makes one of the transitions of [`TableState`].
+    pub(crate) fn edit<T>(&self, edit: impl FnOnce(&mut TableState) -> T) -> T {
+        self.edit_and_compare(edit).0
+    }
+
+    /// As [`Self::edit`], and also says whether the state is now different.
+    pub(crate) fn edit_and_compare<T>(&self, edit: impl FnOnce(&mut TableState) -> T) -> (T, bool) {
+        let (result, differs) = self.change(|record| record.edit(edit));
+        if differs {
+            self.changed.notify(usize::MAX);
+        }
+        (result, differs)
+    }
+
+    pub(crate) fn put_lane_set(&self, lanes: &[LaneState]) {
+        self.change(|record| record.put_lane_set(lanes));
+    }
+
+    /// Records a lane's progress together with the counts of the rows that it has passed.
+    pub(crate) fn put_lane(&self, lane: &LaneState, tally: Tally) {
+        self.change(|record| {
+            record.put_lane(lane);
+            record.count(tally);
+        });
+    }
+
+    /// For what takes no lane.
+    pub(crate) fn count(&self, tally: Tally) {
+        self.change(|record| record.count(tally));
+    }
+
+    /// What has to be stored before BigQuery is written, if anything. It is then reported at once.
+    pub fn unstored(&self) -> Option<Ticket> {
+        let ticket = self.record.lock().ticket;
+        let ticket = Some(ticket).filter(|&ticket| !self.is_stored(ticket))?;
+        self.mark_changed(true);
+        Some(ticket)
+    }
+
+    pub fn is_stored(&self, ticket: Ticket) -> bool {
+        self.record.lock().stored >= ticket
+    }
+
+    /// If Postgres never commits the ticket, the session ends, and the caller with it.
+    pub async fn until_stored(&self, ticket: Ticket) {
+        self.until(|| self.is_stored(ticket).then_some(())).await;
+    }
+
+    /// Waits until Postgres has committed all that is known of the table now.
+    pub async fn flush(&self) {
+        let ticket = self.record.lock().raise_ticket();
+        self.mark_changed(true);
+        self.until_stored(ticket).await;
+    }
+
+    /// Adds a row to `bq_cdc.events`.
+    pub fn log(&self, event: &str, detail: impl Into<String>) {
+        let detail = detail.into();
+        tracing::info!(event, detail);
+        self.change(|record| record.pending.events.push(Logged { event: event.into(), detail }));
+    }
+
+    /// Shows a problem in `bq_cdc.tables`, or that it is over. The first of a spell is also an event.
+    pub fn set_problem(&self, problem: Option<Problem>) {
+        if problem.is_none() && self.blocking_commit().is_some() {
+            return;
+        }
+        let before = self.change(|record| std::mem::replace(&mut record.problem, problem.clone()));
+        match (&before, &problem) {
+            (None, Some(problem)) => self.log("error", &problem.message),
+            (Some(_), None) => self.log("recovered", "The last error is over."),
+            _ => {}
+        }
+        if before != problem {
+            self.changed.notify(usize::MAX);
+        }
+    }
+
+    /// Calls for a new generation.
+    pub(crate) fn recopy(&self, reason: &str) {
+        if self.edit(|state| state.mark_stale(reason)) {
+            self.log("recopy", reason);
+        }
+    }
+
+    /// A commit that the table could not pass. While there is one, its problem is not over.
+    pub(crate) fn blocking_commit(&self) -> Option<Lsn> {
+        self.record.lock().blocking_commit
+    }
+
+    pub(crate) fn set_blocking_commit(&self, commit: Option<Lsn>) {
+        self.record.lock().blocking_commit = commit;
+    }
+
+    /// Whether the lock that stopped the table has ended, since [`Self::take_unblocked`] was last called.
+    pub(crate) fn is_unblocked(&self) -> bool {
+        self.record.lock().is_unblocked
+    }
+
+    pub(crate) fn take_unblocked(&self) -> bool {
+        std::mem::take(&mut self.record.lock().is_unblocked)
+    }
+
+    /// Asks for a read of a polled source that begins after this time, in microseconds since 2000.
+    pub fn demand_read(&self, since: i64) {
+        self.signal(|record| record.demand = Some(since));
+    }
+
+    pub fn demand(&self) -> Option<i64> {
+        self.record.lock().demand
+    }
+
+    pub fn want_copiers(&self, wanted: usize) {
+        let shared = &self.router.shared;
+        if shared.outbox.lock().copiers.get(&self.id).copied().unwrap_or(0) == wanted {
+            return;
+        }
+        shared.post(|outbox| {
+            match wanted {
+                0 => outbox.copiers.remove(&self.id),
+                _ => outbox.copiers.insert(self.id, wanted),
+            };
+            outbox.urgent = true;
+        });
+    }
+
+    /// Has the recorder pause the database until a user says that this server is to take over.
+    pub(crate) fn report_fork(&self) -> Failure {
+        self.router.shared.post(|outbox| outbox.forked = true);
+        let message = format!("{} has rows that this server did not write", self.public_table());
+        Problem::new(message, "If this server is to take over, run: SELECT bq_cdc.resume();").into()
+    }
+
+    pub fn is_forked(&self) -> bool {
+        self.router.shared.outbox.lock().forked
+    }
+
+    /// The table's segments from where it stopped. It has one feed at a time.
+    pub(crate) fn attach(&self) -> Feed {
+        self.router.attach(self.id)
+    }
+
+    /// Gives up the place in the slot of a table that has neither a feed nor a run to go on with.
+    pub(crate) fn release_slot(&self) {
+        if self.state(|state| state.run.is_none()) {
+            self.router.advance(|slot| slot.release(self.id));
+        }
+    }
+
+    /// Whether its run holds the slot further back than the recorder allows.
+    pub(crate) fn must_be_evicted(&self) -> bool {
+        let floor = self.router.routes.lock().slot.floor(self.id);
+        let record = self.record.lock();
+        record.state.run.is_some() && floor.is_some_and(|floor| floor < record.evict_before)
+    }
+
+    /// BigQuery has all the commits of this table before this position, on every lane.
+    pub fn acknowledged_lsn(&self) -> Lsn {
+        self.router.routes.lock().slot.acknowledged(self.id)
+    }
+
+    pub async fn until_acknowledged(&self, lsn: Lsn) {
+        until(&self.router.progress, || (self.acknowledged_lsn() >= lsn).then_some(())).await;
+    }
+
+    /// No replay starts before this.
+    pub(crate) fn slot_lsn(&self) -> Lsn {
+        self.router.routes.lock().slot.delivered()
+    }
+}

@@ -1,0 +1,131 @@
+//! What is stored about a table's compaction, and when the next one is due.
+
+use std::time::Duration;
+
+use bq_cdc_protocol::message::Problem;
+use bq_cdc_protocol::types::Type;
+use serde::{Deserialize, Serialize};
+
+use super::backlog::Backlog;
+
+/// A part of [`super::TableState`], where `bq_cdc.compactions` reads some of it by name.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct State {
+    #[serde(rename = "trail")]
+    pub backlog: Backlog,
+    /// `None` unless the base table is known to hold the commits before the backlog's watermark.
+    pub base: Option<Base>,
+    /// All jobs with a lower number have ended.
+    pub next_job: u64,
+    /// Stored before job `next_job` is started, and until its end is known.
+    pub claim: Option<Claim>,
+    pub last: Option<Done>,
+    pub failure: Option<Problem>,
+}
+
+/// What the base table was made from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Base {
+    pub generation: u64,
+    pub columns: Vec<Column>,
+}
+
+impl Base {
+    pub fn column(&self, attnum: i16) -> Option<&Column> {
+        self.columns.iter().find(|column| column.attnum == attnum)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Column {
+    pub attnum: i16,
+    pub name: String,
+    pub bq_type: Type,
+    /// What rows older than the column show for it, in GoogleSQL.
+    pub default: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    /// Of the statement. The job carries it as a label, which tells it from another server's.
+    pub digest: String,
+    /// Since 1970.
+    pub started_ms: u64,
+    pub goal: Base,
+}
+
+/// The last job that succeeded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Done {
+    pub started_ms: u64,
+    pub rows: Option<u64>,
+}
+
+/// What can become of a compaction. [`crate::compaction`] shows the states that these lead through.
+pub enum Event {
+    /// The claimed job has succeeded, and changed so many rows.
+    Succeeded(Option<u64>),
+    /// The claimed job has failed, and changed nothing. Its id is used up.
+    Failed,
+    /// The claimed job was never started.
+    Released,
+    /// Someone else ran the jobs before the one with this number, so nothing is known of the base table.
+    Overtaken(u64),
+    /// A patch has given the base table these columns.
+    Patched(Base),
+    /// A round has ended, with this problem if it has failed.
+    Concluded(Option<Problem>),
+}
+
+impl State {
+    pub fn handle(&mut self, event: Event) {
+        match event {
+            Event::Succeeded(rows) => {
+                let Some(Claim { started_ms, goal, .. }) = self.claim.take() else { return };
+                self.backlog.settle(true);
+                (self.base, self.last) = (Some(goal), Some(Done { started_ms, rows }));
+                self.next_job += 1;
+            }
+            Event::Failed => {
+                self.release();
+                self.next_job += 1;
+            }
+            Event::Released => self.release(),
+            Event::Overtaken(next_job) => {
+                self.release();
+                (self.base, self.next_job) = (None, next_job);
+            }
+            Event::Patched(base) => self.base = Some(base),
+            Event::Concluded(failure) => self.failure = failure,
+        }
+    }
+
+    fn release(&mut self) {
+        self.claim = None;
+        self.backlog.settle(false);
+    }
+
+    /// How long from now until the schedule is due. `looked_ms` is when this process last ran it.
+    pub fn due_in(&self, every: Duration, looked_ms: Option<u64>, now_ms: u64) -> Duration {
+        let Some(last) = looked_ms.max(self.last.map(|done| done.started_ms)) else { return Duration::ZERO };
+        // A time in the future is of a clock that has been set back since.
+        now_ms.checked_sub(last).map_or(Duration::ZERO, |ms| every.saturating_sub(Duration::from_millis(ms)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_schedule_starts_at_once_and_keeps_its_pace_across_restarts() {
+        let (mut state, minute) = (State::default(), Duration::from_secs(60));
+        assert_eq!(state.due_in(minute, None, 100_000), Duration::ZERO);
+        state.last = Some(Done { started_ms: 90_000, rows: None });
+        assert_eq!(state.due_in(minute, None, 100_000), Duration::from_secs(50));
+        assert_eq!(state.due_in(minute, Some(99_000), 100_000), Duration::from_secs(59));
+        assert_eq!(state.due_in(minute, None, 500_000), Duration::ZERO);
+        assert_eq!(state.due_in(minute, None, 1_000), Duration::ZERO);
+    }
+}

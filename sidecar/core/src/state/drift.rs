@@ -1,0 +1,67 @@
+//! Whether a change to a table's definition has changed its contents without any row event.
+//!
+//! Each check gives the reason if rows that were written before no longer say what the source holds.
+
+use bq_cdc_protocol::schema::{Column, Kind, RelationInfo, Schema, has_altered};
+
+use crate::encode::literal;
+
+pub const TYPES_CHANGED: &str = "An enum label or a composite type that it uses changed.";
+
+pub fn check_schema(old: &Schema, new: &Schema) -> Result<(), String> {
+    if old.key != new.key {
+        return Err("Its key changed.".into());
+    } else if old.identity != new.identity {
+        return Err("Its replica identity changed.".into());
+    }
+    let has_appeared = |column: &&Column| {
+        (1..=old.last_attnum).contains(&column.attnum) && old.column(column.attnum).is_none()
+    };
+    if let Some(column) = new.columns.iter().find(has_appeared) {
+        return Err(format!("Column \"{}\" is no longer excluded.", column.name));
+    }
+    let is_same = |old: &Column, new: &Column| match (old.kind, new.kind) {
+        _ if old.bq_type != new.bq_type => false,
+        // A change that rounds the values also rewrites the table, which the decoder reports.
+        (Kind::Numeric { .. }, Kind::Numeric { .. }) => true,
+        (old, new) => old == new,
+    };
+    match new.columns.iter().find(|column| old.column(column.attnum).is_some_and(|was| !is_same(was, column)))
+    {
+        Some(column) => Err(format!("The type of column \"{}\" changed.", column.name)),
+        None => Ok(()),
+    }
+}
+
+/// `fresh` are the partitions that were empty when they were attached.
+pub fn check_makeup(
+    old: &RelationInfo,
+    new: &RelationInfo,
+    fresh: &[u32],
+    keep_detached: bool,
+) -> Result<(), String> {
+    let files = |makeup: &RelationInfo| {
+        makeup.leaves.iter().copied().zip(makeup.files.iter().copied()).collect::<Vec<_>>()
+    };
+    if has_altered(&old.renderings, &new.renderings) {
+        Err(TYPES_CHANGED.into())
+    } else if has_altered(&old.attachments, &new.attachments) {
+        Err("A partition was detached and attached again.".into())
+    } else if new.leaves.iter().any(|leaf| old.leaves.binary_search(leaf).is_err() && !fresh.contains(leaf)) {
+        Err("A partition with rows was attached.".into())
+    } else if !keep_detached && old.leaves.iter().any(|leaf| new.leaves.binary_search(leaf).is_err()) {
+        Err("A partition was detached or dropped.".into())
+    } else if old.last_attnum != new.last_attnum && has_altered(&files(old), &files(new)) {
+        // CLUSTER writes an added column's default into the rows, and forgets that there was one.
+        Err("It gained a column and a new file in one transaction.".into())
+    } else {
+        Ok(())
+    }
+}
+
+/// The columns that were added with a constant default, and that default in GoogleSQL if it has such a form.
+pub fn new_defaults<'a>(old: &Schema, new: &'a Schema) -> Vec<(&'a Column, Option<String>)> {
+    let added =
+        new.columns.iter().filter(|column| column.attnum > old.last_attnum && column.missing.is_some());
+    added.map(|column| (column, literal(column))).collect()
+}

@@ -1,0 +1,47 @@
+//! Tells a server whether its stored state is still the newest, after a failover.
+//!
+//! A *fencing epoch* lasts while one server writes and waits for one set of standbys. Each new one is
+//! stored, and then put in a label of the table, before any row goes out in it. So a label that is
+//! ahead of the state was left by a server that no longer waited for this one, or that replaced it.
+
+use bq_cdc_bigquery_types::Table as Object;
+use serde::{Deserialize, Serialize};
+
+const LABEL: &str = "bq_cdc_term";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct FencingEpoch {
+    number: u64,
+    /// See [`bq_cdc_protocol::message::Start::regime`].
+    #[serde(rename = "regime")]
+    standbys: String,
+}
+
+impl FencingEpoch {
+    pub fn is_behind(&self, object: Option<&Object>) -> bool {
+        self.number < labelled(object)
+    }
+
+    pub fn is_under(&self, standbys: &str) -> bool {
+        self.standbys == standbys
+    }
+
+    /// The epoch to write in.
+    pub fn next(&self, object: Option<&Object>, standbys: &str) -> Self {
+        Self {
+            number: self.number.max(labelled(object)) + u64::from(!self.is_under(standbys)),
+            standbys: standbys.into(),
+        }
+    }
+
+    /// The object as it should be, if its label is behind.
+    pub fn stamp(&self, object: Option<Object>) -> Option<Object> {
+        let mut object = object.filter(|object| labelled(Some(object)) < self.number)?;
+        object.labels.insert(LABEL.into(), self.number.to_string());
+        Some(object)
+    }
+}
+
+fn labelled(object: Option<&Object>) -> u64 {
+    object.and_then(|object| object.labels.get(LABEL)?.parse::<u32>().ok()).map_or(0, u64::from)
+}

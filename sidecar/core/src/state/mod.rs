@@ -1,0 +1,19 @@
+//! What Postgres stores about a table, and the transitions by which it may change.
+//!
+//! Everyone may read these types. Only [`crate::scheduler::Table`] holds one that can be changed.
+//! Where a field has `serde(rename)`, that is its name in the stored JSON.
+
+pub mod backlog;
+pub mod compaction;
+mod copy_plan;
+mod cursor;
+pub mod drift;
+mod fencing;
+mod physical;
+mod table;
+
+pub use self::copy_plan::{CopyPlan, Job, Range};
+pub use self::cursor::Cursor;
+pub use self::fencing::FencingEpoch;
+pub use self::physical::{Archive, Physical};
+pub use self::table::{Beginning, Choices, Kinds, Polled, Run, TableState, Views, generation_of};

@@ -1,0 +1,414 @@
+//! What is stored about a table, and how it may change.
+//!
+//! A *generation* is one copy of the table and the commits that its snapshot does not contain.
+//! Beginning one is the only repair there is. A *run* is a stretch of the stream without a gap,
+//! and may span generations.
+
+use std::collections::BTreeMap;
+
+use bq_cdc_protocol::message::{Began, LaneState, Phase, Problem, TableStatus, WriteMode};
+use bq_cdc_protocol::position::{Commit, Ctid, Lsn, Position, Snapshot};
+use bq_cdc_protocol::schema::{RelationInfo, Schema};
+use serde::{Deserialize, Serialize};
+
+use super::copy_plan::CopyPlan;
+use super::cursor::Cursor;
+use super::fencing::FencingEpoch;
+use super::physical::{Physical, Predecessors};
+use super::{compaction, drift};
+use crate::encode::literal;
+use crate::lanes::lane_set::LaneSetId;
+use crate::layout::{Fill, Layout};
+
+/// Raised when a release stores what an earlier one would misread.
+const FORMAT: u32 = 1;
+/// A view's whole query may have 256K characters.
+const MAX_DEFAULTS_BYTES: usize = 16 << 10;
+
+/// Stored as JSON in `bq_cdc.table_state`, where the views read some of it by name.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TableState {
+    /// The requests for a new copy that have been taken up.
+    pub resyncs: i64,
+    /// A user has asked for the next generation, which may therefore overrule another server's.
+    pub takes_over: bool,
+    /// The last that began.
+    pub generation: Option<u64>,
+    pub physical: Option<Physical>,
+    pub predecessors: Predecessors,
+    pub layout: Layout,
+    pub run: Option<Run>,
+    /// Of the last complete copy.
+    pub copied_rows: u64,
+    /// The last start of the server after which changes were sent, by its WAL position.
+    pub sent_since: Lsn,
+    #[serde(rename = "term")]
+    pub epoch: FencingEpoch,
+    #[serde(rename = "next_lane")]
+    next_set: i64,
+    /// Of all a history's generations.
+    pub kinds: Kinds,
+    #[serde(rename = "upkeep")]
+    pub views: Views,
+    /// Why placement options are not followed, as last logged.
+    #[serde(rename = "lapses")]
+    pub ignored_options: Vec<String>,
+    pub poll: Polled,
+    pub compaction: compaction::State,
+}
+
+/// Which kinds of generation a history may have. Each kind adds steps to its queries.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Kinds {
+    pub keyed: bool,
+    pub keyless: bool,
+}
+
+/// How it stands with what no row depends on: a history's views, and a mirror's `max_staleness`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Views {
+    /// A new history's queries have yet to be made.
+    pub pending: bool,
+    pub problem: Option<Problem>,
+}
+
+/// How far a polled source has been read. `bq_cdc._is_read` reads some of it by name.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Polled {
+    /// When the last complete read began, in microseconds since 2000.
+    pub read_at: Option<i64>,
+    /// The calls of `bq_cdc.resync` that came before it.
+    pub resyncs: i64,
+    /// What the source's definition was in that read.
+    pub definition: String,
+    pub cursor: Cursor,
+    /// The first section of the highest sequence number that BigQuery may have.
+    pub sequence: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Document<T> {
+    format: u32,
+    #[serde(flatten)]
+    state: T,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    #[serde(rename = "life")]
+    pub slot_incarnation: i64,
+    /// That of the changes.
+    #[serde(rename = "lane")]
+    pub lane_set: LaneSetId,
+    pub first_generation: u64,
+    /// The generations that a replay may still meet, oldest first.
+    pub handovers: Vec<(u64, Snapshot)>,
+    /// The table as of `described_at` in the newest generation.
+    pub schema: Schema,
+    pub makeup: RelationInfo,
+    described_at: Position,
+    /// Why the newest generation no longer matches the source.
+    pub stale: Option<String>,
+    /// Until the newest generation's copy is complete.
+    pub copy: Option<CopyPlan>,
+}
+
+/// What a user has chosen for a table.
+pub struct Choices {
+    pub mode: WriteMode,
+    pub bq_name: String,
+    pub keep_detached: bool,
+}
+
+/// When a generation begins.
+pub struct Beginning {
+    pub slot_incarnation: i64,
+    /// The highest generation that BigQuery has seen. Ours can be behind, after a restore.
+    pub seen: Option<u64>,
+    /// No replay starts before this.
+    pub delivered: Lsn,
+}
+
+/// The generation that a commit belongs to: the newest whose copy lacks it.
+pub fn generation_of(handovers: &[(u64, Snapshot)], commit: &Commit) -> Option<u64> {
+    handovers.iter().rev().find(|(_, snapshot)| !snapshot.contains(commit)).map(|&(generation, _)| generation)
+}
+
+impl TableState {
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(&Document { format: FORMAT, state: self }).unwrap_or_default()
+    }
+
+    /// State that cannot be read is an error. Starting afresh instead could write rows twice.
+    pub fn from_json(json: Option<&str>, lanes: &[LaneState]) -> Result<Self, Problem> {
+        let cause = match json.map(serde_json::from_str::<Document<Self>>) {
+            None if lanes.is_empty() => return Ok(Self::default()),
+            Some(Ok(Document { format: FORMAT, state })) => return Ok(state),
+            None => "it is missing, though the table has lanes".into(),
+            Some(Ok(Document { format, .. })) => {
+                format!("it has format {format}, and this sidecar knows {FORMAT}")
+            }
+            Some(Err(error)) => format!("it is malformed at column {}", error.column()),
+        };
+        let hint = "Run a sidecar of the release that wrote it, or remove the table and add it again for a new copy.";
+        Err(Problem::new(format!("cannot read the table's row of bq_cdc.table_state: {cause}"), hint))
+    }
+
+    /// The run, if its newest generation is sound.
+    pub fn sound_run(&self) -> Option<&Run> {
+        self.run.as_ref().filter(|run| run.stale.is_none())
+    }
+
+    /// The run, if its changes are written. A stale mirror waits for its new copy instead.
+    pub fn written_run(&self, mode: WriteMode) -> Option<&Run> {
+        match mode {
+            WriteMode::CurrentState => self.sound_run(),
+            WriteMode::AppendOnly => self.run.as_ref(),
+        }
+    }
+
+    pub fn copy(&self) -> Option<&CopyPlan> {
+        self.sound_run()?.copy.as_ref()
+    }
+
+    /// The newest generation, if its copy is complete and no other is due.
+    pub fn complete_generation(&self) -> Option<u64> {
+        self.generation.filter(|_| self.sound_run().is_some_and(|run| run.copy.is_none()))
+    }
+
+    /// Whether a polled table's newest generation is complete, and nobody has called for another.
+    pub fn is_polled_up_to_date(&self) -> bool {
+        self.complete_generation().is_some() && self.poll.resyncs >= self.resyncs
+    }
+
+    pub fn has_set(&self, set: LaneSetId) -> bool {
+        let has = |run: &Run| run.lane_set == set || run.copy.as_ref().is_some_and(|copy| copy.has_set(set));
+        self.run.as_ref().is_some_and(has)
+    }
+
+    pub fn status(&self, lanes: &BTreeMap<i64, LaneState>, problem: Option<Problem>) -> TableStatus {
+        let (phase, (copied_rows, copied_share)) = match (self.sound_run(), self.copy()) {
+            (None, _) => (Phase::Pending, (0, 0.0)),
+            (_, Some(copy)) => (Phase::Copying, copy.progress(lanes)),
+            (_, None) if self.views.pending => (Phase::Copying, (self.copied_rows, 1.0)),
+            (_, None) => (Phase::Streaming, (self.copied_rows, 1.0)),
+        };
+        TableStatus {
+            phase,
+            problem: problem.or_else(|| self.views.problem.clone()),
+            copied_rows,
+            copied_share,
+        }
+    }
+
+    /// Calls for a new generation. False if one was called for already.
+    pub fn mark_stale(&mut self, reason: &str) -> bool {
+        self.run
+            .as_mut()
+            .filter(|run| run.stale.is_none())
+            .map(|run| run.stale = Some(reason.into()))
+            .is_some()
+    }
+
+    /// Takes up a request for a new copy.
+    pub fn resync(&mut self, resyncs: i64) {
+        (self.resyncs, self.takes_over) = (resyncs, true);
+    }
+
+    /// The stream has a gap, so the next generation begins a new run. False if there was none.
+    pub fn end_run(&mut self) -> bool {
+        self.run.take().is_some()
+    }
+
+    /// Someone has deleted the table that rows were appended to.
+    pub fn lose_physical(&mut self) {
+        (self.run, self.physical) = (None, None);
+    }
+
+    /// A copier has found a history's last row.
+    pub fn end_copy_at(&mut self, last_row: Option<(u32, Ctid)>) {
+        if let Some(copy) = self.run.as_mut().and_then(|run| run.copy.as_mut()) {
+            copy.end_at(last_row);
+        }
+    }
+
+    /// The copy has rows that are as new as this.
+    pub fn extend_copy_to(&mut self, end_lsn: Lsn) {
+        if let Some(copy) = self.run.as_mut().and_then(|run| run.copy.as_mut()) {
+            copy.end_lsn = copy.end_lsn.max(end_lsn);
+        }
+    }
+
+    /// Readers see the whole copy.
+    pub fn finish_copy(&mut self, rows: u64) {
+        self.copied_rows = rows;
+        if let Some(run) = &mut self.run {
+            run.copy = None;
+        }
+    }
+
+    pub fn mark_created(&mut self) {
+        if let Some(physical) = &mut self.physical {
+            physical.created = true;
+        }
+    }
+
+    /// Notes the `max_staleness` that this table has in BigQuery, unless it has been replaced since.
+    pub fn set_staleness(&mut self, name: &str, seconds: Option<u64>) {
+        if let Some(physical) = self.physical.as_mut().filter(|physical| physical.name == name) {
+            physical.max_staleness_s = seconds;
+        }
+    }
+
+    /// Returns the new generation's number.
+    pub fn begin(&mut self, choices: &Choices, mut began: Began, at: &Beginning) -> u64 {
+        let generation = self.generation.max(at.seen).map_or(0, |last| last + 1);
+        let earlier = self.run.take();
+        let (lane_set, first_generation) = match &earlier {
+            Some(run) => (run.lane_set, run.first_generation),
+            None => (LaneSetId(self.next_set), generation),
+        };
+        let copy = CopyPlan::new(&began, generation, self.next_set + 1);
+        self.next_set = copy.sets_end();
+        if let Some(run) = &earlier {
+            blank_removed_comments(&run.makeup, &mut began.makeup);
+        }
+
+        let mut handovers = earlier.map(|run| run.handovers).unwrap_or_default();
+        match choices.mode {
+            WriteMode::AppendOnly => {
+                let behind_us = handovers.iter().rposition(|(_, snapshot)| snapshot.wal_end <= at.delivered);
+                handovers.drain(..behind_us.unwrap_or_default());
+                self.views.pending |= self.physical.is_none();
+                self.physical.get_or_insert(Physical { name: choices.bq_name.clone(), ..Default::default() });
+                self.kinds.keyed |= !began.schema.key.is_empty();
+                self.kinds.keyless |= began.schema.key.is_empty();
+                if generation > 0 {
+                    self.keep_defaults(&began.schema);
+                }
+            }
+            WriteMode::CurrentState => {
+                handovers.clear();
+                let name =
+                    Physical::mirror_name(&choices.bq_name, generation, began.snapshot.wal_end.0, None);
+                self.replace_physical(Physical { name, ..Default::default() });
+                self.layout.fields.clear();
+                self.layout.defaults.clear();
+            }
+        }
+        handovers.push((generation, began.snapshot));
+        self.run = Some(Run {
+            slot_incarnation: at.slot_incarnation,
+            lane_set,
+            first_generation,
+            handovers,
+            schema: began.schema,
+            makeup: began.makeup,
+            described_at: Position::default(),
+            stale: None,
+            copy: Some(copy),
+        });
+        (self.generation, self.takes_over) = (Some(generation), false);
+        self.follow_run(choices);
+        generation
+    }
+
+    /// A history's earlier generations go on needing their defaults. Postgres may still know those
+    /// of the columns that were added while nobody followed the table.
+    fn keep_defaults(&mut self, schema: &Schema) {
+        self.layout.defaults.retain(|fill| schema.column(fill.attnum).is_some());
+        for column in &schema.columns {
+            let is_new = self.layout.defaults.iter().all(|fill| fill.attnum != column.attnum);
+            let literal = literal(column).filter(|_| is_new && has_room_for_default(&self.layout));
+            let fill = |literal| Fill { attnum: column.attnum, bq_type: column.bq_type, literal };
+            self.layout.defaults.extend(literal.map(fill));
+        }
+    }
+
+    /// Brings what derives from the run's description up to date.
+    fn follow_run(&mut self, choices: &Choices) {
+        let Some(run) = &self.run else { return };
+        self.layout.show(&run.schema);
+        match choices.mode {
+            WriteMode::AppendOnly => self.layout.follow_names(&run.schema),
+            WriteMode::CurrentState => {
+                if let Some(physical) = self.physical.as_mut().filter(|_| choices.keep_detached) {
+                    physical.add_leaves(&run.makeup.leaves);
+                }
+            }
+        }
+    }
+
+    fn replace_physical(&mut self, new: Physical) {
+        if let Some(old) = self.physical.replace(new) {
+            self.predecessors.add(old, &self.layout);
+        }
+    }
+
+    /// The physical table has all the rows that its copy or its TRUNCATE gave it.
+    pub fn complete_physical(&mut self) {
+        if let Some(physical) = &mut self.physical {
+            physical.complete = true;
+            self.predecessors.supersede(&physical.leaves);
+        }
+    }
+
+    /// A mirror's source was truncated in the newest generation. Gives the reason if it needs another.
+    pub fn truncate(&mut self, choices: &Choices, at: Position) -> Result<(), String> {
+        let is_new = self.physical.as_ref().is_some_and(|now| now.since < at);
+        let Some(generation) = self.generation.filter(|_| is_new) else { return Ok(()) };
+        if self.copy().is_some() {
+            return Err("It was truncated during the copy.".into());
+        }
+        let name = Physical::mirror_name(&choices.bq_name, generation, at.major, Some(at.ordinal));
+        self.replace_physical(Physical { name, since: at, ..Default::default() });
+        self.follow_run(choices);
+        self.complete_physical();
+        Ok(())
+    }
+
+    /// The source looked like this at a position of the newest generation. Gives the reason if it
+    /// needs another. `settled` is known only at a commit: its makeup, and its fresh partitions.
+    pub fn describe(
+        &mut self,
+        choices: &Choices,
+        at: Position,
+        schema: &Schema,
+        settled: Option<(RelationInfo, &[u32])>,
+    ) -> Result<(), String> {
+        let Some(run) = self.run.as_mut().filter(|run| run.stale.is_none() && run.described_at <= at) else {
+            return Ok(());
+        };
+        let (mut makeup, fresh) = settled.unwrap_or_else(|| (run.makeup.clone(), &[]));
+        drift::check_schema(&run.schema, schema)?;
+        drift::check_makeup(&run.makeup, &makeup, fresh, choices.keep_detached)?;
+        blank_removed_comments(&run.makeup, &mut makeup);
+        if (&run.schema, &run.makeup) == (schema, &makeup) {
+            return Ok(());
+        }
+        for (column, literal) in drift::new_defaults(&run.schema, schema) {
+            let literal = literal.filter(|_| has_room_for_default(&self.layout)).ok_or_else(|| {
+                format!("Column \"{}\" was added with a default that a view cannot show.", column.name)
+            })?;
+            let fill = Fill { attnum: column.attnum, bq_type: column.bq_type, literal };
+            let archives = self.predecessors.archives.iter_mut().map(|archive| &mut archive.layout);
+            archives.chain([&mut self.layout]).for_each(|layout| layout.defaults.push(fill.clone()));
+        }
+        (run.schema, run.makeup, run.described_at) = (schema.clone(), makeup, at);
+        self.follow_run(choices);
+        Ok(())
+    }
+}
+
+fn has_room_for_default(layout: &Layout) -> bool {
+    layout.defaults.iter().map(|fill| fill.literal.len()).sum::<usize>() < MAX_DEFAULTS_BYTES
+}
+
+/// A comment that is removed must clear its description. Descriptions that were never ours stay.
+fn blank_removed_comments(old: &RelationInfo, new: &mut RelationInfo) {
+    for &(attnum, _) in &old.comments {
+        if let Err(place) = new.comments.binary_search_by_key(&attnum, |comment| comment.0) {
+            new.comments.insert(place, (attnum, String::new()));
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! How a table in BigQuery is compared with its source.
+
+pub mod canonical;
+pub mod digest;
+pub mod replica;
+pub mod sketch;
+pub mod tap;
+pub mod window;

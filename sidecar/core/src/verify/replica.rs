@@ -1,0 +1,104 @@
+//! GoogleSQL for the rows that should equal the source's.
+
+use bq_cdc_bigquery_types::{quote_identifier, quote_string};
+use bq_cdc_protocol::message::WriteMode;
+use bq_cdc_protocol::position::Lsn;
+use bq_cdc_protocol::schema::TABLEOID;
+use bq_cdc_protocol::types::Type;
+
+use crate::googlesql::history::{AsOf, Model};
+use crate::googlesql::mirror;
+use crate::layout::{EXACT, Layout, Mapped};
+use crate::scheduler::Table;
+use crate::state::TableState;
+
+/// No source column can have this name, so it hides none.
+pub const ROW: &str = "_etl_row";
+/// Matches Postgres's text of a date or a timestamp in the years 1 to 9999.
+const IN_RANGE: &str = "'^[0-9]{4}-[^B]*$'";
+
+pub struct Replica {
+    /// Gives each row as [`ROW`].
+    pub from: String,
+    shown: Vec<Mapped>,
+    fields: Vec<Mapped>,
+    partition: Option<i16>,
+}
+
+impl Replica {
+    /// A mirror's view, or the state in which a history's commits before `before` leave the table.
+    /// Rows that are kept from other partitions than `leaves` are left out.
+    pub fn of(table: &Table, state: &TableState, leaves: &[u32], before: Lsn) -> Option<Self> {
+        let fields = state.layout.fields.clone();
+        let keeps_detached =
+            table.choices.keep_detached && state.run.as_ref()?.schema.column(TABLEOID).is_some();
+        let (rows, shown) = match table.choices.mode {
+            WriteMode::AppendOnly => {
+                let model = Model::new(table.public_table(), state)?.with_tableoid(&state.layout);
+                let at = AsOf { generation: state.generation?, lsn: before };
+                (format!("({})", model.current(Some(at))), model.shown())
+            }
+            WriteMode::CurrentState if keeps_detached => {
+                // The view does not say which partition a row is from.
+                let (name, source_name) = ("_etl_tableoid".into(), String::new());
+                let mut shown = state.layout.shown.clone();
+                shown.push(Mapped { attnum: TABLEOID, source_name, bq_type: Type::Int64, name });
+                let layout = Layout { shown, ..state.layout.clone() };
+                let physical = table.object(&state.physical.as_ref()?.name);
+                (format!("({})", mirror::query(&physical, &layout, &[], &[])), layout.shown)
+            }
+            WriteMode::CurrentState => (table.public_table().quoted(), state.layout.shown.clone()),
+        };
+        let mut replica =
+            Self { from: format!("{rows} AS {ROW}"), shown, fields, partition: state.layout.partition };
+        if keeps_detached {
+            // A row that names no partition is compared too.
+            let leaves: String = leaves.iter().map(|leaf| format!(", {leaf}")).collect();
+            replica.from += &format!(" WHERE IFNULL({}, 0) IN (0{leaves})", replica.value(TABLEOID));
+        }
+        Some(replica)
+    }
+
+    /// A value of the partitioning column is flagged by how old it was when it was sent. So it is
+    /// compared as it would be in any other column, where only years outside 1 to 9999 are flagged.
+    pub fn value(&self, attnum: i16) -> String {
+        let Some(shown) = self.shown.iter().find(|shown| shown.attnum == attnum) else {
+            return "NULL".into();
+        };
+        let stored = format!("{ROW}.{}", quote_identifier(&shown.name));
+        if self.partition != Some(attnum) {
+            return stored;
+        }
+        let (exact, bq_type) = (self.stored_exact(attnum), shown.bq_type.name());
+        let last = if shown.bq_type == Type::Date { "9999-12-31" } else { "9999-12-31 23:59:59.999999" };
+        format!(
+            "IFNULL({stored}, SAFE_CAST(CASE
+  WHEN REGEXP_CONTAINS({exact}, {IN_RANGE}) THEN REPLACE({exact}, '+00', '')
+  WHEN REGEXP_CONTAINS({exact}, '^-|BC$') THEN '0001-01-01'
+  WHEN {exact} IS NOT NULL THEN '{last}' END AS {bq_type}))"
+        )
+    }
+
+    /// The exact text of a flagged value, or the size of an omitted one.
+    pub fn exact(&self, attnum: i16) -> String {
+        let exact = self.stored_exact(attnum);
+        match self.partition == Some(attnum) {
+            true => format!("IF(REGEXP_CONTAINS({exact}, {IN_RANGE}), NULL, {exact})"),
+            false => exact,
+        }
+    }
+
+    /// It stands under the name that the column had when the row was written.
+    fn stored_exact(&self, attnum: i16) -> String {
+        // A mirror has no fields yet at the start of a generation, and will name them as they are shown.
+        let fields = if self.fields.is_empty() { &self.shown } else { &self.fields };
+        let texts = fields.iter().filter(|field| field.attnum == attnum).map(|field| {
+            let note = format!("{ROW}.{EXACT}[{}]", quote_string(&field.name));
+            format!("JSON_VALUE({note}), JSON_VALUE({note}, '$.omitted_bytes'), ")
+        });
+        format!(
+            "IF({ROW}.{EXACT} IS NULL, NULL, COALESCE({}CAST(NULL AS STRING)))",
+            texts.collect::<String>()
+        )
+    }
+}

@@ -1,0 +1,7 @@
+//! What users ask of the sidecar, beside replication itself.
+
+pub mod check;
+pub mod compact;
+pub mod demand;
+pub mod drop_data;
+pub mod verify;

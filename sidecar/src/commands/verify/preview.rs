@@ -1,0 +1,54 @@
+//! The first rows of what users query in BigQuery.
+
+use bq_cdc_bigquery::quote_identifier;
+use bq_cdc_core::layout::SORT_KEYS;
+use bq_cdc_core::state::TableState;
+use bq_cdc_core::verify::canonical;
+use bq_cdc_core::verify::replica::ROW;
+use bq_cdc_protocol::message::WriteMode;
+use bq_cdc_protocol::types::Type;
+use bq_cdc_protocol::verify::Order;
+
+use super::call::{Stop, ask};
+use super::readiness;
+use crate::sink::Sink;
+use crate::support::link::Link;
+
+/// Keeps a preview's memory small. A larger row shows only its size.
+const MAX_ROW_BYTES: usize = 64 << 10;
+
+pub async fn send(sink: &Sink, link: &mut Link, rows: u32) -> Result<(), Stop> {
+    let table = &sink.table;
+    // After the first copy there is always something to show, also while the table has stopped.
+    if table.state(|state| state.copied_rows == 0) {
+        readiness::copied(sink, link).await?;
+    }
+    let order = table.state(|state| order(state, table.choices.mode));
+    let sql = format!(
+        "SELECT IF(BYTE_LENGTH(text) > {MAX_ROW_BYTES}, \
+           FORMAT('{{\"_etl_row\":{{\"omitted_bytes\":%d}}}}', BYTE_LENGTH(text)), text)\n\
+         FROM (SELECT TO_JSON_STRING({ROW}) AS text, {} FROM {} AS {ROW})\nORDER BY {} LIMIT {rows}",
+        Vec::from_iter(order.iter().enumerate().map(|(place, term)| format!("{term} AS term_{place}")))
+            .join(", "),
+        table.public_table().quoted(),
+        Vec::from_iter((0..order.len()).map(|place| format!("term_{place}"))).join(", "),
+    );
+    for row in ask(sink, link, &sql).await?.into_iter().flatten().flatten() {
+        link.send(&Order::Row(row)).await?;
+    }
+    Ok(())
+}
+
+/// A history as it is replayed, and a mirror by its key.
+fn order(state: &TableState, mode: WriteMode) -> Vec<String> {
+    if mode == WriteMode::AppendOnly {
+        return vec![format!("ARRAY_TO_STRING({ROW}.{SORT_KEYS}, ' ')")];
+    }
+    let term = |attnum: &i16| {
+        let shown = state.layout.shown.iter().find(|shown| shown.attnum == *attnum)?;
+        let value = format!("{ROW}.{}", quote_identifier(&shown.name));
+        Some(if shown.bq_type == Type::Json { canonical::plain_sql(Type::Json, &value) } else { value })
+    };
+    let key = state.run.iter().flat_map(|run| &run.schema.key);
+    key.filter_map(term).chain([format!("TO_JSON_STRING({ROW})")]).collect()
+}

@@ -1,0 +1,15 @@
+//! Carries out what the core's machines ask of BigQuery.
+
+mod context;
+mod dataset;
+mod listing;
+pub mod objects;
+mod target;
+mod transport;
+pub mod views;
+pub mod writer;
+
+pub use self::context::Sink;
+pub use self::dataset::Datasets;
+pub use self::target::Target;
+pub use self::transport::Appends;

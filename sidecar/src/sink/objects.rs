@@ -1,0 +1,40 @@
+//! Makes the calls that [`Objects`] asks for.
+
+use bq_cdc_core::failure::{Failure, Pending};
+use bq_cdc_core::objects::{Call, Objects, Step};
+
+use super::Sink;
+use crate::support::retry::retry;
+
+/// Runs one of the machine's methods until it has its result.
+pub async fn drive<T>(
+    sink: &Sink,
+    objects: &mut Objects,
+    mut poll: impl FnMut(&mut Objects) -> Step<T>,
+) -> Result<T, Failure> {
+    let client = &sink.services.client;
+    loop {
+        let call = match poll(objects) {
+            Ok(result) => return Ok(result),
+            Err(Pending::Failed(failure)) => return Err(failure),
+            Err(Pending::Action(call)) => call,
+        };
+        match &call {
+            Call::Store(ticket) => sink.table.until_stored(*ticket).await,
+            Call::Get(name) => objects.handle_read(name.clone(), retry(|| client.get_table(name)).await?),
+            Call::Insert(name, object) => {
+                let _turn = sink.admit_update(&name.table).await;
+                objects.handle_written(&call, retry(|| client.insert_table(name, object)).await)?;
+            }
+            Call::Patch(name, patch) => {
+                let _turn = sink.admit_update(&name.table).await;
+                objects.handle_written(&call, retry(|| client.patch_table(name, patch)).await)?;
+            }
+            Call::Delete(name) => {
+                retry(|| client.delete_table(name)).await?;
+                objects.handle_read(name.clone(), None);
+            }
+            Call::CreateDataset => sink.dataset.create(client).await?,
+        }
+    }
+}

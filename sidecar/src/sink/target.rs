@@ -1,0 +1,87 @@
+//! What one attempt of a table has in BigQuery: its objects, and its streams.
+
+use std::sync::Arc;
+
+use bq_cdc_core::delivery::Streams;
+use bq_cdc_core::encode::Plan;
+use bq_cdc_core::failure::Failure;
+use bq_cdc_core::objects::{Objects, Step};
+use bq_cdc_protocol::schema::Schema;
+use tokio::sync::Mutex;
+use tokio::time::sleep;
+
+use super::{Appends, Sink, objects, views};
+
+pub struct Target {
+    pub sink: Arc<Sink>,
+    pub streams: Arc<Streams<Appends>>,
+    /// The table's task and its copy jobs take turns.
+    objects: Mutex<Objects>,
+}
+
+impl Target {
+    /// Looks at what BigQuery has, checks that it is ours, and mends what is missing. A session's first
+    /// look may go by a listing of the dataset.
+    pub async fn inspect(sink: &Arc<Sink>, is_first: bool) -> Result<Self, Failure> {
+        let (services, table) = (&sink.services, &sink.table);
+        let listed = match is_first {
+            true => sink.dataset.listing.take(&services.client, table, sink.scheduler.table_count()).await,
+            false => Vec::new(),
+        };
+        let _turn = services.inspections.acquire().await;
+        sink.dataset.check_location(&services.client).await?;
+        let target = Self {
+            sink: Arc::clone(sink),
+            streams: Streams::new(Appends(Arc::clone(services)), &services.lanes),
+            objects: Mutex::new(Objects::new(table, listed)),
+        };
+        target.drive(Objects::inspect).await?;
+        Ok(target)
+    }
+
+    /// Also says whether the views are to change.
+    async fn drive<T>(&self, poll: impl FnMut(&mut Objects) -> Step<T>) -> Result<(T, bool), Failure> {
+        let mut objects = self.objects.lock().await;
+        let result = objects::drive(&self.sink, &mut objects, poll).await?;
+        Ok((result, objects.take_views().map(|wanted| views::want(&self.sink, wanted)).is_some()))
+    }
+
+    /// The highest generation that BigQuery has now.
+    pub async fn seen_generation(&self) -> Result<Option<u64>, Failure> {
+        self.objects.lock().await.forget(&self.sink.table.choices.bq_name);
+        Ok(self.drive(|objects| objects.seen_generation()).await?.0)
+    }
+
+    pub async fn plan(&self, schema: &Schema, upcoming: &[Schema]) -> Result<Arc<Plan>, Failure> {
+        let (plan, changes_views) = self.drive(|objects| objects.plan(schema, upcoming)).await?;
+        if changes_views {
+            views::settle(&self.sink).await;
+        }
+        Ok(plan)
+    }
+
+    pub async fn reconcile(&self) -> Result<(), Failure> {
+        self.drive(Objects::reconcile).await?;
+        if !self.sink.table.is_mirror() {
+            views::settle(&self.sink).await;
+        }
+        Ok(())
+    }
+
+    /// Looks at the objects from time to time, and ends when someone else has interfered with one.
+    pub async fn watch(&self) -> Failure {
+        // The lock is never waited for: this future is not polled while its task writes.
+        let existing = || self.objects.try_lock().map_or(Vec::new(), |objects| objects.existing());
+        loop {
+            sleep(self.sink.watch_period(1)).await;
+            for name in existing() {
+                if let Ok(found) = self.sink.services.client.get_table(&self.sink.table.object(&name)).await
+                    && let Ok(mut objects) = self.objects.try_lock()
+                    && let Err(failure) = objects.handle_watched(&name, found)
+                {
+                    return failure;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Makes what [`bq_cdc_core::objects::views`] wants, beside the table's task.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use bq_cdc_bigquery::{ErrorKind, Routine};
+use bq_cdc_core::failure::Failure;
+use bq_cdc_core::objects::Objects;
+use bq_cdc_core::objects::definition::{Owner, Queries};
+use bq_cdc_core::objects::views::{self, Wanted};
+use bq_cdc_core::state::Views;
+use bq_cdc_core::time::Backoff;
+use bq_cdc_protocol::message::Problem;
+use tokio::time::timeout;
+
+use super::{Sink, objects};
+use crate::support::retry::retry;
+
+/// Longer than a view's rate limit can hold an update back.
+const SETTLE_LIMIT: Duration = Duration::from_secs(30);
+const RETRIES: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(15));
+const MAX_VIEW_CHARACTERS: usize = 256_000;
+
+pub(super) fn want(sink: &Sink, new: Wanted) {
+    sink.wanted_views.send_if_modified(|wanted| wanted.replace(new) != *wanted);
+}
+
+/// Waits until a history's queries have followed its schema, so that a commit counts as delivered
+/// only when they show it. Queries that fail, or do not exist yet, are not waited for: the table's
+/// state tells of those.
+pub(super) async fn settle(sink: &Sink) {
+    if sink.table.state(|state| state.views == Views::default()) {
+        let mut tried = sink.tried_views.subscribe();
+        let _ = timeout(SETTLE_LIMIT, tried.wait_for(|tried| *tried == *sink.wanted_views.borrow())).await;
+    }
+}
+
+pub async fn run(sink: &Sink) -> Infallible {
+    let (mut wishes, mut backoff, mut done) = (sink.wanted_views.subscribe(), RETRIES, None);
+    loop {
+        let wish = wishes.borrow_and_update().clone();
+        let mut pause = sink.watch_period(3);
+        if let Some(wanted) = wish.as_ref().filter(|_| !sink.table.orders().paused) {
+            let outcome = match wanted {
+                Wanted::Queries(queries) if wish == done && all_exist(sink, queries).await => Ok(()),
+                Wanted::Queries(queries) => put_queries(sink, queries).await,
+                Wanted::Staleness { physical, seconds } => set_staleness(sink, physical, *seconds).await,
+            };
+            done = wish.clone().filter(|_| outcome.is_ok());
+            match outcome {
+                Ok(()) => backoff.reset(),
+                Err(_) => pause = backoff.delay(),
+            }
+            if *sink.wanted_views.borrow() == wish {
+                views::report(&sink.table, outcome.err().map(|failure| failure.problem));
+            }
+        }
+        sink.tried_views.send_replace(wish);
+        let _ = timeout(pause, wishes.changed()).await;
+    }
+}
+
+/// Only a deletion is mended unasked, so that a server that has been replaced undoes nothing.
+async fn all_exist(sink: &Sink, queries: &Queries) -> bool {
+    let client = &sink.services.client;
+    for (name, _) in &queries.views {
+        if matches!(client.get_table(&sink.table.object(name)).await, Ok(None)) {
+            return false;
+        }
+    }
+    !matches!(client.get_routine(&sink.table.object(&queries.function.0)).await, Ok(None))
+}
+
+async fn put_queries(sink: &Sink, queries: &Queries) -> Result<(), Failure> {
+    let (mut objects, mut outcome) = (Objects::new(&sink.table, Vec::new()), Ok(()));
+    for (name, view) in &queries.views {
+        let put = match view.view.as_ref().is_some_and(|query| query.chars().count() > MAX_VIEW_CHARACTERS) {
+            true => Err(Failure::from(Problem::new(
+                format!("the view {name} would be longer than BigQuery's limit of 256,000 characters"),
+                "Leave out some columns with bq_cdc.alter_table.",
+            ))),
+            false => objects::drive(sink, &mut objects, |objects| objects.put(name, view)).await,
+        };
+        outcome = outcome.and(put);
+    }
+    outcome?;
+    put_function(sink, &queries.function.0, &queries.function.1).await
+}
+
+async fn put_function(sink: &Sink, name: &str, wanted: &Routine) -> Result<(), Failure> {
+    let (client, reference) = (&sink.services.client, sink.table.object(name));
+    for _ in 0..3 {
+        let actual = retry(|| client.get_routine(&reference)).await?;
+        actual.iter().try_for_each(|actual| Owner::of(&sink.table).check_routine(&reference, actual))?;
+        if actual.as_ref().is_some_and(|actual| actual.definition_body == wanted.definition_body) {
+            return Ok(());
+        }
+        let body = Routine { etag: actual.and_then(|actual| actual.etag), ..wanted.clone() };
+        let _turn = sink.admit_update(name).await;
+        match retry(|| client.put_routine(&reference, &body)).await {
+            Err(error) if matches!(error.kind, ErrorKind::AlreadyExists | ErrorKind::Stale) => {}
+            outcome => return Ok(outcome?),
+        }
+    }
+    let message = format!("someone else keeps changing the BigQuery function {reference}");
+    Err(Problem::new(message, "Check that no other server replicates to it.").into())
+}
+
+async fn set_staleness(sink: &Sink, name: &str, seconds: Option<u64>) -> Result<(), Failure> {
+    let Some(statement) = views::begin_staleness(&sink.table, name, seconds) else { return Ok(()) };
+    sink.stored().await;
+    let (_turn, project) = (sink.admit_update(name).await, &sink.table.destination.project);
+    if let Err(error) = retry(|| sink.services.client.query(project, &statement)).await {
+        let hint = "The sidecar keeps trying. Its identity needs roles/bigquery.jobUser on the project.";
+        return Err(Problem::new(error, hint).into());
+    }
+    views::finish_staleness(&sink.table, name, seconds);
+    Ok(())
+}
