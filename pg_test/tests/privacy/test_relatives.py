@@ -270,14 +270,12 @@ def test_an_archive_hides_what_its_partition_has_generated_from_a_hidden_column(
 
 def test_a_new_table_does_not_send_the_waiting_changes_of_a_partition_that_has_left(stack):
     create(stack)
-    stack.sync()
-    stack.sidecar.kill()
-    stack.sql(
-        f"CREATE TABLE top {COLUMNS} PARTITION BY RANGE (id); ALTER TABLE top ATTACH PARTITION t DEFAULT"
-    )
-    stack.sql("UPDATE top SET ssn = 'SECRET-d'")
-    stack.sql("ALTER TABLE top DETACH PARTITION t; SELECT bq_cdc.add_table('top')")
     with overheard(stack) as heard:
+        stack.sync()
+        stack.sidecar.kill()
+        stack.sql(f"CREATE TABLE top {COLUMNS} PARTITION BY RANGE (id)")
+        stack.sql("ALTER TABLE top ATTACH PARTITION t DEFAULT; UPDATE top SET ssn = 'SECRET-d'")
+        stack.sql("ALTER TABLE top DETACH PARTITION t; SELECT bq_cdc.add_table('top')")
         stack.sidecar.start()
         stack.sync()
     assert heard and b"SECRET" not in b"".join(heard)
