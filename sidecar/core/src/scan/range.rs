@@ -63,7 +63,7 @@ impl Assignment {
         match (self.job, message) {
             (Job::FindLastRow, FromCopier::LastRow(row)) => self.table.edit(|state| state.end_copy_at(row)),
             (Job::Copy { .. }, FromCopier::Copied { horizon }) => {
-                self.table.edit(|state| state.extend_copy_to(horizon));
+                self.table.note_progress(|state| state.extend_copy_to(horizon));
             }
             (_, other) => return Ending::of(other),
         }

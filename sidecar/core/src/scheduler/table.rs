@@ -168,6 +168,15 @@ impl Table {
         (result, differs)
     }
 
+    /// As [`Self::edit`], for what need only be stored together with the lanes' progress. No write waits for it.
+    pub(crate) fn note_progress(&self, edit: impl FnOnce(&mut TableState)) {
+        self.change(|record| {
+            let ticket = record.ticket;
+            record.edit(edit);
+            record.ticket = ticket;
+        });
+    }
+
     pub(crate) fn put_lane_set(&self, lanes: &[LaneState]) {
         self.change(|record| record.put_lane_set(lanes));
     }
