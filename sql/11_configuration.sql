@@ -101,6 +101,8 @@ CREATE TABLE bq_cdc.catalog_changes (
     -- c: a call has settled what it hides of that partition, which had been attached origin times.
     kind       "char" NOT NULL
 ) WITH (user_catalog_table = true);
+-- It has no key, and a publication of all tables would otherwise refuse its updates and deletes.
+ALTER TABLE bq_cdc.catalog_changes REPLICA IDENTITY FULL;
 CREATE INDEX catalog_changes_relation ON bq_cdc.catalog_changes (relation);
 CREATE INDEX catalog_changes_name ON bq_cdc.catalog_changes (name, kind, at);
 COMMENT ON TABLE bq_cdc.catalog_changes IS 'The former names and parents of tables and columns, so that what is hidden stays so';

@@ -94,8 +94,8 @@ def assert_upgrades(stack: Stack, old: Path, new: Path, order: str) -> None:
     # It reads the stored state anew.
     use_sidecar(stack, new)
     on_pair(stack, "DELETE FROM {t} WHERE id = 1; INSERT INTO {t} (v) VALUES ('after')")
-    assert (generations(stack), events(stack, "gap")) == ([0, 0], []), "the tables were copied again"
     assert_pair_in_step(stack)
+    assert (generations(stack), events(stack, "gap")) == ([0, 0], []), "the tables were copied again"
     assert_schema_is_fresh(stack)
 
 
