@@ -46,9 +46,9 @@ COMMENT ON FUNCTION bq_cdc._unaudited IS 'Internal: the converted tables that ha
 CREATE FUNCTION bq_cdc._restricted_beside(subject jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN RETURN (
-    SELECT bq_cdc._restricted_in(to_jsonb(relnamespace::bigint)) FROM pg_class WHERE oid = subject::bigint::oid);
+    SELECT bq_cdc._restricted_in(jsonb_agg(schema)) FROM bq_cdc._names WHERE relation = subject::bigint::oid);
 END $$;
-COMMENT ON FUNCTION bq_cdc._restricted_beside IS 'Internal: the tables that hide something in this table''s schema';
+COMMENT ON FUNCTION bq_cdc._restricted_beside IS 'Internal: the tables that hide something in a schema that this table is or was in';
 
 CREATE FUNCTION bq_cdc._store_audit(audit jsonb) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
