@@ -1,10 +1,10 @@
 //! A table's options as they are stored, and the way from there to names and back.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::binding::{ColumnId, Sighting, State};
+use crate::binding::{Column, ColumnId, Sighting, State};
 use crate::{Binding, Spec, Treatment, expression, hiding};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -149,9 +149,11 @@ impl Bound {
                         options.mask.get_or_insert_default().insert(id, masked);
                     }
                 }
-            } else if treatment == Treatment::Clear || is_unlisted {
-                // The names that it had while it was not hidden by name say nothing of what it holds,
-                // unless a pattern matches them. See `names_of_listed` for the other exception.
+            } else if treatment == Treatment::Clear
+                || is_unlisted && options.own_treatment(&id) == Treatment::Clear
+            {
+                // The former names of a column that is sent say nothing of what it holds, unless a pattern
+                // matches them. See `names_of_listed` for the other exception.
                 let (name, is_listed) = (column.name().to_owned(), options.lists(&id));
                 let is_unlisted_column =
                     |name: &str| self.binding.id_of(name).is_some_and(|other| !options.lists(&other));
@@ -164,6 +166,21 @@ impl Bound {
         }
         let filter = self.spec.filter.clone().filter(|_| spec.filter().is_some());
         Self { spec: Stored { options: options.tidy(), filter, ..self.spec }, binding }
+    }
+
+    /// Keeps the names of a predecessor's hidden columns that this table does not know, as dropped columns.
+    /// A backup may still have them, and the predecessor's own entry is about to go.
+    pub fn remember(&mut self, predecessor: &Self) {
+        let treatments = hiding::treatments(&predecessor.spec.options, &predecessor.binding);
+        let known: HashSet<String> =
+            self.binding.columns.iter().flat_map(|column| column.names.clone()).collect();
+        for (column, treatment) in predecessor.binding.columns.iter().zip(treatments) {
+            let names: Vec<_> = column.names.iter().filter(|&name| !known.contains(name)).cloned().collect();
+            if treatment != Treatment::Clear && !names.is_empty() {
+                self.spec.options.hide_column(&(self.binding.columns.len() as ColumnId), treatment);
+                self.binding.columns.push(Column { names, state: State::Dropped, ..Column::default() });
+            }
+        }
     }
 
     /// Sets the filter that Postgres has read from `row_filter`. Its columns are attnums.

@@ -431,3 +431,15 @@ def test_a_rule_hides_and_filters_the_tables_that_it_has_and_those_to_come(stack
     assert hidden(stack) == dict.fromkeys(["a", "a_log", "b", "named"], HIDDEN)
     assert stack.value("SELECT cluster_by FROM bq_cdc.options WHERE table_name = 'a'") == ["note"]
     assert_no_secret(stack)
+
+
+@pytest.mark.parametrize("options", ["columns => '{id, note}'", "exclude_columns => '{email, ssn}'"])
+@pytest.mark.parametrize(
+    "then", ["SELECT bq_cdc.alter_table('t', bq_name => 'moved')", f"{REBUILD}; SELECT bq_cdc.add_table('t')"]
+)
+def test_a_backup_hides_the_names_that_hidden_columns_had_when_it_was_made(stack, options, then):
+    stack.sql(f"CREATE TABLE t {COLUMNS}; SELECT bq_cdc.add_table('t', {options})")
+    stack.sql("""CREATE TABLE backup (LIKE t INCLUDING ALL);
+                 ALTER TABLE t RENAME ssn TO tax; ALTER TABLE t DROP email""")
+    stack.sql(f"{then}; SELECT bq_cdc.add_schema('public')")
+    assert hidden(stack)["backup"] == {"email": "exclude", "ssn": "exclude"}

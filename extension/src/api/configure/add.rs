@@ -145,6 +145,7 @@ pub fn add(
     }
     session.notices.extend(draft.polling_notices.drain(..).chain(draft.warnings.drain(..)));
     draft.options.table.spec.has_inherited = !wish.inherited.is_empty();
+    relatives.predecessors.iter().for_each(|entry| draft.options.table.remember(&entry.observed()));
     session.store(&Storing {
         id: None,
         replaces: earlier.iter().map(|entry| entry.id).collect(),
