@@ -23,7 +23,7 @@ LIBRARY_DIRECTORY = $(DESTDIR)$(shell "$(PG_CONFIG)" --pkglibdir)
 EXTENSION_DIRECTORY = $(DESTDIR)$(shell "$(PG_CONFIG)" --sharedir)/extension
 
 .PHONY: all help tools setup extension install uninstall package dist build demo demo-clean sandbox sandbox-stop \
-	test lint lint-containers unit e2e smoke test-install test-upgrade test-pg-upgrade test-bqemulator test-live chaos canary bench
+	test lint lint-containers unit e2e smoke test-install test-upgrade test-pg-upgrade test-bqemulator test-live simulate chaos canary bench
 .NOTPARALLEL:
 
 all: extension
@@ -93,10 +93,10 @@ unit: setup ## Run the Rust tests
 	cargo test $(CARGO_FLAGS) --workspace
 
 e2e: build ## Run the end-to-end tests; ARGS goes to pytest, as in ARGS="-k truncate"
-	$(PYTEST) --numprocesses 2 $(ARGS)
+	$(PYTEST) --numprocesses 4 $(ARGS)
 
 smoke: build ## Run the few end-to-end tests that depend most on the version of Postgres
-	$(PYTEST) --numprocesses 2 $(SMOKE_TESTS)
+	$(PYTEST) --numprocesses 4 $(SMOKE_TESTS)
 
 test-install: build ## As root: install from packages and from git, replicate from a Debian cluster, remove it all
 	$(PYTEST) optional/test_install.py $(ARGS)
@@ -115,6 +115,9 @@ test-bqemulator: build ## Write a history to the third-party bqemulator
 
 test-live: build ## Run the tests that need no fault injection against the real project BQ_PROJECT
 	$(PYTEST) --numprocesses 2 --live -m live $(ARGS)
+
+simulate: tools ## Drive the sidecar's machines through seeded faults; SCHEDULES=1000000 FIRST_SEED=0
+	cargo test $(CARGO_FLAGS) --workspace --lib --quiet no_schedule -- --nocapture
 
 chaos: build ## Kill everything under load and check that nothing is lost or repeated; ARGS="--kills 500 --seed 1"
 	@cd pg_test && ../$(BIN)/python -m chaos $(ARGS)

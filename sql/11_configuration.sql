@@ -9,13 +9,16 @@ CREATE TABLE bq_cdc.destination (
     -- Names this database in the labels of its BigQuery tables, also after a restore.
     source_id text NOT NULL,
     -- The server that may write. Anywhere else, this is a restored dump or a clone.
-    home      text NOT NULL
+    home      text NOT NULL,
+    -- Names this server in the labels of the objects that it owns. A copy of the database gets a new one before it writes.
+    -- Empty if release 0.1.0 set it up.
+    owner     text NOT NULL DEFAULT ''
 );
 COMMENT ON TABLE bq_cdc.destination IS 'Where tables go; set by bq_cdc.set_destination';
 
 -- A dump of release 0.1.0 sets it under this name.
 CREATE SEQUENCE bq_cdc.source_tables_id_seq;
-COMMENT ON SEQUENCE bq_cdc.source_tables_id_seq IS 'Internal: numbers the tables and the removals';
+COMMENT ON SEQUENCE bq_cdc.source_tables_id_seq IS 'Internal: numbers the tables and the errands';
 
 -- The decoder reads this while vacuum ignores its snapshot. As a catalog table, the slot protects it.
 CREATE TABLE bq_cdc.sources (
@@ -39,8 +42,6 @@ CREATE TABLE bq_cdc.sources (
     resyncs       bigint NOT NULL DEFAULT 0,
     -- Where bq_cdc.resync was last called on this server. Commits before it may be given up if they cannot be sent.
     resynced_at   pg_lsn NOT NULL DEFAULT '0/0',
-    -- It was dropped, and a new table takes its place once the WAL is delivered up to here.
-    superseded_at pg_lsn,
     -- The relation is NULL if a restore did not find it.
     relation      regclass GENERATED ALWAYS AS (bq_cdc._derived(spec, binding, 'relation')::bigint::oid) STORED,
     bound_schema  text GENERATED ALWAYS AS (bq_cdc._derived(spec, binding, 'schema') #>> '{}') STORED,
@@ -93,7 +94,7 @@ CREATE TABLE bq_cdc.catalog_changes (
     other_name name NOT NULL,
     -- r: column attnum was renamed from other_name to name.
     -- g: column attnum, called name, is generated from column origin, called other_name.
-    -- n: the relation had this schema and name, until it got another.
+    -- n: the relation had this schema and name, until it got another. origin is 1 if it then had options that have been replaced since.
     -- d: it was dropped under this schema and name. origin is 1 once its heirs have been noted.
     -- p: it left other, its parent or an ancestor.
     -- e: it may have rows of a dropped table, to which the options apply that were added as this schema and name.
@@ -169,16 +170,40 @@ CREATE TABLE bq_cdc.filter_faults (
 ) WITH (user_catalog_table = true);
 COMMENT ON TABLE bq_cdc.filter_faults IS 'The row filters that have ended a worker, so that the next one does not call them';
 
+-- Not dumped, since its positions mean nothing elsewhere. The decoder reads it as it does bq_cdc.sources.
+CREATE TABLE bq_cdc.arrivals (
+    table_id bigint PRIMARY KEY REFERENCES bq_cdc.sources ON UPDATE CASCADE ON DELETE CASCADE,
+    -- The transaction that added or moved it, and a position in the WAL between its first write and its commit.
+    xid      bigint NOT NULL,
+    at       pg_lsn NOT NULL
+) WITH (user_catalog_table = true);
+COMMENT ON TABLE bq_cdc.arrivals IS 'Where the commits of each table begin, while a replay can reach back that far';
+
+-- Likewise.
+CREATE TABLE bq_cdc.departures (
+    id         bigint PRIMARY KEY,
+    relation   oid NOT NULL,
+    table_name text NOT NULL,
+    -- As bq_cdc._place, bq_cdc._intent and bq_cdc._source gave them when it was removed.
+    place      jsonb NOT NULL,
+    intent     jsonb NOT NULL,
+    source     jsonb NOT NULL,
+    paused     boolean NOT NULL
+) WITH (user_catalog_table = true);
+COMMENT ON TABLE bq_cdc.departures IS 'Tables that have been removed or moved, until BigQuery has their last changes';
+
 -- Not dumped: a restored database must not delete what the original has written since.
-CREATE TABLE bq_cdc.removals (
+CREATE TABLE bq_cdc.errands (
     id         bigint PRIMARY KEY DEFAULT pg_catalog.nextval('bq_cdc.source_tables_id_seq'),
+    -- See sidecar/protocol/src/intent.rs.
+    kind       text NOT NULL CHECK (kind IN ('delete', 'claim', 'adopt')),
     write_mode text NOT NULL,
     bq_name    text NOT NULL,
     source     text NOT NULL,
     project    text NOT NULL,
     dataset    text NOT NULL
 );
-COMMENT ON TABLE bq_cdc.removals IS 'Objects in BigQuery that are yet to be deleted';
+COMMENT ON TABLE bq_cdc.errands IS 'Objects in BigQuery that are yet to be deleted, or taken over';
 
 CREATE TABLE bq_cdc.taken_tables (relation bq_cdc._relation, rule bigint);
 COMMENT ON TABLE bq_cdc.taken_tables IS 'Takes what the rules of a dump of release 0.1.0 were done with';

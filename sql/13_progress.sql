@@ -2,7 +2,8 @@
 
 CREATE TABLE bq_cdc.slot_state (
     only_row  boolean PRIMARY KEY DEFAULT true CHECK (only_row),
-    life      bigint NOT NULL,
+    -- Counts the slots that this database has had.
+    incarnation bigint NOT NULL,
     home      text NOT NULL,
     -- False from the moment a slot is given up until the next one is ready.
     alive     boolean NOT NULL,
@@ -40,7 +41,7 @@ COMMENT ON TABLE bq_cdc.table_progress IS 'Each table''s status and counts, as t
 
 CREATE TABLE bq_cdc.lanes (
     table_id    bigint NOT NULL REFERENCES bq_cdc.table_state ON DELETE CASCADE,
-    -- A hundred times the number of its track, plus its place among the track's lanes.
+    -- A hundred times the number of its lane set, plus its place in that.
     lane        bigint NOT NULL,
     width       integer NOT NULL CHECK (width BETWEEN 1 AND 64),
     stream_name text,
@@ -72,7 +73,7 @@ CREATE TRIGGER only_forward BEFORE UPDATE ON bq_cdc.lanes FOR EACH ROW
 ALTER TABLE bq_cdc.lanes ENABLE ALWAYS TRIGGER only_forward;
 
 CREATE TRIGGER only_forward BEFORE UPDATE ON bq_cdc.slot_state FOR EACH ROW
-    WHEN ((NEW.life, NEW.confirmed) < (OLD.life, OLD.confirmed))
+    WHEN ((NEW.incarnation, NEW.confirmed) < (OLD.incarnation, OLD.confirmed))
     EXECUTE FUNCTION bq_cdc._refuse_regress();
 ALTER TABLE bq_cdc.slot_state ENABLE ALWAYS TRIGGER only_forward;
 

@@ -3,7 +3,7 @@
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.destination', '');
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.salt', 'WHERE secret::pg_catalog.text <> ''''');
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.source_tables_id_seq', '');
-SELECT pg_catalog.pg_extension_config_dump('bq_cdc.sources', 'WHERE superseded_at IS NULL');
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.sources', '');
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.left_out', '');
 -- A binding prints what has happened to its columns.
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.catalog_changes', 'WHERE attnum = 0 AND relation IN (SELECT oid FROM pg_catalog.pg_class)');

@@ -24,11 +24,11 @@ COMMENT ON FUNCTION bq_cdc._filter IS 'Internal: a table''s row filter with its 
 CREATE VIEW bq_cdc._entries AS
 SELECT *, NOT EXISTS (SELECT FROM pg_catalog.pg_class WHERE oid = e.relation) AS is_gone
 FROM (SELECT id, 'replicated' AS standing, spec, binding, relation, bound_schema, bound_name, is_restricted,
-             added_as, added_at, added_by, filter_by, places, superseded_at IS NOT NULL AS is_superseded
+             added_as, added_at, added_by, filter_by, places
       FROM bq_cdc.sources
       UNION ALL
       SELECT id, standing, spec, binding, relation, bound_schema, bound_name, is_restricted,
-             added_as, added_at, added_by, filter_by, places, false
+             added_as, added_at, added_by, filter_by, places
       FROM bq_cdc.left_out) e;
 COMMENT ON VIEW bq_cdc._entries IS 'Internal: every table that has options, or had some, or is excluded';
 
@@ -59,15 +59,27 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION bq_cdc._forebears IS 'Internal: the parents that a table has or had, and the tables whose name it has taken';
 
--- Only the last under each name, which leads to those before it.
-CREATE FUNCTION bq_cdc._former_bearers(heir oid) RETURNS TABLE (bearer oid, renamed_at timestamptz)
+-- A table that is made under a scratch name, and renamed before it has options, passes nothing on by that name.
+CREATE FUNCTION bq_cdc._was_scratch(c bq_cdc.catalog_changes) RETURNS boolean
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN c.kind = 'n' AND c.origin = 0
+       AND NOT EXISTS (SELECT FROM bq_cdc.catalog_changes WHERE relation = c.relation AND kind IN ('n', 'p') AND at < c.at)
+       AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.relation::oid)
+       AND NOT EXISTS (SELECT FROM bq_cdc._entries WHERE relation = c.relation::oid AND added_at <= c.at);
+END $$;
+COMMENT ON FUNCTION bq_cdc._was_scratch IS 'Internal: whether this former name of a table was only the one that it was made under';
+
+-- Only the last under each name, which leads to those before it. An exclusion goes by names, and so counts scratch names.
+CREATE FUNCTION bq_cdc._former_bearers(heir oid, with_scratch boolean DEFAULT false) RETURNS TABLE (bearer oid, renamed_at timestamptz)
 LANGUAGE plpgsql STABLE ROWS 1 SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN QUERY
     SELECT r.relation::oid, r.at FROM bq_cdc._names n,
-    LATERAL (SELECT relation, at FROM bq_cdc.catalog_changes
-             WHERE kind = 'n' AND name = n.name AND schema = n.schema AND at < until AND relation::oid <> heir
-             ORDER BY at DESC LIMIT 1) r
+    LATERAL (SELECT * FROM (SELECT c AS change, relation, at FROM bq_cdc.catalog_changes c
+                            WHERE kind = 'n' AND name = n.name AND schema = n.schema AND at < until AND relation::oid <> heir
+                            ORDER BY at DESC OFFSET 0) earlier
+             WHERE with_scratch OR NOT bq_cdc._was_scratch(change) LIMIT 1) r
     WHERE n.relation = heir;
 END $$;
 COMMENT ON FUNCTION bq_cdc._former_bearers IS 'Internal: the tables that were renamed from a name that this one had later';
@@ -82,20 +94,26 @@ LANGUAGE sql STABLE ROWS 2 SET search_path = pg_catalog, pg_temp AS $$
 $$;
 COMMENT ON FUNCTION bq_cdc._lineage IS 'Internal: these tables, and all that they may have got rows from';
 
--- A lineage leads to options by OIDs. It breaks at a dropped table in a dump, and when that table's options pass to a
--- successor. So the heirs of a dropped table note where the options are.
-CREATE FUNCTION bq_cdc._bequeath(dropped oid, added_as text) RETURNS void
-LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION bq_cdc._heirs(forebear oid) RETURNS SETOF oid
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     WITH RECURSIVE heirs (heir) AS (
-        SELECT dropped
+        SELECT forebear
         UNION
         SELECT h.* FROM heirs, LATERAL (
             SELECT relation::oid FROM bq_cdc.catalog_changes WHERE kind = 'p' AND other::oid = heir
             UNION ALL
             SELECT later.relation FROM bq_cdc.catalog_changes c JOIN bq_cdc._names later USING (schema, name)
-            WHERE c.relation = heir AND kind IN ('n', 'd') AND until > at) h)
+            WHERE c.relation = heir AND kind IN ('n', 'd') AND until > at AND later.relation <> heir AND NOT bq_cdc._was_scratch(c)) h)
+    TABLE heirs
+$$;
+COMMENT ON FUNCTION bq_cdc._heirs IS 'Internal: a dropped table, and all that may have got rows from it';
+
+-- A lineage leads to options by OIDs. It breaks at a dropped table in a dump, and when that table's options pass to a
+-- successor. So the heirs of a dropped table note where the options are.
+CREATE FUNCTION bq_cdc._bequeath(dropped oid, added_as text) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     INSERT INTO bq_cdc.catalog_changes
-    SELECT clock_timestamp(), heir, 0::oid, 0, 0, 0, parts[1], parts[2], '', 'e' FROM heirs, parse_ident(added_as) parts
+    SELECT clock_timestamp(), heir, 0::oid, 0, 0, 0, parts[1], parts[2], '', 'e' FROM bq_cdc._heirs(dropped) heir, parse_ident(added_as) parts
     WHERE NOT EXISTS (SELECT FROM bq_cdc.catalog_changes
                       WHERE relation = heir AND kind = 'e' AND (schema, name) = (parts[1]::name, parts[2]::name))
 $$;
@@ -146,40 +164,55 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
 $$;
 COMMENT ON FUNCTION bq_cdc._options IS 'Internal: what decides the rows and columns that a table sends';
 
--- A successor waits until the last changes of its predecessor are in BigQuery.
-CREATE VIEW bq_cdc._at_work AS
-SELECT id FROM bq_cdc.sources
-WHERE relation IS NOT NULL
-  AND (superseded_at IS NOT NULL OR bq_name NOT IN (SELECT bq_name FROM bq_cdc.sources WHERE superseded_at IS NOT NULL));
-COMMENT ON VIEW bq_cdc._at_work IS 'Internal: the tables that the workers are told of';
-
 CREATE FUNCTION bq_cdc._source_label(added_as text) RETURNS text
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT left(encode(sha256(textsend(source_id || added_as)), 'hex'), 32) FROM bq_cdc.destination
 $$;
 COMMENT ON FUNCTION bq_cdc._source_label IS 'Internal: names a source table in the labels of its BigQuery tables';
 
-CREATE FUNCTION bq_cdc._source_tables(jsonb) RETURNS jsonb
+CREATE FUNCTION bq_cdc._source(t bq_cdc.sources) RETURNS jsonb
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT coalesce(jsonb_agg(jsonb_build_object(
-        'id', id, 'relation', relation::oid::bigint, 'write_mode', write_mode, 'polling', polling,
+    SELECT jsonb_build_object(
+        'id', t.id, 'relation', t.relation::oid::bigint, 'write_mode', t.write_mode, 'polling', t.polling, 'resyncs', t.resyncs,
         'options', bq_cdc._options(t),
+        'from', (SELECT jsonb_build_object('xid', xid & 4294967295, 'at', at - '0/0') FROM bq_cdc.arrivals WHERE table_id = t.id),
         'former', (SELECT coalesce(jsonb_agg(jsonb_build_object(
                        'filter', f.filter || jsonb_build_object('id', bq_cdc._filter_id(f.filter)),
                        'passes_over', passes_over::bigint[],
                        'replaced_by', replaced_by & 4294967295, 'replaced_at', replaced_at - '0/0')
                        ORDER BY replaced_at), '[]')
-                   FROM bq_cdc.former_filters f WHERE table_id = t.id),
-        'faults', (SELECT coalesce(jsonb_agg(jsonb_build_object(
-                       'filter', f.filter, 'offence', offence,
-                       'from', CASE WHEN position > '0/0' THEN jsonb_build_array(position - '0/0', ordinal) END,
-                       'until', CASE WHEN resynced_at > position THEN resynced_at - '0/0' END)), '[]')
-                   FROM bq_cdc.filter_faults f WHERE table_id = t.id))), '[]')
-    FROM bq_cdc.sources t
-    WHERE id BETWEEN coalesce(nullif($1, 'null')::bigint, 0) AND coalesce(nullif($1, 'null')::bigint, 9223372036854775807)
-      AND id IN (TABLE bq_cdc._at_work)
+                   FROM bq_cdc.former_filters f WHERE table_id = t.id))
+$$;
+COMMENT ON FUNCTION bq_cdc._source IS 'Internal: what a worker needs to read a table';
+
+CREATE FUNCTION bq_cdc._source_tables(wanted jsonb) RETURNS jsonb
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT coalesce(jsonb_agg(source || jsonb_build_object('faults', (
+               SELECT coalesce(jsonb_agg(jsonb_build_object(
+                          'filter', f.filter, 'offence', offence,
+                          'from', CASE WHEN position > '0/0' THEN jsonb_build_array(position - '0/0', ordinal) END,
+                          'until', CASE WHEN resynced_at > position THEN resynced_at - '0/0' END)), '[]')
+               FROM bq_cdc.filter_faults f WHERE table_id = t.id)) ORDER BY id), '[]')
+    FROM (SELECT id, resynced_at, bq_cdc._source(s) FROM bq_cdc.sources s
+          WHERE id BETWEEN coalesce(nullif(wanted, 'null')::bigint, 0) AND coalesce(nullif(wanted, 'null')::bigint, 9223372036854775807)
+            AND relation IS NOT NULL
+          UNION ALL
+          SELECT id, bq_cdc._lsn(intent->'resynced_at'),
+                 jsonb_set(source, '{options,salt}', coalesce((SELECT to_jsonb(nullif(secret::text, '')) FROM bq_cdc.salt), 'null'))
+          FROM bq_cdc.departures WHERE wanted = 'null') t (id, resynced_at, source)
 $$;
 COMMENT ON FUNCTION bq_cdc._source_tables IS 'Internal: every table for the decoder, or the one with this id for a copier';
+
+CREATE FUNCTION bq_cdc._intent(t bq_cdc.sources) RETURNS jsonb
+LANGUAGE sql STABLE
+RETURN pg_catalog.jsonb_build_object(
+    'id', (t).id, 'write_mode', (t).write_mode, 'bq_name', (t).bq_name, 'keep_detached', (t).keep_detached,
+    'paused', (t).paused, 'resyncs', (t).resyncs, 'resynced_at', (t).resynced_at - '0/0',
+    'placement', (t).placement, 'polling', (t).polling,
+    'compact_every_s', pg_catalog.ceil(extract(epoch FROM (t).compact_every))::bigint,
+    'source', bq_cdc._source_label((t).added_as),
+    'is_dropped', NOT EXISTS (SELECT FROM pg_catalog.pg_class WHERE oid = (t).relation));
+COMMENT ON FUNCTION bq_cdc._intent IS 'Internal: what the sidecar needs to know of a table';
 
 CREATE FUNCTION bq_cdc._config(jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
@@ -189,16 +222,15 @@ BEGIN
                         FROM bq_cdc.destination),
         'follows_schemas', EXISTS (SELECT FROM bq_cdc.watched_schemas),
         'home', (SELECT home FROM bq_cdc.destination),
-        'slot', (SELECT jsonb_build_object('life', life, 'home', home, 'standbys', standbys, 'confirmed', confirmed - '0/0')
+        'owner', (SELECT owner FROM bq_cdc.destination),
+        'slot', (SELECT jsonb_build_object('incarnation', incarnation, 'home', home, 'standbys', standbys, 'confirmed', confirmed - '0/0')
                  FROM bq_cdc.slot_state WHERE alive),
-        'tables', (SELECT coalesce(jsonb_agg(jsonb_build_object(
-                       'id', id, 'write_mode', write_mode, 'bq_name', bq_name, 'keep_detached', keep_detached,
-                       'paused', paused, 'resyncs', resyncs, 'resynced_at', resynced_at - '0/0',
-                       'placement', placement, 'polling', polling,
-                       'compact_every_s', ceil(extract(epoch FROM compact_every))::bigint,
-                       'source', bq_cdc._source_label(added_as)) ORDER BY id), '[]')
-                   FROM bq_cdc.sources WHERE id IN (TABLE bq_cdc._at_work) AND EXISTS (SELECT FROM bq_cdc.destination)),
-        'removals', (SELECT coalesce(jsonb_agg(r ORDER BY id), '[]') FROM bq_cdc.removals r));
+        'tables', (SELECT coalesce(jsonb_agg(intent ORDER BY id), '[]')
+                   FROM (SELECT id, bq_cdc._intent(t) FROM bq_cdc.sources t
+                         WHERE relation IS NOT NULL AND EXISTS (SELECT FROM bq_cdc.destination)
+                         UNION ALL
+                         SELECT id, intent || jsonb_build_object('paused', paused) FROM bq_cdc.departures) t (id, intent)),
+        'errands', (SELECT coalesce(jsonb_agg(e ORDER BY id), '[]') FROM bq_cdc.errands e));
 END $$;
 COMMENT ON FUNCTION bq_cdc._config IS 'Internal: what the user has asked for';
 
@@ -217,8 +249,8 @@ DECLARE
     newest bigint;
 BEGIN
     INSERT INTO bq_cdc.event_log (table_name, relation, event, detail)
-    SELECT added_as, relation, entry->>'event', entry->>'detail'
-    FROM (SELECT) one LEFT JOIN bq_cdc._entries e ON e.id = (entry->'table')::bigint
+    SELECT coalesce(added_as, d.table_name), coalesce(e.relation, d.relation::regclass), entry->>'event', entry->>'detail'
+    FROM (SELECT (entry->'table')::bigint) wanted (id) LEFT JOIN bq_cdc._entries e USING (id) LEFT JOIN bq_cdc.departures d USING (id)
     RETURNING id INTO newest;
     -- Only a worker deletes, so that a user's transaction neither waits for a row nor holds one.
     IF newest > 1000 AND (SELECT backend_type FROM pg_stat_get_activity(pg_backend_pid())) = 'bq_cdc recorder' THEN
@@ -228,9 +260,25 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION bq_cdc._log IS 'Internal: adds an event; the last 1,000 are kept, and ten more for each table';
 
+CREATE FUNCTION bq_cdc._give_up(departing bigint[], why text) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT bq_cdc._log(jsonb_build_object('table', id, 'event', 'gap', 'detail', why)) FROM bq_cdc.departures WHERE id = ANY (departing);
+    DELETE FROM bq_cdc.departures WHERE id = ANY (departing);
+$$;
+COMMENT ON FUNCTION bq_cdc._give_up IS 'Internal: ends the delivery of removed tables'' last changes, and records the gap';
+
 CREATE FUNCTION bq_cdc._forget_removed(jsonb) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    DELETE FROM bq_cdc.table_state WHERE table_id NOT IN (SELECT id FROM bq_cdc.sources);
+    -- These never began, or have lost their changes with the slot.
+    SELECT bq_cdc._give_up(ARRAY(
+        SELECT id FROM bq_cdc.departures
+        WHERE id NOT IN (SELECT table_id FROM bq_cdc.table_state) OR NOT EXISTS (SELECT FROM bq_cdc.slot_state WHERE alive)
+        FOR UPDATE SKIP LOCKED), 'It was removed while a copy of it was due or unfinished.');
+    DELETE FROM bq_cdc.table_state WHERE table_id NOT IN (SELECT id FROM bq_cdc.sources UNION ALL SELECT id FROM bq_cdc.departures);
+    DELETE FROM bq_cdc.arrivals WHERE table_id IN (
+        SELECT table_id FROM bq_cdc.arrivals
+        WHERE at < ALL (SELECT restart_lsn FROM pg_replication_slots WHERE plugin = 'bq_cdc' AND database = current_database())
+        FOR UPDATE SKIP LOCKED);
     DELETE FROM bq_cdc.filter_objects WHERE relation IN (
         SELECT relation FROM bq_cdc.filter_objects WHERE relation NOT IN (SELECT relation FROM bq_cdc.sources WHERE relation IS NOT NULL)
         FOR UPDATE SKIP LOCKED);
@@ -243,7 +291,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
         FOR UPDATE SKIP LOCKED);
     SELECT 'null'::jsonb;
 $$;
-COMMENT ON FUNCTION bq_cdc._forget_removed IS 'Internal: drops the state of removed tables, and filters that no replay can need';
+COMMENT ON FUNCTION bq_cdc._forget_removed IS 'Internal: drops the state of removed tables, and what no replay can need';
 
 CREATE FUNCTION bq_cdc._blame_filter(culprit jsonb) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
@@ -278,13 +326,22 @@ COMMENT ON FUNCTION bq_cdc._writers IS 'Internal: the open transactions that hav
 
 CREATE FUNCTION bq_cdc._slot_created(slot jsonb) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    INSERT INTO bq_cdc.slot_state AS s (life, home, alive, confirmed)
+    INSERT INTO bq_cdc.slot_state AS s (incarnation, home, alive, confirmed)
     VALUES (1, slot->>'home', true, bq_cdc._lsn(slot->'confirmed'))
     ON CONFLICT (only_row) DO UPDATE
-    SET life = s.life + 1, home = excluded.home, alive = true, confirmed = excluded.confirmed;
+    SET incarnation = s.incarnation + 1, home = excluded.home, alive = true, confirmed = excluded.confirmed;
     SELECT 'null'::jsonb;
 $$;
-COMMENT ON FUNCTION bq_cdc._slot_created IS 'Internal: begins a life of the slot';
+COMMENT ON FUNCTION bq_cdc._slot_created IS 'Internal: begins an incarnation of the slot';
+
+-- The last free slot is left to the user.
+CREATE FUNCTION bq_cdc._copy_slot(names jsonb) RETURNS jsonb
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT to_jsonb(CASE WHEN count(*) + 2 > current_setting('max_replication_slots')::int THEN false
+                         ELSE (pg_copy_logical_replication_slot((names->>0)::name, (names->>1)::name, true)).slot_name IS NOT NULL END)
+    FROM pg_replication_slots
+$$;
+COMMENT ON FUNCTION bq_cdc._copy_slot IS 'Internal: makes the replayer''s temporary copy of the slot; false if there is none to spare';
 
 CREATE FUNCTION bq_cdc._set_standbys(names jsonb) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
@@ -306,6 +363,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     UPDATE bq_cdc.slot_state SET alive = false;
     UPDATE bq_cdc.table_progress SET phase = 'pending';
     SELECT bq_cdc._log(jsonb_build_object('event', 'gap', 'detail', gap)) WHERE gap <> 'null';
+    SELECT bq_cdc._give_up(ARRAY(SELECT id FROM bq_cdc.departures), 'Its last changes were lost with the slot.');
     SELECT 'null'::jsonb;
 $$;
-COMMENT ON FUNCTION bq_cdc._slot_given_up IS 'Internal: ends a life of the slot, with the reason if changes are lost';
+COMMENT ON FUNCTION bq_cdc._slot_given_up IS 'Internal: ends an incarnation of the slot, with the reason if changes are lost';

@@ -7,7 +7,7 @@ BEGIN
     WITH new AS (
         INSERT INTO bq_cdc.table_state (table_id)
         SELECT id FROM jsonb_to_recordset(reported) AS t (id bigint)
-        WHERE EXISTS (SELECT FROM bq_cdc.sources s WHERE s.id = t.id OFFSET 0)
+        WHERE EXISTS (SELECT FROM bq_cdc.sources s WHERE s.id = t.id UNION ALL SELECT FROM bq_cdc.departures d WHERE d.id = t.id OFFSET 0)
         ON CONFLICT DO NOTHING RETURNING table_id)
     INSERT INTO bq_cdc.table_progress (table_id) TABLE new;
 
@@ -60,13 +60,18 @@ BEGIN
     IF reported @? '$[*].events[0]' THEN
         PERFORM bq_cdc._log(e || jsonb_build_object('table', t.id))
         FROM jsonb_to_recordset(reported) AS t (id bigint, events jsonb), jsonb_array_elements(t.events) e
-        WHERE EXISTS (SELECT FROM bq_cdc.sources s WHERE s.id = t.id OFFSET 0);
+        WHERE EXISTS (SELECT FROM bq_cdc.sources s WHERE s.id = t.id UNION ALL SELECT FROM bq_cdc.departures d WHERE d.id = t.id OFFSET 0);
     END IF;
     IF report->'events' <> '[]' THEN
         PERFORM bq_cdc._log(e) FROM jsonb_array_elements(report->'events') e;
     END IF;
-    IF report->'removed' <> '[]' THEN
-        DELETE FROM bq_cdc.removals WHERE report->'removed' @> to_jsonb(id);
+    IF report->'done' <> '[]' THEN
+        DELETE FROM bq_cdc.errands WHERE report->'done' @> to_jsonb(id);
+    END IF;
+    -- One that a user has locked is reported again.
+    IF report->'departed' <> '[]' THEN
+        DELETE FROM bq_cdc.departures
+        WHERE id IN (SELECT id FROM bq_cdc.departures WHERE report->'departed' @> to_jsonb(id) FOR UPDATE SKIP LOCKED);
     END IF;
     IF (report->'forked')::boolean THEN
         UPDATE bq_cdc.destination SET home = home || '/forked' WHERE home NOT LIKE '%/forked';

@@ -19,16 +19,13 @@ LATERAL (SELECT c.oid::regclass
          JOIN pg_catalog.pg_namespace n ON n.nspname = names.schema::name
          JOIN pg_catalog.pg_class c ON c.relnamespace = n.oid AND c.relname = names.name::name
          WHERE e.is_gone AND c.relkind IN ('r', 'p', 'v', 'm', 'f') ORDER BY rank LIMIT 1) heir (relation)
-WHERE e.is_gone AND NOT e.is_superseded;
+WHERE e.is_gone;
 COMMENT ON VIEW bq_cdc._successors IS 'Internal: the dropped tables whose name another table has';
 
 -- A function, since the planner would count its queries for every table, and compile the plan of each view.
 CREATE FUNCTION bq_cdc._dropped_hint(dropped bigint) RETURNS text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     SELECT coalesce(
-        CASE WHEN t.superseded_at IS NOT NULL THEN format(
-            'Its successor starts once its last changes are in BigQuery. To give them up, run: SELECT bq_cdc.remove_table(%s);',
-            t.relation::oid) END,
         (SELECT format('A new table has its name. To go on with that one, under the same options, run: SELECT bq_cdc.alter_table(%L);', successor)
          FROM bq_cdc._successors n WHERE n.id = t.id AND NOT EXISTS (SELECT FROM bq_cdc.sources WHERE relation = successor)),
         format('Its data in BigQuery stays. Run: SELECT bq_cdc.remove_table(%s);', CASE
@@ -38,6 +35,27 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET j
     FROM bq_cdc.sources t WHERE t.id = dropped
 $$;
 COMMENT ON FUNCTION bq_cdc._dropped_hint IS 'Internal: what to do about a table that has been dropped';
+
+-- The hint has an OID, since the name may mean another table by now.
+CREATE VIEW bq_cdc._undone (subject, problem, hint, is_failing) AS
+SELECT d.table_name,
+       format('its last changes have not reached %s.%s.%s yet', place->>'project', place->>'dataset', place->>'bq_name')
+           || CASE WHEN d.paused THEN ', since it is paused' ELSE coalesce(': ' || p.last_error, '') END,
+       concat_ws(' ', CASE WHEN d.paused THEN 'bq_cdc.resume() delivers them.' ELSE p.hint END, coalesce(
+           (SELECT CASE WHEN d.paused OR p.last_error IS NOT NULL THEN format('To give them up, run: SELECT bq_cdc.resync(%L);', t.relation)
+                        ELSE 'They are on their way.' END
+            FROM bq_cdc.sources t
+            WHERE t.relation::oid = d.relation OR t.bq_name = place->>'bq_name' AND t.added_as = place->>'added_as'
+            ORDER BY t.relation::oid <> d.relation LIMIT 1),
+           format('To give them up, run: SELECT bq_cdc.remove_table(%s, force => true);', coalesce(
+               (SELECT min(relation::oid) FROM bq_cdc.left_out WHERE places @> jsonb_build_array(place - 'keeps_rows')), d.relation)))),
+       p.last_error IS NOT NULL
+FROM bq_cdc.departures d LEFT JOIN bq_cdc.table_progress p ON p.table_id = d.id
+UNION ALL
+SELECT bq_name, format('its data in %s.%s is not %s yet', project, dataset, CASE kind WHEN 'delete' THEN 'deleted' ELSE 'taken over' END),
+       'The sidecar keeps trying. If this lasts, bq_cdc.events has the reason.', false
+FROM bq_cdc.errands;
+COMMENT ON VIEW bq_cdc._undone IS 'Internal: what is still to be done for tables that have been removed, moved or taken over';
 
 CREATE VIEW bq_cdc._tables AS
 WITH live AS MATERIALIZED (SELECT bq_cdc._json(bq_cdc._live_bytes()) AS l),

@@ -67,7 +67,7 @@ BEGIN RETURN (
             SELECT f.* FROM kin,
             LATERAL (SELECT bq_cdc._forebears(kin.relation), 'infinity'::timestamptz
                      UNION ALL
-                     SELECT * FROM bq_cdc._former_bearers(kin.relation) WHERE renamed_at <= kin.as_of) f (forebear, as_of)
+                     SELECT * FROM bq_cdc._former_bearers(kin.relation, with_scratch => true) WHERE renamed_at <= kin.as_of) f (forebear, as_of)
             WHERE NOT EXISTS (SELECT FROM bq_cdc.sources WHERE relation = forebear)),
         names AS (SELECT n.* FROM kin, LATERAL (SELECT * FROM bq_cdc._names WHERE relation = kin.relation AND until <= as_of OFFSET 0) n)
     SELECT EXISTS (SELECT FROM names JOIN bq_cdc._rules ON schema IN (nspname, (parse_ident(written))[1]::name)

@@ -39,6 +39,7 @@ DECLARE
     live jsonb := bq_cdc._json(bq_cdc._live_bytes());
     before bq_cdc.destination;
     clean jsonb;
+    moved_ids bigint[];
 BEGIN
     PERFORM bq_cdc._require_preload();
     clean := bq_cdc._call('check_destination', jsonb_build_object('project', project, 'dataset', dataset, 'location', location));
@@ -50,13 +51,16 @@ BEGIN
     SELECT * INTO before FROM bq_cdc.destination;
     IF NOT FOUND THEN
         PERFORM bq_cdc._require_unpublished();
-        INSERT INTO bq_cdc.destination (project, dataset, location, source_id, home)
+        INSERT INTO bq_cdc.destination (project, dataset, location, source_id, home, owner)
         VALUES (project, dataset, location,
-                (SELECT system_identifier FROM pg_control_system()) || '/' || current_database(), live->>'home');
+                (SELECT system_identifier FROM pg_control_system()) || '/' || current_database(), live->>'home',
+                left(encode(sha256(textsend(live->>'home')), 'hex'), 32));
     ELSE
         IF (before.project, before.dataset) <> (project, dataset) THEN
             PERFORM bq_cdc._id(t.relation) FROM bq_cdc.sources t WHERE t.relation IS NOT NULL;
             IF before.home = live->>'home' THEN
+                PERFORM bq_cdc._depart(t, t.paused) FROM bq_cdc.sources t
+                WHERE (before.project <> project OR t.placement->>'dataset' IS NULL) AND (t.write_mode = 'append_only' OR t.keep_detached);
                 UPDATE bq_cdc.sources t SET places = t.places || bq_cdc._place(t)
                 WHERE (before.project <> project OR t.placement->>'dataset' IS NULL) AND NOT t.places @> jsonb_build_array(bq_cdc._place(t));
             ELSE
@@ -69,8 +73,10 @@ BEGIN
         IF (before.project, before.dataset) <> (project, dataset) THEN
             PERFORM bq_cdc._call('check_names', '{}'), bq_cdc._stop_at_commit();
             -- Under new ids, the tables have no state and start from a copy.
-            UPDATE bq_cdc.sources t SET id = DEFAULT
-            WHERE before.project <> project OR t.placement->>'dataset' IS NULL;
+            WITH moved AS (UPDATE bq_cdc.sources t SET id = DEFAULT
+                           WHERE before.project <> project OR t.placement->>'dataset' IS NULL RETURNING t.id)
+            SELECT array_agg(m.id) INTO moved_ids FROM moved m;
+            PERFORM bq_cdc._arrive(m) FROM unnest(moved_ids) m;
             IF FOUND THEN
                 RAISE NOTICE 'every table will be copied to %.%', project, dataset USING
                     DETAIL = format('What is in %s.%s stays there.', before.project, before.dataset)
@@ -89,6 +95,11 @@ DECLARE
     target bigint := bq_cdc._id(relation);
 BEGIN
     UPDATE bq_cdc.sources SET resyncs = resyncs + 1, resynced_at = pg_current_wal_insert_lsn() WHERE id = target;
+    -- A table that it has replaced keeps its last changes, unless it has stopped.
+    PERFORM bq_cdc._give_up(ARRAY(
+        SELECT d.id FROM bq_cdc.departures d LEFT JOIN bq_cdc.table_progress p ON p.table_id = d.id, bq_cdc.sources t
+        WHERE t.id = target AND (d.relation = t.relation::oid OR bq_cdc._is_same_place(d.place, bq_cdc._place(t)))
+          AND (d.paused OR p.last_error IS NOT NULL)), 'bq_cdc.resync gave up the last changes from before it was removed or moved.');
 END $$;
 COMMENT ON FUNCTION bq_cdc.resync IS 'Copies a table again, as a new generation';
 
@@ -98,6 +109,9 @@ DECLARE
     target bigint := CASE WHEN relation IS NOT NULL THEN bq_cdc._id(relation) END;
 BEGIN
     PERFORM bq_cdc._id(t.relation) FROM bq_cdc.sources t WHERE target IS NULL AND paused <> wanted AND t.relation IS NOT NULL;
+    UPDATE bq_cdc.departures d SET paused = wanted
+    WHERE d.paused <> wanted AND (target IS NULL OR d.relation = _set_paused.relation::oid OR EXISTS (
+        SELECT FROM bq_cdc.sources t WHERE t.id = target AND bq_cdc._is_same_place(d.place, bq_cdc._place(t))));
     WITH changed AS (
         UPDATE bq_cdc.sources SET paused = wanted WHERE id = coalesce(target, id) AND paused <> wanted
         RETURNING added_as, sources.relation
@@ -114,34 +128,6 @@ BEGIN
     PERFORM bq_cdc._set_paused(relation, true), bq_cdc._stop_at_commit();
 END $$;
 COMMENT ON FUNCTION bq_cdc.pause IS 'Stops sending one table, or all; the slot keeps their changes';
-
-CREATE FUNCTION bq_cdc.resume(relation regclass DEFAULT NULL) RETURNS void
-LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    here text := bq_cdc._json(bq_cdc._live_bytes())->>'home';
-BEGIN
-    PERFORM bq_cdc._convert_format_1();
-    IF EXISTS (SELECT FROM bq_cdc.destination WHERE home <> here) THEN
-        IF relation IS NOT NULL THEN
-            RAISE 'cannot resume one table on this server' USING
-                ERRCODE = 'object_not_in_prerequisite_state',
-                DETAIL = 'The database was restored, cloned or promoted, and the original may still be writing.',
-                HINT = 'If this server is to take over every table, run: SELECT bq_cdc.resume();';
-        END IF;
-        PERFORM bq_cdc._require_setup(EXISTS (SELECT FROM bq_cdc.sources WHERE polling IS NULL));
-        PERFORM bq_cdc._id(t.relation) FROM bq_cdc.sources t WHERE t.relation IS NOT NULL;
-        UPDATE bq_cdc.destination SET home = here;
-        UPDATE bq_cdc.sources SET resyncs = resyncs + 1, resynced_at = DEFAULT;
-        IF EXISTS (SELECT FROM bq_cdc.sources WHERE needs_salt) AND bq_cdc._make_salt() THEN
-            RAISE NOTICE 'the dump had no salt, so hashed columns get other hashes than before' USING
-                HINT = 'To keep the hashes, give bq_cdc.set_salt the salt of the original.';
-        END IF;
-        INSERT INTO bq_cdc.event_log (event, detail) VALUES ('took_over', format('By %s.', bq_cdc._caller()));
-        RAISE NOTICE 'this server takes over, and every table will be copied again';
-    END IF;
-    PERFORM bq_cdc._set_paused(relation, false);
-END $$;
-COMMENT ON FUNCTION bq_cdc.resume IS 'Sends one table again, or all; on a restored or promoted server, takes over';
 
 CREATE FUNCTION bq_cdc._require_superuser(deed text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$

@@ -86,7 +86,10 @@ CREATE FUNCTION bq_cdc._entry(wanted bigint) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN RETURN (
     SELECT jsonb_build_object(
-        'id', e.id, 'standing', standing, 'is_gone', is_gone, 'added_as', e.added_as, 'places', e.places, 'rule', t.rule,
+        'id', e.id, 'standing', standing, 'is_gone', is_gone,
+        'is_departing', EXISTS (SELECT FROM bq_cdc.departures d
+                               WHERE d.relation = e.relation::oid OR e.places @> jsonb_build_array(d.place - 'keeps_rows')),
+        'added_as', e.added_as, 'places', e.places, 'rule', t.rule,
         'name', CASE WHEN is_gone THEN e.added_as ELSE e.relation::text END,
         'filter_by', coalesce(e.filter_by::oid::bigint, 0), 'exposures', coalesce(t.exposures, '[]'),
         'place', CASE WHEN t.id IS NOT NULL THEN bq_cdc._place(t) END,
@@ -99,7 +102,7 @@ COMMENT ON FUNCTION bq_cdc._entry IS 'Internal: one table that has options, or h
 CREATE FUNCTION bq_cdc._replicated(jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN RETURN (
-    SELECT coalesce(jsonb_agg(bq_cdc._entry(id) ORDER BY id), '[]') FROM bq_cdc.sources WHERE superseded_at IS NULL);
+    SELECT coalesce(jsonb_agg(bq_cdc._entry(id) ORDER BY id), '[]') FROM bq_cdc.sources);
 END $$;
 COMMENT ON FUNCTION bq_cdc._replicated IS 'Internal: every replicated table';
 
@@ -122,7 +125,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
         SELECT id, place
         FROM unnest(coalesce(bq_cdc._texts(nullif(wanted->'path', 'null')), '{public}')) WITH ORDINALITY p (schema, place),
              bq_cdc._split_name(wanted->>'name', schema) parts, bq_cdc._namesakes(parts[1], parts[2]) id)
-    SELECT coalesce(jsonb_agg(bq_cdc._entry(id) ORDER BY standing <> 'replicated', is_gone, is_superseded, id), '[]')
+    SELECT coalesce(jsonb_agg(bq_cdc._entry(id) ORDER BY standing <> 'replicated', is_gone, id), '[]')
     FROM bq_cdc._entries
     WHERE relation = (wanted->>'relation')::oid
        OR is_gone AND id IN (SELECT id FROM dropped WHERE place = (SELECT min(place) FROM dropped))
@@ -157,8 +160,14 @@ BEGIN RETURN (
         'own', (SELECT bq_cdc._entry(id) FROM bq_cdc._entries WHERE relation = this.oid ORDER BY standing <> 'replicated' LIMIT 1),
         'predecessors', (SELECT coalesce(jsonb_agg(bq_cdc._entry(id) ORDER BY id DESC), '[]') FROM predecessors),
         'others', (SELECT coalesce(jsonb_agg(bq_cdc._entry(id) ORDER BY id), '[]')
-                   FROM others, LATERAL (SELECT FROM bq_cdc._entries e WHERE e.id = others.id AND is_restricted AND NOT is_superseded
+                   FROM others, LATERAL (SELECT FROM bq_cdc._entries e WHERE e.id = others.id AND is_restricted
                                                                          AND relation IS DISTINCT FROM this.oid OFFSET 0) e),
+        'derivations', (SELECT coalesce(jsonb_agg(jsonb_build_object('name', name, 'origin', other_name, 'is_generated', kind = 'g')
+                                                  ORDER BY at), '[]')
+                        FROM related, LATERAL (SELECT * FROM bq_cdc.catalog_changes c
+                                               WHERE c.relation = related.relation AND kind IN ('r', 'g') OFFSET 0) c
+                        WHERE related.relation NOT IN (TABLE below)
+                          AND NOT EXISTS (SELECT FROM bq_cdc._entries WHERE relation = related.relation AND is_restricted)),
         'rules', (SELECT coalesce(jsonb_agg(jsonb_build_array(bq_cdc._rule(r), bq_cdc._is_among(relname, loose_exclude)) ORDER BY id), '[]')
                   FROM bq_cdc._rules r WHERE namespace = relnamespace AND relname LIKE ANY (include)))
     FROM this);
@@ -172,7 +181,7 @@ BEGIN RETURN (
     FROM bq_cdc._named, (SELECT coalesce(min(dataset), ''), wanted->>'bq_name' FROM bq_cdc.destination) d (usual, name)
     WHERE (starts_with(bq_name, name) OR starts_with(name, bq_name))
       AND coalesce(placement->>'dataset', usual) = coalesce(wanted->>'dataset', usual)
-      AND superseded_at IS NULL AND NOT wanted->'ignored' @> to_jsonb(id));
+      AND NOT wanted->'ignored' @> to_jsonb(id));
 END $$;
 COMMENT ON FUNCTION bq_cdc._rivals IS 'Internal: the tables of a dataset whose names in BigQuery could clash with this one';
 
@@ -185,16 +194,46 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
 $$;
 COMMENT ON FUNCTION bq_cdc._retire_filter IS 'Internal: keeps the filter that holds for the commits before this one';
 
+CREATE FUNCTION bq_cdc._is_same_place(one jsonb, other jsonb) RETURNS boolean
+LANGUAGE sql IMMUTABLE RETURN one - 'keeps_rows' = other - 'keeps_rows';
+COMMENT ON FUNCTION bq_cdc._is_same_place IS 'Internal: whether two places have the same objects in BigQuery';
+
 -- Another table may have moved in under the same label.
 CREATE FUNCTION bq_cdc._delete_places(doomed jsonb) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    INSERT INTO bq_cdc.removals (write_mode, bq_name, source, project, dataset)
-    SELECT DISTINCT p->>'write_mode', p->>'bq_name', bq_cdc._source_label(p->>'added_as'), p->>'project', p->>'dataset'
+    DELETE FROM bq_cdc.departures WHERE EXISTS (SELECT FROM jsonb_array_elements(doomed) p WHERE bq_cdc._is_same_place(p, place));
+    INSERT INTO bq_cdc.errands (kind, write_mode, bq_name, source, project, dataset)
+    SELECT DISTINCT 'delete', p->>'write_mode', p->>'bq_name', bq_cdc._source_label(p->>'added_as'), p->>'project', p->>'dataset'
     FROM jsonb_array_elements(doomed) p
-    WHERE NOT EXISTS (SELECT FROM bq_cdc.sources t WHERE t.bq_name = p->>'bq_name' AND bq_cdc._place(t) - 'keeps_rows' = p - 'keeps_rows'
+    WHERE NOT EXISTS (SELECT FROM bq_cdc.sources t WHERE t.bq_name = p->>'bq_name' AND bq_cdc._is_same_place(bq_cdc._place(t), p)
                                                      AND t.id IN (SELECT table_id FROM bq_cdc.table_state))
 $$;
 COMMENT ON FUNCTION bq_cdc._delete_places IS 'Internal: has the sidecar delete what is in these places';
+
+-- Both take their position after a write, and so after their transaction's first.
+CREATE FUNCTION bq_cdc._arrive(arriving bigint) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    DELETE FROM bq_cdc.arrivals WHERE table_id = arriving;
+    INSERT INTO bq_cdc.arrivals VALUES (arriving, pg_current_xact_id()::text::bigint, pg_current_wal_insert_lsn());
+$$;
+COMMENT ON FUNCTION bq_cdc._arrive IS 'Internal: has a table get the commits after this one';
+
+-- It never holds the salt. A polled table has no commits to wait for.
+CREATE FUNCTION bq_cdc._depart(t bq_cdc.sources, paused boolean) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    INSERT INTO bq_cdc.departures
+    SELECT t.id, t.relation::oid, table_name, place,
+           bq_cdc._intent(t) || jsonb_build_object('compact_every_s', NULL, 'departure', jsonb_build_object(
+               'project', place->'project', 'dataset', place->'dataset', 'location', location)),
+           bq_cdc._source(t) #- '{options,salt}', $2
+    FROM bq_cdc._named n, bq_cdc.destination, bq_cdc._place(t) place
+    WHERE n.id = t.id AND t.polling IS NULL AND t.relation IS NOT NULL AND NOT (bq_cdc._destination('null'::jsonb)->'is_away')::boolean;
+    UPDATE bq_cdc.departures
+    SET source = source || jsonb_build_object('until', jsonb_build_object(
+        'xid', pg_current_xact_id()::text::bigint & 4294967295, 'at', pg_current_wal_insert_lsn() - '0/0'))
+    WHERE id = t.id;
+$$;
+COMMENT ON FUNCTION bq_cdc._depart IS 'Internal: has a table that is about to lose its row still get the commits before this one';
 
 CREATE FUNCTION bq_cdc._lock_source(wanted bigint) RETURNS bq_cdc.sources
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -227,22 +266,27 @@ BEGIN
         VALUES (storing#>'{table,spec}', new_binding, storing->>'added_as', (storing->>'added_by')::oid, author,
                 (storing->>'rule')::bigint, storing->'places', EXISTS (SELECT FROM bq_cdc.sources WHERE id = ANY (replaced) AND paused))
         RETURNING * INTO t;
+        UPDATE bq_cdc.catalog_changes c SET origin = 1 FROM bq_cdc._entries e
+        WHERE id = ANY (replaced) AND c.relation = e.relation::oid AND kind = 'n' AND at >= e.added_at AND origin = 0;
         PERFORM bq_cdc._bequeath(relation, added_as) FROM bq_cdc._entries
         WHERE id = ANY (replaced) AND is_gone AND is_restricted AND relation IS NOT NULL;
         PERFORM bq_cdc._bequeath(c.relation::oid, t.added_as) FROM bq_cdc._entries e, bq_cdc.catalog_changes c
         WHERE id = ANY (replaced) AND e.added_as <> t.added_as AND kind = 'e'
           AND ARRAY[schema, name] = parse_ident(e.added_as)::name[];
         -- The last changes of a dropped table may be on their way, and no copy would bring them back.
-        UPDATE bq_cdc.sources s SET superseded_at = pg_current_wal_insert_lsn()
-        WHERE id = ANY (replaced) AND polling IS NULL AND (write_mode = 'append_only' OR keep_detached)
-          AND NOT storing->'deletions' @> jsonb_build_array(bq_cdc._place(s)) AND id IN (SELECT table_id FROM bq_cdc.table_state);
-        DELETE FROM bq_cdc.sources WHERE id = ANY (replaced) AND superseded_at IS NULL;
+        PERFORM bq_cdc._depart(s, s.paused) FROM bq_cdc.sources s WHERE id = ANY (replaced) AND (write_mode = 'append_only' OR keep_detached);
+        DELETE FROM bq_cdc.sources WHERE id = ANY (replaced);
+        -- The new copy replaces all that a mirror has in this place.
+        DELETE FROM bq_cdc.departures WHERE place = bq_cdc._place(t) AND place @> '{"keeps_rows": false}';
         DELETE FROM bq_cdc.left_out WHERE id = ANY (replaced);
         DELETE FROM bq_cdc.refusals WHERE relation = t.relation;
-        -- Earlier commits may not know the functions that the filter calls. Their rows are in the copy.
-        PERFORM bq_cdc._retire_filter(t.id, bq_cdc._filter(t) || '{"expression": "false", "columns": []}') WHERE t.filter IS NOT NULL;
     ELSE
         was := bq_cdc._lock_source((storing->'id')::bigint);
+        IF storing->>'copy' = 'afresh' AND (was.write_mode = 'append_only' OR was.keep_detached) THEN
+            PERFORM bq_cdc._depart(was, was.paused);
+            PERFORM bq_cdc._give_up(ARRAY[was.id], 'It moved as its options changed, so its last changes are not in the place that it left.')
+            WHERE (storing->'sends_other')::boolean AND NOT storing->'deletions' @> jsonb_build_array(bq_cdc._place(was));
+        END IF;
         UPDATE bq_cdc.sources
         SET spec = storing#>'{table,spec}', binding = new_binding, added_by = (storing->>'added_by')::oid, filter_by = author,
             places = storing->'places', exposures = storing->'exposures', resyncs = resyncs + (storing->>'copy' = 'next_generation')::int,
@@ -251,6 +295,7 @@ BEGIN
         PERFORM bq_cdc._retire_filter(t.id, bq_cdc._filter(was), bq_cdc._texts(storing->'filtered_parts')::oid[])
         WHERE (storing->'sends_other')::boolean;
     END IF;
+    PERFORM bq_cdc._arrive(t.id) WHERE t.id IS DISTINCT FROM was.id;
     IF (storing->'has_new_filter')::boolean OR was.filter IS NOT NULL THEN
         DELETE FROM bq_cdc.filter_objects WHERE relation = t.relation AND (storing->'has_new_filter')::boolean;
         PERFORM bq_cdc._follow_filter_names(t.relation);
@@ -283,6 +328,7 @@ DECLARE
 BEGIN
     IF NOT EXISTS (SELECT FROM bq_cdc.left_out WHERE id = target) THEN
         t := bq_cdc._lock_source(target);
+        PERFORM bq_cdc._depart(t, paused => false);
         DELETE FROM bq_cdc.sources WHERE id = target;
         INSERT INTO bq_cdc.left_out (id, standing, spec, binding, added_as, added_at, added_by, filter_by, places)
         VALUES (target,
@@ -296,9 +342,11 @@ BEGIN
         UPDATE bq_cdc.left_out SET places = '[]' WHERE id = target;
         PERFORM bq_cdc._delete_places(written);
     END IF;
-    -- Its successor has all that there is to remember.
-    DELETE FROM bq_cdc.left_out
-    WHERE id = target AND (t.superseded_at IS NOT NULL OR standing = 'released' AND places = '[]' AND NOT is_restricted);
+    PERFORM bq_cdc._give_up(ARRAY(SELECT d.id FROM bq_cdc.departures d, bq_cdc.left_out l
+                                  WHERE l.id = target AND (d.relation = l.relation::oid OR l.places @> jsonb_build_array(d.place - 'keeps_rows'))),
+                            'It was removed without the changes that BigQuery did not have yet.')
+    WHERE (removing->'force')::boolean;
+    DELETE FROM bq_cdc.left_out WHERE id = target AND standing = 'released' AND places = '[]' AND NOT is_restricted;
     RETURN 'null';
 END $$;
 COMMENT ON FUNCTION bq_cdc._remove IS 'Internal: stops replicating a table, and remembers what it hid and where it was written';

@@ -147,14 +147,16 @@ BEGIN RETURN (
 END $$;
 COMMENT ON FUNCTION bq_cdc._replicated_under IS 'Internal: the replicated tables that a rule''s include matches';
 
+-- A former schema is known only by its name. Once no schema has that name, it may have been renamed to any other.
 CREATE FUNCTION bq_cdc._restricted_in(wanted jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN RETURN (
     SELECT coalesce(jsonb_agg(bq_cdc._entry(id) ORDER BY id), '[]')
-    FROM bq_cdc._entries e, (SELECT bq_cdc._texts(wanted)::name[]) w (schemas)
+    FROM bq_cdc._entries e, (SELECT bq_cdc._texts(wanted)::name[], ARRAY(SELECT nspname FROM pg_namespace)) w (schemas, present)
     WHERE is_restricted AND (
-        bound_schema::name = ANY (schemas)
-        OR EXISTS (SELECT FROM bq_cdc._names n WHERE n.relation = e.relation::oid AND n.schema = ANY (schemas))));
+        bound_schema::name = ANY (schemas) OR NOT present @> schemas
+        OR EXISTS (SELECT FROM bq_cdc._names n
+                   WHERE n.relation = e.relation::oid AND (n.schema = ANY (schemas) OR n.schema <> ALL (present)))));
 END $$;
 COMMENT ON FUNCTION bq_cdc._restricted_in IS 'Internal: the tables that hide something, and that are or were in one of these schemas';
 

@@ -1,24 +1,29 @@
 -- The public functions for tables, schemas and the whole configuration. Their work is in extension/src/api/configure.
 
-CREATE FUNCTION bq_cdc._remove_table(relation regclass, name text, path name[], drop_data boolean) RETURNS void
+CREATE FUNCTION bq_cdc._remove_table(relation regclass, name text, path name[], drop_data boolean, force boolean) RETURNS void
 LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM bq_cdc._call('remove_table', jsonb_build_object(
-        'relation', relation::oid::bigint, 'name', coalesce(relation::text, name), 'path', path, 'drop_data', drop_data));
+        'relation', relation::oid::bigint, 'name', coalesce(relation::text, name), 'path', path, 'drop_data', drop_data, 'force', force));
 END $$;
 COMMENT ON FUNCTION bq_cdc._remove_table IS 'Internal: removes a table, or a dropped one of this name';
 
 CREATE FUNCTION bq_cdc.remove_table(relation regclass, drop_data boolean DEFAULT false) RETURNS void
-LANGUAGE sql RETURN bq_cdc._remove_table(relation, NULL, NULL, drop_data);
+LANGUAGE sql RETURN bq_cdc._remove_table(relation, NULL, NULL, drop_data, false);
 COMMENT ON FUNCTION bq_cdc.remove_table(regclass, boolean) IS
-    'Stops replicating a table; its data in BigQuery stays, unless drop_data is true';
+    'Stops replicating a table once BigQuery has what was committed before; its data in BigQuery stays, unless drop_data is true';
+
+-- Apart from the one above, which dumps of release 0.1.0 name, and which Postgres could not tell from one of the same types.
+CREATE FUNCTION bq_cdc.remove_table(relation oid, drop_data boolean DEFAULT false, force boolean DEFAULT false) RETURNS void
+LANGUAGE sql RETURN bq_cdc._remove_table(relation, NULL, NULL, drop_data, force);
+COMMENT ON FUNCTION bq_cdc.remove_table(oid, boolean, boolean) IS 'The same; force gives up the changes that BigQuery does not have yet';
 
 -- A name is looked up in the caller's search path. A dropped table has no regclass.
-CREATE FUNCTION bq_cdc.remove_table(relation text, drop_data boolean DEFAULT false) RETURNS void
+CREATE FUNCTION bq_cdc.remove_table(relation text, drop_data boolean DEFAULT false, force boolean DEFAULT false) RETURNS void
 LANGUAGE sql RETURN bq_cdc._remove_table(
     CASE WHEN relation ~ '^[0-9]+$' THEN relation::oid::regclass ELSE pg_catalog.to_regclass(relation) END,
-    relation, pg_catalog.current_schemas(false), drop_data);
-COMMENT ON FUNCTION bq_cdc.remove_table(text, boolean) IS 'The same by name, which also finds a table that has been dropped';
+    relation, pg_catalog.current_schemas(false), drop_data, force);
+COMMENT ON FUNCTION bq_cdc.remove_table(text, boolean, boolean) IS 'The same by name, which also finds a table that has been dropped';
 
 -- Volatile, so that it sees what the call in its argument has stored.
 CREATE FUNCTION bq_cdc._schema_report(answer jsonb) RETURNS TABLE (table_name text, result text, reason text, hint text)

@@ -15,7 +15,9 @@ BEGIN RETURN (
             FROM bq_cdc._tables, server WHERE NOT dropped
             UNION ALL
             SELECT CASE WHEN is_raw THEN relation::oid::text ELSE relation::text END, 'new', NULL
-            FROM bq_cdc._coming, server WHERE (question->'new_tables')::boolean)
+            FROM bq_cdc._coming, server WHERE (question->'new_tables')::boolean
+            UNION ALL
+            SELECT CASE WHEN is_raw THEN 'a removed table' ELSE subject END, problem, NULL FROM bq_cdc._undone, server)
     SELECT jsonb_build_object(
         'replicated', (SELECT count(*) FROM bq_cdc.sources WHERE polling IS NULL AND relation IS NOT NULL),
         'expected', count(*),

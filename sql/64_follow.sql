@@ -43,7 +43,7 @@ BEGIN
     END LOOP;
     FOR old IN SELECT DISTINCT ON (id) * FROM bq_cdc._superseded ORDER BY id, standing DESC LOOP
         PERFORM bq_cdc._log(jsonb_build_object('table', old.id, 'event', 'table_removed', 'detail', old.why));
-        PERFORM bq_cdc._remove(to_jsonb(old) || '{"drop_data": false}'), bq_cdc._wake_at_commit();
+        PERFORM bq_cdc._remove(to_jsonb(old) || jsonb_build_object('drop_data', false, 'force', old.standing = 'released')), bq_cdc._wake_at_commit();
     END LOOP;
     PERFORM bq_cdc._log(jsonb_build_object('table', id, 'event', 'table_excluded', 'detail',
                 'A rule excludes it or has excluded it, or the table that it comes from. It stays out until add_table names it.'))
@@ -60,6 +60,9 @@ DECLARE
 BEGIN
     FOR dropped IN UPDATE bq_cdc.catalog_changes SET origin = 1 WHERE kind = 'd' AND origin = 0 RETURNING relation LOOP
         PERFORM bq_cdc._bequeath(dropped, added_as) FROM bq_cdc._options_of_kin(dropped);
+        PERFORM bq_cdc._mark(ARRAY(
+            SELECT heir FROM bq_cdc._heirs(dropped) heir
+            WHERE CASE WHEN EXISTS (SELECT FROM pg_class WHERE oid = heir) THEN bq_cdc._is_excluded(heir) END), 'excluded');
     END LOOP;
 END $$;
 COMMENT ON FUNCTION bq_cdc._bequeath_dropped IS 'Internal: notes the heirs of the tables that were dropped since the last call';
@@ -76,6 +79,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     DELETE FROM bq_cdc.catalog_changes c
     WHERE at < now() - interval '1 day' AND NOT EXISTS (SELECT FROM pg_class WHERE oid = c.relation)
       AND NOT EXISTS (SELECT FROM bq_cdc._entries WHERE relation::oid = c.relation::oid)
+      AND NOT EXISTS (SELECT FROM bq_cdc.departures WHERE relation = c.relation::oid)
       -- Its changes as a partition may still be decoded.
       AND c.relation::oid NOT IN (SELECT other::oid FROM bq_cdc.catalog_changes WHERE kind = 'a' AND relation IN (SELECT oid FROM pg_class));
 $$;
@@ -95,10 +99,6 @@ BEGIN
         SET LOCAL lock_timeout = '100ms';
         PERFORM bq_cdc._convert_format_1(), bq_cdc._follow_schema_names();
         PERFORM bq_cdc._follow_filter_names(relation) FROM bq_cdc.sources WHERE strpos(filter->>'expression', '.') > 0 AND relation IS NOT NULL;
-        DELETE FROM bq_cdc.sources WHERE superseded_at <= bq_cdc._lsn(round->'delivered');
-        IF FOUND THEN
-            PERFORM bq_cdc._wake_at_commit();
-        END IF;
         PERFORM bq_cdc._bequeath_dropped();
         PERFORM bq_cdc._forget_dropped() WHERE (round->'retry')::boolean;
     EXCEPTION WHEN lock_not_available OR deadlock_detected THEN

@@ -76,9 +76,7 @@ UNION ALL
 SELECT 8, 'warning', table_name, 'a followed schema has this table, but it is not replicated. ' || reason, hint
 FROM bq_cdc.refused_tables
 UNION ALL
-SELECT 9, 'warning', bq_name, format('its data in %s.%s is not deleted yet', project, dataset),
-       'The sidecar keeps trying. If this lasts, bq_cdc.events has the reason.'
-FROM bq_cdc.removals
+SELECT 9, CASE WHEN is_failing THEN 'error' ELSE 'warning' END, subject, problem, hint FROM bq_cdc._undone
 UNION ALL
 SELECT 10, 'warning', table_name,
        format('BigQuery did not take whole rows as they were (%s): %s so far, the last at %s', reason, count, last_seen),

@@ -47,7 +47,7 @@ BEGIN
         outcome := ('failover', 'ok', 'this server has no standby', NULL);
     ELSIF current_setting('server_version_num')::int < 170000 THEN
         outcome.detail := 'before Postgres 17 a standby has no copy of the slot, so after a failover every table is copied again';
-        outcome.fix := 'Install bq_cdc and a sidecar on each standby. After a promotion, run there: SELECT bq_cdc.resume();';
+        outcome.fix := 'Install bq_cdc and a sidecar on each standby. After a promotion, run there: SELECT bq_cdc.take_over();';
     ELSIF current_setting('synchronized_standby_slots', true) = '' THEN
         outcome.detail := 'BigQuery can get ahead of the standbys, and after a failover every table is then copied again';
         outcome.fix := 'List the standbys'' slots in synchronized_standby_slots, and turn on their sync_replication_slots.';
@@ -79,7 +79,7 @@ BEGIN
         RETURN NEXT ('database', 'error', 'this server is a standby', 'Connect to the primary.')::bq_cdc._finding;
     ELSIF EXISTS (SELECT FROM bq_cdc.destination WHERE home <> live->>'home') THEN
         RETURN NEXT ('database', 'error', 'this database was restored, cloned or promoted, and is paused',
-                     'If this server is to take over the BigQuery tables, run: SELECT bq_cdc.resume();')::bq_cdc._finding;
+                     'If this server is to take over the BigQuery tables, run: SELECT bq_cdc.take_over();')::bq_cdc._finding;
     END IF;
     RETURN QUERY SELECT 'database', CASE WHEN EXISTS (SELECT FROM bq_cdc.destination) THEN 'warning' ELSE 'error' END, problem, hint
                  FROM bq_cdc._publications;

@@ -114,8 +114,8 @@ INSERT INTO bq_cdc.schema_oids SELECT id, system_identifier, namespace FROM bq_c
 INSERT INTO bq_cdc.taken_tables SELECT relation::oid, rule FROM bq_cdc_0_1.taken_tables;
 INSERT INTO bq_cdc.source_tables TABLE bq_cdc_0_1.tables;
 ALTER TABLE bq_cdc.former_filters ADD FOREIGN KEY (table_id) REFERENCES bq_cdc.sources ON UPDATE CASCADE ON DELETE CASCADE;
-INSERT INTO bq_cdc.removals
-SELECT r.id, write_mode, bq_name, source, d.project, coalesce(r.dataset, d.dataset) FROM bq_cdc_0_1.removals r, bq_cdc.destination d;
+INSERT INTO bq_cdc.errands
+SELECT r.id, 'delete', write_mode, bq_name, source, d.project, coalesce(r.dataset, d.dataset) FROM bq_cdc_0_1.removals r, bq_cdc.destination d;
 
 INSERT INTO bq_cdc.slot_state TABLE bq_cdc_0_1.slot_state;
 INSERT INTO bq_cdc.table_state SELECT table_id, state FROM bq_cdc_0_1.table_state;

@@ -4,7 +4,7 @@
 //! business. Each module imports only those after it in this list:
 //!
 //! - [`api`]: what SQL calls.
-//! - [`workers`]: the launcher, the recorder, the decoder and the copiers.
+//! - [`workers`]: the launcher, the recorder, the decoder, the replayer and the copiers.
 //! - [`source`]: describing a table, the rights to it, and reading its rows.
 //! - [`ipc`] and [`store`]: the socket to the sidecar, and the extension's tables.
 //! - [`pg`]: safe wrappers around Postgres, and all `unsafe`.
@@ -45,4 +45,5 @@ macro_rules! worker_main {
 worker_main!(bq_cdc_launcher, |_| workers::launcher::run());
 worker_main!(bq_cdc_recorder, workers::recorder::run);
 worker_main!(bq_cdc_decoder, workers::decoder::run);
+worker_main!(bq_cdc_replayer, workers::decoder::run_replayer);
 worker_main!(bq_cdc_copier, |database| workers::copier::run(database, process::assigned_table()));

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from time import monotonic
 
-from bench import cliffs, live, partitions, scale, throughput
+from bench import cliffs, live, neighbours, partitions, scale, throughput
 from bench.report import TARGETS, Report
 from bench.rig import Plan
 from harness import command, workload, workspace
@@ -18,6 +18,7 @@ SUITES = [
     (live.KEYS, live.measure),
     (scale.KEYS, scale.measure),
     (partitions.KEYS, partitions.measure),
+    (neighbours.KEYS, neighbours.measure),
     (cliffs.KEYS, cliffs.measure),
 ]
 KEYS = [*TARGETS, *cliffs.KEYS]

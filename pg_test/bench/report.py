@@ -36,6 +36,7 @@ TARGETS = {
     RSS: Target(192, 64),
     "ten_times": Target(0.9, 1.0),
     "many_partitions": Target(12, 10),
+    "neighbour_latency_ms": Target(1000, 250),
 }
 
 

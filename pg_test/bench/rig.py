@@ -114,7 +114,7 @@ class Rig:
 
     def remove(self, table: str = "orders") -> None:
         self.stack.sql("SELECT bq_cdc.remove_table(%s, drop_data => true)", [table])
-        until(lambda: not self.stack.sql("SELECT FROM bq_cdc.removals"), "the table to be deleted")
+        until(lambda: not self.stack.sql("SELECT FROM bq_cdc.errands"), "the table to be deleted")
         self.sync()
         # Past BigQuery's limit on changes to one name, which the next run uses again.
         self.emulator.advance(60)

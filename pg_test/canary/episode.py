@@ -100,7 +100,7 @@ class Episode:
         world.create_database()
         server.run("psql", "--set=ON_ERROR_STOP=1", dbname=DATABASE, input=dump)
         world.connection.execute(self.sabotage.encode())
-        world.run(f"SELECT bq_cdc.grant_admin('{ADMIN}'), bq_cdc.resume()")
+        world.run(f"SELECT bq_cdc.grant_admin('{ADMIN}'), bq_cdc.take_over()")
         self.tally["restores"] += 1
 
     def look_at_views(self) -> None:

@@ -70,11 +70,13 @@ def new_rows(table: Table) -> str:
 
 
 def is_replicated(world: World, table: Table) -> bool:
-    return bool(world.rows(f"SELECT FROM bq_cdc.tables WHERE table_name = '{table.name}'"))
+    """A dropped table is listed under its name too, with an error."""
+    is_there = "coalesce(last_error, '') NOT LIKE 'the table was dropped%'"
+    return bool(world.rows(f"SELECT FROM bq_cdc.tables WHERE table_name = '{table.name}' AND {is_there}"))
 
 
 def forgets_renames(world: World, table: Table) -> bool:
-    """A dump has no former column names of a table that has not been added."""
+    """A dump has no former names or origins of the columns of a table that has not been added."""
     return world.has_restores and not is_replicated(world, table)
 
 
@@ -120,11 +122,9 @@ def add_column(world: World, random: Random, table: Table) -> str | None:
     name, alter = world.new_name("c"), f"ALTER TABLE {table.name}"
     token = f"{alter} ADD {name}_Token text DEFAULT public.mark('{table.family}_{name}')"
     generated = f"{alter} ADD {name} text GENERATED ALWAYS AS (lower({secret(random, table)})) STORED"
-    choices = [
-        generated,
-        f"{generated}; {alter} ALTER {name} DROP EXPRESSION",
-        f"{alter} REPLICA IDENTITY FULL",
-    ]
+    choices = [f"{alter} REPLICA IDENTITY FULL"]
+    if not forgets_renames(world, table):
+        choices += [generated, f"{generated}; {alter} ALTER {name} DROP EXPRESSION"]
     if not table.is_backup:
         choices.append(token)
         if not forgets_renames(world, table):

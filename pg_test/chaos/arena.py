@@ -3,7 +3,8 @@
 import re
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from random import Random
 from typing import Any
 
@@ -65,6 +66,7 @@ class Arena:
         self.workload = workload.Workload(stack.pg, random)
         self.tables: list[Table] = []
         self._last_event = 0
+        self._gap_of: str | None = None
         self._widths: dict[Table, int] = {}
 
         self.emulator.settings(**{name: random.choice(values) for name, values in BEHAVIOURS.items()})
@@ -86,6 +88,18 @@ class Arena:
         mode = "append_only" if table.is_history else "current_state"
         self.stack.sql("SELECT bq_cdc.add_table(%s, %s)", [table.name, mode])
         self.tables.append(table)
+
+    def remove(self, table: Table, *options: str) -> None:
+        self.stack.sql(f"SELECT bq_cdc.remove_table({', '.join(['%s', *options])})", [table.name])
+        self.tables.remove(table)
+
+    @contextmanager
+    def expecting_gap(self, table: Table) -> Iterator[None]:
+        self.read_events()
+        self._gap_of = table.name
+        yield
+        self.read_events()
+        self._gap_of = None
 
     def pick(self, is_history: bool | None = None) -> Table:
         table = self.random.choice([each for each in self.tables if is_history in (None, each.is_history)])
@@ -130,7 +144,7 @@ class Arena:
         for number, table, event, detail in self.stack.sql(events, [self._last_event]):
             self._last_event = number
             self.note(f"    event of {table}: {event}: {detail}")
-            if event == "gap":
+            if event == "gap" and not (table and table.removeprefix("public.") == self._gap_of):
                 raise Difference(f"{table}: a gap was recorded: {detail}")
             if event == "stream_recovered" and (rows := RECOVERED.search(detail)):
                 self.tally.counts[SKIPPED] += int(rows[1])
@@ -144,22 +158,30 @@ class Arena:
         self.faults.clear()
         stack.sync()
         self.read_events()
-        committed = self._audit.read()
         errors = [line for line in SERVER_ERROR.findall(stack.pg.log()) if not CAUSED_BY_A_KILL.search(line)]
-        differences = stack.crashes() + errors
-        for table in self.tables:
+        _raise_any(stack.crashes() + errors)
+        self._check_tables(self.tables)
+
+    def check_table(self, table: Table) -> None:
+        """The writers must be paused, and BigQuery in step."""
+        self._check_tables([table])
+
+    def _check_tables(self, tables: list[Table]) -> None:
+        committed, differences = self._audit.read(), []
+        for table in tables:
             transactions = committed[table.name]
             if oracle.replay(transactions) != self._source(table):
                 differences.append(f"{table.name}: the audit itself does not add up to the source")
             if table.is_history:
-                rows, newest = stack.physical(table.name), self.state(table)["generation"]
+                rows, newest = self.stack.physical(table.name), self.state(table)["generation"]
                 verdict = oracle.check_history(table, transactions, rows, newest)
                 differences += [f"{table.name}: {difference}" for difference in verdict.differences]
                 self.tally.counts += verdict.compared
         _raise_any(differences)
         self._check_mirrors()
         for table in self._mirrors():
-            self._check_view(table)
+            if table in tables:
+                self._check_view(table)
 
     def _mirrors(self) -> list[Table]:
         return [table for table in self.tables if not table.is_history]
@@ -169,9 +191,12 @@ class Arena:
 
     def _check_mirrors(self) -> None:
         for table in self._mirrors():
-            differences = oracle.check_rows(table, self._source(table), self.stack.physical(table.name))
-            _raise_any(f"{table.name}: {difference}" for difference in differences)
-            self.tally.counts["comparisons of a mirror"] += 1
+            self.check_mirror(table, self.state(table)["bq_table"])
+
+    def check_mirror(self, table: Table, physical: str) -> None:
+        differences = oracle.check_rows(table, self._source(table), self.stack.bq.list_rows(physical))
+        _raise_any(f"{table.name}: {difference}" for difference in differences)
+        self.tally.counts["comparisons of a mirror"] += 1
 
     def _check_view(self, table: Table) -> None:
         behind = Counter(map(image, self.stack.physical(table.name)))

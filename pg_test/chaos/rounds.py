@@ -6,15 +6,15 @@ from contextlib import closing
 from random import Random
 from time import monotonic
 
-from chaos import lanes, scenes, workload
+from chaos import calls, lanes, scenes, workload
 from chaos.arena import SETTINGS, Arena
 from chaos.kills import SUDDEN, Victim
 from chaos.tally import Tally
 from harness import workspace
 from harness.stack import Stack
 
-REPEATABLE = scenes.REPEATABLE + lanes.REPEATABLE
-KILLS_PER_ROUND = 60
+REPEATABLE = scenes.REPEATABLE + lanes.REPEATABLE + calls.REPEATABLE
+KILLS_PER_ROUND = 100
 # Past BigQuery's window for metadata changes. The sidecar's own count of them dies with it.
 QUOTA_WINDOW_S = 11
 
@@ -38,7 +38,7 @@ def run(seed: int, kills: int) -> Tally:
 
 def _script(random: Random, kills: int, tally: Tally) -> Iterator[tuple[scenes.Scene, Victim]]:
     """Every scene once, and then any of them until the run has so many kills."""
-    opening = REPEATABLE + scenes.ONCE + lanes.ONCE
+    opening = REPEATABLE + scenes.ONCE + lanes.ONCE + calls.ONCE
     random.shuffle(opening)
     for scene in opening:
         yield scene, random.choice(SUDDEN if scene in scenes.WINDOWS else list(Victim))

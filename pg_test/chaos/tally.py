@@ -14,7 +14,22 @@ OVERTAKEN = "kills with one lane behind the others"
 WIDENED = "tables seen on more lanes than before"
 NARROWED = "tables seen on fewer lanes than before"
 UNDER_LOAD = "tables that widened under load"
-REQUIRED = [SKIPPED, ASKED, HANDOVERS, AT_ONCE, OVERTAKEN, WIDENED, NARROWED, UNDER_LOAD]
+DEPARTED = "removals with changes on their way"
+REPLAYED = "kills of a table that had a replayer"
+TAKEN_BACK = "mirrors taken over by a clone, and back"
+REQUIRED = [
+    SKIPPED,
+    ASKED,
+    HANDOVERS,
+    AT_ONCE,
+    OVERTAKEN,
+    WIDENED,
+    NARROWED,
+    UNDER_LOAD,
+    DEPARTED,
+    REPLAYED,
+    TAKEN_BACK,
+]
 
 
 @dataclass

@@ -57,7 +57,7 @@ def test_pg_upgrade_keeps_the_configuration(request, earlier, make_stack, resour
     assert [
         stack.sql(query) for query in (every_option.CONFIGURATION, "SELECT secret FROM bq_cdc.salt")
     ] == before
-    assert "bq_cdc.resume()" in wait_for_error(stack, "restored, cloned or promoted")["hint"]
-    stack.sql("SELECT bq_cdc.resume()")
+    assert "bq_cdc.take_over()" in wait_for_error(stack, "restored, cloned or promoted")["hint"]
+    stack.sql("SELECT bq_cdc.take_over()")
     stack.sync()
     every_option.assert_goes_on(stack, 11)

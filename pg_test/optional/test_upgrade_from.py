@@ -90,7 +90,7 @@ def test_a_dump_of_the_earlier_commit_can_be_restored_and_resumed(earlier, stack
     assert [
         stack.sql(query) for query in (every_option.CONFIGURATION, "SELECT secret FROM bq_cdc.salt")
     ] == before
-    stack.sql("SELECT bq_cdc.resume()")
+    stack.sql("SELECT bq_cdc.take_over()")
     stack.sync()
     every_option.assert_goes_on(stack, 11)
 
@@ -144,7 +144,7 @@ def test_what_would_now_be_held_back_goes_on_and_is_listed(earlier, stack, make_
         )
         restored.run("psql", "--set=ON_ERROR_STOP=1", input=dump)
         switch_to(stack, restored)
-        stack.sql("SELECT bq_cdc.resume()")
+        stack.sql("SELECT bq_cdc.take_over()")
     assert shown(stack, "t") == [{"id": 1, "digits": "secret"}]
     assert "GONE" not in in_bigquery(stack)
     problems = stack.sql("SELECT subject, problem, hint FROM bq_cdc.problems")

@@ -34,6 +34,9 @@ pub struct Column {
     pub attnum: i16,
     /// All that it has had, the latest last.
     pub names: Vec<String>,
+    /// Former names that say nothing of what it holds, since it was sent in clear after it had them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub spent_names: Vec<String>,
     /// The columns whose values it may show: it was generated from them, or it came when they went.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub origins: Vec<ColumnId>,
@@ -84,6 +87,18 @@ impl Column {
     pub fn name(&self) -> &str {
         self.names.last().map_or("", String::as_str)
     }
+
+    pub fn every_name(&self) -> impl Iterator<Item = &String> {
+        self.names.iter().chain(&self.spent_names)
+    }
+
+    pub(crate) fn add_spent_names(&mut self, names: impl IntoIterator<Item = String>) {
+        for name in names {
+            if self.every_name().all(|known| *known != name) {
+                self.spent_names.push(name);
+            }
+        }
+    }
 }
 
 impl Binding {
@@ -106,6 +121,11 @@ impl Binding {
 
     pub fn id_of(&self, name: &str) -> Option<ColumnId> {
         self.present().find(|(_, column)| column.name() == name).map(|(id, _)| id)
+    }
+
+    /// The present column of this name.
+    pub fn find(&self, name: &str) -> Option<&Column> {
+        self.column(self.id_of(name)?)
     }
 
     /// Brings it up to date with its own table, and gives each new column an id.

@@ -59,7 +59,7 @@ impl Bound {
         self.binding
             .all()
             .filter(|(id, _)| self.spec.options.lists(id))
-            .flat_map(|(_, column)| column.names.clone())
+            .flat_map(|(_, column)| column.every_name().cloned())
             .collect()
     }
 
@@ -69,6 +69,10 @@ impl Bound {
         let present =
             self.binding.present().map(|(id, column)| (column.name().into(), treatments[id as usize]));
         present.filter(|(_, treatment)| *treatment != Treatment::Clear).collect()
+    }
+
+    pub(crate) fn reveals(&self, name: &str) -> bool {
+        self.binding.id_of(name).is_some_and(|id| self.spec.options.reveals(&id))
     }
 
     /// Zero is a column that the table never had.
@@ -97,7 +101,7 @@ impl Bound {
             .map(|filter| expression::with_columns(&filter.expression, &self.names(filter)))
     }
 
-    fn names(&self, filter: &Filter<ColumnId>) -> Vec<&str> {
+    pub(crate) fn names(&self, filter: &Filter<ColumnId>) -> Vec<&str> {
         filter.columns.iter().map(|&id| self.binding.column(id).map_or("", |column| column.name())).collect()
     }
 
@@ -153,32 +157,47 @@ impl Bound {
                 || is_unlisted && options.own_treatment(&id) == Treatment::Clear
             {
                 // The former names of a column that is sent say nothing of what it holds, unless a pattern
-                // matches them. See `names_of_listed` for the other exception.
-                let (name, is_listed) = (column.name().to_owned(), options.lists(&id));
-                let is_unlisted_column =
-                    |name: &str| self.binding.id_of(name).is_some_and(|other| !options.lists(&other));
-                column.names.retain(|former| {
-                    *former == name
-                        || options.pattern_treatment(former) != Treatment::Clear
-                        || is_listed && is_unlisted_column(former)
-                });
+                // matches them.
+                let name = column.name().to_owned();
+                let is_spent = |former: &mut String| {
+                    *former != name && options.pattern_treatment(former) == Treatment::Clear
+                };
+                let spent: Vec<_> = column.names.extract_if(.., is_spent).collect();
+                column.add_spent_names(spent);
             }
         }
         let filter = self.spec.filter.clone().filter(|_| spec.filter().is_some());
         Self { spec: Stored { options: options.tidy(), filter, ..self.spec }, binding }
     }
 
-    /// Keeps the names of a predecessor's hidden columns that this table does not know, as dropped columns.
-    /// A backup may still have them, and the predecessor's own entry is about to go.
-    pub fn remember(&mut self, predecessor: &Self) {
-        let treatments = hiding::treatments(&predecessor.spec.options, &predecessor.binding);
+    /// Takes in the names that a relative's columns have had, since its own entry may be about to go.
+    ///
+    /// Those of a hidden column become a dropped column's, unless `forgets` is true of one of them: a backup
+    /// may still have such a name, and a new column may take it. See [`Self::names_of_listed`] for the others.
+    pub fn remember(&mut self, relative: &Self, forgets: impl Fn(Treatment, &str) -> bool) {
+        let treatments = hiding::treatments(&relative.spec.options, &relative.binding);
         let known: HashSet<String> =
             self.binding.columns.iter().flat_map(|column| column.names.clone()).collect();
-        for (column, treatment) in predecessor.binding.columns.iter().zip(treatments) {
+        for ((id, column), treatment) in relative.binding.all().zip(treatments) {
+            let namesake = self.binding.id_of(column.name()).filter(|_| column.state == State::Present);
+            let (options, next) = (&mut self.spec.options, self.binding.columns.len() as ColumnId);
+            let dropped = |names| Column { names, state: State::Dropped, ..Column::default() };
+            match (namesake, &mut options.columns) {
+                (Some(own), _) => {
+                    self.binding.columns[own as usize].add_spent_names(column.every_name().cloned())
+                }
+                (None, Some(listed)) if relative.spec.options.lists(&id) && treatment == Treatment::Clear => {
+                    listed.push(next);
+                    let spent_names = column.every_name().cloned().collect();
+                    self.binding.columns.push(Column { spent_names, ..dropped(Vec::new()) });
+                }
+                _ => {}
+            }
             let names: Vec<_> = column.names.iter().filter(|&name| !known.contains(name)).cloned().collect();
-            if treatment != Treatment::Clear && !names.is_empty() {
-                self.spec.options.hide_column(&(self.binding.columns.len() as ColumnId), treatment);
-                self.binding.columns.push(Column { names, state: State::Dropped, ..Column::default() });
+            let is_forgotten = column.names.iter().any(|name| forgets(treatment, name));
+            if treatment != Treatment::Clear && !names.is_empty() && !is_forgotten {
+                options.hide_column(&next, treatment);
+                self.binding.columns.push(dropped(names));
             }
         }
     }

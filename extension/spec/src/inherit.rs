@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use serde::Deserialize;
+
 use crate::binding::{Column, Sighting, State};
 use crate::pattern::{self, Patterns};
-use crate::{Binding, Bound, Spec, Treatment, hiding};
+use crate::{Binding, Bound, Spec, Treatment, expression, hiding};
 
 /// What one relative, one rule or the other tables of a schema hide, in the terms of the heir.
 #[derive(Clone, Default)]
@@ -30,46 +32,99 @@ pub struct Filter {
     pub author: u32,
 }
 
+/// A column was renamed to `name` from `origin`, or generated from it.
+#[derive(Deserialize)]
+pub struct Derivation {
+    pub name: String,
+    pub origin: String,
+    pub is_generated: bool,
+}
+
+impl Filter {
+    /// A relative's filter. It follows the columns that only the heir has renamed.
+    fn of(relative: &Bound, author: u32, heir: Option<&Binding>) -> Option<Self> {
+        let (stored, text) = (relative.spec.filter.as_ref()?, relative.named().row_filter?);
+        let is_renamed_from = |column: &&Column, name: &str| {
+            let is_shared = relative
+                .binding
+                .find(column.name())
+                .is_some_and(|own| own.every_name().any(|had| had == name));
+            column.name() != name && column.names.iter().any(|had| had == name) && !is_shared
+        };
+        let before = relative.names(stored);
+        let columns = || heir.into_iter().flat_map(Binding::present).map(|(_, column)| column);
+        let renamed = |name| columns().find(|column| is_renamed_from(column, name)).map(Column::name);
+        let names: Vec<_> = before.iter().map(|&name| renamed(name).unwrap_or(name)).collect();
+        let spelled = expression::with_columns(&stored.expression, &names);
+        Some(Self { text: if names == before { text } else { spelled.clone() }, spelled, author })
+    }
+}
+
 impl Inheritance {
-    /// Of a table whose rows the heir may have: a predecessor, a parent or a child.
-    pub fn of_relative(from: String, relative: Bound, author: u32, heir: &Sighting) -> Self {
-        let filter = relative.named().row_filter.zip(relative.spelled_filter());
-        let filter = filter.map(|(text, spelled)| Filter { text, spelled, author });
-        let is_own = relative.binding.relation == heir.relation;
-        let bound = if is_own { relative } else { relative.rebind(heir) };
+    /// Of a table whose rows the heir may have: a predecessor, a parent or a child. `derivations` are those
+    /// of the tables that the rows may have passed through.
+    pub fn of_relative(
+        from: String,
+        relative: Bound,
+        author: u32,
+        heir: &Sighting,
+        derivations: &[Derivation],
+    ) -> Self {
+        let (is_own, columns) = (relative.binding.relation == heir.relation, Binding::new(heir));
+        let filter = Filter::of(&relative, author, (!is_own).then_some(&columns));
+        let bound = if is_own { relative.clone() } else { relative.clone().rebind(heir) };
         let Spec { columns: listed, hide, mask, exclude_columns, .. } = bound.named();
         let mut hidden = mask.unwrap_or_default();
         hidden.extend(exclude_columns.into_iter().flatten().map(|name| (name, Treatment::Exclude)));
-        let mut patterns = hide.unwrap_or_default();
-        // The heir may yet gain a column that it lacks now.
-        for (id, column) in bound.binding.all().filter(|(_, column)| column.state != State::Present) {
-            let treatment = bound.spec.options.named_treatment(&id);
-            let is_free = |name: &&String| bound.binding.id_of(name).is_none();
-            for name in column.names.iter().filter(is_free).filter(|_| treatment != Treatment::Clear) {
-                patterns.add(pattern::exactly(name), treatment);
-            }
-        }
-        let mut inheritance =
-            Self { from, listed, names_of_listed: bound.names_of_listed(), hidden, patterns, filter };
+        let (names_of_listed, patterns) = (bound.names_of_listed(), hide.unwrap_or_default());
+        let mut inheritance = Self { from, listed, names_of_listed, hidden, patterns, filter };
+        // The table's own binding knows all that follows.
         if !is_own {
-            inheritance.follow_renames(&bound.binding, &Binding::new(heir));
+            inheritance.cover_missing_columns(&bound);
+            inheritance.follow(&relative, derivations, &columns);
         }
         inheritance
     }
 
-    /// Hides each column of the heir that has had a hidden column's name, unless the relative renamed it too.
-    fn follow_renames(&mut self, relative: &Binding, heir: &Binding) {
-        let mut found = Vec::new();
-        for (_, column) in heir.present() {
-            let namesake = relative.id_of(column.name()).and_then(|id| relative.column(id));
-            let is_shared = |name: &String| namesake.is_some_and(|other| other.names.contains(name));
-            let former =
-                column.names.iter().filter(|&name| relative.id_of(name).is_some() && !is_shared(name));
-            let strictest = former.map(|name| self.treatment(name)).max();
-            let stricter = strictest.filter(|&treatment| treatment > self.treatment(column.name()));
-            found.extend(stricter.map(|treatment| (column.name().to_owned(), treatment)));
+    /// The heir may yet gain a column that it lacks now.
+    fn cover_missing_columns(&mut self, bound: &Bound) {
+        for (id, column) in bound.binding.all().filter(|(_, column)| column.state != State::Present) {
+            let treatment = bound.spec.options.named_treatment(&id);
+            let is_free = |name: &&String| bound.binding.id_of(name).is_none();
+            for name in column.names.iter().filter(is_free).filter(|_| treatment != Treatment::Clear) {
+                self.patterns.add(pattern::exactly(name), treatment);
+            }
         }
-        self.hidden.extend(found);
+    }
+
+    /// Hides each column of the heir that has had a hidden column's name, or has got its values from one.
+    /// A rename that the relative has made too changes nothing.
+    fn follow(&mut self, relative: &Bound, derivations: &[Derivation], heir: &Binding) {
+        let mut tainted = relative.hidden();
+        let taint = |tainted: &BTreeMap<String, Treatment>, name: &str, origin: &str| {
+            let is_shared =
+                relative.binding.find(name).is_some_and(|own| own.every_name().any(|had| had == origin));
+            let by_pattern = relative.spec.options.pattern_treatment(origin);
+            let treatment = tainted.get(origin).map_or(by_pattern, |&treatment| treatment.max(by_pattern));
+            (treatment != Treatment::Clear && !is_shared).then_some(treatment)
+        };
+        let mut derived = BTreeMap::new();
+        for Derivation { name, origin, is_generated } in derivations {
+            if let Some(treatment) = taint(&tainted, name, origin).filter(|_| !relative.reveals(name)) {
+                let treatment = if *is_generated { Treatment::Exclude } else { treatment };
+                let known = tainted.entry(name.clone()).or_insert(treatment);
+                *known = treatment.max(*known);
+                derived.insert(name.clone(), *known);
+            }
+        }
+        for (_, column) in heir.present() {
+            let (name, former) = (column.name(), column.names.iter().filter(|&had| had != column.name()));
+            let by_former = former.filter_map(|had| taint(&tainted, name, had));
+            let strictest = by_former.chain(derived.get(name).copied()).max();
+            if let Some(treatment) = strictest.filter(|&treatment| treatment > self.treatment(name)) {
+                self.hidden.insert(name.to_owned(), treatment);
+            }
+        }
     }
 
     /// Adds what the relative would hide in a partition of the heir. That may have generated or renamed
@@ -77,7 +132,7 @@ impl Inheritance {
     pub fn add_what_it_hides_in(&mut self, relative: Bound, partition: &Sighting) {
         let columns: Vec<_> = partition.columns.iter().map(|(_, name)| name.as_str()).collect();
         let mut options = Spec::default();
-        Self::of_relative(String::new(), relative, 0, partition).pass_on(
+        Self::of_relative(String::new(), relative, 0, partition, &[]).pass_on(
             &mut options,
             &Spec::default(),
             &columns,
@@ -155,16 +210,24 @@ pub fn joined_filter(inheritances: &[Inheritance], lesser: impl Fn(u32, u32) -> 
     })
 }
 
-/// The names of the columns that the tables of a schema hide, in lower case.
+/// The names of the columns that the tables of a schema hide.
 #[derive(Default)]
-pub struct HiddenNames(BTreeMap<String, Treatment>);
+pub struct HiddenNames {
+    /// In lower case.
+    names: BTreeMap<String, Treatment>,
+    /// They also cover the columns that came and went between two calls, which no binding has.
+    patterns: Patterns,
+}
 
 impl HiddenNames {
     pub fn add(&mut self, table: &Bound) {
+        if let Some(patterns) = &table.spec.options.hide {
+            self.patterns.extend(patterns);
+        }
         let treatments = hiding::treatments(&table.spec.options, &table.binding);
         for (column, treatment) in table.binding.columns.iter().zip(treatments) {
             for name in column.names.iter().filter(|_| treatment != Treatment::Clear) {
-                let known = self.0.entry(name.to_lowercase()).or_insert(treatment);
+                let known = self.names.entry(name.to_lowercase()).or_insert(treatment);
                 *known = treatment.max(*known);
             }
         }
@@ -173,7 +236,10 @@ impl HiddenNames {
     /// For a table that may be a backup or a view of one of those. Its columns' former names count too.
     pub fn inheritance(&self, table: &Binding) -> Inheritance {
         let treatment = |column: &Column| {
-            column.names.iter().filter_map(|name| self.0.get(&name.to_lowercase())).max().copied()
+            let by_name =
+                column.names.iter().filter_map(|name| self.names.get(&name.to_lowercase()).copied());
+            let by_pattern = column.names.iter().map(|name| self.patterns.treatment(name));
+            by_name.chain(by_pattern).max().filter(|&treatment| treatment != Treatment::Clear)
         };
         let hidden =
             table.present().filter_map(|(_, column)| Some((column.name().into(), treatment(column)?)));
@@ -194,8 +260,13 @@ mod tests {
 
     fn inherited(relative: Json, heir: &[&str], given: Json) -> Spec {
         let relative = bound(&["id", "email", "ssn"], relative);
-        let inheritance =
-            Inheritance::of_relative(String::new(), relative, 0, &Sighting { relation: 9, ..sighting(heir) });
+        let inheritance = Inheritance::of_relative(
+            String::new(),
+            relative,
+            0,
+            &Sighting { relation: 9, ..sighting(heir) },
+            &[],
+        );
         let mut options = spec(given.clone());
         inheritance.pass_on(&mut options, &spec(given), heir);
         options.tidy()
@@ -236,7 +307,7 @@ mod tests {
         let heir = Sighting { relation: 9, changes, ..sighting(&["id", "ssn", "email"]) };
         let relative = bound(&["id", "email", "ssn"], json!({"columns": ["id", "email"]}));
         let mut options = Spec::default();
-        Inheritance::of_relative(String::new(), relative, 0, &heir).pass_on(
+        Inheritance::of_relative(String::new(), relative, 0, &heir, &[]).pass_on(
             &mut options,
             &Spec::default(),
             &["id", "ssn", "email"],

@@ -151,6 +151,12 @@ fn watch_drop() {
     hooks::install();
 }
 
+#[pg_extern]
+fn warn_at_drop(undone: &[u8]) {
+    hooks::install();
+    hooks::warn_at_drop(from_json(undone));
+}
+
 /// The output function of a type of release 0.1.0, so that `pg_dump` works before its SQL is upgraded.
 #[pg_extern]
 fn anchor_out(anchor: i64) -> CString {

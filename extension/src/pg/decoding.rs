@@ -13,7 +13,7 @@ use pgrx::{PgLogLevel, PgSqlErrorCode, pg_guard};
 
 use super::relation::{Lock, Relation};
 use super::row::Tuple;
-use super::{catalog, compat, process, slot, wal};
+use super::{catalog, compat, process, slot, text, wal};
 
 // Without pgrx's boundary for errors: the first two share one, and the reader calls the others from C.
 unsafe extern "C-unwind" {
@@ -33,8 +33,8 @@ pub trait Output {
     /// `began` is where that transaction first wrote.
     fn begin(&mut self, began: Lsn);
     /// The tuples are the old and the new row.
-    fn change(&mut self, relation: &Relation, action: Action, tuples: [Option<Tuple>; 2]);
-    fn truncate(&mut self, relations: &[u32]);
+    fn change(&mut self, position: Lsn, relation: &Relation, action: Action, tuples: [Option<Tuple>; 2]);
+    fn truncate(&mut self, position: Lsn, relations: &[u32]);
     /// This transaction made the relation, or a table that it is part of, a partition.
     fn attached(&mut self, relation: u32, was_empty: bool);
     fn commit(&mut self, altered: Altered);
@@ -98,12 +98,12 @@ pub struct Decoding(*mut Context);
 
 impl Decoding {
     /// Decodes the commits from `start` on. `None` if someone has moved the slot past that.
-    pub fn start(start: Lsn) -> Option<Self> {
+    pub fn start(slot: &str, start: Lsn) -> Option<Self> {
         // SAFETY: the steps of pg_logical_slot_get_changes, in a memory context that is never reset.
         unsafe {
             pg_sys::CurrentMemoryContext = pg_sys::TopMemoryContext;
             pg_sys::CheckLogicalDecodingRequirements();
-            compat::acquire_slot(&slot::c_name());
+            compat::acquire_slot(&text::c_string(slot));
             let slot = (*pg_sys::MyReplicationSlot).data;
             if slot.confirmed_flush > start.0 || compat::slot_is_invalidated(&slot) {
                 return None;
@@ -271,7 +271,8 @@ unsafe extern "C-unwind" fn on_change(
             other => pgrx::error!("bq_cdc was given a change of unknown kind {other}"),
         };
         let tuples = compat::change_tuples(&*change).map(|tuple| Tuple::new(tuple));
-        with_output(context, |output| output.change(&Relation::borrow(relation), action, tuples));
+        let position = Lsn((*change).lsn);
+        with_output(context, |output| output.change(position, &Relation::borrow(relation), action, tuples));
     }
 }
 
@@ -281,13 +282,13 @@ unsafe extern "C-unwind" fn on_truncate(
     _transaction: *mut Transaction,
     count: i32,
     relations: *mut pg_sys::Relation,
-    _change: *mut Change,
+    change: *mut Change,
 ) {
-    // SAFETY: Postgres passes `count` open relations.
+    // SAFETY: Postgres passes the change and `count` open relations.
     unsafe {
         let oids: Vec<u32> =
             (0..count as usize).map(|index| Relation::borrow(*relations.add(index)).oid()).collect();
-        with_output(context, |output| output.truncate(&oids));
+        with_output(context, |output| output.truncate(Lsn((*change).lsn), &oids));
     }
 }
 

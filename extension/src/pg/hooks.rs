@@ -6,8 +6,9 @@ use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use pgrx::pg_sys::panic::ErrorReport;
 use pgrx::pg_sys::{self, ObjectAccessType, Oid, XactEvent};
-use pgrx::{PgSqlErrorCode, pg_guard};
+use pgrx::{PgLogLevel, PgSqlErrorCode, pg_guard};
 
 use super::relation::Relation;
 use super::{catalog, changes, decoding, error, gate, process, shared, slot, spi};
@@ -24,6 +25,8 @@ thread_local! {
     static IS_URGENT: Cell<bool> = const { Cell::new(false) };
     /// Whether this transaction may have dropped the extension.
     static DROPPED: Cell<bool> = const { Cell::new(false) };
+    /// What dropping the extension in this statement would leave undone.
+    static UNDONE: Cell<Option<String>> = const { Cell::new(None) };
 }
 
 /// The postmaster does this for all sessions. Without the preload, a session does it when it needs to.
@@ -35,6 +38,11 @@ pub fn install() {
             pg_sys::object_access_hook = Some(on_object_access);
         }
     }
+}
+
+/// Has this session warn of these things, if there are any, should it drop the extension now.
+pub fn warn_at_drop(undone: Option<String>) {
+    UNDONE.set(undone);
 }
 
 /// Has the workers read the configuration if this transaction commits.
@@ -127,6 +135,12 @@ unsafe extern "C-unwind" fn on_object_access(
             if spi::extension() == Some(object.to_u32()) =>
         {
             DROPPED.set(true);
+            if let Some(undone) = UNDONE.take() {
+                ErrorReport::new(PgSqlErrorCode::ERRCODE_WARNING, "bq_cdc is dropped with work left undone", "bq_cdc")
+                    .set_detail(undone)
+                    .set_hint("Do that by hand in BigQuery. bq_cdc.wait_for_sync, called before the drop, waits for it.")
+                    .report(PgLogLevel::WARNING);
+            }
             wake_at_commit();
         }
         (ObjectAccessType::OAT_FUNCTION_EXECUTE, _) => gate::before_call(object),
@@ -150,7 +164,7 @@ fn make_way(database: u32) {
     let started = Instant::now();
     loop {
         let entry = shared::read(database);
-        if entry.recorder == 0 && entry.decoder == 0 || started.elapsed() > MAKE_WAY_LIMIT {
+        if [entry.recorder, entry.decoder, entry.replayer] == [0; 3] || started.elapsed() > MAKE_WAY_LIMIT {
             return;
         }
         process::wake(entry.recorder);

@@ -64,6 +64,7 @@ pub enum Role {
     Launcher,
     Recorder,
     Decoder,
+    Replayer,
     Copier(TableId),
 }
 
@@ -74,6 +75,7 @@ impl Role {
             Role::Launcher => ("launcher", None),
             Role::Recorder => ("recorder", None),
             Role::Decoder => ("decoder", None),
+            Role::Replayer => ("replayer", None),
             Role::Copier(table) => ("copier", Some(table)),
         }
     }
@@ -111,7 +113,7 @@ pub(super) fn is_worker() -> bool {
 }
 
 pub(super) fn is_decoder() -> bool {
-    matches!(IDENTITY.get(), Some((Role::Decoder, _)))
+    matches!(IDENTITY.get(), Some((Role::Decoder | Role::Replayer, _)))
 }
 
 /// Sets this worker up and connects it to its database, or to none if that is zero.
@@ -155,6 +157,7 @@ fn announce(role: Role, database: u32, pid: i32) {
     match role {
         Role::Recorder => shared::update(database, |entry| (entry.recorder, entry.session) = (pid, 0)),
         Role::Decoder => shared::update(database, |entry| entry.decoder = pid),
+        Role::Replayer => shared::update(database, |entry| entry.replayer = pid),
         Role::Launcher | Role::Copier(_) => {}
     }
 }

@@ -27,6 +27,9 @@ pub struct Database {
     pub is_at_work: bool,
     pub recorder: i32,
     pub decoder: i32,
+    pub replayer: i32,
+    /// The last replayer could not do its work, so the decoder has to.
+    pub has_replay_failed: bool,
     /// The token of the recorder's connection to the sidecar; zero while there is none.
     pub session: u64,
     /// The fingerprint of the standbys that the session waits for.
@@ -46,6 +49,8 @@ pub struct Database {
     pub sidecar_is_silent: bool,
     /// A table that should give up a copier, because another has none.
     pub crowding: Option<TableId>,
+    /// Some table waits for a copier, so one that only waits for a lock should make way.
+    pub lacks_copiers: bool,
     /// The size of the slot's spill files, as the launcher last measured it.
     pub spilled: u64,
     /// The launcher has given up the slot that there was at this position, for this reason.

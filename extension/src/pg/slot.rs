@@ -31,12 +31,21 @@ pub fn name_in(database: u32) -> String {
     format!("bq_cdc_{database}")
 }
 
+/// That of the replayer's temporary copy.
+pub fn replay_name() -> String {
+    format!("{}_replay", name())
+}
+
 pub(super) fn c_name() -> CString {
     text::c_string(&name())
 }
 
 pub fn inspect() -> Option<Slot> {
     inspect_in(process::database())
+}
+
+pub fn inspect_replay() -> Option<Slot> {
+    find(&text::c_string(&replay_name()), process::database()).map(|(slot, _)| slot)
 }
 
 pub fn inspect_in(database: u32) -> Option<Slot> {

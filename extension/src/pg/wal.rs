@@ -71,8 +71,8 @@ pub fn descends_from(home: &str) -> bool {
     then.is_some_and(|then| then < timeline())
 }
 
-/// The part of [`server_identity`] that a standby shares with its primary.
-fn lineage() -> String {
+/// The part of [`server_identity`] that a standby shares with its primary, as it shares its OIDs.
+pub fn lineage() -> String {
     // SAFETY: reads the control file's copy in shared memory.
     format!("{}/{}/", unsafe { pg_sys::GetSystemIdentifier() }, process::database())
 }

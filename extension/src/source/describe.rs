@@ -52,7 +52,7 @@ impl Table {
     pub fn info(&self, options: &Options) -> RelationInfo {
         let mut attributes = self.root.attributes();
         let treatments = options.treatments(&self.root);
-        let renderings = types::fingerprints(
+        let type_fingerprints = types::fingerprints(
             attributes.iter().filter(|a| treatments.of(a).is_read() || options.filters_by(a.attnum)),
         );
         attributes.retain(|attribute| treatments.of(attribute) != Treatment::Exclude);
@@ -68,7 +68,7 @@ impl Table {
             leaves,
             files: self.leaves.iter().map(Relation::file).collect(),
             last_attnum: self.root.last_attnum(),
-            renderings,
+            type_fingerprints,
             attachments,
             comments: attnums.filter_map(comment).collect(),
         }

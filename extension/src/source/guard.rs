@@ -57,7 +57,7 @@ pub fn inheritances(part: &Attached, root: &Relation) -> Vec<Inheritance> {
     let inheritance = |relative: &Relative| {
         let table = options::observed(&relative.table);
         let from = format!("table {}.{}", table.binding.schema, table.binding.name);
-        let mut whole = Inheritance::of_relative(from, table.clone(), relative.filter_by, &sighting);
+        let mut whole = Inheritance::of_relative(from, table.clone(), relative.filter_by, &sighting, &[]);
         whole.add_what_it_hides_in(table, &changes::sighting(part.relation));
         whole
     };

@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use bq_cdc_protocol::poll::{Mark, NO_CURSOR, Read, Scale};
+use bq_cdc_protocol::poll::{Mark, NO_CURSOR, Scale};
 use bq_cdc_protocol::rows::{Action, EntryWriter};
 use bq_cdc_protocol::schema::{Kind, RelationInfo, Schema};
 use pgrx::PgSqlErrorCode::{ERRCODE_INSUFFICIENT_PRIVILEGE, ERRCODE_UNDEFINED_OBJECT};
@@ -21,6 +21,19 @@ const CHUNK_BYTES: usize = 1 << 20;
 const CHUNK_TIME: Duration = Duration::from_millis(500);
 /// In microseconds since 2000. Not every foreign server takes a constant before this.
 const YEAR_1000: i64 = -365_242 * 86_400_000_000;
+
+/// Which of a source's rows to read.
+#[derive(Clone, Copy)]
+pub struct Read {
+    /// Only rows whose cursor is at least this, or NULL.
+    pub from: Option<i64>,
+    /// BigQuery has earlier rows, so one that fails the row filter is sent as a delete.
+    pub is_increment: bool,
+}
+
+impl Read {
+    pub const EVERYTHING: Self = Self { from: None, is_increment: false };
+}
 
 /// Why a scan ended early.
 pub enum Halt<E> {

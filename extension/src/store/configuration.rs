@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 
 use bq_cdc_protocol::TableId;
 use bq_cdc_spec::binding::ColumnId;
+use bq_cdc_spec::inherit::Derivation;
 use bq_cdc_spec::placement::Place;
 use bq_cdc_spec::rule::Rule;
 use bq_cdc_spec::{Bound, Error, Spec, WriteMode};
@@ -49,6 +50,8 @@ pub struct Entry {
     /// As SQL writes it.
     pub name: String,
     pub is_gone: bool,
+    /// It has been removed, and its last changes are on their way.
+    pub is_departing: bool,
     pub added_as: String,
     pub options: Options,
     /// The author of its row filter.
@@ -129,6 +132,8 @@ pub struct Relatives {
     pub predecessors: Vec<Entry>,
     /// Those that hide something among its parents and children, present or former, and the tables that have had its name.
     pub others: Vec<Entry>,
+    /// Of the tables without options among those that it may have rows of, oldest first.
+    pub derivations: Vec<Derivation>,
     /// The rules whose `include` matches it, each with whether its `exclude` does too.
     pub rules: Vec<(StoredRule, bool)>,
 }

@@ -4,7 +4,7 @@ pub mod configuration;
 pub mod options;
 
 use bq_cdc_protocol::TableId;
-use bq_cdc_protocol::intent::{Intent, Removal};
+use bq_cdc_protocol::intent::{Errand, Intent};
 use bq_cdc_protocol::message::{Destination, Problem, Report, StoredTable, TableIntent, WriteMode};
 use bq_cdc_protocol::poll::Polling;
 use bq_cdc_protocol::position::Lsn;
@@ -23,9 +23,11 @@ pub struct Config {
     pub destination: Option<Destination>,
     /// The server that may write to the destination.
     pub home: Option<String>,
+    /// See [`bq_cdc_protocol::message::Start::owner`].
+    pub owner: Option<String>,
     pub slot: Option<SlotState>,
     pub tables: Vec<TableIntent>,
-    pub removals: Vec<Removal>,
+    pub errands: Vec<Errand>,
     pub follows_schemas: bool,
 }
 
@@ -36,17 +38,17 @@ impl Config {
     }
 
     pub fn has_work(&self) -> bool {
-        !self.tables.is_empty() || !self.removals.is_empty() || self.follows_schemas
+        !self.tables.is_empty() || !self.errands.is_empty() || self.follows_schemas
     }
 
     pub fn intent(&self, epoch: u64) -> Intent {
-        Intent { epoch, tables: self.tables.clone(), removals: self.removals.clone() }
+        Intent { epoch, tables: self.tables.clone(), errands: self.errands.clone() }
     }
 }
 
 #[derive(Clone, Deserialize)]
 pub struct SlotState {
-    pub life: i64,
+    pub incarnation: i64,
     /// The server that created the slot, or that has taken it over in a failover.
     pub home: String,
     /// The slots of the standbys that this server waits for.
@@ -64,6 +66,19 @@ pub struct SourceTable {
     /// Oldest first.
     pub former: Vec<Former>,
     pub faults: Vec<FilterFault>,
+    pub resyncs: i64,
+    /// Where it was added, unless no replay can reach back that far.
+    pub from: Option<Boundary>,
+    /// Where it was removed, if it has been.
+    pub until: Option<Boundary>,
+}
+
+/// The commit of a transaction that has changed the configuration.
+#[derive(Clone, Copy, Deserialize)]
+pub struct Boundary {
+    pub xid: u32,
+    /// A position between that transaction's first write and its commit.
+    pub at: Lsn,
 }
 
 /// A filter that has ended a worker, and is not called again for the same rows.

@@ -4,7 +4,8 @@ use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
 use bq_cdc_protocol::TableId;
-use bq_cdc_protocol::message::{self, Order};
+use bq_cdc_protocol::message;
+use bq_cdc_protocol::scan::Order;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -35,6 +36,13 @@ impl Connection {
 
     pub fn is_crowding(&self) -> bool {
         shared::read(self.database).crowding == Some(self.table)
+    }
+
+    /// Whether a copier that has waited for a lock since then should leave, so that another table gets one.
+    /// One that keeps a snapshot waits longer, since its copy would start over.
+    pub fn must_make_way(&self, since: Instant, keeps_snapshot: bool) -> bool {
+        let patience = if keeps_snapshot { Duration::from_secs(5) } else { Duration::from_millis(300) };
+        since.elapsed() >= patience && shared::read(self.database).lacks_copiers
     }
 
     fn is_worth_waiting(&self, session: u64) -> bool {

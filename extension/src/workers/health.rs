@@ -87,7 +87,8 @@ impl Absence {
 pub fn away() -> Problem {
     Problem::new(
         "paused, because this database was restored, cloned or promoted, and the original may still be writing",
-        "If this server is to take over the BigQuery tables and copy them again, run: SELECT bq_cdc.resume();",
+        "For a test copy, give set_destination another dataset and call bq_cdc.resume. If this server is to take over the \
+         BigQuery tables and copy them again, run: SELECT bq_cdc.take_over();",
     )
 }
 

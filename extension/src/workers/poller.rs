@@ -7,7 +7,8 @@
 use std::cell::Cell;
 
 use bq_cdc_protocol::message::Problem;
-use bq_cdc_protocol::poll::{Description, FromReader, Read};
+use bq_cdc_protocol::position::Snapshot;
+use bq_cdc_protocol::scan::{Answer, Began, Order, Polled, Reached, Scope};
 use pgrx::PgSqlErrorCode;
 use serde::Deserialize;
 
@@ -21,7 +22,7 @@ use crate::pg::spi::Access;
 use crate::pg::transaction::{self, Transaction};
 use crate::pg::{process, text, wal};
 use crate::source::filter;
-use crate::source::query::{self, Halt, Source};
+use crate::source::query::{self, Halt, Read, Source};
 use crate::store::{SourceTable, Store};
 
 /// The answer of `bq_cdc._polled_source`.
@@ -41,7 +42,7 @@ pub fn run(store: Store, table: &SourceTable, connection: &Connection) {
     process::pin(c"log_error_verbosity", c"terse");
     // The sidecar notices a read that hangs.
     process::stop_heartbeat();
-    if connection.connect(None).is_err() {
+    if !matches!(connection.connect(None).and_then(|()| connection.receive()), Ok(Order::Begin(_))) {
         return;
     }
     let (has_started, probe) = (Cell::new(false), Cell::new(String::new()));
@@ -57,7 +58,7 @@ pub fn run(store: Store, table: &SourceTable, connection: &Connection) {
     };
     let _ = match error::exiting(work, last_words) {
         Ok(answer) => connection.send(&answer, &[]),
-        Err(Halt::Refused(refusal)) => connection.send(&FromReader::Failed(refusal.into()), &[]),
+        Err(Halt::Refused(refusal)) => connection.send(&Answer::Failed(refusal.into()), &[]),
         Err(Halt::Failed(failure)) => connection.send(&transaction::run(|| explain(&failure)), &[]),
         Err(Halt::Sink(_)) => Ok(()),
     };
@@ -68,33 +69,50 @@ fn read(
     facts: Facts,
     connection: &Connection,
     has_started: &Cell<bool>,
-) -> Result<FromReader, Halt<LinkError>> {
+) -> Result<Answer, Halt<LinkError>> {
     let (_transaction, time) = (Transaction::begin(), process::now());
-    let Some(_lock) = Lock::attempt(table.relation) else { return Ok(FromReader::Busy) };
+    let Some(_lock) = Lock::attempt(table.relation) else { return Ok(Answer::Busy(None)) };
     filter::watch_copy(table).map_err(Halt::Refused)?;
     let mut source = Source::open(table).map_err(Halt::Refused)?;
-    let description = Description {
+    let began = Began {
+        snapshot: Snapshot { xmax: 0, running: Vec::new(), wal_end: wal::flushed(), time },
+        export: None,
         schema: source.schema().clone(),
-        makeup: source.info(),
-        definition: facts.definition,
-        scale: source.scale(),
-        time,
-        wal_end: wal::flushed(),
-        max_stall_s: settings::max_copy_stall().as_secs(),
+        relation_info: source.info(),
+        leaves: Vec::new(),
+        range_blocks: 1,
+        resyncs: table.resyncs,
+        polled: Some(Polled {
+            definition: facts.definition,
+            scale: source.scale(),
+            max_stall_s: settings::max_copy_stall().as_secs(),
+        }),
     };
-    connection.send(&FromReader::Described(Box::new(description)), &[]).map_err(Halt::Sink)?;
-    let read: Read = connection.receive().map_err(Halt::Sink)?;
+    connection.send(&Answer::Began(Box::new(began)), &[]).map_err(Halt::Sink)?;
+    let read = match connection.receive().map_err(Halt::Sink)? {
+        Order::Read(Scope::Everything) => Read::EVERYTHING,
+        Order::Read(Scope::Since(from)) => Read { from, is_increment: true },
+        _ => return Err(Halt::Sink(LinkError::Closed)),
+    };
     let on_start = || has_started.set(true);
     let expected =
         if facts.may_end_early { source.count(read.from, on_start).map_err(Halt::Failed)? } else { 0 };
-    let (count, highest) = source.scan(read, on_start, |rows| connection.send(&FromReader::Rows, rows))?;
+    let (count, highest) = source.scan(read, on_start, |rows| connection.send(&Answer::Rows, rows))?;
     // The second count is for rows that were deleted between the first and the scan.
     let is_short = count < expected && count < source.count(read.from, on_start).map_err(Halt::Failed)?;
-    Ok(if is_short { FromReader::Short } else { FromReader::Done(highest) })
+    let short = Problem::new(
+        "it gives fewer rows than it counts",
+        "mysql_fdw stops without an error at a BLOB that is too large for it. Give that column to exclude_columns.",
+    );
+    Ok(if is_short {
+        Answer::Busy(Some(short))
+    } else {
+        Answer::Done(Reached { highest, ..Reached::default() })
+    })
 }
 
 /// Once rows flow, an error's message can quote one. Only its name is passed on then.
-fn explain(failure: &Failure, has_started: bool, probe: &str) -> FromReader {
+fn explain(failure: &Failure, has_started: bool, probe: &str) -> Answer {
     use PgSqlErrorCode::*;
     let raised = &failure.raised;
     let quotes_no_row = matches!(
@@ -102,12 +120,12 @@ fn explain(failure: &Failure, has_started: bool, probe: &str) -> FromReader {
         ERRCODE_SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION | ERRCODE_FDW_UNABLE_TO_ESTABLISH_CONNECTION
     );
     let message = match raised.code {
-        ERRCODE_LOCK_NOT_AVAILABLE => return FromReader::Busy,
+        ERRCODE_LOCK_NOT_AVAILABLE => return Answer::Busy(None),
         _ if quotes_no_row || !has_started => text::storable(&raised.message),
         _ => format!("its query failed with {}", raised.condition()),
     };
     let rights = query::rights_hint(failure).map_or_else(String::new, |hint| hint + " ");
-    FromReader::Failed(Problem::new(
+    Answer::Failed(Problem::new(
         message,
         format!("{rights}bq_cdc keeps trying. To see the whole error, run: {probe}"),
     ))

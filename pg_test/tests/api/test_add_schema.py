@@ -162,7 +162,7 @@ def test_rules_and_removals_survive_dump_and_restore_and_wait_for_resume(stack):
         assert restored.execute("SELECT bq_cdc.wait_for_sync('1.5 s')").fetchone() == (False,)
         tables = "SELECT table_name, write_mode, state FROM bq_cdc.tables"
         assert restored.execute(tables).fetchall() == [("app.kept", "current_state", "paused")]
-        restored.execute("SELECT bq_cdc.resume()")
+        restored.execute("SELECT bq_cdc.take_over()")
         assert restored.execute("SELECT bq_cdc.wait_for_sync()").fetchone() == (True,)
         assert restored.execute(tables).fetchall() == [
             ("app.kept", "current_state", "streaming"),

@@ -171,7 +171,7 @@ def test_the_salt_and_every_option_find_their_columns_in_a_restored_dump(stack, 
     stack.pg.stop()
     switch_to(stack, restored)
     assert "from this server" in refusal(stack, "SELECT bq_cdc.remove_table('t', drop_data => true)")[1]
-    stack.sql("SELECT bq_cdc.resume()")
+    stack.sql("SELECT bq_cdc.take_over()")
     assert shown(stack, "t") == before
     assert stack.table("t")["generation"] == 1
     placement = stack.value("SELECT placement FROM bq_cdc.sources")

@@ -127,7 +127,7 @@ def test_a_table_moves_leaves_and_comes_back_and_its_data_goes_only_if_asked(sta
     assert_pair_in_step(stack)
 
     on_pair(stack, "SELECT bq_cdc.remove_table('{t}', drop_data => true)")
-    until(lambda: not stack.sql("SELECT * FROM bq_cdc.removals"), "the removals to be done")
+    until(lambda: not stack.sql("SELECT * FROM bq_cdc.errands"), "the removals to be done")
     assert [name for name in stack.bq.tables() if not name.startswith("mirror")] == []
     stack.sql("SELECT bq_cdc.add_table('history', 'append_only', dataset => 'elsewhere', columns => '{id}')")
     stack.sync()

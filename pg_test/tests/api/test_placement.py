@@ -153,7 +153,7 @@ def test_a_crash_while_dropping_data_is_made_up_for_before_the_table_starts_agai
     stack.sync()
     assert [row["id"] for row in stack.history("t")] == [2]
     assert names_in(stack, stack.bq.dataset) == ["t", "t_as_of", "t_current", "t_versions"]
-    assert stack.value("SELECT count(*) FROM bq_cdc.removals") == 0
+    assert stack.value("SELECT count(*) FROM bq_cdc.errands") == 0
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -194,7 +194,7 @@ def test_a_server_that_takes_over_waits_for_the_job_of_the_other_which_then_stop
 
     clone.start()
     switch_to(stack, clone)
-    stack.sql("SELECT bq_cdc.resume()")
+    stack.sql("SELECT bq_cdc.take_over()")
     stack.sync()
     stack.emulator.inject("jobs.get", INVALID, table=held["id"][:-1] + "4", skip=1000)
     with calling(stack):

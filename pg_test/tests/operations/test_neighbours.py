@@ -33,7 +33,7 @@ def test_the_owners_dump_works_without_the_salt_and_can_be_restored(stack, make_
     )
     restored.run("psql", "--set=ON_ERROR_STOP=1", input=f"CREATE ROLE app; {dump}")
     switch_to(stack, restored)
-    assert "no salt" in said(stack, "SELECT bq_cdc.resume()")
+    assert "no salt" in said(stack, "SELECT bq_cdc.take_over()")
     stack.sync()
     assert stack.physical("t")[0]["email"] == hashed(stack, "a@example.com")
     assert stack.sql("SELECT schema FROM bq_cdc.schemas") == [("later",)]

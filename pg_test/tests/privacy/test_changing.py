@@ -190,7 +190,7 @@ def test_drop_data_deletes_all_that_a_table_wrote_anywhere(stack):
     assert {"t", "moved", "log"} <= set(stack.bq.tables())
     stack.sql("SELECT bq_cdc.remove_table('t')")
     stack.sql("SELECT bq_cdc.remove_table('t', drop_data => true)")
-    until(lambda: not stack.sql("TABLE bq_cdc.removals"), "the deletions to be done")
+    until(lambda: not stack.sql("TABLE bq_cdc.errands"), "the deletions to be done")
     assert [detail.startswith("0 ") for detail in events(stack, "data_dropped")] == [False] * 5
     for stack.bq.dataset in (dataset, "second"):
         assert stack.bq.tables() == []

@@ -19,7 +19,7 @@ def target(stack, make_postgres):
 def take_over(stack, target):
     stack.pg.stop()
     switch_to(stack, target)
-    stack.sql("SELECT bq_cdc.resume()")
+    stack.sql("SELECT bq_cdc.take_over()")
 
 
 def restore(stack, target, *scripts):

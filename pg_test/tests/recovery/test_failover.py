@@ -67,7 +67,7 @@ def assert_waits_for_resume(stack):
     on_pair(stack, "INSERT INTO {t} (v) VALUES ('held')")
     assert not stack.value("SELECT bq_cdc.wait_for_sync('0.5 s')")
     assert appended(stack) == before
-    stack.sql("SELECT bq_cdc.resume()")
+    stack.sql("SELECT bq_cdc.take_over()")
     assert_pair_in_step(stack)
     assert generations(stack) == [1, 1]
 

@@ -65,7 +65,7 @@ def test_a_value_that_cannot_be_printed_stops_its_table(stack, column, value, me
     on_pair(stack, f"SELECT bq_cdc.{mend}")
     stack.sync()
     assert [stack.value("SELECT matches FROM bq_cdc.verify(%s)", [table]) for table in PAIR] == [True, True]
-    assert len(events(stack, "gap")) == ("resync" in mend)
+    assert len(events(stack, "gap")) == 1 + ("resync" in mend), "one is the unfinished copy's"
 
 
 @pytest.mark.parametrize(

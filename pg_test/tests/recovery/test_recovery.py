@@ -325,7 +325,7 @@ def test_offsets_and_watermarks_cannot_be_moved_back(stack, role):
         "lanes SET watermark = NULL",
         "lanes SET watermark = repeat('0', 16) || substr(watermark, 17)",
         "slot_state SET confirmed = confirmed - 1",
-        "slot_state SET life = life - 1",
+        "slot_state SET incarnation = incarnation - 1",
     ):
         with pytest.raises(psycopg.errors.CheckViolation, match="cannot move back"):
             stack.sql(f"UPDATE bq_cdc.{change}")

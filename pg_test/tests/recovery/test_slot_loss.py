@@ -58,9 +58,9 @@ def assert_healed(stack, reason):
     assert_both_in_step(stack)
 
 
-def assert_waits_for_resume(stack):
+def assert_is_paused(stack):
     status = wait_for_error(stack, "restored, cloned or promoted")
-    assert status["state"] == "paused" and "bq_cdc.resume()" in status["hint"]
+    assert status["state"] == "paused" and "bq_cdc.take_over()" in status["hint"]
     before = appended(stack)
     on_both(stack, "UPDATE {} SET v = 'on the copy' WHERE id = 2")
     assert not stack.value("SELECT bq_cdc.wait_for_sync('0.5 s')")
@@ -111,7 +111,7 @@ def test_nobody_else_can_consume_the_slot(stack):
     assert events(stack, "gap") == []
 
 
-def test_a_promoted_standby_takes_over_after_resume(stack):
+def test_a_promoted_standby_takes_over_when_told_to(stack):
     standby = start(stack).clone(standby=True)
     standby.start()
     standby.stop()
@@ -124,9 +124,9 @@ def test_a_promoted_standby_takes_over_after_resume(stack):
     switch_to(stack, standby)
     wait_for_error(stack, "standby")
     stack.sql("SELECT pg_promote()")
-    assert_waits_for_resume(stack)
+    assert_is_paused(stack)
 
-    stack.sql("SELECT bq_cdc.resume()")
+    stack.sql("SELECT bq_cdc.take_over()")
     assert_both_in_step(stack)
     on_both(stack, "UPDATE {} SET v = 'promoted'")
     assert_both_in_step(stack)
@@ -143,9 +143,9 @@ def test_a_point_in_time_restore_outranks_the_generations_that_it_never_saw(stac
     restored.configure(restore_command="false", recovery_target="immediate", recovery_target_action="promote")
     restored.start()
     switch_to(stack, restored)
-    assert_waits_for_resume(stack)
+    assert_is_paused(stack)
 
-    stack.sql("SELECT bq_cdc.resume()")
+    stack.sql("SELECT bq_cdc.take_over()")
     assert_both_in_step(stack)
     assert [stack.table(mode)["generation"] for mode in MODES] == [2, 2]
 
@@ -161,7 +161,7 @@ def test_a_copy_of_the_database_does_not_write_into_the_tables_of_the_original(s
         copy = make_postgres({**settings, "bq_cdc.socket": stack.sidecar.socket})
         copy.run("psql", "--set=ON_ERROR_STOP=1", input=original.run("pg_dump"))
     switch_to(stack, copy)
-    assert_waits_for_resume(stack)
+    assert_is_paused(stack)
     with pytest.raises(psycopg.Error, match="cannot resume one table"):
         stack.sql("SELECT bq_cdc.resume('append_only')")
 
@@ -175,7 +175,7 @@ def test_the_original_stops_once_a_clone_has_taken_over(stack):
     original, clone = start(stack).pg, stack.clone()
     clone.start()
     switch_to(stack, clone)
-    stack.sql("SELECT bq_cdc.resume()")
+    stack.sql("SELECT bq_cdc.take_over()")
     stack.sync()
 
     switch_to(stack, original)
@@ -220,5 +220,5 @@ def test_a_disk_that_goes_back_to_a_snapshot_is_noticed_by_the_history(stack, ta
     if writes == "before_the_sidecar":
         stack.sidecar.start()
     wait_for_error(stack, "restored, cloned or promoted")
-    stack.sql("SELECT bq_cdc.resume()")
+    stack.sql("SELECT bq_cdc.take_over()")
     assert_both_in_step(stack)

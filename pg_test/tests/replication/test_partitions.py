@@ -115,14 +115,3 @@ def test_a_partition_that_leaves_while_a_copy_is_due_is_recorded_as_a_gap(stack)
     stack.sql("TRUNCATE mirror_2; INSERT INTO mirror VALUES (6, 1); DROP TABLE mirror_1")
     assert 5 in ids(stack)
     assert len(events(stack, "gap")) == 1
-
-
-def test_keep_detached_never_deletes_a_table_that_it_knows_nothing_of(stack):
-    add_pair(stack, TREE, keep_detached=True)
-    stack.sql("DROP TABLE mirror_1")
-    stack.sync()
-    before = stack.table("mirror")["bq_table"]
-    stack.sql("SELECT bq_cdc.remove_table('mirror'), bq_cdc.add_table('mirror', keep_detached => true)")
-    assert ids(stack) == [15]
-    assert len(stack.bq.list_rows(before)) == 2
-    assert before in events(stack, "kept")[0]

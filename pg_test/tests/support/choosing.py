@@ -79,6 +79,6 @@ def in_bigquery(stack):
 
 def assert_no_secret(stack):
     stack.sync()
-    until(lambda: not stack.sql("TABLE bq_cdc.removals"), "the deletions to be done")
+    until(lambda: not stack.sql("TABLE bq_cdc.errands"), "the deletions to be done")
     found = in_bigquery(stack)
     assert "SECRET" not in found and "plain" in found

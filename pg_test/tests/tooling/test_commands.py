@@ -233,6 +233,7 @@ def test_a_tiny_benchmark_writes_every_key(tmp_path):
         "sidecar_rss_mb",
         "ten_times",
         "many_partitions",
+        "neighbour_latency_ms",
     ]
     assert all(value > 0 for value in results.values())
     details = json.loads((tmp_path / "bench-details.json").read_text())

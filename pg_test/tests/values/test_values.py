@@ -95,7 +95,7 @@ def test_overrides_find_their_columns_in_a_restored_dump(stack):
     stack.pg.run("psql", "--set=ON_ERROR_STOP=1", input=stack.pg.run("pg_dump"), dbname="restored")
     stack.sql("DROP EXTENSION bq_cdc")
     with stack.pg.connect("restored") as restored:
-        restored.execute("SELECT bq_cdc.resume()")
+        restored.execute("SELECT bq_cdc.take_over()")
         assert restored.execute("SELECT bq_cdc.wait_for_sync()").fetchone() == (True,)
         assert restored.execute("SELECT bq_type FROM bq_cdc.columns").fetchall() == [("STRING",), ("DATE",)]
 

@@ -13,7 +13,15 @@ pub struct Intent {
     /// Holds every request that was committed before the database's epoch reached this value.
     pub epoch: u64,
     pub tables: Vec<TableIntent>,
-    pub removals: Vec<Removal>,
+    /// Oldest first.
+    pub errands: Vec<Errand>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Destination {
+    pub project: String,
+    pub dataset: String,
+    pub location: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,12 +42,34 @@ pub struct TableIntent {
     /// Set for a source that is read again and again, and not followed in the WAL.
     pub polling: Option<Polling>,
     pub compact_every_s: Option<u64>,
+    /// Set, to where it was written, for a table that has been removed or moved. It gets only the commits before that.
+    pub departure: Option<Destination>,
+    pub is_dropped: bool,
 }
 
-/// Objects that a table had in BigQuery, and that are to be deleted.
+impl TableIntent {
+    /// Whether a copier could read it.
+    pub fn has_source(&self) -> bool {
+        !self.is_dropped && self.departure.is_none()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ErrandKind {
+    /// Deletes those that are this server's.
+    Delete,
+    /// Takes over those of this source.
+    Claim,
+    /// Takes over those of any source of another server.
+    Adopt,
+}
+
+/// Something to do once to all the objects that a table has, or had, under one name in BigQuery.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Removal {
+pub struct Errand {
     pub id: TableId,
+    pub kind: ErrandKind,
     pub write_mode: WriteMode,
     pub bq_name: String,
     pub source: String,

@@ -13,6 +13,7 @@ pub mod naming;
 pub mod poll;
 pub mod position;
 pub mod rows;
+pub mod scan;
 pub mod schema;
 pub mod types;
 pub mod verify;

@@ -9,9 +9,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::TableId;
-pub use crate::intent::{Intent, TableIntent, WriteMode};
-use crate::position::{Ctid, Lsn, Position, Snapshot};
-use crate::schema::{Leaf, RelationInfo, Schema};
+pub use crate::intent::{Destination, Intent, TableIntent, WriteMode};
+use crate::position::{Lsn, Position};
+use crate::schema::Schema;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hello {
@@ -23,9 +23,12 @@ pub struct Hello {
 pub enum Role {
     /// Then [`FromRecorder`] and [`Report`].
     Recorder(Box<Start>),
-    /// Then [`FromDecoder`], for the commits from `start` on. The sidecar rewinds by hanging up.
+    /// Then [`FromDecoder`], for the commits from `start` on.
     Decoder { start: Lsn },
-    /// Then [`Order`] and [`FromCopier`]. `export` names the snapshot that this copier keeps alive.
+    /// A second decoder, for the tables that are behind. It is told a [`Replay`], and then sends
+    /// [`FromDecoder`] until the sidecar hangs up.
+    Replayer,
+    /// Then the messages of [`crate::scan`]. `export` names the snapshot that this copier keeps alive.
     Copier { table: TableId, export: Option<String> },
     /// A user's session, with the messages of [`crate::check`]. It needs no session of the recorder.
     Check,
@@ -55,23 +58,20 @@ impl Problem {
 pub struct Start {
     pub database: String,
     pub destination: Option<Destination>,
-    /// Counts the slots that this database has had. Positions of different lives cannot be compared.
-    pub life: Option<i64>,
+    /// Counts the slots that this database has had. Positions of different slots cannot be compared.
+    pub slot_incarnation: Option<i64>,
     /// Everything before this is delivered and recorded.
     pub confirmed: Lsn,
     /// Where the WAL ended when the server last started.
     pub booted: Lsn,
     /// Names the timeline and the standbys that may take over without a new copy. Empty if none may.
-    pub regime: String,
+    pub standby_set: String,
+    /// Names this server in the labels of the objects that it owns. Empty for one that release 0.1.0 set up.
+    pub owner: String,
+    /// The same wherever an OID means the same partition.
+    pub catalog: String,
     pub intent: Intent,
     pub stored: Vec<StoredTable>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Destination {
-    pub project: String,
-    pub dataset: String,
-    pub location: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -110,7 +110,7 @@ pub enum FromRecorder {
     /// The last report is committed.
     Stored,
     /// The slot retains too much: tables that hold it below this position must give up their place.
-    LetGo(Lsn),
+    Evict(Lsn),
     Standing(Standing),
     /// A user is waiting for progress to be stored.
     Hurry,
@@ -136,8 +136,12 @@ pub struct Report {
     pub tables: Vec<TableReport>,
     /// How many copiers each table could keep busy, for the tables that want any.
     pub copiers: Vec<(TableId, usize)>,
-    /// The [`Intent::removals`] that are done.
-    pub removed: Vec<TableId>,
+    /// Some table waits for a replayer.
+    pub wants_replayer: bool,
+    /// The [`Intent::errands`] that are done.
+    pub done: Vec<TableId>,
+    /// The tables with a [`TableIntent::departure`] that have nothing more to deliver.
+    pub departed: Vec<TableId>,
     /// Those that belong to no table.
     pub events: Vec<Event>,
 }
@@ -221,8 +225,12 @@ pub struct Event {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum FromDecoder {
-    /// From here on, changes of exactly these tables are sent.
-    Following(Vec<TableId>),
+    Following {
+        /// From here on, changes of exactly these tables are sent.
+        tables: Vec<TableId>,
+        /// The last changes of these have been sent.
+        departed: Vec<TableId>,
+    },
     /// The payload is the segments' [`crate::rows`] entries, end to end.
     Changes {
         /// With this frame, every commit before this position has been sent.
@@ -235,75 +243,20 @@ pub enum FromDecoder {
     Unblocked(TableId),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// One table's entries in a frame.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Segment {
     pub table: TableId,
     pub bytes: u32,
     pub rows: u32,
+    pub last_commit: Lsn,
+    /// The last among the entries, so that a table can join the stream after this segment.
+    pub schema: Option<Schema>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Order {
-    /// Answered by [`FromCopier::Began`].
-    Begin {
-        /// The [`RelationInfo::renderings`] of the generation that this one replaces, if there is one.
-        known_types: Vec<(u32, u32)>,
-        /// One of those has changed since, though it may have been changed back.
-        types_changed: bool,
-    },
-    /// Answered by [`FromCopier::LastRow`].
-    FindLastRow {
-        leaves: Vec<Leaf>,
-        under: Export,
-    },
-    /// Rows after `after` and before block `end`; under fresh snapshots if `under` is `None`.
-    /// Answered by any number of [`FromCopier::Rows`], then [`FromCopier::Copied`].
-    Copy {
-        generation: u64,
-        leaf: Leaf,
-        after: Ctid,
-        end: u32,
-        under: Option<Export>,
-    },
-    /// Other copiers are making progress: keep the snapshot.
-    Stay,
-    Leave,
-}
-
-/// A snapshot that a copier keeps alive for the others.
+/// Send the commits of these tables from `start` on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Export {
-    pub name: String,
-    /// Names recur after a restart, so an imported snapshot is compared with this.
-    pub snapshot: Snapshot,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum FromCopier {
-    Began(Box<Began>),
-    LastRow(Option<(u32, Ctid)>),
-    /// The payload is [`crate::rows`] entries: inserts whose ordinal is their [`Ctid`].
-    Rows,
-    /// No row sent is newer than `horizon`.
-    Copied {
-        horizon: Lsn,
-    },
-    /// Another transaction is in the way; ask again. It is named once that has lasted.
-    Busy(Option<Problem>),
-    /// This generation's copy cannot be finished, for the reason given.
-    Void(String),
-    /// The table cannot be copied until someone acts.
-    Failed(Problem),
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Began {
-    pub snapshot: Snapshot,
-    /// Set for `append_only`, which is copied under this one snapshot.
-    pub export: Option<String>,
-    pub schema: Schema,
-    pub makeup: RelationInfo,
-    pub leaves: Vec<Leaf>,
-    /// `bq_cdc.copy_range_size`.
-    pub range_blocks: u32,
+pub struct Replay {
+    pub start: Lsn,
+    pub tables: Vec<TableId>,
 }

@@ -39,7 +39,7 @@ pub enum Note {
     Schema(Schema),
     /// The table at the commit of a transaction that may have altered it.
     /// `fresh` lists the partitions that were empty when that transaction attached them.
-    Altered { schema: Schema, makeup: RelationInfo, fresh: Vec<u32> },
+    Altered { schema: Schema, relation_info: RelationInfo, fresh: Vec<u32> },
     /// The contents changed without row events, for the reason given.
     Recopy(String),
     /// The table cannot go on from here until someone acts. Its rows in the rest of the transaction are left out.

@@ -122,7 +122,8 @@ pub struct RelationInfo {
     pub files: Vec<u32>,
     pub last_attnum: i16,
     /// By OID, a digest of each enum label and composite type that shows in the values' text.
-    pub renderings: Vec<(u32, u32)>,
+    #[serde(rename = "renderings")]
+    pub type_fingerprints: Vec<(u32, u32)>,
     /// Each partition at any level, and the transaction that attached it.
     pub attachments: Vec<(u32, u32)>,
     /// By attnum, where zero is the table itself.

@@ -7,8 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::TableId;
 use crate::message::Problem;
-use crate::position::Snapshot;
-use crate::schema::Schema;
+use crate::scan;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
@@ -19,10 +18,8 @@ pub struct Request {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Order {
-    /// Take a snapshot in place of any earlier one. Answered by [`FromSource::Began`].
-    Begin,
-    /// Answered by any number of [`FromSource::Rows`], then [`FromSource::Scanned`].
-    Scan,
+    /// Answered as a copier would.
+    Scan(scan::Order),
     /// What the sidecar is waiting for, and what to do if that takes too long.
     Waiting(Problem),
     /// A row of a preview, in JSON.
@@ -30,27 +27,6 @@ pub enum Order {
     /// The end. A preview has no verdict.
     Done(Option<Verdict>),
     Failed(Problem),
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum FromSource {
-    Began(Box<Began>),
-    /// The payload is [`crate::rows`] entries: inserts in the schema of [`Began`].
-    Rows,
-    Scanned,
-    /// The snapshot's rows cannot be read any more, for the reason given.
-    Void(String),
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Began {
-    pub snapshot: Snapshot,
-    pub schema: Schema,
-    /// OIDs of the relations that hold the rows, in order.
-    pub leaves: Vec<u32>,
-    pub blocks: u64,
-    /// The sidecar may not have heard of the last call of `bq_cdc.resync` yet.
-    pub resyncs: i64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

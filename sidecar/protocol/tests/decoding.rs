@@ -1,9 +1,10 @@
 //! Whatever bytes arrive, decoding gives a value or an error, and allocates no more than the cap.
 
 use bq_cdc_protocol::frame::{self, FrameError, Lengths, MAX_FRAME_BYTES, PREFIX_BYTES};
-use bq_cdc_protocol::message::{FromCopier, FromDecoder, FromRecorder, Hello, Order, Report, Role, Segment};
+use bq_cdc_protocol::message::{FromDecoder, FromRecorder, Hello, Replay, Report, Role, Segment};
 use bq_cdc_protocol::position::{Commit, Lsn};
 use bq_cdc_protocol::rows::{Action, Cell, Entry, EntryWriter, Note, Reader};
+use bq_cdc_protocol::scan::{Answer, Order};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -18,7 +19,12 @@ fn config() -> ProptestConfig {
 }
 
 fn changes() -> impl Strategy<Value = FromDecoder> {
-    let segment = any::<(i64, u32, u32)>().prop_map(|(table, bytes, rows)| Segment { table, bytes, rows });
+    let segment = any::<(i64, u32, u32)>().prop_map(|(table, bytes, rows)| Segment {
+        table,
+        bytes,
+        rows,
+        ..Segment::default()
+    });
     (any::<(u64, u64)>(), vec(segment, 0..8)).prop_map(|((decoded, epoch), segments)| FromDecoder::Changes {
         decoded: Lsn(decoded),
         epoch,
@@ -66,7 +72,7 @@ proptest! {
                 }
             )*};
         }
-        check!(Hello, FromRecorder, Report, FromDecoder, Order, FromCopier, Note);
+        check!(Hello, FromRecorder, Report, FromDecoder, Replay, Order, Answer, Note);
         if let Ok(entries) = entries(&bytes) {
             prop_assert!(entries.len() * 9 <= bytes.len());
         }

@@ -3,5 +3,5 @@
 pub mod check;
 pub mod compact;
 pub mod demand;
-pub mod drop_data;
+pub mod errand;
 pub mod verify;

@@ -122,7 +122,8 @@ async fn introduce(stream: UnixStream, sessions: Arc<Sessions>) -> Result<(), Li
             let span = info_span!("session", database = start.database.as_str());
             return session::run(&sessions, hello.session, *start, link).instrument(span).await;
         }
-        (Role::Decoder { start }, Some(database)) => return database.serve_decoder(link, start).await,
+        (Role::Decoder { start }, Some(database)) => return database.router.serve_decoder(link, start).await,
+        (Role::Replayer, Some(database)) => return database.router.serve_replayer(link).await,
         (Role::Copier { table, export }, Some(database)) => {
             if let Some(task) = database.task(table) {
                 task.welcome_copier(link, export);

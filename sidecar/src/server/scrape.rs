@@ -139,7 +139,7 @@ pub(super) fn render(all: &Sessions) -> Result<String, fmt::Error> {
     registry.register("append_errors", "Appends that failed or got no answer", metrics.append_errors.clone());
 
     let (families, sessions) = (Families::register(&mut registry), all.all());
-    let (used, budget) = services.budget.usage();
+    let (used, budget) = (services.budget.used(), services.budget.total());
     show(&families.memory_used, &Labels::new(), used as f64);
     show(&families.memory_budget, &Labels::new(), budget as f64);
     show(&families.sessions, &Labels::new(), sessions.len() as f64);

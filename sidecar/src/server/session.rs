@@ -10,7 +10,7 @@ use tokio::task::JoinSet;
 use tracing::{Instrument, error, info};
 
 use super::standing::LastWord;
-use crate::commands::drop_data;
+use crate::commands::errand;
 use crate::sink::Datasets;
 use crate::support::clock::{now, sleep_until};
 use crate::support::link::{Link, LinkError};
@@ -53,7 +53,7 @@ impl Sessions {
 struct Conversation {
     session: Arc<Session>,
     tasks: JoinSet<()>,
-    deletions: JoinSet<()>,
+    errands: JoinSet<()>,
 }
 
 impl Drop for Conversation {
@@ -65,10 +65,10 @@ impl Drop for Conversation {
 pub async fn run(sessions: &Sessions, token: u64, start: Start, mut link: Link) -> Result<(), LinkError> {
     info!("Postgres connected with {} tables", start.intent.tables.len());
     let (name, datasets) = (start.database.clone(), Datasets::new(start.destination.as_ref()));
-    let (scheduler, commands) = Scheduler::start(start);
+    let (scheduler, commands) = Scheduler::start(start, &sessions.services.budget);
     let database = Arc::new(Database::new(Arc::clone(&sessions.services), scheduler, datasets));
     let session = Arc::new(Session { name, database, last_word: LastWord::default() });
-    let mut conversation = Conversation { session, tasks: JoinSet::new(), deletions: JoinSet::new() };
+    let mut conversation = Conversation { session, tasks: JoinSet::new(), errands: JoinSet::new() };
     conversation.obey(commands);
     sessions.register(token, &conversation.session);
     let outcome = conversation.converse(&mut link).await;
@@ -94,7 +94,7 @@ impl Conversation {
             tokio::select! {
                 message = link.receive() => match message?.0 {
                     FromRecorder::Intent(intent) => self.obey(scheduler.apply(intent)),
-                    FromRecorder::LetGo(before) => scheduler.evict(before),
+                    FromRecorder::Evict(before) => scheduler.evict(before),
                     FromRecorder::Standing(standing) => self.session.last_word.note(standing),
                     FromRecorder::Hurry => scheduler.hurry(now()),
                     FromRecorder::Stored => scheduler.handle_stored(now()),
@@ -105,7 +105,7 @@ impl Conversation {
                     error!("starting over after a bug: {bug}");
                     return Ok(());
                 },
-                Some(_) = self.deletions.join_next() => {}
+                Some(_) = self.errands.join_next() => {}
                 () = database.services.draining.cancelled(), if !is_draining => {
                     is_draining = true;
                     scheduler.drain();
@@ -120,8 +120,8 @@ impl Conversation {
             match command {
                 Command::Start(table, feed) => database.start(table, feed, &mut self.tasks),
                 Command::Stop(id) => database.stop(id),
-                Command::Delete(removal) => {
-                    self.deletions.spawn(drop_data::run(Arc::clone(database), removal).in_current_span());
+                Command::Run(errand) => {
+                    self.errands.spawn(errand::run(Arc::clone(database), errand).in_current_span());
                 }
             }
         }

@@ -5,16 +5,18 @@ use std::sync::Arc;
 
 use bq_cdc_bigquery::{Client, ErrorKind};
 use bq_cdc_core::failure::Failure;
+use bq_cdc_core::time::Time;
 use bq_cdc_protocol::message::{Destination, Problem};
 use tokio::sync::{Mutex, OnceCell};
 
 use super::listing::Listing;
+use crate::support::clock::now;
 use crate::support::retry::retry;
 
 pub struct Datasets {
     /// The destination's dataset. If no location is named, a new one is put beside it.
     home: Option<String>,
-    by_name: parking_lot::Mutex<HashMap<(String, String), Arc<Dataset>>>,
+    by_name: parking_lot::Mutex<HashMap<(String, String, Option<String>), Arc<Dataset>>>,
 }
 
 pub struct Dataset {
@@ -23,6 +25,8 @@ pub struct Dataset {
     home: Option<String>,
     located: OnceCell<()>,
     creating: Mutex<()>,
+    /// The last listing of names, and when it began.
+    names: Mutex<Option<(Time, Arc<[String]>)>>,
 }
 
 impl Datasets {
@@ -37,13 +41,26 @@ impl Datasets {
             home: self.home.clone().filter(|home| *home != destination.dataset),
             located: OnceCell::new(),
             creating: Mutex::new(()),
+            names: Mutex::default(),
         };
-        let name = (destination.project.clone(), destination.dataset.clone());
+        let name = (destination.project.clone(), destination.dataset.clone(), destination.location.clone());
         Arc::clone(self.by_name.lock().entry(name).or_insert_with(|| Arc::new(new())))
     }
 }
 
 impl Dataset {
+    /// The names of its objects, from a listing that began after this call. Callers that wait together share one.
+    pub async fn list(&self, client: &Client) -> Result<Arc<[String]>, Failure> {
+        let (asked_at, mut last) = (now(), self.names.lock().await);
+        if let Some((_, names)) = last.as_ref().filter(|&&(began, _)| began > asked_at) {
+            return Ok(Arc::clone(names));
+        }
+        let (began, Destination { project, dataset, .. }) = (now(), &self.destination);
+        let names =
+            retry(|| client.list_tables(project, dataset)).await?.into_iter().map(|(name, _)| name).collect();
+        Ok(Arc::clone(&last.insert((began, names)).1))
+    }
+
     /// A user who names a location relies on the data staying there.
     pub(super) async fn check_location(&self, client: &Client) -> Result<(), Failure> {
         let Destination { project, dataset, location: Some(wanted) } = &self.destination else {

@@ -42,7 +42,7 @@ impl Listing {
         let mut listed = self.0.get_or_init(|| list(client, table)).await.lock();
         let names = [&table.choices.bq_name, &physical.name];
         let found = names.into_iter().filter_map(|name| listed.remove_entry(name));
-        found.filter(|(name, object)| Owner::of(table).check(&table.object(name), object).is_ok()).collect()
+        found.filter(|(_, object)| Owner::of(table).owns(object)).collect()
     }
 }
 

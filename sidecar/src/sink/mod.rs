@@ -10,6 +10,6 @@ pub mod views;
 pub mod writer;
 
 pub use self::context::Sink;
-pub use self::dataset::Datasets;
+pub use self::dataset::{Dataset, Datasets};
 pub use self::target::Target;
 pub use self::transport::Appends;

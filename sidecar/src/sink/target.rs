@@ -1,6 +1,7 @@
 //! What one attempt of a table has in BigQuery: its objects, and its streams.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bq_cdc_core::delivery::Streams;
 use bq_cdc_core::encode::Plan;
@@ -8,9 +9,11 @@ use bq_cdc_core::failure::Failure;
 use bq_cdc_core::objects::{Objects, Step};
 use bq_cdc_protocol::schema::Schema;
 use tokio::sync::Mutex;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::{Appends, Sink, objects, views};
+
+const RENEWAL_LIMIT: Duration = Duration::from_millis(700);
 
 pub struct Target {
     pub sink: Arc<Sink>,
@@ -50,6 +53,19 @@ impl Target {
     pub async fn seen_generation(&self) -> Result<Option<u64>, Failure> {
         self.objects.lock().await.forget(&self.sink.table.choices.bq_name);
         Ok(self.drive(|objects| objects.seen_generation()).await?.0)
+    }
+
+    /// Rows wait for this only briefly, and only another server's mark stops them.
+    pub async fn renew_epoch(&self) -> Result<(), Failure> {
+        let (table, mut is_raised) = (&self.sink.table, false);
+        let renew = async {
+            self.objects.lock().await.forget(&table.choices.bq_name);
+            self.drive(|objects| objects.renew_epoch(&mut is_raised)).await
+        };
+        match timeout(RENEWAL_LIMIT, renew).await {
+            Ok(Err(failure)) if table.is_forked() || table.state(|state| state.run.is_none()) => Err(failure),
+            _ => Ok(()),
+        }
     }
 
     pub async fn plan(&self, schema: &Schema, upcoming: &[Schema]) -> Result<Arc<Plan>, Failure> {

@@ -39,6 +39,7 @@ async fn perform(target: &Target, writer: Option<&mut Writer>, action: Action) -
     match (action, writer) {
         (Action::Store(ticket), _) => table.until_stored(ticket).await,
         (Action::Reconcile, _) => target.reconcile().await?,
+        (Action::RenewEpoch, _) => target.renew_epoch().await?,
         (Action::Await, writer) => next_answer(writer).await?,
         (Action::Plan(schema, upcoming), Some(writer)) => {
             writer.handle_plan(target.plan(&schema, &upcoming).await?)

@@ -1,6 +1,5 @@
 //! What every other module may use: the process's services, its clock, and its socket's frames.
 
-pub mod budget;
 pub mod clock;
 pub mod encoders;
 pub mod link;

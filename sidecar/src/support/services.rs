@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use bq_cdc_bigquery::{Client, RateLimit, Settings};
 use bq_cdc_core::lanes::Allowance;
+use bq_cdc_core::scheduler::Budget;
 use bq_cdc_protocol::message::Problem;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-use super::budget::Budget;
 use super::encoders::Encoders;
 use super::metrics::Metrics;
 use super::options::Options;
@@ -17,7 +17,7 @@ use super::options::Options;
 pub struct Services {
     pub client: Client,
     pub encoders: Encoders,
-    pub budget: Budget,
+    pub budget: Arc<Budget>,
     pub lanes: Arc<Allowance>,
     /// BigQuery allows 40 new streams a second.
     pub stream_creations: RateLimit,
@@ -54,7 +54,7 @@ impl Services {
             encoders: Encoders::start(options.encoder_threads.map_or_else(cores, usize::from)).map_err(
                 |error| Problem::new(format!("cannot start a thread: {error}"), "Lower --encoder-threads."),
             )?,
-            budget: Budget::new(options.memory_mb),
+            budget: Budget::new((options.memory_mb as usize) << 20),
             lanes: Allowance::new(options.min_lanes..=options.max_lanes),
             stream_creations: RateLimit::new(40, Duration::from_secs(1)),
             request_timeout: options.request_timeout,

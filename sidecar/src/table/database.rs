@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use bq_cdc_core::scheduler::{Feed, Scheduler, Table};
 use bq_cdc_protocol::TableId;
-use bq_cdc_protocol::position::Lsn;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
@@ -13,14 +12,13 @@ use tokio::task::JoinSet;
 use super::Task;
 use super::router::Router;
 use crate::sink::{Datasets, Sink};
-use crate::support::link::{Link, LinkError};
 use crate::support::services::Services;
 
 pub struct Database {
     pub services: Arc<Services>,
     pub scheduler: Arc<Scheduler>,
     pub datasets: Datasets,
-    router: Router,
+    pub router: Router,
     tasks: Mutex<HashMap<TableId, Task>>,
     started: Notify,
 }
@@ -28,7 +26,7 @@ pub struct Database {
 impl Database {
     pub fn new(services: Arc<Services>, scheduler: Scheduler, datasets: Datasets) -> Self {
         let scheduler = Arc::new(scheduler);
-        let router = Router::new(Arc::clone(&scheduler), services.budget.clone());
+        let router = Router::new(Arc::clone(&scheduler), Arc::clone(&services.budget));
         Self { services, scheduler, datasets, router, tasks: Mutex::default(), started: Notify::new() }
     }
 
@@ -58,9 +56,5 @@ impl Database {
             }
             started.await;
         }
-    }
-
-    pub async fn serve_decoder(&self, link: Link, start: Lsn) -> Result<(), LinkError> {
-        self.router.serve(link, start).await
     }
 }

@@ -2,11 +2,11 @@
 
 mod compaction;
 mod database;
-mod intake;
 mod job;
 mod poll;
 mod read;
 mod router;
+pub mod scan;
 mod stream;
 mod task;
 

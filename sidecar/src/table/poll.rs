@@ -12,7 +12,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::warn;
 
-use super::read::{Reader, Setback};
+use super::read::{Reader, Trouble};
 use crate::sink::{Sink, Target};
 use crate::support::clock::postgres_micros;
 use crate::support::link::Link;
@@ -46,16 +46,16 @@ async fn persevere(sink: &Arc<Sink>, reader: &mut Reader<'_>) -> Infallible {
     let read_at = || table.state(|state| state.poll.read_at);
     loop {
         let before = read_at();
-        let Err(setback) = attempt(sink, reader).await;
+        let Err(trouble) = attempt(sink, reader).await;
         reader.dismiss().await;
         if read_at() != before {
             (backoff, transient) = (retries(), 0);
         }
         let delay = backoff.delay();
-        transient += u32::from(matches!(setback, Setback::Transient(_)));
-        match setback {
-            Setback::Transient(_) if transient < MAX_TRANSIENT => {}
-            Setback::Transient(problem) | Setback::Fault(problem) => {
+        transient += u32::from(matches!(trouble, Trouble::Transient(_)));
+        match trouble {
+            Trouble::Transient(_) if transient < MAX_TRANSIENT => {}
+            Trouble::Transient(problem) | Trouble::Fault(problem) => {
                 warn!(error = ?problem.message, "trying again in {delay:.1?}");
                 table.set_problem(Some(problem));
             }
@@ -68,7 +68,7 @@ async fn persevere(sink: &Arc<Sink>, reader: &mut Reader<'_>) -> Infallible {
     }
 }
 
-async fn attempt(sink: &Arc<Sink>, reader: &mut Reader<'_>) -> Result<Infallible, Setback> {
+async fn attempt(sink: &Arc<Sink>, reader: &mut Reader<'_>) -> Result<Infallible, Trouble> {
     let target = Target::inspect(sink, false).await?;
     let reading = async {
         loop {
@@ -79,7 +79,7 @@ async fn attempt(sink: &Arc<Sink>, reader: &mut Reader<'_>) -> Result<Infallible
         }
     };
     tokio::select! {
-        setback = reading => setback,
+        trouble = reading => trouble,
         failure = target.watch() => Err(failure.into()),
     }
 }

@@ -6,12 +6,11 @@ use std::time::Duration;
 
 use bq_cdc_core::delivery::{Changes, Delivery, Next, Writes};
 use bq_cdc_core::failure::Failure;
-use bq_cdc_core::scan::{Copier, Copy, Ending, Instruction};
-use bq_cdc_core::scheduler::{Feed, Item};
+use bq_cdc_core::scan::{Copier, Copy, Instruction, Setback};
+use bq_cdc_core::scheduler::{Feed, Item, Parcel};
 use bq_cdc_core::state::Job;
 use bq_cdc_core::verify::tap::Taps;
-use bq_cdc_protocol::message::Order;
-use futures_util::StreamExt;
+use bq_cdc_protocol::scan::Order;
 use futures_util::future::OptionFuture;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::JoinSet;
@@ -19,7 +18,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::job;
+use super::{job, scan};
 use crate::sink::writer::{self, drive, next_answer};
 use crate::sink::{Appends, Sink, Target};
 use crate::support::clock::{now, sleep_until};
@@ -29,7 +28,7 @@ use crate::support::link::Link;
 const SNAPSHOT_LIMIT: Duration = Duration::from_secs(10);
 
 type Copiers = UnboundedReceiver<Copier<Link>>;
-type Finished = (Copier<Link>, Job, Result<Ending, Failure>);
+type Finished = (Copier<Link>, Job, Result<Result<(), Setback>, Failure>);
 
 pub async fn run(sink: &Arc<Sink>, taps: &Taps, feed: Option<Feed>, mut copiers: Copiers) {
     let mut delivery = Delivery::new(&sink.table, feed, now());
@@ -81,7 +80,7 @@ impl Attempt {
         Ok(Self { target, changes, copy, jobs: JoinSet::new(), stop: CancellationToken::new() })
     }
 
-    async fn work(&mut self, mut feed: Feed, taps: &Taps, copiers: &mut Copiers) -> Result<(), Failure> {
+    async fn work(&mut self, feed: Feed, taps: &Taps, copiers: &mut Copiers) -> Result<(), Failure> {
         let target = Arc::clone(&self.target);
         let (table, mut interference) = (&target.sink.table, pin!(target.watch()));
         loop {
@@ -91,15 +90,14 @@ impl Attempt {
             while let Some(instruction) = self.copy.poll(at) {
                 self.follow(instruction).await?;
             }
-            let room = self.changes.room();
+            let has_room = self.changes.has_room();
             let resizes_at = self.changes.writer().and_then(|writer| writer.resizes_at());
             let wake_at = resizes_at.into_iter().chain(self.copy.wake_at(at)).min();
             let awaited = self.changes.awaited_lsn().into_iter().chain(self.copy.awaited_lsn()).min();
             tokio::select! {
                 answered = next_answer(self.changes.writer()) => answered?,
-                item = feed.items.next(), if room.is_some() => match item {
-                    Some(item) => self.gather(item, &mut feed, taps, room.unwrap_or(0))?,
-                    None => break,
+                item = feed.next(), if has_room => if !self.gather(item, &feed, taps)? {
+                    break;
                 },
                 Some(copier) = copiers.recv() => self.copy.handle_copier(copier),
                 Some(finished) = next_job(&mut self.jobs) => self.conclude(finished)?,
@@ -116,29 +114,21 @@ impl Attempt {
         drive(&target, &mut self.changes, |changes, now| changes.poll_finish(&feed, now)).await
     }
 
-    /// Takes the segments that are waiting. When idle that is one, at once; under load it is many.
-    fn gather(&mut self, first: Item, feed: &mut Feed, taps: &Taps, enough: usize) -> Result<(), Failure> {
-        let (mut segments, mut bytes, mut next) = (Vec::new(), 0, Some(first));
-        while let Some(item) = next {
-            match item {
-                Item::Following => self.copy.handle_following(),
-                Item::Segment(parcel) => {
-                    taps.offer(&parcel.entries);
-                    bytes += parcel.entries.len();
-                    segments.push(parcel);
-                }
-            }
-            next = if bytes < enough { feed.items.try_recv().ok() } else { None };
-        }
-        self.changes.receive(segments)
+    /// False if the feed has ended.
+    fn gather(&mut self, first: Item, feed: &Feed, taps: &Taps) -> Result<bool, Failure> {
+        self.changes.gather(first, feed, |item| match item {
+            Item::Following => self.copy.handle_following(),
+            Item::Joined(entries) | Item::Segment(Parcel { entries, .. }) => taps.offer(entries),
+            Item::End => {}
+        })
     }
 
     async fn follow(&mut self, instruction: Instruction<Link>) -> Result<(), Failure> {
         match instruction {
             Instruction::AbortJobs => self.jobs.shutdown().await,
             Instruction::Begin(mut copier, order) => {
-                let answer = timeout(SNAPSHOT_LIMIT, job::ask(&mut copier.link, &order)).await;
-                self.copy.handle_began(copier, answer.unwrap_or(Err(Ending::Interrupted)), now());
+                let answer = timeout(SNAPSHOT_LIMIT, scan::begin(&mut copier.link, &order)).await;
+                self.copy.handle_began(copier, answer.unwrap_or(Err(Setback::Interrupted)), now());
             }
             Instruction::InspectGeneration => {
                 self.copy.handle_generation(self.target.seen_generation().await?)

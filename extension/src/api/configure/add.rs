@@ -9,7 +9,6 @@ use super::draft::{Draft, Wish};
 use super::old_rows;
 use super::session::{Effect, Notice, Outcome, Session};
 use super::subject::{self, Subject};
-use crate::pg::catalog;
 use crate::store::Options;
 use crate::store::configuration::{self, Copy, Entry, Relatives, Storing};
 
@@ -56,7 +55,8 @@ pub fn wish(
     given.check()?;
     let entries = earlier.into_iter().chain(&relatives.predecessors).chain(&relatives.others);
     let restricted = entries.filter(|entry| entry.options.table.is_restricted());
-    let mut inheritances: Vec<_> = restricted.map(|entry| subject.inherit_from(entry)).collect();
+    let mut inheritances: Vec<_> =
+        restricted.map(|entry| subject.inherit_from(entry, &relatives.derivations)).collect();
     inheritances.extend(subject::from_rules(&relatives.rules)?);
     let mut wish = Wish::new(given.clone(), given, session.caller);
     wish.inherit(subject, given, &inheritances);
@@ -101,9 +101,8 @@ pub fn add(
         // For the former names of its hidden columns.
         base.table = subject.adopt(own);
     }
-    let mut draft = Draft::new(subject, &base, &wish, &request)?;
-    // It has inherited nothing from a partition that has left, whose changes may still wait in the slot.
-    draft.settled.retain(|&(part, _)| catalog::lineage(part).contains(&subject.oid()));
+    let mut draft =
+        Draft::new(subject, &base, &wish, &request).map_err(|error| blame_inheritance(error, &wish))?;
     session.require_setup(&draft.spec);
     draft.check(subject, &earlier)?;
 
@@ -145,7 +144,12 @@ pub fn add(
     }
     session.notices.extend(draft.polling_notices.drain(..).chain(draft.warnings.drain(..)));
     draft.options.table.spec.has_inherited = !wish.inherited.is_empty();
-    relatives.predecessors.iter().for_each(|entry| draft.options.table.remember(&entry.observed()));
+    for relative in relatives.predecessors.iter().chain(&relatives.others) {
+        let forgets = |treatment, name: &str| {
+            request.forgets(treatment, name) || request.given.reveals(&name.to_owned())
+        };
+        draft.options.table.remember(&relative.observed(), forgets);
+    }
     session.store(&Storing {
         id: None,
         replaces: earlier.iter().map(|entry| entry.id).collect(),
@@ -172,6 +176,16 @@ pub fn add(
         revealed: difference.revealed,
         ..Outcome::new(&subject.name, "added")
     })
+}
+
+/// The fault may lie in an option that the user never gave.
+fn blame_inheritance(mut error: Error, wish: &Wish) -> Error {
+    if !wish.inherited.is_empty() {
+        error.detail += &format!(" It inherits what is hidden from {}.", wish.inherited.join(" and "));
+        error.hint += " To send a column that it would inherit as hidden, name it in reveal. \
+                       In place of an inherited filter, give it one of its own, or row_filter => 'true'.";
+    }
+    error
 }
 
 pub fn inherited(draft: &Draft, wish: &Wish) -> String {

@@ -76,7 +76,7 @@ fn wish(
         subject.attached().iter().flat_map(|part| guard::inheritances(part, &subject.relation)).collect();
     let own = before.with(&request.lifted(was.clone()), |treatment, name| request.forgets(treatment, name));
     let mut own =
-        Inheritance::of_relative("its earlier options".into(), own, entry.filter_by, &subject.sighting);
+        Inheritance::of_relative("its earlier options".into(), own, entry.filter_by, &subject.sighting, &[]);
     if request.resets("row_filter") && inheritances.iter().any(|rule| rule.filter.is_some()) {
         // It would otherwise inherit the rule's again.
         wish.spec.row_filter = Some(ALL_ROWS.into());

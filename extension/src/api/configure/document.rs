@@ -108,7 +108,7 @@ fn make_match(session: &mut Session, document: &Document) -> Result<Vec<Outcome>
         .iter()
         .filter(|entry| !covered.contains(&entry.id))
     {
-        remove::remove(session, entry, Standing::Removed, false)?;
+        remove::remove(session, entry, Standing::Removed, remove::Ending::Deliver)?;
         outcomes.push(Outcome {
             detail: Some("Its data in BigQuery stays.".into()),
             ..Outcome::new(&entry.name, "removed")
@@ -225,7 +225,7 @@ fn apply_table(session: &mut Session, subject: &Subject, request: &Request) -> R
         let detail = "Its write_mode or keep_detached differs, and those decide what kind of table it has in BigQuery.";
         return Err(Error::new(Error::NOT_IN_PREREQUISITE_STATE, detail, "Give it another bq_name too."));
     }
-    remove::remove(session, entry, Standing::Removed, false)?;
+    remove::remove(session, entry, Standing::Removed, remove::Ending::Deliver)?;
     let outcome = add::add(session, subject, &Relatives::of(subject.oid()), request, None)?;
     let detail = format!(
         "It has a new place in BigQuery. What is in {}.{} stays there.",

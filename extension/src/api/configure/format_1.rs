@@ -111,7 +111,7 @@ fn inheritances(subject: &Subject, relatives: &Relatives, entry: &Entry) -> Vec<
         .iter()
         .chain(&relatives.others)
         .filter(|other| other.options.table.is_restricted());
-    let mut inheritances: Vec<_> = restricted.map(|other| subject.inherit_from(other)).collect();
+    let mut inheritances: Vec<_> = restricted.map(|other| subject.inherit_from(other, &[])).collect();
     if entry.rule.is_some() {
         let mut names = HiddenNames::default();
         let others: Vec<Entry> = configuration::read("_restricted_beside", &subject.oid());

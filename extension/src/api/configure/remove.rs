@@ -17,6 +17,7 @@ pub struct Arguments {
     /// The caller's search path.
     path: Option<Vec<String>>,
     drop_data: Option<bool>,
+    force: Option<bool>,
 }
 
 pub fn not_replicated(table: &str) -> Error {
@@ -25,17 +26,32 @@ pub fn not_replicated(table: &str) -> Error {
         .saying(format!("table \"{table}\" is not replicated by bq_cdc"))
 }
 
-/// `remove_table`. The data of a table that was removed earlier can still be deleted.
+/// What becomes of the changes that BigQuery does not have yet, and of what it has.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ending {
+    Deliver,
+    GiveUp,
+    DropData,
+}
+
+/// `remove_table`. A table that was removed earlier can still have its data deleted, or its last changes given up.
 pub fn by_name(
     session: &mut Session,
-    Arguments { relation, name, path, drop_data }: Arguments,
+    Arguments { relation, name, path, drop_data, force }: Arguments,
 ) -> Result<(), Error> {
     session.begin();
-    let drop_data = drop_data == Some(true);
-    let entries: Vec<Entry> =
-        configuration::read("_entries_named", &json!({ "relation": relation, "name": name, "path": path }));
-    let is_meant =
-        |entry: &&Entry| entry.standing == Standing::Replicated || drop_data && !entry.places.is_empty();
+    let ending = match (drop_data, force) {
+        (Some(true), _) => Ending::DropData,
+        (_, Some(true)) => Ending::GiveUp,
+        _ => Ending::Deliver,
+    };
+    let question = json!({ "relation": relation, "name": name, "path": path });
+    let entries: Vec<Entry> = configuration::read("_entries_named", &question);
+    let is_meant = |entry: &&Entry| {
+        entry.standing == Standing::Replicated
+            || ending == Ending::DropData && !entry.places.is_empty()
+            || ending == Ending::GiveUp && entry.is_departing
+    };
     let Some(entry) = entries.iter().find(is_meant) else {
         let error = not_replicated(&format!("{:.200}", name.as_deref().unwrap_or("NULL")));
         return Err(if relation.is_none() && name.is_some() {
@@ -45,15 +61,11 @@ pub fn by_name(
         });
     };
     let standing = if entry.standing == Standing::Replicated { Standing::Removed } else { entry.standing };
-    remove(session, entry, standing, drop_data)
+    remove(session, entry, standing, ending)
 }
 
-pub fn remove(
-    session: &mut Session,
-    entry: &Entry,
-    standing: Standing,
-    drop_data: bool,
-) -> Result<(), Error> {
+pub fn remove(session: &mut Session, entry: &Entry, standing: Standing, ending: Ending) -> Result<(), Error> {
+    let drop_data = ending == Ending::DropData;
     if !entry.is_gone {
         let subject = Subject::open(entry.relation())?;
         match drop_data {
@@ -71,7 +83,7 @@ pub fn remove(
     }
     configuration::write::<()>(
         "_remove",
-        &json!({ "id": entry.id, "standing": standing, "drop_data": drop_data }),
+        &json!({ "id": entry.id, "standing": standing, "drop_data": drop_data, "force": ending == Ending::GiveUp }),
     );
     session.cause(Effect::MaySendLess);
     Ok(())

@@ -127,7 +127,7 @@ pub fn store(
 pub fn stop_excluded(session: &mut Session, schema: &Schema, named: &[u32]) -> Result<Vec<Outcome>, Error> {
     let excluded: Vec<Entry> = configuration::read("_now_excluded", &schema.oid);
     let mut stop = |entry: &Entry| {
-        remove::remove(session, entry, Standing::Excluded, false)?;
+        remove::remove(session, entry, Standing::Excluded, remove::Ending::GiveUp)?;
         let detail = "It is excluded now. What it has sent stays in BigQuery, until remove_table deletes that with drop_data.";
         Ok(Outcome { detail: Some(detail.into()), ..Outcome::new(&entry.name, "removed") })
     };

@@ -116,7 +116,7 @@ impl Session {
             true => Err(Error::new(
                 Error::NOT_IN_PREREQUISITE_STATE,
                 "The database was restored, cloned or promoted, and the original may still be writing.",
-                "Keep the data, or have this server take over: SELECT bq_cdc.resume();",
+                "Keep the data, or have this server take over: SELECT bq_cdc.take_over();",
             )
             .saying("cannot delete data in BigQuery from this server")),
             false => Ok(()),

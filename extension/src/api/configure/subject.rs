@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bq_cdc_spec::binding::Sighting;
 use bq_cdc_spec::check::Shape;
-use bq_cdc_spec::inherit::{self, Inheritance};
+use bq_cdc_spec::inherit::{self, Derivation, Inheritance};
 use bq_cdc_spec::{Binding, Bound, Error, names};
 
 use crate::pg::relation::{Lock, Relation};
@@ -82,12 +82,12 @@ impl Subject {
         }
     }
 
-    pub fn inherit_from(&self, entry: &Entry) -> Inheritance {
+    pub fn inherit_from(&self, entry: &Entry, derivations: &[Derivation]) -> Inheritance {
         let from = match entry.relation() == self.oid() {
             true => "its earlier options".into(),
             false => format!("{}table {}", if entry.is_gone { "the dropped " } else { "" }, entry.name),
         };
-        Inheritance::of_relative(from, entry.observed(), entry.filter_by, &self.sighting)
+        Inheritance::of_relative(from, entry.observed(), entry.filter_by, &self.sighting, derivations)
     }
 
     /// Refuses unless the role may read all that the table sends under these options.

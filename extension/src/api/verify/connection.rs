@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use bq_cdc_protocol::message::{Problem, Role};
-use bq_cdc_protocol::verify::{FromSource, Order};
+use bq_cdc_protocol::scan::Answer;
+use bq_cdc_protocol::verify::Order;
 use serde::Serialize;
 
 use super::refusal;
@@ -19,8 +20,8 @@ const LOCKED_SEND_LIMIT: Duration = Duration::from_secs(5);
 /// A wait that lasts this long is announced.
 const NOTICE_AFTER: Duration = Duration::from_secs(5);
 
-pub fn void() -> FromSource {
-    FromSource::Void("It was altered, rewritten or truncated.".into())
+pub fn void() -> Answer {
+    Answer::Void("It was altered, rewritten or truncated.".into())
 }
 
 pub fn reading() -> Problem {

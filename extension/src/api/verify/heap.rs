@@ -2,8 +2,8 @@
 
 use bq_cdc_protocol::position::Ctid;
 use bq_cdc_protocol::rows::EntryWriter;
-use bq_cdc_protocol::schema::{Leaf, Schema};
-use bq_cdc_protocol::verify::FromSource;
+use bq_cdc_protocol::scan::{Answer, Reached};
+use bq_cdc_protocol::schema::{Leaf, RelationInfo, Schema};
 
 use super::connection::{Connection, reading, void};
 use crate::pg::transaction::Reading;
@@ -14,7 +14,7 @@ use crate::store::SourceTable;
 
 pub struct Heap {
     pub leaves: Vec<Leaf>,
-    type_fingerprints: Vec<(u32, u32)>,
+    pub relation_info: RelationInfo,
     reading: Reading,
     scan: Scan,
 }
@@ -23,9 +23,8 @@ impl Heap {
     /// The caller has locked the table and its partitions, and taken the snapshot since.
     pub fn open(entry: &SourceTable, reading: Reading) -> Result<(Schema, Self), Refusal> {
         let table = Table::open(entry.relation)?;
-        let type_fingerprints = table.info(&entry.options).renderings;
-        let heap =
-            Self { leaves: table.extents(), type_fingerprints, reading, scan: Scan::new(entry.relation) };
+        let relation_info = table.info(&entry.options);
+        let heap = Self { leaves: table.extents(), relation_info, reading, scan: Scan::new(entry.relation) };
         Ok((table.schema(&entry.options), heap))
     }
 
@@ -34,7 +33,7 @@ impl Heap {
         entry: &SourceTable,
         schema: &Schema,
         connection: &mut Connection,
-    ) -> Result<FromSource, Refusal> {
+    ) -> Result<Answer, Refusal> {
         let (root, mut entries) = (entry.relation, EntryWriter::default());
         for &leaf in &self.leaves {
             let mut cursor = Cursor { after: Ctid::new(0, 0), end: leaf.blocks };
@@ -46,7 +45,7 @@ impl Heap {
                 match self.scan.chunk(&entry.options, leaf, &self.reading, read) {
                     Ok(()) => {
                         connection.wait_for(reading())?;
-                        connection.send(&FromSource::Rows, entries.bytes())?;
+                        connection.send(&Answer::Rows, entries.bytes())?;
                         entries.clear();
                     }
                     Err(Unreadable::Locked) => connection.wait_for_lock()?,
@@ -57,7 +56,8 @@ impl Heap {
         }
         // A type's labels change under no lock on its tables, and show at once.
         let _locks = connection.lock(|| vec![root])?;
-        let is_same = Table::open(root)?.info(&entry.options).renderings == self.type_fingerprints;
-        Ok(if is_same { FromSource::Scanned } else { void() })
+        let is_same =
+            Table::open(root)?.info(&entry.options).type_fingerprints == self.relation_info.type_fingerprints;
+        Ok(if is_same { Answer::Done(Reached::default()) } else { void() })
     }
 }

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 
 use bq_cdc_protocol::TableId;
 use bq_cdc_protocol::message::Problem;
-use bq_cdc_protocol::verify::{FromSource, Order, Request, Verdict};
+use bq_cdc_protocol::scan;
+use bq_cdc_protocol::verify::{Order, Request, Verdict};
 use serde::{Deserialize, Serialize};
 
 use self::connection::Connection;
@@ -96,14 +97,14 @@ fn converse(call: &Call, subject: &Subject, connection: &mut Connection) -> Resu
     let (mut source, mut rows) = (None, Vec::new());
     loop {
         match connection.receive()? {
-            Order::Begin => {
+            Order::Scan(scan::Order::Begin(_)) => {
                 // Snapshots end in the reverse of their order.
                 drop(source.take());
                 let (opened, began) = Source::open(call, subject.id, connection)?;
                 source = Some(opened);
-                connection.send(&FromSource::Began(Box::new(began)), &[])?;
+                connection.send(&scan::Answer::Began(Box::new(began)), &[])?;
             }
-            Order::Scan => {
+            Order::Scan(_) => {
                 let ending = source.as_mut().ok_or_else(removed)?.scan(connection)?;
                 connection.send(&ending, &[])?;
             }

@@ -1,8 +1,8 @@
 //! A table's rows as a copy or a poll would send them, read in a user's session.
 
 use bq_cdc_protocol::TableId;
+use bq_cdc_protocol::scan::{Answer, Began, Reached};
 use bq_cdc_protocol::schema::Schema;
-use bq_cdc_protocol::verify::{Began, FromSource};
 
 use super::connection::{reading, void};
 use super::heap::Heap;
@@ -11,7 +11,7 @@ use crate::pg::catalog;
 use crate::pg::relation::Relation;
 use crate::pg::spi::{self, Access};
 use crate::pg::transaction::{self, Reading};
-use crate::source::query::{self, Halt, Source as Polled};
+use crate::source::query::{self, Halt, Read, Source as Polled};
 use crate::source::refusal::Refusal;
 use crate::source::rights;
 use crate::store::SourceTable;
@@ -47,26 +47,30 @@ impl Source {
             true => (Polled::open(&entry)?.schema().clone(), None),
             false => Heap::open(&entry, reading).map(|(schema, heap)| (schema, Some(heap)))?,
         };
-        let leaves = || heap.iter().flat_map(|heap| &heap.leaves);
+        let (leaves, relation_info) =
+            heap.as_ref().map(|heap| (heap.leaves.clone(), heap.relation_info.clone())).unwrap_or_default();
         let began = Began {
             snapshot,
+            export: None,
             schema: schema.clone(),
-            leaves: leaves().map(|leaf| leaf.oid).collect(),
-            blocks: leaves().map(|leaf| u64::from(leaf.blocks)).sum(),
+            relation_info,
+            leaves,
+            range_blocks: 1,
             resyncs,
+            polled: None,
         };
         Ok((Self { entry, schema, heap }, began))
     }
 
     /// Sends the rows, and returns the message that ends them.
-    pub fn scan(&mut self, connection: &mut Connection) -> Result<FromSource, Refusal> {
+    pub fn scan(&mut self, connection: &mut Connection) -> Result<Answer, Refusal> {
         match &mut self.heap {
             Some(heap) => heap.scan(&self.entry, &self.schema, connection),
             None => transaction::undone(|| self.query(connection)),
         }
     }
 
-    fn query(&self, connection: &mut Connection) -> Result<FromSource, Refusal> {
+    fn query(&self, connection: &mut Connection) -> Result<Answer, Refusal> {
         let _locks = connection.lock(|| vec![self.entry.relation])?;
         let (_reading, mut source) = (Reading::latest(), Polled::open(&self.entry)?);
         if *source.schema() != self.schema {
@@ -74,10 +78,10 @@ impl Source {
         }
         let send = |entries: &[u8]| {
             connection.wait_for(reading())?;
-            connection.send_promptly(&FromSource::Rows, entries)
+            connection.send_promptly(&Answer::Rows, entries)
         };
-        match source.scan(bq_cdc_protocol::poll::Read { from: None, is_increment: false }, || (), send) {
-            Ok(_) => Ok(FromSource::Scanned),
+        match source.scan(Read::EVERYTHING, || (), send) {
+            Ok(_) => Ok(Answer::Done(Reached::default())),
             Err(Halt::Refused(refusal) | Halt::Sink(refusal)) => Err(refusal),
             // Its words could quote what only the source's reader may see.
             Err(Halt::Failed(failure)) => Err(Refusal {

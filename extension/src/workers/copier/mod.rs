@@ -5,10 +5,11 @@
 
 mod reader;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bq_cdc_protocol::TableId;
-use bq_cdc_protocol::message::{FromCopier, Order};
+use bq_cdc_protocol::frame::FrameError;
+use bq_cdc_protocol::scan::{Answer, Order, Scope};
 
 use self::reader::{Reader, Stop};
 use super::connection::Connection;
@@ -29,8 +30,8 @@ pub fn run(database: u32, table: TableId) {
     let mut reader = Reader::new(store, source);
     let last_words = |raised: &Raised| {
         let message = match reader::is_importing() {
-            true => FromCopier::Void(reader::SNAPSHOT_LOST.into()),
-            false => FromCopier::Failed(health::worker_error(raised)),
+            true => Answer::Void(reader::SNAPSHOT_LOST.into()),
+            false => Answer::Failed(health::worker_error(raised)),
         };
         let _ = connection.send(&message, &[]);
     };
@@ -54,22 +55,33 @@ fn serve(connection: &Connection, reader: &mut Reader) {
 
 /// Carries out orders until told to leave.
 fn obey(connection: &Connection, reader: &mut Reader) -> Result<(), LinkError> {
+    let mut busy_since = None;
     loop {
         let outcome = match connection.receive()? {
-            Order::Begin { known_types, types_changed } => reader.begin(&known_types, types_changed),
-            Order::FindLastRow { leaves, under } => reader.find_last_row(&leaves, &under, connection),
-            Order::Copy { .. } if reader.export().is_none() && connection.is_crowding() => return Ok(()),
-            Order::Copy { generation, leaf, after, end, under } => {
+            Order::Begin(_) if busy_since.is_some_and(|since| connection.must_make_way(since, false)) => {
+                return Ok(());
+            }
+            Order::Begin(known) => reader.begin(&known),
+            Order::Read(Scope::LastRow { leaves, under }) => {
+                reader.find_last_row(&leaves, &under, connection)
+            }
+            Order::Read(_) if reader.export().is_none() && connection.is_crowding() => return Ok(()),
+            Order::Read(Scope::Blocks { generation, leaf, after, end, under }) => {
                 reader.enter(generation);
                 reader.copy(leaf, after, end, under.as_ref(), connection)
+            }
+            Order::Read(Scope::Everything | Scope::Since(_)) => {
+                return Err(FrameError::Malformed("a table with WAL is read by blocks").into());
             }
             Order::Stay => continue,
             Order::Leave => return Ok(()),
         };
+        busy_since = matches!(outcome, Ok(Answer::Busy(_))).then(|| busy_since.unwrap_or_else(Instant::now));
         match outcome {
             Ok(answer) => connection.send(&answer, &[])?,
-            Err(Stop::Void(reason)) => connection.send(&FromCopier::Void(reason.into()), &[])?,
-            Err(Stop::Refused(refusal)) => connection.send(&FromCopier::Failed(refusal.into()), &[])?,
+            Err(Stop::Void(reason)) => connection.send(&Answer::Void(reason.into()), &[])?,
+            Err(Stop::Refused(refusal)) => connection.send(&Answer::Failed(refusal.into()), &[])?,
+            Err(Stop::MakeWay) => return Ok(()),
             Err(Stop::Link(error)) => return Err(error),
         }
     }

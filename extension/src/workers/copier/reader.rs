@@ -3,9 +3,10 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use bq_cdc_protocol::message::{Began, Export, FromCopier, Problem, WriteMode};
+use bq_cdc_protocol::message::{Problem, WriteMode};
 use bq_cdc_protocol::position::{Ctid, Lsn};
 use bq_cdc_protocol::rows::{EntryWriter, Note};
+use bq_cdc_protocol::scan::{Answer, Began, Export, KnownTypes, Reached};
 use bq_cdc_protocol::schema::{Leaf, has_altered};
 use serde::Deserialize;
 
@@ -28,6 +29,8 @@ const PATIENCE: Duration = Duration::from_secs(1);
 pub enum Stop {
     Void(&'static str),
     Refused(Refusal),
+    /// It has waited for a lock, and another table needs a copier.
+    MakeWay,
     Link(LinkError),
 }
 
@@ -120,11 +123,11 @@ impl Reader {
     }
 
     /// Takes a generation's snapshot, and describes the table as that sees it.
-    pub fn begin(&mut self, known_types: &[(u32, u32)], types_changed: bool) -> Result<FromCopier, Stop> {
-        const BUSY: Result<FromCopier, Stop> = Ok(FromCopier::Busy(None));
+    pub fn begin(&mut self, known: &KnownTypes) -> Result<Answer, Stop> {
+        const BUSY: Result<Answer, Stop> = Ok(Answer::Busy(None));
         self.held = None;
         let SourceTable { relation: root, write_mode, .. } = self.latest.table;
-        let waiting = if known_types.is_empty() { None } else { self.wait_for_writers() };
+        let waiting = if known.fingerprints.is_empty() { None } else { self.wait_for_writers() };
         transaction::run(|| self.latest.refresh())?;
         let transaction = Transaction::begin();
         let Some(root_lock) = Lock::attempt(root) else { return BUSY };
@@ -134,8 +137,8 @@ impl Reader {
         let Some(locks) = locks else { return BUSY };
 
         let before = Table::open(root)?.info(&self.latest.table.options);
-        if let Some(waiting) =
-            waiting.filter(|_| types_changed || has_altered(known_types, &before.renderings))
+        if let Some(waiting) = waiting
+            .filter(|_| known.have_changed || has_altered(&known.fingerprints, &before.type_fingerprints))
         {
             return Ok(waiting);
         }
@@ -147,8 +150,8 @@ impl Reader {
         let options = &self.latest.table.options;
         catalog::refresh();
         let table = Table::open(root)?;
-        let makeup = table.info(options);
-        if makeup != before || makeup.leaves != leaf_oids {
+        let relation_info = table.info(options);
+        if relation_info != before || relation_info.leaves != leaf_oids {
             // Attaching a partition or renaming a label does not conflict with our locks.
             return BUSY;
         }
@@ -160,19 +163,21 @@ impl Reader {
             snapshot: reading.snapshot.clone(),
             export: (write_mode == WriteMode::AppendOnly).then(|| reading.export()),
             schema: table.schema(options),
-            makeup,
+            relation_info,
             leaves: table.extents(),
             range_blocks: settings::copy_range_blocks(),
+            resyncs: self.latest.table.resyncs,
+            polled: None,
         };
         drop((table, locks));
         self.writers = None;
         self.held = began.export.clone().map(|name| Held { reading, name, is_exporter: true });
-        Ok(FromCopier::Began(Box::new(began)))
+        Ok(Answer::Began(Box::new(began)))
     }
 
     /// The answer to give if a type has changed, while the table has writers from before. A type changes
     /// under no lock on its tables, and their rows would be decoded with the old labels after the new copy.
-    fn wait_for_writers(&mut self) -> Option<FromCopier> {
+    fn wait_for_writers(&mut self) -> Option<Answer> {
         let (writers, since) = self.writers.get_or_insert_with(|| {
             let writers = self.store.call("_writers", Access::Read, &self.latest.table.relation);
             (writers.unwrap_or_else(|| process::exit()), Instant::now())
@@ -185,7 +190,7 @@ impl Reader {
         let message =
             format!("its new copy waits for {who}, which wrote to it while one of its types was changed");
         let problem = Problem::new(message, "Let that transaction end, or end it.");
-        Some(FromCopier::Busy((since.elapsed() >= PATIENCE).then_some(problem)))
+        Some(Answer::Busy((since.elapsed() >= PATIENCE).then_some(problem)))
     }
 
     /// The last row that the snapshot sees and the filter passes.
@@ -194,7 +199,7 @@ impl Reader {
         leaves: &[Leaf],
         under: &Export,
         connection: &Connection,
-    ) -> Result<FromCopier, Stop> {
+    ) -> Result<Answer, Stop> {
         self.adopt(Some(under))?;
         for &leaf in leaves.iter().rev() {
             // From the end, in ever larger steps.
@@ -206,12 +211,15 @@ impl Reader {
                     self.chunk(leaf, connection, |chunk| chunk.find_last(&mut cursor, &mut last))?;
                 }
                 if let Some(ctid) = last {
-                    return Ok(FromCopier::LastRow(Some((leaf.oid, ctid))));
+                    return Ok(Answer::Done(Reached {
+                        last_row: Some((leaf.oid, ctid)),
+                        ..Reached::default()
+                    }));
                 }
                 (end, step) = (start, (step * 2).min(1024));
             }
         }
-        Ok(FromCopier::LastRow(None))
+        Ok(Answer::Done(Reached::default()))
     }
 
     /// Forgets what was learnt of the table for another generation.
@@ -229,22 +237,22 @@ impl Reader {
         end: u32,
         under: Option<&Export>,
         connection: &Connection,
-    ) -> Result<FromCopier, Stop> {
+    ) -> Result<Answer, Stop> {
         self.adopt(under)?;
         let (mut cursor, mut entries, mut sent_schema) =
             (Cursor { after, end }, EntryWriter::default(), None);
         loop {
-            let horizon = self.chunk(leaf, connection, |chunk| {
+            let end_lsn = self.chunk(leaf, connection, |chunk| {
                 if sent_schema.as_ref() != Some(chunk.schema) {
                     let note = Note::Schema(sent_schema.insert(chunk.schema.clone()).clone());
                     entries.note(0, &note).unwrap_or_else(|error| pgrx::error!("{error}"));
                 }
                 chunk.write(&mut cursor, &mut entries)
             })?;
-            connection.send(&FromCopier::Rows, entries.bytes())?;
+            connection.send(&Answer::Rows, entries.bytes())?;
             entries.clear();
             if cursor.is_done() {
-                return Ok(FromCopier::Copied { horizon });
+                return Ok(Answer::Done(Reached { end_lsn, ..Reached::default() }));
             }
         }
     }
@@ -279,6 +287,7 @@ impl Reader {
         connection: &Connection,
         mut read: impl FnMut(Chunk) -> Result<(), Unreadable>,
     ) -> Result<Lsn, Stop> {
+        let (since, keeps_snapshot) = (Instant::now(), self.export().is_some());
         loop {
             let fresh;
             let reading = match &self.held {
@@ -291,6 +300,9 @@ impl Reader {
             self.latest.refresh()?;
             match self.scan.chunk(&self.latest.table.options, leaf, reading, &mut read) {
                 Ok(()) => return Ok(reading.snapshot.wal_end),
+                Err(Unreadable::Locked) if connection.must_make_way(since, keeps_snapshot) => {
+                    return Err(Stop::MakeWay);
+                }
                 Err(Unreadable::Locked) => connection.pause()?,
                 Err(Unreadable::Void(reason)) => return Err(Stop::Void(reason)),
                 Err(Unreadable::Refused(refusal)) => return Err(Stop::Refused(refusal)),

@@ -9,7 +9,7 @@ use super::filtering::{Filtering, Filters};
 use crate::pg::relation::{Lock, Relation};
 use crate::pg::{transaction, wal};
 use crate::source::rights;
-use crate::store::{FilterFault, Former, Options, SourceTable, Store};
+use crate::store::{FilterFault, Former, Options, SourceTable};
 
 pub struct Followed {
     pub id: TableId,
@@ -28,11 +28,10 @@ pub struct Followed {
 }
 
 impl Followed {
-    /// The tables that are followed in the WAL today, by their relation. `None` if the extension is gone.
-    pub fn all(store: Store) -> Option<Vec<(u32, Self)>> {
+    /// By their relation.
+    pub fn all(tables: Vec<SourceTable>) -> Vec<(u32, Self)> {
         let now = wal::flushed();
-        let tables = store.source_tables()?.into_iter().filter(|table| table.polling.is_none());
-        Some(transaction::run(|| tables.map(|table| (table.relation, Self::new(table, now))).collect()))
+        transaction::run(|| tables.into_iter().map(|table| (table.relation, Self::new(table, now))).collect())
     }
 
     fn new(

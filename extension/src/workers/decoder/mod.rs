@@ -1,19 +1,23 @@
 //! The decoder: reads the slot and sends the replicated tables' changes to the sidecar.
 //!
 //! It keeps no state worth saving. When its connection ends it exits, and the next one starts from
-//! the confirmed position; that is also how the sidecar asks for a replay.
+//! the confirmed position.
+//!
+//! The replayer is a second decoder for the tables that are behind, so that the others need not wait while
+//! the WAL is read again. It has a temporary copy of the slot, and exits when those tables have caught up.
 
 mod definitions;
 mod filtering;
 mod followed;
 mod outbox;
 mod routes;
+mod tenure;
 mod tracker;
 
 use std::cell::Cell;
 use std::time::Duration;
 
-use bq_cdc_protocol::message::Problem;
+use bq_cdc_protocol::message::{self, Problem};
 use bq_cdc_protocol::position::Lsn;
 use pgrx::PgSqlErrorCode;
 
@@ -24,6 +28,7 @@ use crate::pg::decoding::{self, Decoding};
 use crate::pg::error::{self, Raised};
 use crate::pg::process::{self, Role};
 use crate::pg::shared::{self, Notice};
+use crate::pg::spi::Access;
 use crate::pg::{invalidation, memory, slot, transaction, wal};
 use crate::store::Store;
 
@@ -49,6 +54,14 @@ pub fn run(database: u32) {
             }
         },
     );
+}
+
+pub fn run_replayer(database: u32) {
+    process::begin(Role::Replayer, database);
+    let give_up = || shared::update(database, |entry| entry.has_replay_failed = true);
+    if error::observing(|| replay(database), |_| give_up()).is_none() {
+        give_up();
+    }
 }
 
 /// Whether the error is of the moment and not of the WAL: of the connection, of a lock, of a lack of
@@ -98,15 +111,39 @@ fn create_slot(database: u32, store: Store) -> Option<()> {
 }
 
 fn stream(database: u32, session: u64, store: Store, start: Lsn) -> Option<()> {
+    let outbox = Outbox::open(database, session, message::Role::Decoder { start });
+    let decoding = start_decoding(&slot::name(), start)?;
+    let tracker = Tracker::new(outbox, store, slot::inspect()?.restart, None);
+    decode(decoding, tracker, || {
+        // An error is over only once the place where it may have struck is behind us.
+        if shared::read(database).decoder_problem.get().is_some() {
+            publish(database, None);
+            shared::update(database, |entry| entry.undecodable.1 = 0);
+        }
+    })
+}
+
+/// `None` if there is no slot to spare. The copy is made first, so that it has whatever start the sidecar names.
+fn replay(database: u32) -> Option<()> {
+    let (session, store, name) = (shared::read(database).session, Store::open()?, slot::replay_name());
+    store.call::<bool>("_copy_slot", Access::Read, &[slot::name(), name.clone()])?.then_some(())?;
+    let mut outbox = Outbox::open(database, session, message::Role::Replayer);
+    let replay = outbox.receive_replay();
+    let decoding = start_decoding(&name, replay.start)?;
+    decode(decoding, Tracker::new(outbox, store, slot::inspect_replay()?.restart, Some(replay.tables)), || ())
+}
+
+fn start_decoding(slot: &str, start: Lsn) -> Option<Decoding> {
     invalidation::watch();
     memory::keep_freed();
-    let outbox = Outbox::open(database, session, start);
-    let mut decoding = Decoding::start(start)?;
-    let mut tracker = Tracker::new(outbox, store, slot::inspect()?.restart);
+    Decoding::start(slot, start)
+}
+
+/// Goes on until the process exits.
+fn decode(mut decoding: Decoding, mut tracker: Tracker, on_caught_up: impl Fn()) -> ! {
     loop {
         process::housekeeping();
-        let entry = shared::read(database);
-        tracker.follow();
+        tracker.follow(decoding.position(), None);
         tracker.watch_locks();
         let flushed = wal::flushed();
         for _ in 0..RECORDS_PER_ROUND {
@@ -118,15 +155,12 @@ fn stream(database: u32, session: u64, store: Store, start: Lsn) -> Option<()> {
             tracker.outbox.decoded(decoding.position());
         }
         DECODING_AT.set(None);
-        let caught_up = decoding.position() >= flushed;
-        // An error is over only once the place where it may have struck is behind us.
-        if caught_up && entry.decoder_problem.get().is_some() {
-            publish(database, None);
-            shared::update(database, |entry| entry.undecodable.1 = 0);
-        }
-        match caught_up {
-            true => tracker.outbox.rest(),
-            false => tracker.outbox.tick(),
+        if decoding.position() >= flushed {
+            on_caught_up();
+            tracker.follow(decoding.position(), None);
+            tracker.outbox.rest();
+        } else {
+            tracker.outbox.tick();
         }
     }
 }

@@ -3,9 +3,10 @@
 use std::time::{Duration, Instant};
 
 use bq_cdc_protocol::TableId;
-use bq_cdc_protocol::message::{FromDecoder, Role, Segment};
+use bq_cdc_protocol::message::{FromDecoder, Replay, Role, Segment};
 use bq_cdc_protocol::position::{Commit, Lsn};
 use bq_cdc_protocol::rows::EntryWriter;
+use bq_cdc_protocol::schema::Schema;
 use rustc_hash::FxHashMap;
 
 use crate::ipc::link::{Link, LinkError};
@@ -27,6 +28,7 @@ struct Pending {
     count: u32,
     /// The transaction of the last entry.
     commit: Lsn,
+    schema: Option<Schema>,
 }
 
 pub struct Outbox {
@@ -47,7 +49,8 @@ fn keep_up(database: u32, session: u64, decoded: Lsn) -> bool {
     process::housekeeping();
     let entry = shared::read(database);
     slot::confirm(entry.confirmed.min(decoded));
-    entry.session == session
+    // A replayer's copy must not outlive a slot that has been given up.
+    entry.session == session && (entry.replayer != process::pid() || slot::inspect().is_some())
 }
 
 /// The recorder reports a lost sidecar, and starts the next decoder.
@@ -62,9 +65,9 @@ fn or_exit<T>(outcome: Result<T, LinkError>) -> T {
 }
 
 impl Outbox {
-    pub fn open(database: u32, session: u64, start: Lsn) -> Self {
+    pub fn open(database: u32, session: u64, role: Role) -> Self {
         let patient = || shared::read(database).session == session;
-        let link = or_exit(Link::join(session, Role::Decoder { start }, patient));
+        let link = or_exit(Link::join(session, role, patient));
         let (tables, spare) = (FxHashMap::default(), Vec::new());
         Self {
             database,
@@ -77,6 +80,23 @@ impl Outbox {
             announced: Lsn(0),
             sent_at: Instant::now(),
         }
+    }
+
+    /// What a replayer is to send.
+    pub fn receive_replay(&mut self) -> Replay {
+        loop {
+            if let Some(replay) = or_exit(self.link.receive()) {
+                return replay;
+            } else if shared::read(self.database).session != self.session {
+                process::exit();
+            }
+            self.link.wait(POLL);
+        }
+    }
+
+    /// The table's next entry has this schema.
+    pub fn describe(&mut self, table: TableId, schema: &Schema) {
+        self.tables.entry(table).or_default().schema = Some(schema.clone());
     }
 
     /// Every commit before this position has been added.
@@ -141,10 +161,12 @@ impl Outbox {
         if self.tables.is_empty() && self.decoded == self.announced {
             return;
         }
-        let describe = |(&table, Pending { entries, count, .. }): (_, &_)| Segment {
+        let describe = |(&table, Pending { entries, count, commit, schema }): (_, &_)| Segment {
             table,
             bytes: entries.bytes().len() as u32,
             rows: *count,
+            last_commit: *commit,
+            schema: schema.clone(),
         };
         let (epoch, segments) =
             (shared::read(self.database).epoch, self.tables.iter().map(describe).collect());

@@ -20,6 +20,7 @@ use super::filtering::Replacements;
 use super::followed::Followed;
 use super::outbox::Outbox;
 use super::routes::{Route, Routes, Way};
+use super::tenure::Tenures;
 use crate::pg::cell::{Cause, Origin};
 use crate::pg::decoding::{Altered, Output};
 use crate::pg::error::Raised;
@@ -42,6 +43,9 @@ pub struct Tracker {
     store: Store,
     /// The epoch that `followed` is at least as new as.
     epoch: Option<u64>,
+    /// A replayer follows only these.
+    only: Option<FxHashSet<TableId>>,
+    tenures: Tenures,
     followed: FxHashMap<u32, Followed>,
     replacements: Replacements,
     routes: Routes,
@@ -64,11 +68,13 @@ pub struct Tracker {
 
 impl Tracker {
     /// `restart` is where the reading of the WAL begins.
-    pub fn new(outbox: Outbox, store: Store, restart: Lsn) -> Self {
+    pub fn new(outbox: Outbox, store: Store, restart: Lsn, only: Option<Vec<TableId>>) -> Self {
         Self {
             outbox,
             store,
             epoch: None,
+            only: only.map(FxHashSet::from_iter),
+            tenures: Tenures::new(restart),
             followed: FxHashMap::default(),
             replacements: Replacements::new(restart),
             routes: Routes::default(),
@@ -84,29 +90,58 @@ impl Tracker {
         }
     }
 
-    /// Takes up the configuration if it has changed. Only between transactions.
+    /// Takes up the configuration if it has changed, or if a table's tenure has begun or ended. Every record before
+    /// `position` has been replayed, and the commit of `xid` comes next. Only between transactions.
     #[inline]
-    pub fn follow(&mut self) {
+    pub fn follow(&mut self, position: Lsn, xid: Option<u32>) {
         let epoch = shared::epoch(process::database());
-        if self.epoch.replace(epoch) == Some(epoch) {
-            return;
+        let (is_due, is_new) = (self.tenures.reach(position, xid), self.epoch.replace(epoch) != Some(epoch));
+        if is_due || is_new {
+            super::apart_from_the_wal(|| self.choose_tables(is_new, xid));
         }
-        let read = || invalidation::between_decoding(|| Followed::all(self.store));
-        let Some(tables) = super::apart_from_the_wal(read) else { process::exit() };
-        for (root, table) in &tables {
-            table.former.iter().for_each(|former| self.replacements.expect(former));
-            if self
-                .followed
-                .get(root)
-                .is_none_or(|known| (known.id, &known.options) != (table.id, &table.options))
-            {
-                self.definitions.add(*root);
+    }
+
+    #[cold]
+    fn choose_tables(&mut self, is_new: bool, xid: Option<u32>) {
+        let mut before = FxHashMap::default();
+        let arrived = invalidation::between_decoding(|| {
+            if is_new {
+                let mut tables = self.store.source_tables().unwrap_or_else(|| process::exit());
+                tables.retain(|table| {
+                    table.polling.is_none() && self.only.as_ref().is_none_or(|only| only.contains(&table.id))
+                });
+                tables
+                    .iter()
+                    .flat_map(|table| &table.former)
+                    .for_each(|former| self.replacements.expect(former));
+                self.tenures.configure(tables);
+                before = std::mem::take(&mut self.followed);
             }
+            Followed::all(self.tenures.turn(xid))
+        });
+        self.followed.retain(|_, table| !self.tenures.departed.contains(&table.id));
+        for (root, table) in arrived {
+            if before
+                .get(&root)
+                .is_none_or(|known: &Followed| (known.id, &known.options) != (table.id, &table.options))
+            {
+                self.definitions.add(root);
+            }
+            self.followed.insert(root, table);
         }
-        self.outbox.announce(&FromDecoder::Following(tables.iter().map(|(_, table)| table.id).collect()));
-        self.followed = tables.into_iter().collect();
+        let tables = self.followed.values().map(|table| table.id).collect();
+        self.outbox.announce(&FromDecoder::Following { tables, departed: self.tenures.departed.clone() });
         self.definitions.retain(|root| self.followed.contains_key(root));
         self.routes = Routes::default();
+    }
+
+    /// A transaction that removes a table is delivered up to that call.
+    #[inline]
+    fn part(&mut self, position: Lsn) {
+        while let Some(id) = self.tenures.take_parted(position) {
+            self.followed.retain(|_, table| table.id != id);
+            self.routes = Routes::default();
+        }
     }
 
     /// Tells the sidecar of the tables whose lock has ended. Only between transactions.
@@ -159,6 +194,9 @@ impl Tracker {
             let size = entries.bytes().len() - before;
             if size > MAX_NOTE_BYTES { Err(FrameError::TooLarge(size as u64)) } else { Ok(()) }
         };
+        if let Note::Schema(schema) | Note::Altered { schema, .. } = note {
+            self.outbox.describe(table.id, schema);
+        }
         if self.outbox.add(table.id, &self.commit, write).is_err() {
             let detail = format!(
                 "The description of its types and partitions takes over {} MB.",
@@ -309,10 +347,11 @@ impl Tracker {
         let Some(Followed { options, .. }) = self.followed.get(&root) else { return };
         let describe = || match Table::open(root) {
             Ok(table) => {
-                let makeup = table.info(options);
-                self.definitions.described(&table, &makeup.renderings);
-                let fresh = makeup.leaves.iter().copied().filter(|leaf| self.fresh.contains(leaf)).collect();
-                Note::Altered { schema: table.schema(options), makeup, fresh }
+                let relation_info = table.info(options);
+                self.definitions.described(&table, &relation_info.type_fingerprints);
+                let fresh =
+                    relation_info.leaves.iter().copied().filter(|leaf| self.fresh.contains(leaf)).collect();
+                Note::Altered { schema: table.schema(options), relation_info, fresh }
             }
             Err(refusal) => {
                 if let Some(table) = Table::open_unchecked(root) {
@@ -351,7 +390,8 @@ impl Output for Tracker {
             pause = (pause * 2).min(Duration::from_millis(50));
         }
         // A transaction that changes options has raised the epoch by now, so its own rows obey them.
-        self.follow();
+        self.follow(commit.lsn, Some(commit.xid));
+        self.tenures.read_commit(commit.xid, end);
         self.replacements.read_commit(commit.xid, commit.lsn);
         self.commit = commit;
     }
@@ -363,7 +403,8 @@ impl Output for Tracker {
     }
 
     #[inline]
-    fn change(&mut self, relation: &Relation, action: Action, tuples: [Option<Tuple>; 2]) {
+    fn change(&mut self, position: Lsn, relation: &Relation, action: Action, tuples: [Option<Tuple>; 2]) {
+        self.part(position);
         self.take_invalidations();
         let routes = match self.routes.get(relation.oid()) {
             Some(routes) => routes,
@@ -407,10 +448,16 @@ impl Output for Tracker {
         self.ordinal += 1;
     }
 
-    fn truncate(&mut self, relations: &[u32]) {
+    fn truncate(&mut self, position: Lsn, relations: &[u32]) {
+        self.part(position);
         let relations: FxHashSet<u32> = relations.iter().copied().collect();
         let roots: FxHashSet<u32> = relations.iter().flat_map(|&relation| self.roots(relation)).collect();
         for root in roots {
+            // The rows of a partition that this transaction has detached are kept.
+            if self.followed.get(&root).is_some_and(|table| table.options.table.spec.options.keeps_detached())
+            {
+                self.describe(root);
+            }
             match self.followed.get(&root) {
                 Some(table) if relations.contains(&root) => {
                     let Ok(()) = self.outbox.add(table.id, &self.commit, |entries| {
@@ -433,6 +480,7 @@ impl Output for Tracker {
     }
 
     fn commit(&mut self, altered: Altered) {
+        self.part(self.commit.lsn);
         self.take_invalidations();
         if self.replacements.is_one(self.commit.xid) {
             // A copy may have begun just before this commit, unknown to whoever asked for the next.

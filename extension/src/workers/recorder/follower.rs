@@ -3,7 +3,6 @@
 
 use std::time::{Duration, Instant};
 
-use bq_cdc_protocol::position::Lsn;
 use serde_json::json;
 
 use crate::pg::spi::Access;
@@ -24,7 +23,7 @@ impl Follower {
     }
 
     /// `None` if the extension is gone.
-    pub fn look(&mut self, store: Store, delivered: Lsn) -> Option<()> {
+    pub fn look(&mut self, store: Store) -> Option<()> {
         let started = Instant::now();
         if started < self.due {
             return Some(());
@@ -33,7 +32,7 @@ impl Follower {
         if retry {
             self.retried_at = started;
         }
-        let round = json!({ "retry": retry, "delivered": delivered });
+        let round = json!({ "retry": retry });
         let has_more: bool = store.call("_follow", Access::Write, &round)?;
         // In a very large catalog, looking takes about a twentieth of the recorder's time.
         let pause =

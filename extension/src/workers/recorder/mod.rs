@@ -141,7 +141,7 @@ impl Recorder {
                 return Err(End::DatabaseClaimed);
             }
             if self.config.destination.is_some() && !self.config.is_away() {
-                self.follower.look(self.store, shared::read(self.database).delivered).ok_or(End::Dropped)?;
+                self.follower.look(self.store).ok_or(End::Dropped)?;
             }
             // Before reading: a decoder that has ended may have recorded a new slot.
             let decoder_ended = self.pool.reap();
@@ -165,6 +165,7 @@ impl Recorder {
             }
             if let Some(session) = self.session.as_ref().filter(|session| session.is_established()) {
                 self.pool.start_workers(&self.config.tables, &session.copiers_wanted, session.age());
+                self.pool.tend_replayer(session.wants_replayer);
             }
             let pause = match self.standbys.waited() {
                 Some(waited) => (waited / 2).clamp(Duration::from_millis(2), TICK),
@@ -180,15 +181,21 @@ impl Recorder {
 
     fn reread(&mut self) -> Result<(), End> {
         let epoch = shared::read(self.database).epoch;
-        let config = self.store.config().ok_or(End::Dropped)?;
+        let mut config = self.store.config().ok_or(End::Dropped)?;
         if config.tables != self.config.tables {
             self.store.forget_removed().ok_or(End::Dropped)?;
+            config = self.store.config().ok_or(End::Dropped)?;
             if epoch == self.epoch {
                 shared::wake(self.database);
             }
         }
-        let basis =
-            |config: &Config| (config.destination.clone(), config.slot.as_ref().map(|slot| slot.life));
+        let basis = |config: &Config| {
+            (
+                config.destination.clone(),
+                config.owner.clone(),
+                config.slot.as_ref().map(|slot| slot.incarnation),
+            )
+        };
         if basis(&config) != basis(&self.config) {
             self.session = None;
         }

@@ -1,4 +1,4 @@
-//! Starts the decoder and the copiers of one database.
+//! Starts the decoder, the replayer and the copiers of one database.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -28,7 +28,10 @@ pub struct WorkerPool {
     database: u32,
     decoder: Option<Child>,
     decoder_started: Option<Instant>,
+    replayer: Option<Child>,
+    replayer_started: Option<Instant>,
     copiers: Vec<Copier>,
+    /// When each table last lost a copier.
     copier_ended: HashMap<TableId, Instant>,
     pollers: Pollers,
     /// The kind of worker that the server last had no room for.
@@ -42,6 +45,8 @@ impl WorkerPool {
             database,
             decoder: None,
             decoder_started: None,
+            replayer: None,
+            replayer_started: None,
             copiers: Vec::new(),
             copier_ended: HashMap::new(),
             pollers,
@@ -52,7 +57,7 @@ impl WorkerPool {
     /// Forgets the workers that have ended. True if the decoder is one of them.
     pub fn reap(&mut self) -> bool {
         self.pollers.watch();
-        self.copier_ended.retain(|_, at| at.elapsed() < RESTART_DELAY);
+        self.replayer.take_if(|replayer| replayer.has_ended());
         let ended = self.copiers.extract_if(.., |copier| copier.child.has_ended());
         self.copier_ended.extend(ended.map(|copier| (copier.table, Instant::now())));
         self.decoder.take_if(|decoder| decoder.has_ended()).is_some()
@@ -61,7 +66,8 @@ impl WorkerPool {
     /// Whether a worker has ended so lately that its successor cannot start yet.
     pub fn is_restarting(&self) -> bool {
         let is_recent = |at: &Instant| at.elapsed() < 2 * RESTART_DELAY;
-        !self.copier_ended.is_empty()
+        self.copier_ended.values().any(is_recent)
+            || self.replayer.is_none() && self.replayer_started.as_ref().is_some_and(is_recent)
             || self.decoder.is_none() && self.decoder_started.as_ref().is_some_and(is_recent)
     }
 
@@ -70,7 +76,7 @@ impl WorkerPool {
     }
 
     pub fn stop_decoder(&mut self) {
-        self.decoder.take().into_iter().for_each(Child::stop);
+        self.replayer.take().into_iter().chain(self.decoder.take()).for_each(Child::stop);
         shared::update(self.database, |entry| entry.decoder_problem = Default::default());
     }
 
@@ -89,9 +95,15 @@ impl WorkerPool {
         if tables.iter().any(|table| table.polling.is_none()) && self.decoder.is_none() {
             self.start_decoder();
         }
-        let is_polled = |id| tables.iter().any(|table| table.id == id && table.polling.is_some());
-        let (reads, copiers_wanted): (Vec<_>, Vec<_>) =
-            wanted.iter().partition(|&&(table, _)| is_polled(table));
+        let readable = tables.iter().filter(|table| table.has_source());
+        let is_polled: HashMap<_, _> = readable.map(|table| (table.id, table.polling.is_some())).collect();
+        self.copiers.retain(|copier| is_polled.contains_key(&copier.table));
+        self.copier_ended.retain(|table, _| is_polled.contains_key(table));
+        let wanted = wanted.iter().filter(|(table, _)| is_polled.contains_key(table));
+        let (reads, mut copiers_wanted): (Vec<_>, Vec<(TableId, usize)>) =
+            wanted.partition(|(table, _)| is_polled[table]);
+        // A table whose copier has made way, or keeps failing, goes to the back.
+        copiers_wanted.sort_by_key(|(table, _)| self.copier_ended.get(table).copied());
         for copier in &mut self.copiers {
             if session_age < IDLE_LIMIT || copiers_wanted.iter().any(|&(table, _)| table == copier.table) {
                 copier.wanted_at = Instant::now();
@@ -100,9 +112,24 @@ impl WorkerPool {
         let left_out = self.start_copiers(&copiers_wanted).is_some_and(|table| self.count(table) == 0);
         let crowding =
             self.copiers.iter().map(|copier| copier.table).find(|&table| left_out && self.count(table) > 1);
-        shared::update(self.database, |entry| entry.crowding = crowding);
+        shared::update(self.database, |entry| (entry.crowding, entry.lacks_copiers) = (crowding, left_out));
         if !self.pollers.start_workers(&reads.iter().map(|&(table, _)| table).collect::<Vec<_>>()) {
             self.unfilled = Some("copier");
+        }
+    }
+
+    /// Without a worker or a slot to spare, the decoder goes back to the slot's position for all tables.
+    pub fn tend_replayer(&mut self, is_wanted: bool) {
+        let is_due = self.replayer_started.is_none_or(|at| at.elapsed() >= RESTART_DELAY);
+        if !is_wanted || !is_due || self.replayer.is_some() {
+            return;
+        }
+        let mut has_failed = false;
+        shared::update(self.database, |entry| has_failed = std::mem::take(&mut entry.has_replay_failed));
+        self.replayer = (!has_failed).then(|| Child::start(Role::Replayer, self.database)).flatten();
+        self.replayer_started = Some(Instant::now());
+        if let Some(decoder) = self.decoder.as_ref().filter(|_| self.replayer.is_none()) {
+            decoder.terminate();
         }
     }
 
@@ -120,7 +147,8 @@ impl WorkerPool {
                 .map(move |&(table, _)| (round, table))
         };
         let is_refused = |&(round, table): &(usize, TableId)| {
-            self.count(table) <= round && !self.copier_ended.contains_key(&table) && !self.start_copier(table)
+            let has_just_ended = self.copier_ended.get(&table).is_some_and(|at| at.elapsed() < RESTART_DELAY);
+            self.count(table) <= round && !has_just_ended && !self.start_copier(table)
         };
         (0..rounds).flat_map(asking).find(is_refused).map(|(_, table)| table)
     }

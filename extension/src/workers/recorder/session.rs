@@ -8,7 +8,7 @@ use bq_cdc_protocol::position::Lsn;
 
 use super::standbys::Standbys;
 use crate::ipc::link::{Link, LinkError};
-use crate::pg::{catalog, process, shared, slot, transaction};
+use crate::pg::{catalog, process, shared, slot, transaction, wal};
 use crate::store::{Config, Store};
 use crate::workers::health;
 
@@ -34,6 +34,7 @@ pub struct Session {
     pub token: u64,
     pub delivered: Lsn,
     pub copiers_wanted: Vec<(TableId, usize)>,
+    pub wants_replayer: bool,
     link: Link,
     told: Intent,
     evict: Option<Lsn>,
@@ -51,15 +52,17 @@ fn briefly() -> impl FnMut() -> bool {
 }
 
 impl Session {
-    pub fn open(store: Store, config: &Config, epoch: u64, regime: String) -> Result<Self, Ended> {
+    pub fn open(store: Store, config: &Config, epoch: u64, standby_set: String) -> Result<Self, Ended> {
         let (mut link, intent) = (Link::connect(briefly())?, config.intent(epoch));
         let start = Start {
             database: transaction::run(catalog::database_name),
             destination: config.destination.clone(),
-            life: config.slot.as_ref().map(|slot| slot.life),
+            slot_incarnation: config.slot.as_ref().map(|slot| slot.incarnation),
             confirmed: config.slot.as_ref().map(|slot| slot.confirmed).unwrap_or_default(),
             booted: shared::booted(),
-            regime,
+            standby_set,
+            owner: config.owner.clone().unwrap_or_default(),
+            catalog: wal::lineage(),
             intent: intent.clone(),
             stored: store.stored().ok_or(Ended::Dropped)?,
         };
@@ -69,6 +72,7 @@ impl Session {
             token,
             delivered: Lsn::default(),
             copiers_wanted: Vec::new(),
+            wants_replayer: false,
             link,
             told: intent,
             evict: None,
@@ -111,13 +115,13 @@ impl Session {
         standbys: &mut Standbys,
     ) -> Result<(), Ended> {
         if self.told.epoch != epoch
-            || (&self.told.tables, &self.told.removals) != (&config.tables, &config.removals)
+            || (&self.told.tables, &self.told.errands) != (&config.tables, &config.errands)
         {
             self.told = config.intent(epoch);
             self.link.send(&FromRecorder::Intent(self.told.clone()), &[], briefly())?;
         }
         if let Some(before) = self.evict.take() {
-            self.link.send(&FromRecorder::LetGo(before), &[], briefly())?;
+            self.link.send(&FromRecorder::Evict(before), &[], briefly())?;
         }
         if self.is_established() && self.told_standing_at.is_none_or(|at| at.elapsed() >= STANDING_EVERY) {
             self.told_standing_at = Some(Instant::now());
@@ -137,13 +141,17 @@ impl Session {
             };
         };
         let (delivered, copiers) = (report.delivered, std::mem::take(&mut report.copiers));
+        self.wants_replayer = std::mem::take(&mut report.wants_replayer);
         let moves_slot =
             config.slot.as_ref().is_some_and(|state| self.is_worth_a_commit(state.confirmed, delivered));
         let is_news = moves_slot || report != (Report { delivered, ..Default::default() });
         if is_news {
-            config.removals.retain(|removal| !report.removed.contains(&removal.id));
-            let is_turn = report.tables.iter().any(TableReport::is_turn) || !report.removed.is_empty();
+            let has_finished_work = !report.done.is_empty() || !report.departed.is_empty();
+            let is_turn = report.tables.iter().any(TableReport::is_turn) || has_finished_work;
             store.record(report).ok_or(Ended::Dropped)?;
+            if has_finished_work {
+                shared::wake(process::database());
+            }
             shared::update(process::database(), |entry| entry.turns += u64::from(is_turn));
             self.stored_at = Instant::now();
             config.slot.iter_mut().for_each(|state| state.confirmed = state.confirmed.max(delivered));

@@ -83,9 +83,11 @@ pub fn plan(
     let in_flight = table.in_flight.lock();
     let (acknowledged, state) = (table.acknowledged_lsn(), table.state(TableState::clone));
     let (generation, snapshot_time) = complete_generation(&state)?;
+    if let Some(history) = history {
+        definition::check(table, &table.public_table(), history)?;
+    }
     if history.and_then(definition::generation) > Some(generation) {
-        let hint = "Remove the table here, or call bq_cdc.resync to take it back.";
-        return Err(Problem::new(format!("another server has taken over {}", table.public_table()), hint));
+        return Err(table.report_other_owner(&table.public_table()));
     }
     let has = |name: &String| history.is_some_and(|it| it.fields.iter().any(|field| field.name == *name));
     let model = Model::new(table.public_table(), &state);

@@ -4,7 +4,7 @@ use bq_cdc_bigquery_types::{Table as Object, TableRef, quote_identifier, quote_s
 use bq_cdc_protocol::position::{Lsn, Position};
 
 use super::step::{Action, Since, Source, Step};
-use crate::googlesql::history::Model;
+use crate::googlesql::history::{AsOf, Model};
 use crate::layout::{EXACT, KEY, SEQUENCE_NUMBER, SORT_KEYS, SOURCE_TIMESTAMP};
 use crate::state::compaction::{Base, Column};
 use crate::time::POSTGRES_EPOCH_MICROS;
@@ -65,6 +65,9 @@ impl Statements<'_> {
     fn source(&self) -> String {
         let changes = |since, base: &str| self.model.net_changes(&self.condition(since), base);
         match self.step.source {
+            Source::History(_) if self.model.has_kept_rows() => self
+                .model
+                .current(Some(AsOf { generation: self.goal.generation, lsn: self.step.before.max(Lsn(1)) })),
             Source::History(since) => self.model.replay(&self.condition(since)),
             Source::Base(None) => self.held_rows(),
             Source::Base(Some(since)) if self.step.action == Action::Merge => {

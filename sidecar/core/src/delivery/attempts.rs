@@ -16,7 +16,7 @@
 //! 1. The attempt ends, and its feed with it. The slot stays before the first change that was not acknowledged.
 //! 2. After 200 ms the table prepares again, which repeats that one append as a *probe*. It is denied too.
 //! 3. The delays double. Other tables go on, and nothing is decoded twice.
-//! 4. Someone grants the right, and the probe succeeds. The table takes a new feed, which asks for a replay.
+//! 4. Someone grants the right, and the probe succeeds. The table takes a new feed, and a replayer brings what it has missed.
 //!
 //! Should the slot pass its limit before that, the table is *evicted*: it records a gap, and is copied again.
 

@@ -16,7 +16,7 @@ use super::streams::{Streams, Transport};
 use super::writer::{Action, Step, Writer, Writes};
 use crate::encode::{Change, Stamp, Tally, changes_key};
 use crate::failure::{Failure, Pending};
-use crate::scheduler::{Feed, Orders, Parcel, Table};
+use crate::scheduler::{Feed, Item, Memory, Orders, Parcel, Table};
 use crate::state::backlog::Written;
 use crate::state::{TableState, generation_of};
 use crate::time::Time;
@@ -24,7 +24,7 @@ use crate::time::Time;
 /// Segments that are done once so many requests are acknowledged.
 struct Receipt {
     requests: u64,
-    memory: Vec<Option<Box<dyn Send + Sync>>>,
+    memory: Vec<Option<Memory>>,
 }
 
 /// The transaction being read, and its generation.
@@ -55,6 +55,8 @@ pub struct Changes<T: Transport> {
     within: Option<Within>,
     /// The state or the placement has changed in a way that BigQuery's objects must follow.
     must_reconcile: bool,
+    /// A mirror's table that a TRUNCATE has called for, and that BigQuery has not been asked to make.
+    unmade: Option<String>,
     placements: u64,
     receipts: VecDeque<Receipt>,
     written: Written,
@@ -82,6 +84,7 @@ impl<T: Transport> Changes<T> {
             unread: VecDeque::new(),
             within: None,
             must_reconcile: false,
+            unmade: None,
             placements: orders.placements,
             receipts: VecDeque::new(),
             written: Written::default(),
@@ -112,18 +115,39 @@ impl<T: Transport> Changes<T> {
         });
     }
 
-    /// How many bytes of segments to gather next. `None` while the writer has no room.
-    pub fn room(&self) -> Option<usize> {
-        self.writer.as_ref().map_or(Some(0), |writer| writer.has_room().then(|| writer.round_bytes()))
+    pub fn has_room(&self) -> bool {
+        self.writer.as_ref().is_none_or(Writer::has_room)
     }
 
-    /// Takes the segments to apply next. [`Self::poll`] must be done with the last.
-    pub fn receive(&mut self, segments: Vec<Parcel>) -> Result<(), Failure> {
+    /// Takes this item of the feed, and those that are waiting: none when idle, and many under load. `watch` sees
+    /// each item first. [`Self::poll`] must be done with the last. False if the feed has ended.
+    pub fn gather(
+        &mut self,
+        first: Item,
+        feed: &Feed,
+        mut watch: impl FnMut(&Item),
+    ) -> Result<bool, Failure> {
+        let (enough, mut bytes) = (self.writer.as_ref().map_or(0, Writer::round_bytes), 0);
+        if matches!(first, Item::End) {
+            return Ok(false);
+        }
+        let mut next = Some(first);
+        while let Some(item) = next.take_if(|item| !matches!(item, Item::End)) {
+            watch(&item);
+            match item {
+                Item::Joined(note) => self.unread.push_back(note),
+                Item::Segment(parcel) => {
+                    bytes += parcel.entries.len();
+                    self.unread.push_back(parcel.entries.clone());
+                    self.batch.push(parcel);
+                }
+                Item::Following | Item::End => {}
+            }
+            next = if bytes < enough { feed.try_next() } else { None };
+        }
         self.read_handovers();
-        self.upcoming = self.schemas_in(&segments)?;
-        self.unread = segments.iter().map(|segment| segment.entries.clone()).collect();
-        self.batch = segments;
-        Ok(())
+        self.upcoming = self.schemas_in(&self.batch)?;
+        Ok(true)
     }
 
     /// Applies the segments, in as few requests as their schemas allow, and acknowledges those that are
@@ -131,6 +155,13 @@ impl<T: Transport> Changes<T> {
     pub fn poll(&mut self, feed: &Feed, now: Time) -> Step<()> {
         self.acknowledge(feed);
         self.poll_open(now)?;
+        if !self.unread.is_empty()
+            && !self.batch.is_empty()
+            && self.table.is_mirror()
+            && self.table.take_fencing_turn(now)
+        {
+            return Err(Pending::Action(Action::RenewEpoch));
+        }
         while let Some(entries) = self.unread.front().cloned() {
             self.read(&entries, now)?;
             self.unread.pop_front();
@@ -142,7 +173,7 @@ impl<T: Transport> Changes<T> {
         if self.must_reconcile {
             // The rows first, so that a view moves to a table that has them.
             self.drain()?;
-            self.must_reconcile = false;
+            (self.must_reconcile, self.unmade) = (false, None);
             return Err(Pending::Action(Action::Reconcile));
         }
         if !self.batch.is_empty() {
@@ -315,7 +346,14 @@ impl<T: Transport> Changes<T> {
     }
 
     fn truncate(&mut self, within: Within, frame: &Bytes, ordinal: u64, now: Time) -> Step<()> {
+        let at = Position::change(within.commit.lsn, ordinal, Position::OLD);
         if !self.table.is_mirror() {
+            if self.table.choices.keep_detached {
+                self.revise(within, |state| {
+                    state.truncate_history(at);
+                    Ok(())
+                });
+            }
             self.push(within, Change::Truncate, ordinal, frame, &[]);
             return Ok(());
         }
@@ -325,9 +363,12 @@ impl<T: Transport> Changes<T> {
             self.drain()?;
         }
         let (table, before) = (Arc::clone(&self.table), self.since);
-        let at = Position::change(within.commit.lsn, ordinal, Position::OLD);
         self.revise(within, |state| state.truncate(&table.choices, at));
         if self.since != before {
+            let name = table.state(|state| state.physical.as_ref().map(|physical| physical.name.clone()));
+            if let Some(unmade) = std::mem::replace(&mut self.unmade, name) {
+                table.edit(|state| state.predecessors.forget(&unmade));
+            }
             let last_commit = Some((within.commit.lsn, within.commit.time));
             let totals = Totals { truncates: 1, last_commit, ..Default::default() };
             table.count(Tally { totals, ..Default::default() });
@@ -340,9 +381,9 @@ impl<T: Transport> Changes<T> {
     }
 
     fn note(&mut self, within: Option<Within>, ordinal: u64, note: Note, now: Time) -> Step<()> {
-        let (schema, makeup, fresh) = match (note, within) {
+        let (schema, relation_info, fresh) = match (note, within) {
             (Note::Schema(schema), _) => (schema, None, Vec::new()),
-            (Note::Altered { schema, makeup, fresh }, _) => (schema, Some(makeup), fresh),
+            (Note::Altered { schema, relation_info, fresh }, _) => (schema, Some(relation_info), fresh),
             (Note::Stop(problem), Some(within)) => return Err(self.stop(within, problem).into()),
             (Note::Recopy(reason), Some(within)) => {
                 self.send(now)?;
@@ -360,7 +401,7 @@ impl<T: Transport> Changes<T> {
         if let Some(within) = within {
             let (table, before) = (Arc::clone(&self.table), self.stored_schema());
             let at = Position::change(within.commit.lsn, ordinal, Position::OLD);
-            let settled = makeup.map(|makeup| (makeup, &fresh[..]));
+            let settled = relation_info.map(|relation_info| (relation_info, &fresh[..]));
             self.revise(within, |state| state.describe(&table.choices, at, &schema, settled));
             if let Some((old, new)) = before.zip(self.stored_schema()) {
                 warn_of_look_alikes(&table, &old, &new);
@@ -405,6 +446,7 @@ impl<T: Transport> Changes<T> {
             // A history's TRUNCATE can come before any schema, and has no cells.
             let schema = self.schema.clone().or_else(|| self.stored_schema());
             let schema = schema.ok_or(FrameError::Malformed("rows have no schema"))?;
+            self.unmade = None;
             return Err(Pending::Action(Action::Plan(Box::new(schema), std::mem::take(&mut self.upcoming))));
         }
         self.writer.as_mut().map_or(Ok(()), |writer| writer.poll_send(now))

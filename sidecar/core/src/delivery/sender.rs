@@ -11,7 +11,7 @@ use super::streams::{Connection, Line, Spare, Streams, Transport};
 use crate::encode::{Plan, Request, Tally};
 use crate::failure::{Append, Failure, PATIENCE, Probe, QUICK_RETRIES, silence};
 use crate::lanes::{Lane, Outcome};
-use crate::scheduler::Table;
+use crate::scheduler::{Memory, Table};
 use crate::time::{Backoff, Time};
 
 /// Enough to keep one connection busy over a long round trip. When the window is full, rows
@@ -19,7 +19,7 @@ use crate::time::{Backoff, Time};
 const WINDOW_BYTES: usize = 3 << 20;
 const WINDOW_REQUESTS: usize = 8;
 /// Silence on a shared connection may be another table's fault, so it is not borne for long.
-const SHARED_SILENCE: Duration = Duration::from_secs(2);
+const SHARED_SILENCE: Duration = Duration::from_millis(750);
 
 /// An inner error refuses one request. An outer one ends the connection.
 pub type Answer = Result<Result<(), Error>, Error>;
@@ -29,6 +29,8 @@ pub struct Flight {
     /// Counts the requests of the whole lane set.
     number: u64,
     submitted_at: Time,
+    /// For what the request has beyond its rows' own memory.
+    _memory: Option<Memory>,
 }
 
 pub struct Sender<T: Transport> {
@@ -108,8 +110,19 @@ impl<T: Transport> Sender<T> {
         Spare { stream: self.lane.release(), line: self.line.take() }
     }
 
+    /// Closes the connection, with nothing in flight.
+    pub fn hang_up(&mut self) {
+        self.line = None;
+    }
+
     /// Whatever is in flight must have a plan like this one.
-    pub fn submit(&mut self, plan: &Arc<Plan>, request: Request, number: u64, now: Time) {
+    pub fn submit(
+        &mut self,
+        plan: &Arc<Plan>,
+        request: Request,
+        (number, _memory): (u64, Option<Memory>),
+        now: Time,
+    ) {
         if self.oldest().is_none() {
             (self.heard_at, self.progress_at) = (now, now);
             // The stream and its offsets carry on.
@@ -119,7 +132,7 @@ impl<T: Transport> Sender<T> {
         }
         self.plan = Some(Arc::clone(plan));
         let (rows, last) = (request.count, request.last);
-        self.lane.submit(Flight { request, number, submitted_at: now }, rows, last);
+        self.lane.submit(Flight { request, number, submitted_at: now, _memory }, rows, last);
         if self.line.is_some() || self.resend_at <= now {
             self.transmit(plan, now);
         }

@@ -20,7 +20,7 @@ use crate::encode::{Batch, Plan, Request, Stamp};
 use crate::failure::{Failure, Pending, Probe};
 use crate::lanes::lane_set::{self, LaneSetId};
 use crate::lanes::{Admission, Autoscaler, Grant, Lane};
-use crate::scheduler::{Table, Ticket};
+use crate::scheduler::{self, Share, Table, Ticket};
 use crate::time::Time;
 
 /// How much of what is waiting makes one round of requests, for the first lane and for each other.
@@ -42,6 +42,8 @@ pub enum Action {
     Plan(Box<Schema>, Vec<Schema>),
     /// Run [`crate::objects::Objects::reconcile`].
     Reconcile,
+    /// Run [`crate::objects::Objects::renew_epoch`], if that can be done at once.
+    RenewEpoch,
 }
 
 pub type Step<T> = Result<T, Pending<Action>>;
@@ -60,7 +62,8 @@ pub struct Encoding {
     is_counted: bool,
 }
 
-pub struct Encoded(Encoding, Result<Request, FrameError>);
+/// With the bytes of the cells that went into the request.
+pub struct Encoded(Encoding, Result<Request, FrameError>, usize);
 
 impl Encoding {
     pub fn bytes(&self) -> usize {
@@ -69,8 +72,9 @@ impl Encoding {
 
     /// `now` is in microseconds since 2000.
     pub fn run(mut self, now: i64) -> Encoded {
-        let request = self.plan.encode(&mut self.rows, now);
-        Encoded(self, request)
+        let (before, request) = (self.rows.bytes(), self.plan.encode(&mut self.rows, now));
+        let taken = before - self.rows.bytes();
+        Encoded(self, request, taken)
     }
 }
 
@@ -103,6 +107,7 @@ pub struct Writer<T: Transport> {
     streams: Arc<Streams<T>>,
     set: LaneSetId,
     scope: Scope,
+    memory: Arc<Share>,
     slots: Vec<Slot<T>>,
     /// The furthest row that has come by.
     last: Option<Position>,
@@ -141,7 +146,7 @@ impl<T: Transport> Writer<T> {
             lanes = lane_set::resize(set, &[], None, grant.resize(wanted, now));
             table.put_lane_set(&lanes);
         } else if !lane_set::is_whole(&lanes) {
-            let hint = "Remove the table and add it again for a new copy.";
+            let hint = "Remove the table with force => true, and add it again for a new copy.";
             return Err(Problem::new("some of the table's rows of bq_cdc.lanes are missing", hint).into());
         }
         Ok(Self {
@@ -149,6 +154,7 @@ impl<T: Transport> Writer<T> {
             streams: Arc::clone(streams),
             set,
             scope,
+            memory: Arc::clone(if scope.is_copy() { &table.copy_memory } else { &table.changes_memory }),
             autoscaler: Autoscaler::new(lanes.len() as u16, now),
             slots: lanes.into_iter().map(|lane| Slot::new(table, streams, lane)).collect(),
             last: None,
@@ -245,7 +251,9 @@ impl<T: Transport> Writer<T> {
     }
 
     pub fn has_room(&self) -> bool {
-        self.slots.iter().all(|slot| slot.sender.has_room())
+        // A set that takes turns, or whose requests have grown past the budget, has one in flight at a time.
+        let is_rationed = || self.grant.is_short() || self.memory.is_overdrawn();
+        self.slots.iter().all(|slot| slot.sender.has_room()) && !(self.is_busy() && is_rationed())
     }
 
     /// Sends the rows that were pushed, which need a plan. It waits for room, and not for answers,
@@ -280,17 +288,28 @@ impl<T: Transport> Writer<T> {
             let rows = Some(slot.rows(is_counted)).filter(|rows| !rows.is_empty())?;
             Some(Encoding { lane, plan: Arc::clone(plan), rows: std::mem::take(rows), is_counted })
         };
-        let encodings: Vec<_> = self.slots.iter_mut().enumerate().filter_map(take).collect();
+        let most = if self.grant.is_short() || self.memory.is_overdrawn() { 1 } else { self.slots.len() };
+        let encodings: Vec<_> = self.slots.iter_mut().enumerate().filter_map(take).take(most).collect();
+        if self.grant.is_short() && !is_counted && !encodings.is_empty() {
+            self.slots.iter_mut().for_each(|slot| slot.sender.hang_up());
+        }
         if encodings.is_empty() { Ok(()) } else { Err(Pending::Action(Action::Encode(encodings))) }
     }
 
-    pub fn handle_encoded(&mut self, Encoded(encoding, request): Encoded, now: Time) -> Result<(), Failure> {
+    pub fn handle_encoded(
+        &mut self,
+        Encoded(encoding, request, taken): Encoded,
+        now: Time,
+    ) -> Result<(), Failure> {
         let (slot, request) = (&mut self.slots[encoding.lane], request?);
         *slot.rows(encoding.is_counted) = encoding.rows;
         if encoding.is_counted {
             self.table.put_lane(slot.state(), request.tally);
         } else {
-            slot.sender.submit(&encoding.plan, request, self.submitted, now);
+            // Escapes and long numbers can make a row many times what it was admitted as.
+            let growth = request.rows.len().checked_sub(scheduler::cost(2 * taken, request.count as usize));
+            let memory = growth.map(|bytes| self.memory.charge(bytes));
+            slot.sender.submit(&encoding.plan, request, (self.submitted, memory), now);
             self.submitted += 1;
             self.observe(0, now);
         }

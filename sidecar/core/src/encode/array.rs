@@ -4,6 +4,7 @@ use bq_cdc_protocol::schema::Element;
 
 use super::json;
 use super::value::{Converted, Flag, Value};
+use super::wire::Capped;
 
 pub fn convert<'a>(literal: &[u8], element: Element, delimiter: u8, out: &'a mut Vec<u8>) -> Converted<'a> {
     // Bounds are printed first, as in `[0:1]={a,b}`, if they do not start at one.
@@ -29,7 +30,7 @@ pub fn convert<'a>(literal: &[u8], element: Element, delimiter: u8, out: &'a mut
                 lost = lost.or((document.trim_ascii() == b"null").then_some("json_null_element"));
                 out.extend_from_slice(document);
             }
-            _ => drop(serde_json::to_writer(&mut *out, &String::from_utf8_lossy(&item))),
+            _ => drop(serde_json::to_writer(Capped(out), &String::from_utf8_lossy(&item))),
         }
     }
     match (element == Element::Json).then(|| json::fault(out)).flatten() {

@@ -28,6 +28,7 @@ struct Scratch {
     // These are of one row.
     key: Vec<u8>,
     exact: Map<String, serde_json::Value>,
+    exact_bytes: usize,
     flags: Tally,
 }
 
@@ -72,6 +73,7 @@ impl Plan {
     #[inline]
     fn row(&self, stamp: &Stamp, cells: &[u8], scratch: &mut Scratch) -> Result<(), FrameError> {
         scratch.key.clear();
+        scratch.exact_bytes = 0;
         // A mirror finds the row to delete by its key alone.
         let only_key = self.is_mirror() && matches!(stamp.change, Change::Delete | Change::UpdateDelete);
         let (mut reader, columns) = (Reader(cells), if cells.is_empty() { &[] } else { &self.columns[..] });
@@ -91,13 +93,12 @@ impl Plan {
         if !reader.0.is_empty() {
             return Err(FrameError::Malformed("a row has more cells than its schema has columns"));
         }
-        let Scratch { rows: row, key, exact, .. } = scratch;
+        let Scratch { rows: row, key, exact, text, .. } = scratch;
         if !exact.is_empty() {
-            wire::bytes(
-                row,
-                self.exact,
-                serde_json::Value::Object(std::mem::take(exact)).to_string().as_bytes(),
-            );
+            text.clear();
+            // It fails only at the cap, and then the row is too large.
+            let _ = serde_json::to_writer(wire::Capped(text), &std::mem::take(exact));
+            wire::bytes(row, self.exact, text);
         }
         if let Some(number) = self.surrogate_key {
             wire::head(row, number, self.key_prefix.len() + key.len());
@@ -121,7 +122,11 @@ impl Plan {
         cell: Cell<'a>,
         scratch: &mut Scratch,
     ) -> Option<&'a [u8]> {
-        let Scratch { rows: row, text, exact, flags, now, .. } = scratch;
+        let Scratch { rows: row, text, exact, exact_bytes, flags, now, .. } = scratch;
+        // Only its key will be sent, and its other values could grow without bound.
+        if row.len() + *exact_bytes >= MAX_REQUEST_BYTES && !column.is_key {
+            return None;
+        }
         let (cell, (value, flag)) = match cell {
             Cell::Null => return None,
             Cell::Value(cell)
@@ -151,6 +156,7 @@ impl Plan {
         }
         if let Some(flag) = flag {
             flags.add(&column.source_name, flag.reason, 1);
+            *exact_bytes += flag.exact.len();
             exact.insert(column.name.clone(), flag.exact.into());
         }
         Some(cell)

@@ -118,6 +118,20 @@ pub fn fields(mut message: &[u8]) -> impl Iterator<Item = Written<'_>> {
     })
 }
 
+/// Takes text up to the size of a request and no more, since the row that has it will be left out anyway.
+pub struct Capped<'a>(pub &'a mut Vec<u8>);
+
+impl std::io::Write for Capped<'_> {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        let room = bq_cdc_bigquery_types::MAX_REQUEST_BYTES.saturating_sub(self.0.len());
+        self.0.write(&bytes[..bytes.len().min(room)])
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use prost::encoding::{bytes as delimited, int64};

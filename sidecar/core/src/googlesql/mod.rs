@@ -1,4 +1,6 @@
 //! The queries that read our tables in BigQuery as their sources.
 
+pub mod archives;
+mod comment;
 pub mod history;
 pub mod mirror;

@@ -31,6 +31,8 @@ struct Usage {
 pub struct Grant {
     allowance: Arc<Allowance>,
     count: u16,
+    /// The set has more lanes than it has been granted.
+    is_short: bool,
 }
 
 impl Allowance {
@@ -54,14 +56,21 @@ impl Allowance {
         created.push_back(now);
     }
 
-    /// Counts lanes that exist already. They may take the total past the limit, until they next resize.
+    /// Counts lanes that exist already. If they do not fit, they take turns on one connection until they next resize.
     pub fn restore(self: &Arc<Self>, count: u16) -> Grant {
-        self.usage.lock().extra_lanes += self.extra(count);
-        Grant { allowance: Arc::clone(self), count }
+        let mut usage = self.usage.lock();
+        let is_short = usage.extra_lanes + self.extra(count) > EXTRA_LANES;
+        let count = if is_short { self.least() } else { count };
+        usage.extra_lanes += self.extra(count);
+        Grant { allowance: Arc::clone(self), count, is_short }
     }
 }
 
 impl Grant {
+    pub fn is_short(&self) -> bool {
+        self.is_short
+    }
+
     /// Returns the number of lanes to have from now on.
     pub fn resize(&mut self, wanted: u16, now: Time) -> u16 {
         let allowance = &self.allowance;
@@ -79,7 +88,7 @@ impl Grant {
         } else {
             least
         };
-        usage.extra_lanes = others + allowance.extra(self.count);
+        (usage.extra_lanes, self.is_short) = (others + allowance.extra(self.count), false);
         self.count
     }
 }

@@ -41,8 +41,8 @@ pub struct Objects {
     lacks_dataset: bool,
     /// It has been checked that the objects are this server's to write.
     pub(super) is_inspected: bool,
-    /// The last table that was reported as no longer shown.
-    pub(super) disowned: Option<String>,
+    /// What the view showed under an earlier state, once that has been dealt with.
+    pub(super) adopted: Option<String>,
     /// A history has gained a field that its queries may not know.
     pub(super) has_grown: bool,
     pub(super) views: Option<Wanted>,
@@ -58,7 +58,7 @@ impl Objects {
             writes: BTreeMap::new(),
             lacks_dataset: false,
             is_inspected: false,
-            disowned: None,
+            adopted: None,
             has_grown: false,
             views: None,
         }
@@ -94,10 +94,14 @@ impl Objects {
     }
 
     /// Takes in a periodic look at an object. No write would show that someone has deleted a view, or a
-    /// table that is idle, or has changed one that was only listed.
+    /// table that is idle, or has changed one that was only listed, or that another server has taken over.
     pub fn handle_watched(&mut self, name: &str, actual: Option<Object>) -> Result<(), Failure> {
         let Some(Some(assumed)) = self.known.get_mut(name) else { return Ok(()) };
         let Some(actual) = actual else { return Err(deleted(name)) };
+        definition::check(&self.table, &self.table.object(name), &actual)?;
+        if self.table.state(|state| state.is_behind(Some(&actual))) {
+            return Err(self.table.report_fork());
+        }
         if !self.listed.remove(name) {
             return Ok(());
         }
@@ -120,7 +124,7 @@ impl Objects {
     pub fn get(&self, name: &str) -> Step<Option<Object>> {
         let object = self.get_any(name)?;
         if let Some(object) = &object {
-            Owner::of(&self.table).check(&self.table.object(name), object)?;
+            definition::check(&self.table, &self.table.object(name), object)?;
         }
         Ok(object)
     }
@@ -130,8 +134,9 @@ impl Objects {
         self.table.unstored().map_or(Ok(()), |ticket| Err(Pending::Action(Call::Store(ticket))))
     }
 
+    /// Leaves an object that is not this table's.
     pub fn delete(&mut self, name: &str) -> Step<()> {
-        if matches!(self.known.get(name), Some(None)) {
+        if self.get_any(name)?.is_none_or(|object| !Owner::of(&self.table).owns(&object)) {
             self.forget(name);
             return Ok(());
         }

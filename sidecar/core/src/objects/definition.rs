@@ -8,6 +8,7 @@ use bq_cdc_protocol::message::{Problem, WriteMode};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::placement;
+use crate::googlesql::archives::Archives;
 use crate::googlesql::history::{self, AS_OF_ARGUMENT, CURRENT, Model, VERSIONS};
 use crate::googlesql::mirror;
 use crate::layout::{self, Layout, Mapped, folded};
@@ -15,6 +16,8 @@ use crate::scheduler::Table;
 use crate::state::{Run, TableState};
 
 const SOURCE: &str = "bq_cdc_source";
+/// The server that may write to it. Those that release 0.1.0 set up have no name, and put no such label.
+const OWNER: &str = "bq_cdc_owner";
 const MODE: &str = "bq_cdc_mode";
 const GENERATION: &str = "bq_cdc_generation";
 /// On a mirror's view: its physical table's name, less the view's.
@@ -22,9 +25,10 @@ const SHOWS: &str = "bq_cdc_shows";
 /// On a mirror's objects: a hash of the definition that was last written.
 const SHAPE: &str = "bq_cdc_shape";
 
-/// The source table and mode that an object is labelled with.
-#[derive(Clone, Copy)]
+/// The server, source table and mode that an object is labelled with.
+#[derive(Clone, Copy, PartialEq)]
 pub struct Owner<'a> {
+    pub server: &'a str,
     pub source: &'a str,
     pub mode: WriteMode,
 }
@@ -38,43 +42,66 @@ pub struct Queries {
 
 impl<'a> Owner<'a> {
     pub fn of(table: &'a Table) -> Self {
-        Self { source: &table.source, mode: table.choices.mode }
+        Self { server: &table.server().owner, source: &table.source, mode: table.choices.mode }
     }
 
-    fn labels(self, generation: Option<u64>) -> BTreeMap<String, String> {
+    pub(super) fn labels(self, generation: Option<u64>) -> BTreeMap<String, String> {
         let owner = [(SOURCE, self.source.into()), (MODE, self.mode.name().into())];
-        let labels =
-            owner.into_iter().chain(generation.map(|generation| (GENERATION, generation.to_string())));
+        let server = (!self.server.is_empty()).then(|| (OWNER, self.server.into()));
+        let labels = owner
+            .into_iter()
+            .chain(server)
+            .chain(generation.map(|generation| (GENERATION, generation.to_string())));
         labels.map(|(name, value)| (name.to_owned(), value)).collect()
     }
 
     /// A routine has no labels, so its description ends in this.
     fn signature(self) -> String {
-        format!("{SOURCE}={}", self.source)
+        match self.server {
+            "" => format!("{SOURCE}={}", self.source),
+            server => format!("{SOURCE}={} {OWNER}={server}", self.source),
+        }
+    }
+
+    /// Whose a routine is. Only a history has one.
+    pub(super) fn of_routine(routine: &'a Routine) -> Option<Self> {
+        let (_, signature) = routine.description.rsplit_once(&format!("{SOURCE}="))?;
+        let (source, server) = signature.split_once(&format!(" {OWNER}=")).unwrap_or((signature, ""));
+        Some(Self { server, source, mode: WriteMode::AppendOnly })
+    }
+
+    /// Whose an object is, if bq_cdc has made it.
+    pub(super) fn of_object(object: &'a Object) -> Option<Self> {
+        let label = |name| object.labels.get(name).map(String::as_str);
+        let mode = [WriteMode::CurrentState, WriteMode::AppendOnly]
+            .into_iter()
+            .find(|mode| Some(mode.name()) == label(MODE))?;
+        Some(Self { server: label(OWNER).unwrap_or_default(), source: label(SOURCE)?, mode })
+    }
+
+    pub fn owns(self, object: &Object) -> bool {
+        Owner::of_object(object) == Some(self)
+    }
+
+    /// The function of the history `name`.
+    pub(super) fn function(self, name: &str, definition_body: String) -> Routine {
+        Routine {
+            description: format!("The source of {name} as it was at a time. {}", self.signature()),
+            parameters: vec![(AS_OF_ARGUMENT, "TIMESTAMP")],
+            definition_body,
+            etag: None,
+        }
     }
 
     /// Refuses a routine that is not this source's.
     pub fn check_routine(self, name: &TableRef, routine: &Routine) -> Result<(), Problem> {
-        match routine.description.ends_with(&self.signature()) {
+        match Owner::of_routine(routine) == Some(self) {
             true => Ok(()),
             false => Err(Problem::new(
                 format!("the BigQuery function {name} was not made by bq_cdc for this table"),
                 "Delete it in BigQuery, or give the table here another bq_name.",
             )),
         }
-    }
-
-    /// Refuses an object that is not this source's in this mode.
-    pub fn check(self, name: &TableRef, object: &Object) -> Result<(), Problem> {
-        let label = |name| object.labels.get(name).map(String::as_str);
-        let fault = match (label(SOURCE), label(MODE)) {
-            (Some(source), Some(mode)) if source == self.source && mode == self.mode.name() => return Ok(()),
-            (Some(source), Some(_)) if source == self.source => "holds this table in the other write mode",
-            (Some(_), _) => "holds another table, or this table of another database",
-            (None, _) => "was not made by bq_cdc",
-        };
-        let hint = "Give the table another bq_name with bq_cdc.alter_table, or delete that one in BigQuery.";
-        Err(Problem::new(format!("the BigQuery table {name} {fault}"), hint))
     }
 
     /// The table that rows are appended to.
@@ -121,8 +148,8 @@ impl<'a> Owner<'a> {
         object
             .labels
             .insert(SHOWS.into(), physical.table.strip_prefix(&name.table).unwrap_or_default().into());
-        object.view =
-            Some(mirror::query(physical, &state.layout, &run.schema.key, &state.predecessors.archives));
+        let query = mirror::query(physical, &state.layout, &run.schema.key, &state.predecessors.archives);
+        object.view = Some(Archives::annotate(query, state, run));
         with_shape(object)
     }
 
@@ -134,12 +161,7 @@ impl<'a> Owner<'a> {
         };
         let renamed = model.shown().into_iter().zip(model.version_names());
         let renamed: Vec<_> = renamed.map(|(column, name)| Mapped { name, ..column }).collect();
-        let function = Routine {
-            description: format!("The source of {} as it was at a time. {}", name.table, self.signature()),
-            parameters: vec![(AS_OF_ARGUMENT, "TIMESTAMP")],
-            definition_body: model.as_of(&named(VERSIONS)),
-            etag: None,
-        };
+        let function = self.function(&name.table, model.as_of(&named(VERSIONS)));
         Queries {
             views: [
                 view(CURRENT, model.current_view(), &model.shown()),
@@ -162,8 +184,9 @@ impl<'a> Owner<'a> {
 
     /// With the source's comments as descriptions.
     fn object(self, generation: Option<u64>, run: &Run, columns: &[Mapped]) -> Object {
-        let comment =
-            |attnum| run.makeup.comments.iter().find(|comment| comment.0 == attnum).map(|comment| &comment.1);
+        let comment = |attnum| {
+            run.relation_info.comments.iter().find(|comment| comment.0 == attnum).map(|comment| &comment.1)
+        };
         let field = |column: &Mapped| {
             let mut field = Field::new(&column.name, column.bq_type.name(), Mode::Nullable);
             if let Some(comment) = comment(column.attnum) {
@@ -174,6 +197,22 @@ impl<'a> Owner<'a> {
         let (labels, fields) = (self.labels(generation), columns.iter().map(field).collect());
         Object { labels, description: comment(0).cloned(), fields, ..Default::default() }
     }
+}
+
+/// Refuses an object that is not this table's on this server. Nothing is written or deleted but after this.
+pub fn check(table: &Table, name: &TableRef, object: &Object) -> Result<(), Problem> {
+    let own = Owner::of(table);
+    let fault = match Owner::of_object(object) {
+        Some(found) if found == own => return Ok(()),
+        Some(found) if found.server != own.server && found.mode == own.mode => {
+            return Err(table.report_other_owner(name));
+        }
+        Some(found) if found.source == own.source => "holds this table in the other write mode",
+        Some(_) => "holds another table, or this table of another database",
+        None => "was not made by bq_cdc",
+    };
+    let hint = "Give the table another bq_name with bq_cdc.alter_table, or delete that one in BigQuery.";
+    Err(Problem::new(format!("the BigQuery table {name} {fault}"), hint))
 }
 
 fn with_shape(mut object: Object) -> Object {

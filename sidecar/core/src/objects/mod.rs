@@ -19,6 +19,7 @@
 
 mod cache;
 pub mod definition;
+pub mod errand;
 mod placement;
 mod reconcile;
 pub mod views;

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use bq_cdc_bigquery_types::Field;
+use bq_cdc_bigquery_types::{Field, Table as Object};
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::schema::Schema;
 
@@ -14,8 +14,12 @@ use super::definition::{self, Owner};
 use super::placement;
 use super::views::Wanted;
 use crate::encode::Plan;
+use crate::googlesql::archives::Archives;
 use crate::googlesql::history::{Lineage, Model, VERSIONS};
-use crate::state::{Run, TableState};
+use crate::state::{Physical, Run, TableState};
+
+/// A table that was written with `keep_detached` has this field.
+const PARTITION_FIELD: &str = "tableoid";
 
 impl Objects {
     /// Looks at what BigQuery has, checks that it is ours, and mends what is missing.
@@ -35,8 +39,7 @@ impl Objects {
         let seen = self.get(&name.table)?.as_ref().and_then(definition::generation);
         let is_behind = |state: &TableState| state.generation.is_some() && state.generation < seen;
         if self.table.state(|state| is_behind(state) && !state.takes_over) {
-            let hint = "Remove the table here, or call bq_cdc.resync to take it back.";
-            return Err(Problem::new(format!("another server has taken over {name}"), hint).into());
+            return Err(self.table.report_other_owner(&name).into());
         }
         Ok(seen)
     }
@@ -44,9 +47,8 @@ impl Objects {
     fn open_epoch(&mut self) -> Step<()> {
         let table = Arc::clone(&self.table);
         let object = self.get(&table.choices.bq_name)?;
-        let (epoch, goes_on) =
-            table.state(|state| (state.epoch.clone(), state.generation.is_some() && !state.takes_over));
-        if goes_on && epoch.is_behind(object.as_ref()) {
+        let (epoch, is_behind) = table.state(|state| (state.epoch.clone(), state.is_behind(object.as_ref())));
+        if is_behind {
             return Err(table.report_fork().into());
         }
         let next = epoch.next(object.as_ref(), &table.server().standby_set);
@@ -54,6 +56,15 @@ impl Objects {
             table.edit(|state| state.epoch = next.clone());
         }
         next.stamp(object).map_or(Ok(()), |stamped| self.put(&table.choices.bq_name, &stamped))
+    }
+
+    /// Begins a new fencing epoch. The table's public object has just been forgotten, and `is_raised` is false at first.
+    pub fn renew_epoch(&mut self, is_raised: &mut bool) -> Step<()> {
+        self.open_epoch()?;
+        if !std::mem::replace(is_raised, true) {
+            self.table.edit(|state| state.epoch.raise());
+        }
+        self.open_epoch()
     }
 
     fn forget_deleted(&self) -> Step<()> {
@@ -151,12 +162,23 @@ impl Objects {
     /// Learns what the fields of a history mean that an earlier state has written.
     fn adopt_fields(&mut self, existing: &[Field]) -> Step<()> {
         let name = self.table.object(&format!("{}{VERSIONS}", self.table.choices.bq_name));
-        let view =
-            self.get_any(&name.table)?.filter(|view| Owner::of(&self.table).check(&name, view).is_ok());
+        let view = self.get_any(&name.table)?.filter(|view| Owner::of(&self.table).owns(view));
         self.forget(&name.table);
         let lineage = Lineage::read(view.and_then(|view| view.view).as_deref());
         self.table.edit(|state| {
-            let Some(Run { schema, .. }) = &state.run else { return };
+            let Some(Run { schema, relation_info, .. }) = &state.run else { return };
+            if let Some(((mut kept, then), generation)) = lineage.kept.clone().zip(state.generation) {
+                let exists = |name: &str| existing.iter().any(|field| field.name == name);
+                kept.sealed.retain(|sealed| exists(&sealed.field));
+                let now = (self.table.server().catalog.as_str(), &relation_info.leaves[..]);
+                state.kept.adopt(
+                    kept,
+                    &then,
+                    generation,
+                    Some(PARTITION_FIELD).filter(|name| exists(name)),
+                    now,
+                );
+            }
             state.layout.take_over(schema, existing, lineage.fields(schema, existing));
             state.kinds.keyed |= lineage.kinds.keyed;
             state.kinds.keyless |= lineage.kinds.keyless;
@@ -200,7 +222,8 @@ impl Objects {
     /// Returns the physical table that the view now shows.
     fn reconcile_view(&mut self, state: &TableState) -> Step<Option<String>> {
         let (table, name) = (Arc::clone(&self.table), self.table.public_table());
-        let shown = self.get(&name.table)?.and_then(|view| definition::shown_table(&name, &view));
+        let view = self.get(&name.table)?;
+        let shown = view.as_ref().and_then(|view| definition::shown_table(&name, view));
         let (Some(physical), Some(run), Some(generation)) = (&state.physical, &state.run, state.generation)
         else {
             return Ok(shown);
@@ -208,20 +231,60 @@ impl Objects {
         match shown.filter(|shown| *shown != physical.name) {
             Some(old) if !physical.complete => return Ok(Some(old)),
             // It is from before the table was added or restored.
-            Some(old) if !state.predecessors.knows(&old) => self.disown(old),
+            Some(old) if !state.predecessors.knows(&old) && self.adopted.as_ref() != Some(&old) => {
+                self.adopt_predecessors(&old, view.and_then(|view| view.view), run)?;
+                self.adopted = Some(old);
+            }
             _ => {}
         }
-        let wanted = Owner::of(&table).view(&name, &table.object(&physical.name), generation, run, state);
+        let state = table.state(TableState::clone);
+        let wanted = Owner::of(&table).view(&name, &table.object(&physical.name), generation, run, &state);
         self.put(&name.table, &wanted)?;
         Ok(Some(physical.name.clone()))
     }
 
-    fn disown(&mut self, old: String) {
-        if !self.table.choices.keep_detached {
-            self.table.edit(|state| state.predecessors.retired.push(old));
-        } else if self.disowned.replace(old.clone()).as_ref() != Some(&old) {
-            self.table.log("kept", format!("The view no longer shows {old}, which may hold kept rows."));
+    /// Takes in the tables that the view showed under an earlier state. One is deleted only if it is certain to hold
+    /// no rows of a partition that has left.
+    fn adopt_predecessors(&mut self, shown: &str, query: Option<String>, run: &Run) -> Step<()> {
+        let (table, archives) = (Arc::clone(&self.table), query.as_deref().and_then(Archives::read));
+        let Some(archives) = archives else {
+            match self
+                .get(shown)?
+                .is_some_and(|old| old.fields.iter().any(|field| field.name == PARTITION_FIELD))
+            {
+                true => {
+                    table.log("kept", format!("The view no longer shows {shown}, which may hold kept rows."))
+                }
+                false => table.edit(|state| state.predecessors.retired.push(shown.into())),
+            }
+            return Ok(());
+        };
+        let is_unknown = |name: &str| {
+            name.strip_prefix(&table.choices.bq_name).is_some_and(Physical::is_mirror_suffix)
+                && !table.state(|state| {
+                    state.predecessors.knows(name)
+                        || state.physical.as_ref().is_some_and(|now| now.name == name)
+                })
+        };
+        let mut found = Vec::new();
+        for held in archives.tables.iter().filter(|held| is_unknown(&held.name)) {
+            let adopt = |old: Object| archives.adopt(held, &old.fields, &table.server().catalog, run);
+            found.extend(self.get(&held.name)?.map(adopt));
         }
+        for archive in found {
+            let name = archive.name.clone();
+            match (archive.leaves.is_empty(), archive.is_foreign) {
+                (true, false) => table.edit(|state| state.predecessors.retired.push(name)),
+                (true, true) => {
+                    table.log("kept", format!("The view no longer shows {name}, which may hold kept rows."))
+                }
+                (false, _) => {
+                    table.log("kept", format!("The view goes on showing the kept rows in {name}."));
+                    table.edit(|state| state.keep_archive(archive, &table.server().catalog));
+                }
+            }
+        }
+        Ok(())
     }
 
     fn delete_retired(&mut self, shown: Option<String>) -> Step<()> {

@@ -20,10 +20,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bq_cdc_protocol::message::{Began, FromCopier, Order};
 use bq_cdc_protocol::position::Lsn;
+use bq_cdc_protocol::scan::{Began, KnownTypes, Order};
 
-use super::range::{Assignment, Ending};
+use super::answer::Setback;
+use super::range::Assignment;
 use crate::scheduler::Table;
 use crate::state::{Beginning, Job, Run, TableState, drift};
 use crate::time::{Backoff, Time};
@@ -214,32 +215,22 @@ impl<L> Copy<L> {
             self.table.want_copiers((may_begin && (is_due || !self.idle.is_empty())).into());
             return None;
         };
-        let order = self.table.state(|state| Order::Begin {
-            known_types: state.run.iter().flat_map(|run| run.makeup.renderings.clone()).collect(),
-            types_changed: state
-                .run
-                .as_ref()
-                .is_some_and(|run| run.stale.as_deref() == Some(drift::TYPES_CHANGED)),
-        });
+        let known = |run: &Run| KnownTypes {
+            fingerprints: run.relation_info.type_fingerprints.clone(),
+            have_changed: run.stale.as_deref() == Some(drift::TYPES_CHANGED),
+        };
+        let order = Order::Begin(self.table.state(|state| state.run.as_ref().map(known)).unwrap_or_default());
         Some(Instruction::Begin(Copier { export: None, ..copier }, order))
     }
 
     /// The copier's answer, or how the conversation ended without one.
-    pub fn handle_began(&mut self, copier: Copier<L>, answer: Result<FromCopier, Ending>, now: Time) {
+    pub fn handle_began(&mut self, copier: Copier<L>, answer: Result<Began, Setback>, now: Time) {
         match answer {
-            Ok(FromCopier::Began(began)) => {
-                self.conclude(Copier { export: began.export.clone(), ..copier }, Ending::Done, now);
-                self.state = State::Snapshotted(began);
+            Ok(began) => {
+                self.conclude(Copier { export: began.export.clone(), ..copier }, Ok(()), now);
+                self.state = State::Snapshotted(Box::new(began));
             }
-            Ok(FromCopier::Busy(problem)) => {
-                if problem.is_some() {
-                    self.table.set_problem(problem);
-                }
-                self.not_before = now + BUSY_RETRY;
-                self.idle.push(copier);
-            }
-            Ok(other) => self.conclude(copier, Ending::of(other), now),
-            Err(ending) => self.conclude(copier, ending, now),
+            Err(setback) => self.conclude(copier, Err(setback), now),
         }
     }
 
@@ -250,16 +241,23 @@ impl<L> Copy<L> {
         else {
             return;
         };
-        let has_left =
-            |run: &Run| run.makeup.leaves.iter().any(|leaf| began.makeup.leaves.binary_search(leaf).is_err());
-        let keeps = table.choices.keep_detached && table.is_mirror();
-        if keeps && table.state(|state| state.run.as_ref().is_some_and(has_left)) {
+        let has_left = |run: &Run| {
+            run.relation_info
+                .leaves
+                .iter()
+                .any(|leaf| began.relation_info.leaves.binary_search(leaf).is_err())
+        };
+        if table.choices.keep_detached
+            && table.is_mirror()
+            && table.state(|state| state.run.as_ref().is_some_and(has_left))
+        {
             table.log(
                 "gap",
                 "A partition left while a new copy was due, so its last changes may not be kept.",
             );
         }
-        let at = Beginning { slot_incarnation, seen, delivered: table.slot_lsn() };
+        let at =
+            Beginning { owner: &table.server().owner, slot_incarnation, seen, delivered: table.slot_lsn() };
         let generation = table.edit(|state| state.begin(&table.choices, *began, &at));
         table.log("copy_started", format!("Generation {generation} began."));
     }
@@ -277,21 +275,29 @@ impl<L> Copy<L> {
         Some(Instruction::Run(copier, Box::new(Assignment { table, job, generation, copy, schema })))
     }
 
-    pub fn handle_job(&mut self, copier: Copier<L>, job: Job, ending: Ending, now: Time) {
+    pub fn handle_job(&mut self, copier: Copier<L>, job: Job, ending: Result<(), Setback>, now: Time) {
         self.running.retain(|running| *running != job);
         self.conclude(copier, ending, now);
     }
 
-    fn conclude(&mut self, copier: Copier<L>, ending: Ending, now: Time) {
+    fn conclude(&mut self, copier: Copier<L>, ending: Result<(), Setback>, now: Time) {
         match ending {
-            Ending::Done => {
+            Ok(()) => {
                 self.idle.push(copier);
                 self.backoff.reset();
                 self.table.set_problem(None);
             }
-            Ending::Interrupted => {}
-            Ending::Void(reason) => self.table.recopy(&reason),
-            Ending::Failed(mut problem) => {
+            Err(Setback::Busy(problem)) => {
+                if problem.is_some() {
+                    self.table.set_problem(problem);
+                }
+                self.not_before = now + BUSY_RETRY;
+                self.idle.push(copier);
+            }
+            // Another copier can go on from the lanes' watermarks.
+            Err(Setback::Interrupted) => {}
+            Err(Setback::Void(reason)) => self.table.recopy(&reason),
+            Err(Setback::Failed(mut problem)) => {
                 problem.message.insert_str(0, "cannot copy the table: ");
                 self.table.set_problem(Some(problem));
                 self.not_before = now + self.backoff.delay();

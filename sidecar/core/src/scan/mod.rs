@@ -1,13 +1,15 @@
 //! How a table's source is read: a copy beside its stream, or a poll.
 
+mod answer;
 mod copy;
 mod deduplicator;
 mod poll;
 mod polled_rows;
 mod range;
 
+pub use self::answer::{Part, Receiver, Setback, began};
 pub use self::copy::{Copier, Copy, Instruction};
 pub use self::deduplicator::Known;
 pub use self::poll::Read;
 pub use self::polled_rows::PolledRows;
-pub use self::range::{Assignment, Ending, RangeCopy};
+pub use self::range::{Assignment, RangeCopy};

@@ -6,9 +6,9 @@
 
 use std::sync::Arc;
 
-use bq_cdc_protocol::message::Began;
-use bq_cdc_protocol::poll::{self, Description, Mark};
-use bq_cdc_protocol::position::{Position, Snapshot};
+use bq_cdc_protocol::poll::Mark;
+use bq_cdc_protocol::position::Position;
+use bq_cdc_protocol::scan::{self, Began, Scope};
 
 use super::deduplicator::{Deduplicator, Known};
 use super::polled_rows::{PolledRows, with_key};
@@ -20,7 +20,8 @@ use crate::time::Time;
 
 pub struct Read {
     table: Arc<Table>,
-    pub source: Description,
+    began: Began,
+    source: scan::Polled,
     /// The calls of `bq_cdc.resync` that came before it.
     resyncs: i64,
     /// In microseconds.
@@ -33,8 +34,8 @@ pub struct Read {
 }
 
 impl Read {
-    pub fn new(table: &Arc<Table>, source: Description, resyncs: i64) -> Self {
-        let is_increment = source.scale.is_some() && follow(table, &source);
+    pub fn new(table: &Arc<Table>, began: Began, source: scan::Polled, resyncs: i64) -> Self {
+        let is_increment = source.scale.is_some() && follow(table, &began, &source);
         let look_back_s = table.intent().polling.map_or(0, |polling| polling.look_back_s);
         Self {
             table: Arc::clone(table),
@@ -47,6 +48,7 @@ impl Read {
             },
             is_increment,
             is_routine: source.scale.is_none() && table.state(TableState::is_polled_up_to_date),
+            began,
             source,
         }
     }
@@ -55,22 +57,20 @@ impl Read {
         self.cursor.from(self.source.scale?, self.look_back)
     }
 
-    pub fn order(&self) -> poll::Read {
-        poll::Read { from: self.start(), is_increment: self.is_increment }
+    pub fn scope(&self) -> Scope {
+        if self.is_increment { Scope::Since(self.start()) } else { Scope::Everything }
     }
 
     /// Begins the generation of a read that is no increment. `seen` is the highest that BigQuery has.
     pub fn begin(&self, seen: Option<u64>) {
-        let (table, source) = (&self.table, &self.source);
-        let began = Began {
-            snapshot: Snapshot { xmax: 0, running: Vec::new(), wal_end: source.wal_end, time: source.time },
-            export: None,
-            schema: with_key(&source.schema),
-            makeup: source.makeup.clone(),
-            leaves: Vec::new(),
-            range_blocks: 1,
+        let table = &self.table;
+        let began = Began { schema: with_key(&self.began.schema), ..self.began.clone() };
+        let at = Beginning {
+            owner: &table.server().owner,
+            slot_incarnation: 0,
+            seen,
+            delivered: began.snapshot.wal_end,
         };
-        let at = Beginning { slot_incarnation: 0, seen, delivered: source.wal_end };
         let generation = table.edit(|state| state.begin(&table.choices, began, &at));
         if !self.is_routine {
             table.log("copy_started", format!("Generation {generation} began."));
@@ -85,7 +85,7 @@ impl Read {
         now: Time,
     ) -> Result<PolledRows<T>, Failure> {
         let deduplicator = Deduplicator::new(if self.is_increment { known } else { Known::default() });
-        PolledRows::new(&self.table, streams, &self.source, self.is_increment, deduplicator, now)
+        PolledRows::new(&self.table, streams, &self.began, self.is_increment, deduplicator, now)
     }
 
     /// BigQuery has all the rows. The table's objects have to be reconciled before [`Self::finish`].
@@ -95,7 +95,8 @@ impl Read {
 
     /// Stores the cursor, and returns the rows that the next read need not send.
     pub fn finish<T: Transport>(mut self, rows: PolledRows<T>, highest: Option<Mark>) -> Known {
-        let ((deduplicator, count), scale, time) = (rows.finish(), self.source.scale, self.source.time);
+        let ((deduplicator, count), scale, time) =
+            (rows.finish(), self.source.scale, self.began.snapshot.time);
         if !self.is_increment && !self.is_routine {
             self.table.log("copy_complete", format!("{count} rows were copied."));
         }
@@ -118,15 +119,15 @@ impl Read {
 }
 
 /// Takes up a renamed or dropped column and changed comments. False if the source needs a new generation.
-fn follow(table: &Table, source: &Description) -> bool {
+fn follow(table: &Table, began: &Began, source: &scan::Polled) -> bool {
     let outcome = table.edit(|state| {
         let Some(run) = state.sound_run().filter(|_| state.is_polled_up_to_date()) else { return Ok(()) };
-        if let Some(new) = source.schema.columns.iter().find(|new| run.schema.column(new.attnum).is_none()) {
+        if let Some(new) = began.schema.columns.iter().find(|new| run.schema.column(new.attnum).is_none()) {
             // No cursor has moved for the values that it has in the rows that are there.
             return Err(format!("It gained the column \"{}\".", new.name));
         }
-        let settled = Some((source.makeup.clone(), &[][..]));
-        state.describe(&table.choices, Position::default(), &source.schema, settled)?;
+        let settled = Some((began.relation_info.clone(), &[][..]));
+        state.describe(&table.choices, Position::default(), &began.schema, settled)?;
         match state.poll.definition == source.definition {
             true => Ok(()),
             false => Err("Its definition changed, or it was truncated or rewritten.".into()),

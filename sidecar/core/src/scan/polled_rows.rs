@@ -8,13 +8,14 @@ use std::sync::Arc;
 
 use bq_cdc_protocol::frame::FrameError;
 use bq_cdc_protocol::message::Flagged;
-use bq_cdc_protocol::poll::Description;
 use bq_cdc_protocol::position::Position;
 use bq_cdc_protocol::rows::{Action, Entry, EntryWriter, Reader};
+use bq_cdc_protocol::scan::Began;
 use bq_cdc_protocol::schema::{Column, Kind, Schema, TABLEOID};
 use bq_cdc_protocol::types::Type;
 use bytes::Bytes;
 
+use super::answer::Receiver;
 use super::deduplicator::{Deduplicator, Novelty};
 use crate::delivery::{Action as Needed, Scope, Step, Streams, Transport, Writer, Writes};
 use crate::encode::{Change, Stamp, Tally, keys_of};
@@ -40,7 +41,8 @@ pub fn with_key(schema: &Schema) -> Schema {
 
 pub struct PolledRows<T: Transport> {
     table: Arc<Table>,
-    pub writer: Writer<T>,
+    writer: Writer<T>,
+    unread: Bytes,
     /// As the copier sends them.
     schema: Schema,
     deduplicator: Deduplicator,
@@ -61,14 +63,17 @@ impl<T: Transport> PolledRows<T> {
     pub(super) fn new(
         table: &Arc<Table>,
         streams: &Arc<Streams<T>>,
-        source: &Description,
+        source: &Began,
         is_increment: bool,
         deduplicator: Deduplicator,
         now: Time,
     ) -> Result<Self, Failure> {
         // By the clock too, since a disk snapshot can rewind what is stored.
         let (generation, major) = table.state(|state| {
-            (state.generation.unwrap_or_default(), source.time.unsigned_abs().max(state.poll.sequence + 1))
+            (
+                state.generation.unwrap_or_default(),
+                source.snapshot.time.unsigned_abs().max(state.poll.sequence + 1),
+            )
         });
         let position = Position { major, ordinal: 0, part: Position::NEW };
         let scope =
@@ -76,9 +81,15 @@ impl<T: Transport> PolledRows<T> {
         Ok(Self {
             table: Arc::clone(table),
             writer: Writer::new(table, streams, LANE_SET, scope, now)?,
+            unread: Bytes::new(),
             schema: source.schema.clone(),
             deduplicator,
-            stamp: Stamp { change: Change::Copied { last: false }, position, generation, time: source.time },
+            stamp: Stamp {
+                change: Change::Copied { last: false },
+                position,
+                generation,
+                time: source.snapshot.time,
+            },
             is_increment,
             null_keys: 0,
             duplicate_keys: 0,
@@ -90,19 +101,6 @@ impl<T: Transport> PolledRows<T> {
             true => Ok(()),
             false => Err(Pending::Action(Needed::Plan(Box::new(with_key(&self.schema)), Vec::new()))),
         }
-    }
-
-    /// Pushes the rows to the writer.
-    pub fn receive(&mut self, entries: &Bytes) -> Result<(), FrameError> {
-        match self.schema.key.is_empty() {
-            true => self.push_numbered(entries)?,
-            false => self.push_keyed(entries)?,
-        }
-        let sequence = self.stamp.position.major;
-        if self.writer.has_rows() && self.table.state(|state| state.poll.sequence < sequence) {
-            self.table.edit(|state| state.poll.sequence = sequence);
-        }
-        Ok(())
     }
 
     fn push(&mut self, change: Change, frame: &Bytes, cells: &[u8]) {
@@ -155,6 +153,29 @@ impl<T: Transport> PolledRows<T> {
         let tally = Tally { flagged: counts.into_iter().filter_map(flag).collect(), ..Default::default() };
         self.table.count(tally);
         (self.deduplicator, self.stamp.position.ordinal)
+    }
+}
+
+impl<T: Transport> Receiver<T> for PolledRows<T> {
+    fn lanes(&mut self) -> &mut Writer<T> {
+        &mut self.writer
+    }
+
+    fn receive(&mut self, entries: Bytes) {
+        self.unread = entries;
+    }
+
+    fn poll_read(&mut self, _: Time) -> Step<Result<(), String>> {
+        let entries = std::mem::take(&mut self.unread);
+        match self.schema.key.is_empty() {
+            true => self.push_numbered(&entries)?,
+            false => self.push_keyed(&entries)?,
+        }
+        let sequence = self.stamp.position.major;
+        if self.writer.has_rows() && self.table.state(|state| state.poll.sequence < sequence) {
+            self.table.edit(|state| state.poll.sequence = sequence);
+        }
+        Ok(Ok(()))
     }
 }
 

@@ -3,40 +3,19 @@
 use std::sync::Arc;
 
 use bq_cdc_protocol::frame::FrameError;
-use bq_cdc_protocol::message::{FromCopier, Order, Problem};
 use bq_cdc_protocol::position::Position;
 use bq_cdc_protocol::rows::{Entry, Note, Reader};
+use bq_cdc_protocol::scan::{self, Reached};
 use bq_cdc_protocol::schema::Schema;
 use bytes::Bytes;
 
+use super::answer::Receiver;
 use crate::delivery::{Action, Scope, Step, Streams, Transport, Writer, Writes};
 use crate::encode::{Change, Stamp};
 use crate::failure::{Failure, Pending};
 use crate::scheduler::Table;
 use crate::state::{CopyPlan, Job, drift};
 use crate::time::Time;
-
-/// How a job ended, when BigQuery is not to blame.
-pub enum Ending {
-    Done,
-    /// The copier has gone, or we have hung up. Another can go on from the lanes' watermarks.
-    Interrupted,
-    Void(String),
-    Failed(Problem),
-}
-
-impl Ending {
-    /// For anything but the answer that was asked for.
-    pub(super) fn of(message: FromCopier) -> Self {
-        match message {
-            FromCopier::Void(reason) => Ending::Void(reason),
-            FromCopier::Failed(problem) => Ending::Failed(problem),
-            _ => {
-                Ending::Failed(Failure::from(FrameError::Malformed("a copier answered out of turn")).problem)
-            }
-        }
-    }
-}
 
 /// A job, and what it needs to know of its generation.
 pub struct Assignment {
@@ -48,26 +27,28 @@ pub struct Assignment {
 }
 
 impl Assignment {
-    /// What to tell the copier. `None` if there is nothing to read.
-    pub fn order(&self) -> Option<Order> {
+    /// What the copier is to read. `None` if there is nothing.
+    pub fn scope(&self) -> Option<scan::Scope> {
         let under = self.copy.under();
         let Job::Copy { set, range, .. } = self.job else {
-            return Some(Order::FindLastRow { leaves: self.copy.leaves.clone(), under: under? });
+            return Some(scan::Scope::LastRow { leaves: self.copy.leaves.clone(), under: under? });
         };
         let after = self.table.read(|_, lanes| range.resume(lanes, set));
-        Some(Order::Copy { generation: self.generation, leaf: range.leaf?, after, end: range.end, under })
+        Some(scan::Scope::Blocks {
+            generation: self.generation,
+            leaf: range.leaf?,
+            after,
+            end: range.end,
+            under,
+        })
     }
 
-    /// Takes in the copier's last message.
-    pub fn handle_end(&self, message: FromCopier) -> Ending {
-        match (self.job, message) {
-            (Job::FindLastRow, FromCopier::LastRow(row)) => self.table.edit(|state| state.end_copy_at(row)),
-            (Job::Copy { .. }, FromCopier::Copied { horizon }) => {
-                self.table.note_progress(|state| state.extend_copy_to(horizon));
-            }
-            (_, other) => return Ending::of(other),
+    /// The copier has read all of it.
+    pub fn handle_end(&self, Reached { end_lsn, last_row, .. }: Reached) {
+        match self.job {
+            Job::FindLastRow => self.table.edit(|state| state.end_copy_at(last_row)),
+            Job::Copy { .. } => self.table.note_progress(|state| state.extend_copy_to(end_lsn)),
         }
-        Ending::Done
     }
 
     /// The machine for the job's rows, if it has any.
@@ -94,7 +75,7 @@ impl Assignment {
 
 /// Writes the rows of one range.
 pub struct RangeCopy<T: Transport> {
-    pub writer: Writer<T>,
+    writer: Writer<T>,
     /// As the generation began.
     schema: Schema,
     leaf: u32,
@@ -126,14 +107,18 @@ impl<T: Transport> RangeCopy<T> {
         }
         self.writer.poll_send(now)
     }
+}
 
-    /// Takes the entries to read next. [`Self::poll_read`] must be done with the last.
-    pub fn receive(&mut self, entries: Bytes) {
+impl<T: Transport> Receiver<T> for RangeCopy<T> {
+    fn lanes(&mut self) -> &mut Writer<T> {
+        &mut self.writer
+    }
+
+    fn receive(&mut self, entries: Bytes) {
         self.unread = entries;
     }
 
-    /// Pushes the rows to the writer. Gives the reason if they no longer belong in this generation.
-    pub fn poll_read(&mut self, now: Time) -> Step<Result<(), String>> {
+    fn poll_read(&mut self, now: Time) -> Step<Result<(), String>> {
         let entries = std::mem::take(&mut self.unread);
         let mut reader = Reader(&entries);
         loop {

@@ -1,21 +1,23 @@
-//! The scheduler's side of the conversations with a database's recorder and its decoder.
+//! The scheduler's side of the conversation with a database's recorder.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bq_cdc_protocol::TableId;
-use bq_cdc_protocol::intent::Removal;
+use bq_cdc_protocol::intent::{Errand, ErrandKind};
 use bq_cdc_protocol::message::{
     Destination, Event as Logged, Intent, Report, Start, StoredTable, TableIntent, TableReport,
 };
 use bq_cdc_protocol::position::Lsn;
-use event_listener::{Event, EventListener};
+use event_listener::EventListener;
 use parking_lot::Mutex;
 
-use super::routes::{Feed, Parcel, Router};
-use super::shared::{Server, Shared, until};
+use super::memory::Budget;
+use super::routes::{Feed, Router};
+use super::shared::{Server, Shared};
 use super::table::Table;
+use super::wait::until;
 use crate::state::TableState;
 use crate::time::Time;
 
@@ -33,14 +35,15 @@ pub enum Command {
     /// time needs no replay.
     Start(Arc<Table>, Option<Feed>),
     Stop(TableId),
-    /// Delete the objects, and then call [`Scheduler::handle_deleted`].
-    Delete(Removal),
+    /// Run it, and then call [`Scheduler::handle_done`].
+    Run(Errand),
 }
 
 /// The last report.
 struct Sent {
     at: Time,
     delivered: Lsn,
+    wants_replayer: bool,
     tables: Vec<Arc<Table>>,
     /// How long Postgres took to store it; `None` until it has.
     took: Option<Duration>,
@@ -51,8 +54,9 @@ struct Conversation {
     tables: BTreeMap<TableId, Arc<Table>>,
     /// Of the tables that have not started.
     stored: HashMap<TableId, StoredTable>,
-    /// The removals that have been started.
-    removing: HashSet<TableId>,
+    /// Those that have been started.
+    errands: HashSet<TableId>,
+    departing: Vec<TableId>,
     /// The user's requests are applied up to this.
     epoch: u64,
     sent: Option<Sent>,
@@ -65,14 +69,15 @@ struct Conversation {
 /// restart of either side, a crash and a reconnect all take the same path.
 pub struct Scheduler {
     destination: Option<Destination>,
-    router: Arc<Router>,
+    pub(super) router: Arc<Router>,
     conversation: Mutex<Conversation>,
 }
 
 impl Scheduler {
-    pub fn start(start: Start) -> (Self, Vec<Command>) {
-        let server = Server { slot_incarnation: start.life, booted: start.booted, standby_set: start.regime };
-        let shared = Arc::new(Shared { server, outbox: Mutex::default(), news: Event::new() });
+    pub fn start(start: Start, budget: &Arc<Budget>) -> (Self, Vec<Command>) {
+        let Start { slot_incarnation, booted, standby_set, owner, catalog, .. } = start;
+        let shared =
+            Arc::new(Shared::new(Server { slot_incarnation, booted, standby_set, owner, catalog }, budget));
         let stored = start.stored.into_iter().map(|table| (table.id, table)).collect();
         let scheduler = Self {
             destination: start.destination,
@@ -81,6 +86,10 @@ impl Scheduler {
         };
         let commands = scheduler.apply(start.intent);
         (scheduler, commands)
+    }
+
+    pub fn server(&self) -> &Server {
+        &self.router.shared.server
     }
 
     pub fn tables(&self) -> Vec<Arc<Table>> {
@@ -101,74 +110,105 @@ impl Scheduler {
         let Some(destination) = self.destination.as_ref().filter(|_| !conversation.is_draining) else {
             return Vec::new();
         };
+        // One thing at a time happens under a name: the oldest errand, or else a departing table's last changes.
+        let (mut busy, mut errands) = (HashMap::new(), Vec::new());
+        for errand in &intent.errands {
+            let place = (errand.project.clone(), errand.dataset.clone(), errand.bq_name.as_str());
+            if *busy.entry(place).or_insert(errand.id) == errand.id && conversation.errands.insert(errand.id)
+            {
+                errands.push(Command::Run(errand.clone()));
+            }
+        }
+        conversation.errands.retain(|id| intent.errands.iter().any(|errand| errand.id == *id));
+        let departures = intent.tables.iter().filter_map(|table| Some((table, table.departure.clone()?)));
+        for (table, Destination { project, dataset, .. }) in departures {
+            busy.entry((project, dataset, table.bq_name.as_str())).or_insert(table.id);
+        }
+        conversation.departing =
+            intent.tables.iter().filter(|table| table.departure.is_some()).map(|table| table.id).collect();
+
         let (mut before, mut starts) = (std::mem::take(&mut conversation.tables), Vec::new());
         for wanted in &intent.tables {
-            if let Some(table) = before.remove(&wanted.id) {
-                self.update(&table, wanted);
-                conversation.tables.insert(wanted.id, table);
-                continue;
-            }
-            let dataset = wanted.placement.dataset.clone().unwrap_or_else(|| destination.dataset.clone());
-            let destination = Destination { dataset, ..destination.clone() };
-            let stored = conversation.stored.remove(&wanted.id);
-            let is_being_deleted = |removal: &Removal| {
-                (&removal.project, &removal.dataset, &removal.bq_name)
-                    == (&destination.project, &destination.dataset, &wanted.bq_name)
+            let destination = wanted.departure.clone().unwrap_or_else(|| {
+                let dataset = wanted.placement.dataset.clone().unwrap_or_else(|| destination.dataset.clone());
+                Destination { dataset, ..destination.clone() }
+            });
+            let place = (destination.project.clone(), destination.dataset.clone(), wanted.bq_name.as_str());
+            let is_held = wanted.paused || busy.get(&place).is_some_and(|&id| id != wanted.id);
+            let known = before.remove(&wanted.id);
+            let table = known
+                .clone()
+                .unwrap_or_else(|| self.admit(wanted, conversation.stored.remove(&wanted.id), destination));
+            let is_claim = |errand: &Errand| {
+                errand.kind != ErrandKind::Delete
+                    && (&errand.project, &errand.dataset, errand.bq_name.as_str())
+                        == (&place.0, &place.1, place.2)
             };
-            if stored.is_none() && intent.removals.iter().any(is_being_deleted) {
-                continue;
+            if table.is_readable {
+                self.update(&table, wanted, is_held, intent.errands.iter().any(is_claim));
             }
-            let table = Arc::new(Table::new(wanted, stored, destination, Arc::clone(&self.router)));
-            let feed = self.admit(&table, wanted);
-            conversation.tables.insert(wanted.id, Arc::clone(&table));
-            starts.push(Command::Start(table, feed));
+            if known.is_none() {
+                let feed =
+                    (wanted.polling.is_none() && table.is_readable && !is_held).then(|| table.attach());
+                starts.push(Command::Start(Arc::clone(&table), feed));
+            }
+            conversation.tables.insert(wanted.id, table);
         }
         for table in before.values() {
             table.signal(|record| record.is_removed = true);
-            self.router.routes.lock().remove(table.id);
+            self.router.change(|routes| routes.remove(table.id));
         }
-        let removals = intent.removals.into_iter().filter(|removal| conversation.removing.insert(removal.id));
-        let stops = before.into_keys().map(Command::Stop);
-        let commands = stops.chain(starts).chain(removals.map(Command::Delete)).collect();
         conversation.epoch = intent.epoch;
         self.router.control.notify(usize::MAX);
-        commands
+        before.into_keys().map(Command::Stop).chain(starts).chain(errands).collect()
     }
 
-    fn admit(&self, table: &Table, wanted: &TableIntent) -> Option<Feed> {
-        let is_streamed = wanted.polling.is_none();
-        if is_streamed {
+    fn admit(
+        &self,
+        wanted: &TableIntent,
+        stored: Option<StoredTable>,
+        destination: Destination,
+    ) -> Arc<Table> {
+        let table = Arc::new(Table::new(wanted, stored, destination, Arc::clone(&self.router)));
+        let server = table.server();
+        if wanted.polling.is_none() {
             self.router.routes.lock().slot.add(table.id);
             // Positions of another incarnation of the slot mean nothing in this one.
-            let incarnation = table.state(|state| state.run.as_ref().map(|run| run.slot_incarnation));
-            if incarnation != table.server().slot_incarnation {
+            if table.state(|state| state.run.as_ref().map(|run| run.slot_incarnation))
+                != server.slot_incarnation
+            {
                 table.edit(TableState::end_run);
             }
         }
-        self.update(table, wanted);
-        (is_streamed && table.is_readable && !wanted.paused).then(|| table.attach())
+        if wanted.keep_detached && table.is_readable {
+            table.edit(|state| state.kept.catalog.clone_from(&server.catalog));
+        }
+        table
     }
 
-    fn update(&self, table: &Table, wanted: &TableIntent) {
-        if !table.is_readable {
-            return;
+    fn update(&self, table: &Table, wanted: &TableIntent, is_held: bool, is_claimed: bool) {
+        self.router.change(|routes| routes.set_halted(table.id, is_held));
+        if is_claimed {
+            table.edit(TableState::take_over);
         }
-        self.router.routes.lock().set_halted(table.id, wanted.paused);
         if table.state(|state| state.resyncs < wanted.resyncs) {
             table.recopy("bq_cdc.resync was called.");
-            table.edit(|state| state.resync(wanted.resyncs));
+            table.edit(|state| state.resyncs = wanted.resyncs);
         }
         table.signal(|record| {
             record.orders.placements += u64::from(record.intent.placement != wanted.placement);
-            (record.orders.paused, record.orders.resyncs) = (wanted.paused, wanted.resyncs);
+            (record.orders.paused, record.orders.resyncs) = (is_held, wanted.resyncs);
             record.intent.clone_from(wanted);
         });
     }
 
-    /// The slot retains too much. Tables that hold it before this position, and cannot go on, give it up.
+    /// The slot retains too much. Tables that hold it before this position, and are stopped or behind, give it up.
     pub fn evict(&self, before: Lsn) {
         for table in self.tables() {
             table.signal(|record| record.evict_before = before);
+            if table.must_be_evicted() && self.router.routes.lock().slot.is_catching_up(table.id) {
+                self.router.change(|routes| routes.close(table.id));
+            }
         }
     }
 
@@ -177,7 +217,7 @@ impl Scheduler {
         self.conversation.lock().is_draining = true;
         for table in self.tables() {
             table.signal(|record| record.orders.draining = true);
-            self.router.routes.lock().set_halted(table.id, true);
+            self.router.change(|routes| routes.set_halted(table.id, true));
         }
     }
 
@@ -191,8 +231,8 @@ impl Scheduler {
         self.conversation.lock().has_ended
     }
 
-    /// Looks again whenever the configuration changes, a replay is wanted, or the session ends.
-    pub async fn until<T>(&self, look: impl FnMut() -> Option<T>) -> T {
+    /// Looks again whenever the configuration changes or the session ends.
+    async fn until<T>(&self, look: impl FnMut() -> Option<T>) -> T {
         until(&self.router.control, look).await
     }
 
@@ -219,10 +259,9 @@ impl Scheduler {
         });
     }
 
-    /// A removed table's objects are gone from BigQuery.
-    pub fn handle_deleted(&self, id: TableId) {
+    pub fn handle_done(&self, errand: TableId) {
         self.router.shared.post(|outbox| {
-            outbox.removed.push(id);
+            outbox.done.push(errand);
             outbox.urgent = true;
         });
     }
@@ -245,10 +284,14 @@ impl Scheduler {
         let conversation = self.conversation.lock();
         let Some(sent) = &conversation.sent else { return Some(now) };
         let (took, delivered) = (sent.took?, self.delivered());
+        let wants_replayer = self.router.routes.lock().slot.wants_replayer();
         let outbox = self.router.shared.outbox.lock();
-        let wait = if outbox.urgent {
+        let wait = if outbox.urgent || wants_replayer != sent.wants_replayer {
             Duration::ZERO
-        } else if !outbox.changed.is_empty() || delivered != sent.delivered {
+        } else if !outbox.changed.is_empty()
+            || delivered != sent.delivered
+            || !conversation.departing.is_empty()
+        {
             // However many tables are busy, the recorder works at most a tenth of the time.
             let least = if now < conversation.hurries_until { HURRIED_GATHER } else { GATHER };
             (took * 10).clamp(least, HEARTBEAT)
@@ -262,7 +305,10 @@ impl Scheduler {
         let conversation = &mut *self.conversation.lock();
         // Tables record their progress before they acknowledge. So, read in this order, the report
         // holds all that lets the slot move to `delivered`.
-        let delivered = self.delivered();
+        let (delivered, wants_replayer) = (self.delivered(), self.router.routes.lock().slot.wants_replayer());
+        let has_departed =
+            |id: &TableId| conversation.tables.get(id).is_some_and(|table| table.finish_departure());
+        let departed = conversation.departing.iter().copied().filter(has_departed).collect();
         let mut outbox = self.router.shared.outbox.lock();
         outbox.urgent = false;
         outbox.copiers.retain(|id, _| conversation.tables.contains_key(id));
@@ -272,14 +318,16 @@ impl Scheduler {
             forked: outbox.forked,
             tables: Vec::new(),
             copiers: outbox.copiers.iter().map(|(&id, &wanted)| (id, wanted)).collect(),
-            removed: std::mem::take(&mut outbox.removed),
+            wants_replayer,
+            done: std::mem::take(&mut outbox.done),
+            departed,
             events: std::mem::take(&mut outbox.events),
         };
         drop(outbox);
         let tables: Vec<_> = changed.iter().filter_map(|id| conversation.tables.get(id).cloned()).collect();
         let has_news = |report: &TableReport| *report != TableReport { id: report.id, ..Default::default() };
         let reports = tables.iter().map(|table| table.record.lock().take_report()).filter(has_news).collect();
-        conversation.sent = Some(Sent { at: now, delivered, tables, took: None });
+        conversation.sent = Some(Sent { at: now, delivered, wants_replayer, tables, took: None });
         Report { tables: reports, ..report }
     }
 
@@ -292,49 +340,5 @@ impl Scheduler {
                 table.changed.notify(usize::MAX);
             }
         }
-    }
-}
-
-/// The decoder's stream.
-impl Scheduler {
-    /// Every table has all its commits before this position.
-    pub fn delivered(&self) -> Lsn {
-        self.router.routes.lock().slot.delivered()
-    }
-
-    /// From here on, changes of exactly these tables are sent.
-    pub fn handle_following(&self, tables: Vec<TableId>) {
-        self.router.routes.lock().follow(tables.into_iter().collect());
-    }
-
-    /// The lock that stopped this table has ended, so a replay is worth trying now.
-    pub fn handle_unblocked(&self, id: TableId) {
-        if let Some(table) = self.table(id) {
-            table.signal(|record| record.is_unblocked = true);
-        }
-    }
-
-    /// Whether a segment of this table would be kept, and so needs memory.
-    pub fn takes_segments(&self, table: TableId) -> bool {
-        self.router.routes.lock().slot.is_open(table)
-    }
-
-    pub fn handle_segment(&self, table: TableId, parcel: Parcel) {
-        self.router.routes.lock().deliver(table, parcel);
-    }
-
-    /// The segments of every commit before this position have been handed in.
-    pub fn handle_decoded(&self, decoded: Lsn) {
-        self.router.advance(|slot| slot.advance(decoded));
-    }
-
-    /// Whether the decoder's connection should be ended, so that it starts again from the slot.
-    pub fn wants_replay(&self) -> bool {
-        self.router.routes.lock().wants_replay
-    }
-
-    pub fn handle_decoder_gone(&self) {
-        self.router.routes.lock().rewind();
-        self.router.progress.notify(usize::MAX);
     }
 }

@@ -10,6 +10,7 @@ use bq_cdc_protocol::position::Lsn;
 use crate::encode::Tally;
 use crate::lanes::lane_set;
 use crate::state::TableState;
+use crate::time::Time;
 
 /// Counts the changes to a table's record that must be stored before BigQuery is next written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,6 +19,7 @@ pub struct Ticket(u64);
 /// What a table is asked to do. A change interrupts whatever it is waiting for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Orders {
+    /// By a user, or while something else happens under its name in BigQuery.
     pub paused: bool,
     /// The process is about to end.
     pub draining: bool,
@@ -41,6 +43,10 @@ pub(super) struct Record {
     pub evict_before: Lsn,
     /// Someone wants a read of a polled source that began after this time.
     pub demand: Option<i64>,
+    /// When it last raised its fencing epoch because that was due.
+    pub fenced_at: Option<Time>,
+    /// It has been removed, and has delivered all that it can.
+    pub has_departed: bool,
     pub pending: TableReport,
     /// Since the session began.
     pub totals: Totals,
@@ -67,6 +73,8 @@ impl Record {
             is_unblocked: false,
             evict_before: Lsn(0),
             demand: None,
+            fenced_at: None,
+            has_departed: false,
             pending: TableReport::default(),
             totals: Totals::default(),
             flagged: 0,

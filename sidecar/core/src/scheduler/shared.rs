@@ -1,6 +1,7 @@
 //! What a table tells its scheduler.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use bq_cdc_protocol::TableId;
 use bq_cdc_protocol::message::Event as Logged;
@@ -8,11 +9,16 @@ use bq_cdc_protocol::position::Lsn;
 use event_listener::Event;
 use parking_lot::Mutex;
 
+use super::memory::Budget;
+use crate::time::Time;
+
 /// What stays the same for a whole session. [`bq_cdc_protocol::message::Start`] explains the fields.
 pub struct Server {
     pub slot_incarnation: Option<i64>,
     pub booted: Lsn,
     pub standby_set: String,
+    pub owner: String,
+    pub catalog: String,
 }
 
 /// What goes into the next report.
@@ -20,7 +26,7 @@ pub struct Server {
 pub(super) struct Outbox {
     pub changed: BTreeSet<TableId>,
     pub copiers: BTreeMap<TableId, usize>,
-    pub removed: Vec<TableId>,
+    pub done: Vec<TableId>,
     pub events: Vec<Logged>,
     pub forked: bool,
     /// Someone is waiting for it.
@@ -29,25 +35,27 @@ pub(super) struct Outbox {
 
 pub(super) struct Shared {
     pub server: Server,
+    pub budget: Arc<Budget>,
     pub outbox: Mutex<Outbox>,
+    /// When a table last raised its fencing epoch because it was due.
+    pub fenced_at: Mutex<Option<Time>>,
     /// Notified when a report may have become due.
     pub news: Event,
 }
 
 impl Shared {
+    pub fn new(server: Server, budget: &Arc<Budget>) -> Self {
+        Self {
+            server,
+            budget: Arc::clone(budget),
+            outbox: Mutex::default(),
+            fenced_at: Mutex::default(),
+            news: Event::new(),
+        }
+    }
+
     pub fn post(&self, change: impl FnOnce(&mut Outbox)) {
         change(&mut self.outbox.lock());
         self.news.notify(usize::MAX);
-    }
-}
-
-/// Looks again whenever the event is notified.
-pub(super) async fn until<T>(event: &Event, mut look: impl FnMut() -> Option<T>) -> T {
-    loop {
-        let listener = event.listen();
-        if let Some(found) = look() {
-            return found;
-        }
-        listener.await;
     }
 }

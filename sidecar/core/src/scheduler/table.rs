@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bq_cdc_bigquery_types::TableRef;
 use bq_cdc_protocol::TableId;
@@ -13,13 +14,21 @@ use bq_cdc_protocol::position::Lsn;
 use event_listener::{Event, EventListener};
 use parking_lot::Mutex;
 
+use super::memory::Share;
 use super::record::{Orders, Record, Ticket};
 use super::routes::{Feed, Router};
-use super::shared::{Server, until};
+use super::shared::Server;
+use super::wait::until;
 use crate::encode::Tally;
 use crate::failure::Failure;
 use crate::state::backlog::InFlight;
 use crate::state::{Choices, TableState};
+use crate::time::Time;
+
+/// How often a mirror that takes changes raises its fencing epoch. BigQuery allows 1,500 changes of a table a day.
+const FENCE_EVERY: Duration = Duration::from_secs(300);
+/// One table's label speaks for its whole database, so they take turns.
+const FENCE_ANY_EVERY: Duration = Duration::from_secs(10);
 
 pub struct Table {
     pub id: TableId,
@@ -32,6 +41,9 @@ pub struct Table {
     pub is_readable: bool,
     /// Held while a history's backlog is noted or claimed.
     pub(crate) in_flight: Mutex<InFlight>,
+    /// Its shares of the memory.
+    pub(crate) changes_memory: Arc<Share>,
+    pub copy_memory: Arc<Share>,
     pub(super) record: Mutex<Record>,
     /// Notified of every change to the record but the progress of its lanes.
     pub(super) changed: Event,
@@ -61,6 +73,8 @@ impl Table {
             destination,
             is_readable: problem.is_none(),
             in_flight: Mutex::default(),
+            changes_memory: router.shared.budget.share_for_changes(),
+            copy_memory: router.shared.budget.share_for_copy(),
             record: Mutex::new(Record::new(intent.clone(), state, lanes)),
             changed: Event::new(),
             router,
@@ -293,7 +307,64 @@ impl Table {
     pub(crate) fn report_fork(&self) -> Failure {
         self.router.shared.post(|outbox| outbox.forked = true);
         let message = format!("{} has rows that this server did not write", self.public_table());
-        Problem::new(message, "If this server is to take over, run: SELECT bq_cdc.resume();").into()
+        Problem::new(message, "If this server is to take over, run: SELECT bq_cdc.take_over();").into()
+    }
+
+    /// An object of the table is another server's. Only a new generation could follow that, so the table
+    /// gives up its place in the slot.
+    pub(crate) fn report_other_owner(&self, name: &TableRef) -> Problem {
+        let was_ours = self.state(|state| state.generation.is_some() && state.owner == self.server().owner);
+        let message = match was_ours {
+            true => format!("another server has taken over {name}"),
+            false => format!(
+                "the BigQuery table {name} holds another table, or this table of another database or server"
+            ),
+        };
+        if self.edit(TableState::end_run) && was_ours {
+            self.log("gap", format!("Another server has taken over {name}."));
+        }
+        let hint = "To write beside it, give this table another dataset or bq_name with bq_cdc.alter_table. \
+                    To write there in its owner's place, run: SELECT bq_cdc.take_over();";
+        Problem::new(message, hint)
+    }
+
+    /// Whether it is this mirror's turn to raise its fencing epoch.
+    pub(crate) fn take_fencing_turn(&self, now: Time) -> bool {
+        let is_due = |last: Option<Time>, every| last.is_none_or(|last| now.since(last) >= every);
+        let mut record = self.record.lock();
+        if !is_due(record.fenced_at, FENCE_EVERY) || record.state.complete_generation().is_none() {
+            return false;
+        }
+        let mut any = self.router.shared.fenced_at.lock();
+        let has_turn = is_due(*any, FENCE_ANY_EVERY);
+        if has_turn {
+            (record.fenced_at, *any) = (Some(now), Some(now));
+        }
+        has_turn
+    }
+
+    /// Whether a table that has been removed has delivered all that it can. No copier reads it any more, so a
+    /// copy that lacks rows stays unfinished, which is a gap.
+    pub(super) fn finish_departure(&self) -> bool {
+        // In this order: a commit that calls for a new copy has done so before it is acknowledged.
+        let is_delivered = self.router.routes.lock().has_departed(self.id);
+        let (has_run, lacks_rows, is_copying) = self.read(|state, lanes| {
+            let lacks_rows =
+                state.sound_run().is_none() || state.copy().is_some_and(|copy| !copy.jobs(lanes).is_empty());
+            (state.run.is_some(), lacks_rows, state.copy().is_some())
+        });
+        let is_done = match lacks_rows {
+            true => is_delivered || !has_run || self.is_mirror(),
+            false => is_delivered && !is_copying,
+        };
+        let had_departed = self.record.lock().has_departed;
+        if is_done && self.is_readable && !had_departed {
+            self.record.lock().has_departed = true;
+            if lacks_rows {
+                self.log("gap", "It was removed while a copy of it was due or unfinished.");
+            }
+        }
+        self.record.lock().has_departed
     }
 
     pub fn is_forked(&self) -> bool {
@@ -302,13 +373,13 @@ impl Table {
 
     /// The table's segments from where it stopped. It has one feed at a time.
     pub(crate) fn attach(&self) -> Feed {
-        self.router.attach(self.id)
+        self.router.attach(self.id, &self.changes_memory)
     }
 
     /// Gives up the place in the slot of a table that has neither a feed nor a run to go on with.
     pub(crate) fn release_slot(&self) {
         if self.state(|state| state.run.is_none()) {
-            self.router.advance(|slot| slot.release(self.id));
+            self.router.change(|routes| routes.slot.release(self.id));
         }
     }
 

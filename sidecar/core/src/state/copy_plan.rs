@@ -6,8 +6,9 @@
 
 use std::collections::BTreeMap;
 
-use bq_cdc_protocol::message::{Began, Export, LaneState};
+use bq_cdc_protocol::message::LaneState;
 use bq_cdc_protocol::position::{Ctid, Lsn, Position, Snapshot};
+use bq_cdc_protocol::scan::{Began, Export};
 use bq_cdc_protocol::schema::Leaf;
 use serde::{Deserialize, Serialize};
 

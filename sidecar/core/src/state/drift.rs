@@ -34,16 +34,16 @@ pub fn check_schema(old: &Schema, new: &Schema) -> Result<(), String> {
 }
 
 /// `fresh` are the partitions that were empty when they were attached.
-pub fn check_makeup(
+pub fn check_relation(
     old: &RelationInfo,
     new: &RelationInfo,
     fresh: &[u32],
     keep_detached: bool,
 ) -> Result<(), String> {
-    let files = |makeup: &RelationInfo| {
-        makeup.leaves.iter().copied().zip(makeup.files.iter().copied()).collect::<Vec<_>>()
+    let files = |relation_info: &RelationInfo| {
+        relation_info.leaves.iter().copied().zip(relation_info.files.iter().copied()).collect::<Vec<_>>()
     };
-    if has_altered(&old.renderings, &new.renderings) {
+    if has_altered(&old.type_fingerprints, &new.type_fingerprints) {
         Err(TYPES_CHANGED.into())
     } else if has_altered(&old.attachments, &new.attachments) {
         Err("A partition was detached and attached again.".into())

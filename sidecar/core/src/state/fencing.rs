@@ -1,8 +1,10 @@
-//! Tells a server whether its stored state is still the newest, after a failover.
+//! Tells a server whether its stored state is still the newest, after a failover or the restore of a disk snapshot.
 //!
 //! A *fencing epoch* lasts while one server writes and waits for one set of standbys. Each new one is
 //! stored, and then put in a label of the table, before any row goes out in it. So a label that is
 //! ahead of the state was left by a server that no longer waited for this one, or that replaced it.
+//! A mirror that takes changes also begins a new one from time to time. That is how a server which has been
+//! set back learns that BigQuery has seen more of it than it remembers.
 
 use bq_cdc_bigquery_types::Table as Object;
 use serde::{Deserialize, Serialize};
@@ -12,7 +14,7 @@ const LABEL: &str = "bq_cdc_term";
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct FencingEpoch {
     number: u64,
-    /// See [`bq_cdc_protocol::message::Start::regime`].
+    /// See [`bq_cdc_protocol::message::Start::standby_set`].
     #[serde(rename = "regime")]
     standbys: String,
 }
@@ -24,6 +26,10 @@ impl FencingEpoch {
 
     pub fn is_under(&self, standbys: &str) -> bool {
         self.standbys == standbys
+    }
+
+    pub fn raise(&mut self) {
+        self.number += 1;
     }
 
     /// The epoch to write in.

@@ -9,6 +9,7 @@ mod copy_plan;
 mod cursor;
 pub mod drift;
 mod fencing;
+pub mod kept;
 mod physical;
 mod table;
 

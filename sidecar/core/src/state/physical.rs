@@ -6,7 +6,9 @@
 
 use bq_cdc_protocol::position::Position;
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
+use super::kept;
 use crate::layout::Layout;
 
 /// The BigQuery table that rows are appended to.
@@ -31,6 +33,9 @@ pub struct Archive {
     pub layout: Layout,
     /// The partitions that no later complete table has rows of.
     pub leaves: Vec<u32>,
+    /// They are OIDs of another database, so none of them can come back.
+    #[serde(default)]
+    pub is_foreign: bool,
 }
 
 /// A mirror's earlier tables.
@@ -42,11 +47,18 @@ pub struct Predecessors {
 }
 
 impl Physical {
-    /// BigQuery loses rows that are sent to a table soon after its name is reused, so a mirror's
-    /// names hold a position. A replay comes to the same name.
-    pub fn mirror_name(bq_name: &str, generation: u64, lsn: u64, ordinal: Option<u64>) -> String {
+    /// BigQuery loses rows that are sent to a table soon after its name is reused, so a mirror's names stand for
+    /// a position. A replay comes to the same name, and a clone that is at the same position to another.
+    pub fn mirror_name(
+        bq_name: &str,
+        generation: u64,
+        owner: &str,
+        lsn: u64,
+        ordinal: Option<u64>,
+    ) -> String {
         let ordinal = ordinal.map(|ordinal| format!("_{ordinal:x}")).unwrap_or_default();
-        format!("{bq_name}__g{generation}_{lsn:x}{ordinal}")
+        let tag = lsn ^ u64::from(xxh3_64(owner.as_bytes()) as u32);
+        format!("{bq_name}__g{generation}_{tag:x}{ordinal}")
     }
 
     /// Whether [`Physical::mirror_name`] could have put this after the name.
@@ -54,12 +66,6 @@ impl Physical {
         let numbers: Vec<_> =
             suffix.strip_prefix("__g").into_iter().flat_map(|rest| rest.split('_')).collect();
         matches!(numbers.len(), 2 | 3) && numbers.iter().all(|number| u64::from_str_radix(number, 16).is_ok())
-    }
-
-    pub fn add_leaves(&mut self, leaves: &[u32]) {
-        self.leaves.extend(leaves);
-        self.leaves.sort_unstable();
-        self.leaves.dedup();
     }
 }
 
@@ -80,16 +86,16 @@ impl Predecessors {
     /// Takes a table that has been replaced, with the layout that it was written in.
     pub fn add(&mut self, Physical { name, created, complete, leaves, .. }: Physical, layout: &Layout) {
         match created && complete && !leaves.is_empty() {
-            true => self.archives.push(Archive { name, layout: layout.clone(), leaves }),
+            true => self.archives.push(Archive { name, layout: layout.clone(), leaves, is_foreign: false }),
             false => self.retired.push(name),
         }
     }
 
     /// A complete table now answers for these partitions.
     pub fn supersede(&mut self, leaves: &[u32]) {
-        self.archives
-            .iter_mut()
-            .for_each(|archive| archive.leaves.retain(|leaf| leaves.binary_search(leaf).is_err()));
+        for archive in self.archives.iter_mut().filter(|archive| !archive.is_foreign) {
+            archive.leaves = kept::without(&archive.leaves, leaves);
+        }
         let spent = self.archives.extract_if(.., |archive| archive.leaves.is_empty());
         self.retired.extend(spent.map(|archive| archive.name));
     }

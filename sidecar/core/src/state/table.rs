@@ -6,15 +6,18 @@
 
 use std::collections::BTreeMap;
 
-use bq_cdc_protocol::message::{Began, LaneState, Phase, Problem, TableStatus, WriteMode};
+use bq_cdc_bigquery_types::Table as Object;
+use bq_cdc_protocol::message::{LaneState, Phase, Problem, TableStatus, WriteMode};
 use bq_cdc_protocol::position::{Commit, Ctid, Lsn, Position, Snapshot};
-use bq_cdc_protocol::schema::{RelationInfo, Schema};
+use bq_cdc_protocol::scan::Began;
+use bq_cdc_protocol::schema::{RelationInfo, Schema, TABLEOID};
 use serde::{Deserialize, Serialize};
 
 use super::copy_plan::CopyPlan;
 use super::cursor::Cursor;
 use super::fencing::FencingEpoch;
-use super::physical::{Physical, Predecessors};
+use super::kept::{self, Kept};
+use super::physical::{Archive, Physical, Predecessors};
 use super::{compaction, drift};
 use crate::encode::literal;
 use crate::lanes::lane_set::LaneSetId;
@@ -30,12 +33,17 @@ const MAX_DEFAULTS_BYTES: usize = 16 << 10;
 pub struct TableState {
     /// The requests for a new copy that have been taken up.
     pub resyncs: i64,
-    /// A user has asked for the next generation, which may therefore overrule another server's.
+    /// `bq_cdc.take_over` has asked for the next generation, which may therefore follow another server's.
     pub takes_over: bool,
+    /// Whose the objects were when the last generation began.
+    #[serde(default)]
+    pub owner: String,
     /// The last that began.
     pub generation: Option<u64>,
     pub physical: Option<Physical>,
     pub predecessors: Predecessors,
+    #[serde(default)]
+    pub kept: Kept,
     pub layout: Layout,
     pub run: Option<Run>,
     /// Of the last complete copy.
@@ -105,7 +113,8 @@ pub struct Run {
     pub handovers: Vec<(u64, Snapshot)>,
     /// The table as of `described_at` in the newest generation.
     pub schema: Schema,
-    pub makeup: RelationInfo,
+    #[serde(rename = "makeup")]
+    pub relation_info: RelationInfo,
     described_at: Position,
     /// Why the newest generation no longer matches the source.
     pub stale: Option<String>,
@@ -121,7 +130,8 @@ pub struct Choices {
 }
 
 /// When a generation begins.
-pub struct Beginning {
+pub struct Beginning<'a> {
+    pub owner: &'a str,
     pub slot_incarnation: i64,
     /// The highest generation that BigQuery has seen. Ours can be behind, after a restore.
     pub seen: Option<u64>,
@@ -150,7 +160,7 @@ impl TableState {
             }
             Some(Err(error)) => format!("it is malformed at column {}", error.column()),
         };
-        let hint = "Run a sidecar of the release that wrote it, or remove the table and add it again for a new copy.";
+        let hint = "Run a sidecar of the release that wrote it. Or remove the table with force => true, and add it again for a new copy.";
         Err(Problem::new(format!("cannot read the table's row of bq_cdc.table_state: {cause}"), hint))
     }
 
@@ -179,6 +189,11 @@ impl TableState {
     /// Whether a polled table's newest generation is complete, and nobody has called for another.
     pub fn is_polled_up_to_date(&self) -> bool {
         self.complete_generation().is_some() && self.poll.resyncs >= self.resyncs
+    }
+
+    /// Whether this object has been written from a later state of this server, or by one that replaced it.
+    pub fn is_behind(&self, object: Option<&Object>) -> bool {
+        self.generation.is_some() && !self.takes_over && self.epoch.is_behind(object)
     }
 
     pub fn has_set(&self, set: LaneSetId) -> bool {
@@ -210,9 +225,9 @@ impl TableState {
             .is_some()
     }
 
-    /// Takes up a request for a new copy.
-    pub fn resync(&mut self, resyncs: i64) {
-        (self.resyncs, self.takes_over) = (resyncs, true);
+    /// The objects are being taken from another server, which may have written anything.
+    pub fn take_over(&mut self) {
+        (self.run, self.takes_over) = (None, true);
     }
 
     /// The stream has a gap, so the next generation begins a new run. False if there was none.
@@ -223,6 +238,13 @@ impl TableState {
     /// Someone has deleted the table that rows were appended to.
     pub fn lose_physical(&mut self) {
         (self.run, self.physical) = (None, None);
+        self.kept.sealed.clear();
+    }
+
+    /// Takes in a table with kept rows that an earlier state wrote.
+    pub fn keep_archive(&mut self, archive: Archive, catalog: &str) {
+        self.predecessors.archives.push(archive);
+        self.kept.catalog = catalog.into();
     }
 
     /// A copier has found a history's last row.
@@ -271,7 +293,7 @@ impl TableState {
         let copy = CopyPlan::new(&began, generation, self.next_set + 1);
         self.next_set = copy.sets_end();
         if let Some(run) = &earlier {
-            blank_removed_comments(&run.makeup, &mut began.makeup);
+            blank_removed_comments(&run.relation_info, &mut began.relation_info);
         }
 
         let mut handovers = earlier.map(|run| run.handovers).unwrap_or_default();
@@ -280,6 +302,11 @@ impl TableState {
                 let behind_us = handovers.iter().rposition(|(_, snapshot)| snapshot.wal_end <= at.delivered);
                 handovers.drain(..behind_us.unwrap_or_default());
                 self.views.pending |= self.physical.is_none();
+                let present = if choices.keep_detached { &began.relation_info.leaves[..] } else { &[] };
+                match self.generation.filter(|_| choices.keep_detached && self.physical.is_some()) {
+                    Some(last) => self.seal((last, Lsn(u64::MAX)), present),
+                    None => self.kept.leaves = Some(present.to_vec()),
+                }
                 self.physical.get_or_insert(Physical { name: choices.bq_name.clone(), ..Default::default() });
                 self.kinds.keyed |= !began.schema.key.is_empty();
                 self.kinds.keyless |= began.schema.key.is_empty();
@@ -289,8 +316,13 @@ impl TableState {
             }
             WriteMode::CurrentState => {
                 handovers.clear();
-                let name =
-                    Physical::mirror_name(&choices.bq_name, generation, began.snapshot.wal_end.0, None);
+                let name = Physical::mirror_name(
+                    &choices.bq_name,
+                    generation,
+                    at.owner,
+                    began.snapshot.wal_end.0,
+                    None,
+                );
                 self.replace_physical(Physical { name, ..Default::default() });
                 self.layout.fields.clear();
                 self.layout.defaults.clear();
@@ -303,12 +335,12 @@ impl TableState {
             first_generation,
             handovers,
             schema: began.schema,
-            makeup: began.makeup,
+            relation_info: began.relation_info,
             described_at: Position::default(),
             stale: None,
             copy: Some(copy),
         });
-        (self.generation, self.takes_over) = (Some(generation), false);
+        (self.generation, self.takes_over, self.owner) = (Some(generation), false, at.owner.into());
         self.follow_run(choices);
         generation
     }
@@ -329,13 +361,28 @@ impl TableState {
     fn follow_run(&mut self, choices: &Choices) {
         let Some(run) = &self.run else { return };
         self.layout.show(&run.schema);
-        match choices.mode {
-            WriteMode::AppendOnly => self.layout.follow_names(&run.schema),
-            WriteMode::CurrentState => {
-                if let Some(physical) = self.physical.as_mut().filter(|_| choices.keep_detached) {
-                    physical.add_leaves(&run.makeup.leaves);
-                }
+        let leaves = match choices.mode {
+            WriteMode::AppendOnly => {
+                self.layout.follow_names(&run.schema);
+                self.kept.leaves.as_mut()
             }
+            WriteMode::CurrentState => self.physical.as_mut().map(|physical| &mut physical.leaves),
+        };
+        if let Some(leaves) = leaves.filter(|_| choices.keep_detached) {
+            kept::merge(leaves, &run.relation_info.leaves);
+        }
+    }
+
+    fn seal(&mut self, at: (u64, Lsn), present: &[u32]) {
+        let field = self.layout.fields.iter().find(|field| field.attnum == TABLEOID);
+        self.kept.seal(at, field.map(|field| field.name.as_str()), present);
+    }
+
+    /// The source of a history with `keep_detached` was truncated in the newest generation.
+    pub fn truncate_history(&mut self, at: Position) {
+        let run = self.run.as_ref().filter(|run| run.described_at <= at);
+        if let Some((run, generation)) = run.zip(self.generation) {
+            self.seal((generation, Lsn(at.major)), &run.relation_info.leaves.clone());
         }
     }
 
@@ -349,7 +396,10 @@ impl TableState {
     pub fn complete_physical(&mut self) {
         if let Some(physical) = &mut self.physical {
             physical.complete = true;
-            self.predecessors.supersede(&physical.leaves);
+            let mut leaves = physical.leaves.clone();
+            kept::merge(&mut leaves, self.run.as_ref().map_or(&[], |run| &run.relation_info.leaves));
+            self.predecessors.supersede(&leaves);
+            self.kept.supersede(&leaves);
         }
     }
 
@@ -360,7 +410,8 @@ impl TableState {
         if self.copy().is_some() {
             return Err("It was truncated during the copy.".into());
         }
-        let name = Physical::mirror_name(&choices.bq_name, generation, at.major, Some(at.ordinal));
+        let name =
+            Physical::mirror_name(&choices.bq_name, generation, &self.owner, at.major, Some(at.ordinal));
         self.replace_physical(Physical { name, since: at, ..Default::default() });
         self.follow_run(choices);
         self.complete_physical();
@@ -368,7 +419,7 @@ impl TableState {
     }
 
     /// The source looked like this at a position of the newest generation. Gives the reason if it
-    /// needs another. `settled` is known only at a commit: its makeup, and its fresh partitions.
+    /// needs another. `settled` is known only at a commit: its description, and its fresh partitions.
     pub fn describe(
         &mut self,
         choices: &Choices,
@@ -379,11 +430,11 @@ impl TableState {
         let Some(run) = self.run.as_mut().filter(|run| run.stale.is_none() && run.described_at <= at) else {
             return Ok(());
         };
-        let (mut makeup, fresh) = settled.unwrap_or_else(|| (run.makeup.clone(), &[]));
+        let (mut relation_info, fresh) = settled.unwrap_or_else(|| (run.relation_info.clone(), &[]));
         drift::check_schema(&run.schema, schema)?;
-        drift::check_makeup(&run.makeup, &makeup, fresh, choices.keep_detached)?;
-        blank_removed_comments(&run.makeup, &mut makeup);
-        if (&run.schema, &run.makeup) == (schema, &makeup) {
+        drift::check_relation(&run.relation_info, &relation_info, fresh, choices.keep_detached)?;
+        blank_removed_comments(&run.relation_info, &mut relation_info);
+        if (&run.schema, &run.relation_info) == (schema, &relation_info) {
             return Ok(());
         }
         for (column, literal) in drift::new_defaults(&run.schema, schema) {
@@ -394,7 +445,7 @@ impl TableState {
             let archives = self.predecessors.archives.iter_mut().map(|archive| &mut archive.layout);
             archives.chain([&mut self.layout]).for_each(|layout| layout.defaults.push(fill.clone()));
         }
-        (run.schema, run.makeup, run.described_at) = (schema.clone(), makeup, at);
+        (run.schema, run.relation_info, run.described_at) = (schema.clone(), relation_info, at);
         self.follow_run(choices);
         Ok(())
     }

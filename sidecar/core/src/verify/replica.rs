@@ -34,11 +34,11 @@ impl Replica {
             table.choices.keep_detached && state.run.as_ref()?.schema.column(TABLEOID).is_some();
         let (rows, shown) = match table.choices.mode {
             WriteMode::AppendOnly => {
-                let model = Model::new(table.public_table(), state)?.with_tableoid(&state.layout);
+                let model = Model::new(table.public_table(), state)?.for_comparison(&state.layout);
                 let at = AsOf { generation: state.generation?, lsn: before };
                 (format!("({})", model.current(Some(at))), model.shown())
             }
-            WriteMode::CurrentState if keeps_detached => {
+            WriteMode::CurrentState if keeps_detached || !state.predecessors.archives.is_empty() => {
                 // The view does not say which partition a row is from.
                 let (name, source_name) = ("_etl_tableoid".into(), String::new());
                 let mut shown = state.layout.shown.clone();

@@ -17,7 +17,8 @@ use bq_cdc_core::verify::sketch::{self, Sketch};
 use bq_cdc_core::verify::tap::{Tap, Taps};
 use bq_cdc_core::verify::window::{self, ALTERED, Window};
 use bq_cdc_protocol::message::{Problem, WriteMode};
-use bq_cdc_protocol::verify::{Began, Verdict};
+use bq_cdc_protocol::scan::Began;
+use bq_cdc_protocol::verify::Verdict;
 use futures_util::future::maybe_done;
 use parking_lot::Mutex;
 use tokio::time::sleep;
@@ -72,7 +73,8 @@ impl Comparison<'_> {
         let began = scan::begin(self.link).await?;
         let cut = (table.choices.mode == WriteMode::AppendOnly).then_some(began.snapshot.wal_end);
         let window = Arc::new(Mutex::new(Window::new(began.schema.clone(), began.snapshot.clone(), cut)));
-        let width = sketch::width_for(began.blocks).max(self.min_width);
+        let width = sketch::width_for(began.leaves.iter().map(|leaf| u64::from(leaf.blocks)).sum())
+            .max(self.min_width);
         let mut sums = Sums { sketch: Sketch::new(width), source_rows: 0, bigquery_rows: 0 };
 
         // Polled rows without a key say nothing about each other.
@@ -162,7 +164,7 @@ impl Comparison<'_> {
             attend(self.link, stale, readiness::applied(sink, staleness)).await?;
         }
         let state = table.state(Clone::clone);
-        let replica = Replica::of(table, &state, &began.leaves, began.snapshot.wal_end)
+        let replica = Replica::of(table, &state, &began.relation_info.leaves, began.snapshot.wal_end)
             .filter(|_| state.run.as_ref().is_some_and(|run| window::is_alike(&run.schema, &began.schema)))
             .ok_or_else(|| Stop::Again(ALTERED.into()))?;
         let answer =

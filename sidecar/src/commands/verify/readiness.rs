@@ -7,7 +7,7 @@ use bq_cdc_core::scheduler::Table;
 use bq_cdc_core::state::TableState;
 use bq_cdc_core::time::Backoff;
 use bq_cdc_protocol::message::Problem;
-use bq_cdc_protocol::verify::Began;
+use bq_cdc_protocol::scan::Began;
 use tokio::time::{sleep, timeout};
 
 use super::call::{GRACE, SEE_TABLES, Stop, attend, query};

@@ -2,24 +2,32 @@
 
 use std::sync::Arc;
 
+use bq_cdc_core::scan::{Part, Setback};
 use bq_cdc_core::verify::digest::Digester;
 use bq_cdc_protocol::frame::FrameError;
 use bq_cdc_protocol::rows::{Entry, Reader};
+use bq_cdc_protocol::scan::{self, Began, KnownTypes, Scope};
 use bq_cdc_protocol::schema::Schema;
-use bq_cdc_protocol::verify::{Began, FromSource, Order};
+use bq_cdc_protocol::verify::Order;
 
 use super::call::Stop;
 use crate::sink::Sink;
-use crate::support::link::Link;
+use crate::support::link::{Link, LinkError};
+use crate::table;
 
-const OUT_OF_TURN: FrameError = FrameError::Malformed("the answer is not to what was asked");
+impl From<Setback> for Stop {
+    fn from(setback: Setback) -> Self {
+        match setback {
+            Setback::Void(reason) => Stop::Again(reason),
+            Setback::Failed(problem) => Stop::Failed(problem),
+            // The session waits for locks by itself.
+            Setback::Interrupted | Setback::Busy(_) => Stop::Link(LinkError::Closed),
+        }
+    }
+}
 
 pub async fn begin(link: &mut Link) -> Result<Began, Stop> {
-    link.send(&Order::Begin).await?;
-    match link.receive().await?.0 {
-        FromSource::Began(began) => Ok(*began),
-        _ => Err(OUT_OF_TURN.into()),
-    }
+    Ok(table::scan::begin(link, &Order::Scan(scan::Order::Begin(KnownTypes::default()))).await?)
 }
 
 /// Gives `take` what `read` makes of each of the snapshot's rows. `read` runs on an encoder thread.
@@ -31,14 +39,9 @@ pub async fn rows<T: Send + 'static>(
     mut take: impl FnMut(T),
 ) -> Result<(), Stop> {
     let shared = Arc::new((schema.clone(), read));
-    link.send(&Order::Scan).await?;
-    loop {
-        let (entries, shared) = match link.receive().await? {
-            (FromSource::Rows, entries) => (entries, Arc::clone(&shared)),
-            (FromSource::Scanned, _) => return Ok(()),
-            (FromSource::Void(reason), _) => return Err(Stop::Again(reason)),
-            (FromSource::Began(_), _) => return Err(OUT_OF_TURN.into()),
-        };
+    link.send(&Order::Scan(scan::Order::Read(Scope::Everything))).await?;
+    while let Part::Rows(entries) = table::scan::next_part(link).await? {
+        let shared = Arc::clone(&shared);
         let work = move || {
             let (schema, read) = &*shared;
             let (mut digester, mut reader, mut results) =
@@ -52,4 +55,5 @@ pub async fn rows<T: Send + 'static>(
         };
         sink.services.encoders.run(work).await?.into_iter().for_each(&mut take);
     }
+    Ok(())
 }

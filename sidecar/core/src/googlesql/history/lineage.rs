@@ -1,8 +1,7 @@
 //! What a history's fields mean, as a comment in `<name>_versions`.
 //!
 //! A history outlives the state of a table that is removed and added again. This is how the new
-//! state learns which fields held a column under its earlier names and types. It is only data:
-//! nothing read from BigQuery becomes SQL, but for the quoted name of a field that exists.
+//! state learns which fields held a column under its earlier names and types, and which rows are kept.
 
 use bq_cdc_bigquery_types::Field;
 use bq_cdc_protocol::schema::Schema;
@@ -10,16 +9,19 @@ use bq_cdc_protocol::types::Type;
 use serde::{Deserialize, Serialize};
 
 use super::{Column, Model};
+use crate::googlesql::comment;
 use crate::layout::Mapped;
 use crate::state::Kinds;
-
-const OPENING: &str = "-- bq_cdc ";
+use crate::state::kept::Kept;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Lineage {
     pub kinds: Kinds,
     /// By its name in Postgres, each column that is not simply the field of that name.
     columns: Vec<(String, Vec<Holder>)>,
+    /// What it keeps of partitions that have left, and those that it has now.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kept: Option<(Kept, Vec<u32>)>,
 }
 
 /// A field's name, the column's name in Postgres at the time, and their type.
@@ -34,19 +36,18 @@ impl Lineage {
             |column: &Column| (column.source_name.clone(), column.fields.iter().map(holder).collect());
         Self {
             kinds: model.kinds,
+            kept: (!model.kept.catalog.is_empty()).then(|| (model.kept.clone(), model.leaves.clone())),
             columns: model.columns.iter().filter(|c| !is_plain(c)).map(entry).collect(),
         }
     }
 
-    pub(super) fn comment(&self) -> String {
-        format!("{OPENING}{}", serde_json::to_string(self).unwrap_or_default())
-    }
-
     /// Without the view's query, a history may have had any kind of generation.
     pub fn read(query: Option<&str>) -> Self {
-        query
-            .and_then(|query| serde_json::from_str(query.lines().next()?.strip_prefix(OPENING)?).ok())
-            .unwrap_or(Self { kinds: Kinds { keyed: true, keyless: true }, columns: Vec::new() })
+        query.and_then(comment::read).unwrap_or(Self {
+            kinds: Kinds { keyed: true, keyless: true },
+            columns: Vec::new(),
+            kept: None,
+        })
     }
 
     /// Those of the `existing` fields that held the schema's columns.

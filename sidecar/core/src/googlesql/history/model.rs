@@ -6,6 +6,7 @@ use bq_cdc_protocol::schema::TABLEOID;
 
 use super::column::Column;
 use crate::layout::{Layout, Mapped};
+use crate::state::kept::Kept;
 use crate::state::{Kinds, TableState};
 
 /// Of the history's row `h`. It sorts as a replay goes.
@@ -33,21 +34,33 @@ pub struct Model {
     /// By attnum. Empty if there is none today.
     pub key: Vec<i16>,
     pub(super) kinds: Kinds,
+    pub(super) kept: Kept,
+    /// The partitions that it has now, if it keeps any.
+    pub(super) leaves: Vec<u32>,
 }
 
 impl Model {
     /// `None` while the table has no generation.
     pub fn new(table: TableRef, state: &TableState) -> Option<Self> {
+        let (run, keeps) = (state.run.as_ref()?, !state.kept.catalog.is_empty());
         Some(Self {
             table,
+            kept: state.kept.clone(),
+            leaves: if keeps { run.relation_info.leaves.clone() } else { Vec::new() },
             columns: state.layout.shown.iter().map(|shown| Column::new(shown, &state.layout)).collect(),
-            key: state.run.as_ref()?.schema.key.clone(),
+            key: run.schema.key.clone(),
             kinds: state.kinds,
         })
     }
 
-    /// Adds the column that tells a row's partition in Postgres, if the history has it.
-    pub fn with_tableoid(mut self, layout: &Layout) -> Self {
+    /// Whether it shows rows from before its last copy or TRUNCATE.
+    pub fn has_kept_rows(&self) -> bool {
+        !self.kept.sealed.is_empty()
+    }
+
+    /// Leaves out those kept rows, and adds the column that tells a row's partition, if the history has it.
+    pub fn for_comparison(mut self, layout: &Layout) -> Self {
+        self.kept.sealed.clear();
         let field = layout.fields.iter().find(|field| field.attnum == TABLEOID);
         self.columns.extend(field.map(|field| Column::new(field, layout)));
         self

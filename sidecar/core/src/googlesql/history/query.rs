@@ -5,6 +5,8 @@
 //! they have another kind of key. Within a segment, a *thread* is one source row's changes: those of
 //! its key or, without one, the nth insert and the nth delete of the same values.
 //!
+//! The [kept](crate::state::kept) rows of earlier segments count as the first of the last one.
+//!
 //! No step has a correlated subquery or partitions by a source column, and with a key the values
 //! pass through one window only.
 
@@ -13,8 +15,10 @@ use bq_cdc_protocol::types::Type;
 
 use super::model::PLACE;
 use super::{AsOf, Column, Lineage, Model, moves};
+use crate::googlesql::comment;
 use crate::layout::{self, EXACT, KEY, KEY_PREFIX_DIGITS, SEQUENCE_NUMBER};
 use crate::state::Kinds;
+use crate::state::kept::{Leaves, Sealed};
 
 pub const AS_OF_ARGUMENT: &str = "_etl_at";
 const VALID_FROM: &str = "valid_from";
@@ -36,6 +40,16 @@ const IS_FIRST: &str = "since = MIN(since) OVER ()";
 
 const LAST_START: &str = "(SELECT * FROM starts ORDER BY since DESC LIMIT 1)";
 
+/// Whether the history's row `h` is of one of these partitions.
+fn is_sealed(Sealed { field, leaves, .. }: &Sealed) -> String {
+    let (operator, leaves) = match leaves {
+        Leaves::Only(leaves) | Leaves::Foreign(leaves) => ("IN", leaves),
+        Leaves::AllBut(leaves) => ("NOT IN", leaves),
+    };
+    let list: String = leaves.iter().map(|leaf| format!(", {leaf}")).collect();
+    format!("IFNULL(h.{} {operator} (0{list}), FALSE)", quote_identifier(field))
+}
+
 impl Model {
     /// The source's rows, with `_etl_exact` and `_etl_key`: now, or as of a position.
     pub fn current(&self, before: Option<AsOf>) -> String {
@@ -44,7 +58,7 @@ impl Model {
     }
 
     /// As [`Model::current`], from the rows `h` of one generation for which `condition` holds. They
-    /// need not have a complete copy.
+    /// need not have a complete copy. The history must have no kept rows.
     pub fn replay(&self, condition: &str) -> String {
         self.live_rows(Some(condition), IS_FIRST, &format!("{EXACT}, row_key AS {KEY}"))
     }
@@ -55,7 +69,7 @@ impl Model {
     }
 
     fn live_rows(&self, condition: Option<&str>, counts: &str, own: &str) -> String {
-        let steps = [self.segments(condition, counts, LAST_START), self.threads()].concat();
+        let steps = [self.segments(condition, counts, false), self.threads()].concat();
         self.finish(&steps, &self.names(), own, "replayed WHERE is_last AND NOT gone")
     }
 
@@ -67,9 +81,9 @@ impl Model {
   COALESCE(LEAST(GREATEST(started, replaced), ended), GREATEST(started, replaced), ended) AS {VALID_TO},
   {SEQUENCE_NUMBER}, {EXACT}"
         );
-        let steps = [self.segments(None, IS_SOUND, "starts"), self.threads()].concat();
+        let steps = [self.segments(None, IS_SOUND, true), self.threads()].concat();
         let query = self.finish(&steps, &self.version_names(), &own, "replayed WHERE NOT gone");
-        format!("{}\n{query}", Lineage::of(self).comment())
+        comment::write(&Lineage::of(self), &query)
     }
 
     /// The body of `<name>_as_of`. It names no column unless it must, and so follows the view by itself.
@@ -154,6 +168,9 @@ WHERE {VALID_FROM} <= {AS_OF_ARGUMENT} AND ({VALID_TO} IS NULL OR {VALID_TO} > {
     /// earlier row has, which is none for a row that has just entered a filter.
     fn stored(&self, condition: Option<&str>) -> String {
         let item = |column: &Column| format!(",\n    {} AS {}", column.value("h"), column.alias());
+        let has_leaf =
+            |(number, sealed): (usize, &Sealed)| format!(",\n    {} AS sealed{number}", is_sealed(sealed));
+        let leaves: String = self.kept.sealed.iter().enumerate().map(has_leaf).collect();
         format!(
             "stored AS (
   SELECT {PLACE} AS place, h._etl_sort_keys[OFFSET(0)] AS generation,
@@ -161,7 +178,7 @@ WHERE {VALID_FROM} <= {AS_OF_ARGUMENT} AND ({VALID_TO} IS NULL OR {VALID_TO} > {
     h._etl_change_type AS change, h._etl_change_type IN ('DELETE', 'UPDATE-DELETE') AS gone,
     h.{KEY} AS row_key, IFNULL(LEFT(h.{KEY}, {KEY_PREFIX_DIGITS}), '') AS shape,
     IF(h._etl_change_type = 'UPDATE-INSERT', h._etl_unchanged, []) AS kept,
-    h._etl_source_timestamp AS committed, h.{SEQUENCE_NUMBER}, h.{EXACT}{}
+    h._etl_source_timestamp AS committed, h.{SEQUENCE_NUMBER}, h.{EXACT}{leaves}{}
   FROM {} AS h{})",
             self.columns.iter().map(item).collect::<String>(),
             self.table.quoted(),
@@ -169,9 +186,10 @@ WHERE {VALID_FROM} <= {AS_OF_ARGUMENT} AND ({VALID_TO} IS NULL OR {VALID_TO} > {
         )
     }
 
-    /// The steps up to `changes`: the rows of the segments that begin at `starts`, each with its own.
+    /// The steps up to `changes`: the rows of every segment, or only of the last, each with its own.
     /// A binary search finds it, where a join would compare each row with each TRUNCATE.
-    fn segments(&self, condition: Option<&str>, counts: &str, starts: &str) -> Vec<String> {
+    fn segments(&self, condition: Option<&str>, counts: &str, wants_all: bool) -> Vec<String> {
+        let starts = if wants_all || self.has_kept_rows() { "starts" } else { LAST_START };
         // Times are made to rise, since a clock need not.
         let all_starts = format!(
             "starts AS (
@@ -188,13 +206,35 @@ WHERE {VALID_FROM} <= {AS_OF_ARGUMENT} AND ({VALID_TO} IS NULL OR {VALID_TO} > {
     ARRAY_AGG(began ORDER BY since) AS times
   FROM {starts})"
         );
-        let changes = "changes AS (
+        let bucketed = "(SELECT *, RANGE_BUCKET(place, places) AS segment FROM stored CROSS JOIN bounds)";
+        let is_row = "change NOT IN ('TRUNCATE', 'RESYNC') AND shape = shapes[SAFE_ORDINAL(segment)]
+    AND (NOT copied OR generation = places[SAFE_ORDINAL(segment)])";
+        let (began, ended) = ("times[SAFE_ORDINAL(segment)]", "times[SAFE_ORDINAL(segment + 1)]");
+        let in_segment = |(number, Sealed { at: (generation, lsn), .. }): (usize, &Sealed)| {
+            let place = AsOf { generation: *generation, lsn: *lsn }.place();
+            format!("sealed{number} AND segment = RANGE_BUCKET('{place}', places)")
+        };
+        let is_kept =
+            self.kept.sealed.iter().enumerate().map(in_segment).collect::<Vec<_>>().join("\n    OR ");
+        let changes = match self.has_kept_rows() {
+            false => format!(
+                "changes AS (
   SELECT * EXCEPT (places, shapes, times),
-    times[SAFE_ORDINAL(segment)] AS began, times[SAFE_ORDINAL(segment + 1)] AS ended
-  FROM (SELECT *, RANGE_BUCKET(place, places) AS segment FROM stored CROSS JOIN bounds)
-  WHERE change NOT IN ('TRUNCATE', 'RESYNC') AND shape = shapes[SAFE_ORDINAL(segment)]
-    AND (NOT copied OR generation = places[SAFE_ORDINAL(segment)]))";
-        vec![self.stored(condition), MARKS.into(), all_starts, bounds, changes.into()]
+    {began} AS began, {ended} AS ended
+  FROM {bucketed}
+  WHERE {is_row})"
+            ),
+            true => format!(
+                "changes AS (
+  SELECT * EXCEPT (places, shapes, times, segment), IF(is_kept, ARRAY_LENGTH(places), segment) AS segment,
+    {began} AS began, IF(is_kept, NULL, {ended}) AS ended
+  FROM (SELECT *, {is_kept} AS is_kept
+    FROM {bucketed})
+  WHERE {is_row}{})",
+                if wants_all { "" } else { " AND (is_kept OR segment = ARRAY_LENGTH(places))" }
+            ),
+        };
+        vec![self.stored(condition), MARKS.into(), all_starts, bounds, changes]
     }
 
     /// The steps from `changes` to `replayed`, in which each row is whole and knows what follows it.

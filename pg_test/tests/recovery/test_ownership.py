@@ -1,0 +1,213 @@
+"""Only the server that owns a table's objects writes to them, and only `take_over` changes who that is."""
+
+import shutil
+
+import psycopg
+import pytest
+from support import add_pair, assert_pair_in_step, events, on_pair
+from support.choosing import acting_as, paste, said, stopped
+from support.compaction import assert_compacts
+from support.faults import switch_to, wait_for_error
+
+from harness import workspace
+from harness.wait import until
+
+TABLE = "CREATE TABLE {t} (id int PRIMARY KEY, v text); INSERT INTO {t} VALUES (1, 'production')"
+NOT_OURS = "this table of another database or server"
+
+
+@pytest.fixture
+def new_server(stack, make_postgres):
+    settings = {"shared_preload_libraries": "bq_cdc", "wal_level": "logical"}
+    return lambda: make_postgres({**settings, "bq_cdc.socket": stack.sidecar.socket})
+
+
+@pytest.fixture(params=["dump", "base backup"])
+def make_copy(request, stack, new_server):
+    def make():
+        if request.param == "dump":
+            copy = new_server()
+            copy.run("psql", "--set=ON_ERROR_STOP=1", input=stack.pg.run("pg_dump"))
+        else:
+            copy = stack.clone()
+            copy.start()
+        return copy
+
+    return make
+
+
+def values(stack, name, dataset="replica"):
+    return sorted(row["v"] for row in stack.bq.query(f"SELECT v FROM {dataset}.{name}"))
+
+
+def objects(stack):
+    return {name: stack.bq.table(name)["etag"] for name in stack.bq.tables()}
+
+
+def test_resume_on_a_copy_writes_nothing_of_the_originals_and_names_both_ways(stack, make_copy):
+    add_pair(stack, TABLE)
+    original, before = stack.pg, objects(stack)
+    switch_to(stack, make_copy())
+    stack.sql("SELECT bq_cdc.pause()")
+    on_pair(stack, "UPDATE {t} SET v = 'test data'")
+    assert "writes only where no other server does" in said(stack, "SELECT bq_cdc.resume()")
+    on_pair(
+        stack,
+        "SELECT bq_cdc.resync('{t}'), bq_cdc.alter_table('{t}', exclude_columns => '{v}', old_rows => 'keep')",
+    )
+    for table in ["mirror", "history"]:
+        hint = stopped(stack, table, NOT_OURS)["hint"]
+        assert "another dataset" in hint and "bq_cdc.take_over()" in hint
+    on_pair(stack, "SELECT bq_cdc.remove_table('{t}', drop_data => true)")
+    stack.sync()
+    assert objects(stack) == before and "is not this table's" in events(stack, "data_dropped")[0]
+    assert stack.bq.query("SELECT v FROM replica.history_as_of(CURRENT_TIMESTAMP())") == [{"v": "production"}]
+
+    switch_to(stack, original)
+    on_pair(stack, "INSERT INTO {t} VALUES (2, 'production')")
+    assert_pair_in_step(stack)
+    assert events(stack, "gap") == []
+
+
+def test_a_test_copy_leaves_a_table_with_a_dataset_of_its_own_alone(stack, make_copy):
+    stack.sql(TABLE.format(t="o") + "; " + TABLE.format(t="f"))
+    stack.sql("SELECT bq_cdc.add_table('o'), bq_cdc.add_table('f', dataset => 'finance')")
+    stack.sync()
+    switch_to(stack, make_copy())
+    stack.sql("UPDATE o SET v = 'test data'; UPDATE f SET v = 'test data'")
+    stack.sql("SELECT bq_cdc.set_destination(%s, 'staging'), bq_cdc.resume()", [stack.bq.project])
+    stopped(stack, "f", NOT_OURS)
+    stack.sql("SELECT bq_cdc.alter_table('f', dataset => 'staging')")
+    stack.sync()
+    assert values(stack, "o") + values(stack, "f", "finance") == ["production"] * 2
+    assert values(stack, "o", "staging") + values(stack, "f", "staging") == ["test data"] * 2
+
+
+@pytest.mark.parametrize("call", ["resume()", "take_over()"])
+def test_a_copy_does_not_finish_a_deletion_of_the_originals(stack, call):
+    add_pair(stack, TABLE)
+    stack.sidecar.stop()
+    stack.sql("SELECT bq_cdc.remove_table('history', drop_data => true)")
+    clone = stack.clone()
+    stack.sidecar.start()
+    stack.sql("SELECT bq_cdc.add_table('history', 'append_only')")
+    stack.sync()
+    clone.start()
+    switch_to(stack, clone)
+    stack.sql("SELECT bq_cdc.set_destination(%s, 'staging')", [stack.bq.project])
+    assert "history: its data in" in said(stack, f"SELECT bq_cdc.{call}")
+    stack.sync()
+    assert values(stack, "history") == ["production"]
+
+
+def test_take_over_lists_what_it_takes_and_the_original_stops_and_can_take_it_back(stack, make_copy):
+    add_pair(stack, TABLE)
+    assert_compacts(stack, "history")
+    assert stack.sql("SELECT * FROM bq_cdc.take_over()") == []
+    original, copy = stack.pg, make_copy()
+    switch_to(stack, copy)
+    on_pair(stack, "UPDATE {t} SET v = 'copy'")
+    taken = stack.sql("SELECT * FROM bq_cdc.take_over()")
+    assert taken == [(f"public.{name}", stack.bq.project, "replica", name) for name in ["history", "mirror"]]
+    assert_pair_in_step(stack)
+    assert_compacts(stack, "history")
+    assert len([name for name in stack.bq.tables() if name.startswith("mirror__g")]) == 1
+
+    switch_to(stack, original)
+    hints = [
+        stopped(stack, table, "another server has taken over")["hint"] for table in ["history", "mirror"]
+    ]
+    on_pair(stack, "UPDATE {t} SET v = 'original'")
+    assert not stack.value("SELECT bq_cdc.wait_for_sync('0.5 s')")
+    assert values(stack, "mirror") + values(stack, "history_current") == ["copy"] * 2
+
+    paste(stack, hints[0])
+    assert_pair_in_step(stack)
+    assert values(stack, "mirror") + values(stack, "history_current") == ["original"] * 2
+
+
+def test_a_new_cluster_adopts_the_tables_of_another_with_their_past(stack, new_server):
+    add_pair(stack, TABLE)
+    on_pair(stack, "UPDATE {t} SET v = 'blue'")
+    stack.sync()
+    stack.pg.stop()
+    switch_to(stack, new_server())
+    stack.sql("CREATE EXTENSION bq_cdc")
+    stack.sql("SELECT bq_cdc.set_destination(%s, 'replica')", [stack.bq.project])
+    on_pair(stack, TABLE.replace("production", "green"))
+    stack.sql("SELECT bq_cdc.add_table('mirror'), bq_cdc.add_table('history', 'append_only')")
+    stopped(stack, "history", NOT_OURS)
+    assert len(stack.sql("SELECT * FROM bq_cdc.take_over('history')")) == 1
+    stopped(stack, "mirror", NOT_OURS)
+    stack.sql("SELECT bq_cdc.take_over('mirror')")
+    assert_pair_in_step(stack)
+    assert values(stack, "history_versions") == ["blue", "green", "production"]
+    assert stack.table("history")["generation"] == 1
+    on_pair(stack, "SELECT bq_cdc.remove_table('{t}', drop_data => true)")
+    stack.sync()
+    assert stack.bq.tables() == []
+
+
+def test_take_over_includes_the_places_that_a_table_has_left(stack, make_copy):
+    add_pair(stack, TABLE)
+    stack.sql("SELECT bq_cdc.remove_table('mirror'), bq_cdc.alter_table('history', bq_name => 'moved')")
+    stack.sync()
+    switch_to(stack, make_copy())
+    assert [row[3] for row in stack.sql("SELECT * FROM bq_cdc.take_over()")] == ["history", "moved", "mirror"]
+    on_pair(stack, "SELECT bq_cdc.remove_table('{t}', drop_data => true)")
+    stack.sync()
+    assert stack.bq.tables() == []
+
+
+def test_take_over_needs_the_right_to_read_the_tables(stack):
+    add_pair(stack, TABLE)
+    stack.sql("CREATE ROLE admin; SELECT bq_cdc.grant_admin('admin')")
+    with acting_as(stack, "admin"), pytest.raises(psycopg.errors.InsufficientPrivilege):
+        stack.sql("SELECT bq_cdc.take_over('mirror')")
+
+
+def test_a_new_database_under_an_old_name_is_refused(make_stack):
+    stack = make_stack(extension=False)
+    setup = f"""CREATE EXTENSION bq_cdc; SELECT bq_cdc.set_destination('{stack.bq.project}', 'replica');
+                {TABLE.format(t="t")}; SELECT bq_cdc.add_table('t')"""
+    stack.sql("CREATE DATABASE shop")
+    with stack.pg.connect("shop") as shop:
+        shop.execute(setup.encode())
+        assert shop.execute("SELECT bq_cdc.wait_for_sync()").fetchone() == (True,)
+    stack.sql("ALTER DATABASE shop RENAME TO shop_eu")
+    stack.sql("CREATE DATABASE shop")
+    with stack.pg.connect("shop") as shop:
+        shop.execute(setup.replace("production", "unrelated").encode())
+        error = until(lambda: shop.execute("SELECT last_error FROM bq_cdc.tables").fetchone()[0], "an error")
+    assert NOT_OURS in error and values(stack, "t") == ["production"]
+
+
+def test_the_same_database_goes_on_in_its_tables_after_the_extension_is_created_again(stack):
+    add_pair(stack, TABLE)
+    stack.sql("DROP EXTENSION bq_cdc; CREATE EXTENSION bq_cdc")
+    stack.sql("SELECT bq_cdc.set_destination(%s, 'replica')", [stack.bq.project])
+    stack.sql("SELECT bq_cdc.add_table('mirror'), bq_cdc.add_table('history', 'append_only')")
+    assert_pair_in_step(stack)
+
+
+def test_a_disk_that_goes_back_to_a_snapshot_is_noticed_by_a_mirror(stack):
+    stack.sql(TABLE.format(t="t") + "; SELECT bq_cdc.add_table('t')")
+    stack.sync()
+    data, snapshot = stack.pg.data_dir, stack.directory / "snapshot"
+    stack.pg.stop()
+    shutil.copytree(data, snapshot)
+    stack.pg.start()
+    stack.sql("CREATE TABLE filler AS SELECT generate_series(1, 50000)")
+    stack.sql("UPDATE t SET v = 'lost'; INSERT INTO t VALUES (2, 'lost')")
+    stack.sync()
+    stack.pg.stop()
+
+    # Written in place, the files keep their inodes.
+    shutil.copytree(snapshot, data, dirs_exist_ok=True)
+    for path in data.rglob("*"):
+        workspace.give_to_server(path)
+    stack.pg.start()
+    stack.sql("UPDATE t SET v = 'after the restore'")
+    paste(stack, wait_for_error(stack, "restored, cloned or promoted")["hint"])
+    stack.sync()
+    assert values(stack, "t") == ["after the restore"]

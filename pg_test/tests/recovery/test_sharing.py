@@ -1,0 +1,145 @@
+"""Tables share the decoder, the memory and the copiers, and none keeps another from them."""
+
+import pytest
+from support import add, assert_in_step, assert_once, events, slots, wait_for_fault, wait_for_state, workers
+from support.faults import HANG, PATIENT, SMALL_RANGES, emulator, fill, held_copy, wait_for_rows, worker
+
+from harness import processes
+from harness.stack import MODES
+from harness.wait import until
+
+SMALL_BUDGET = [*PATIENT, "--memory-mb", "8"]
+ROWS = 60_000
+
+
+def start(stack, mode="append_only"):
+    stack.sql("CREATE TABLE t (id int PRIMARY KEY, v text); CREATE TABLE quiet (id int PRIMARY KEY)")
+    add(stack, "quiet", sync=False)
+    add(stack, "t", mode)
+
+
+def load(stack, first=1, last=ROWS):
+    for low in range(first, last, 10_000):
+        stack.sql(
+            "INSERT INTO t SELECT g, repeat('x', 100) FROM generate_series(%s::int, %s::int) g",
+            [low, low + 9_999],
+        )
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_table_whose_appends_hang_does_not_hold_the_others_up(make_stack, mode):
+    stack = make_stack(sidecar_args=SMALL_BUDGET)
+    start(stack, mode)
+    decoder = worker(stack, "bq_cdc decoder")
+    emulator(stack).inject("append", HANG, table="t__" if mode == "current_state" else "t", times=1)
+    stack.sql("INSERT INTO t VALUES (0)")
+    wait_for_fault(stack)
+    load(stack)
+    stack.sql("ALTER TABLE t ADD w int; INSERT INTO quiet VALUES (1)")
+    load(stack, ROWS + 1, ROWS + 10_000)
+    wait_for_rows(stack, "quiet", 1)
+    emulator(stack).clear_faults()
+    assert_in_step(stack, "t")
+    stack.sql("INSERT INTO t VALUES (-1, 'after it has rejoined', 1)")
+    assert_in_step(stack, "t")
+    assert (workers(stack, "decoder"), stack.table("t")["generation"]) == ([decoder], 0)
+
+
+@pytest.mark.parametrize(("spare_slots", "keeps_decoder"), [(2, True), (1, False)])
+def test_a_table_catches_up_by_a_replayer_if_a_slot_can_be_spared(make_stack, spare_slots, keeps_decoder):
+    stack = make_stack({"max_replication_slots": 1 + spare_slots})
+    start(stack)
+    decoder = worker(stack, "bq_cdc decoder")
+    stack.sql("SELECT bq_cdc.pause('t')")
+    load(stack, 1, 20_000)
+    stack.sql("INSERT INTO quiet VALUES (1)")
+    wait_for_rows(stack, "quiet", 1)
+    stack.sql("SELECT bq_cdc.resume('t')")
+    assert_once(stack, 20_000)
+    assert (worker(stack, "bq_cdc decoder") == decoder) == keeps_decoder
+    until(lambda: len(slots(stack)) == 1 and not workers(stack, "replayer"), "the replayer to leave")
+
+
+@pytest.mark.parametrize("victim", ["replayer", "decoder", "database"])
+def test_a_replay_survives_the_end_of_either_worker_and_makes_way_for_a_drop(make_stack, victim):
+    stack = make_stack(sidecar_args=SMALL_BUDGET)
+    start(stack)
+    stack.sql("SELECT bq_cdc.pause('t')")
+    load(stack)
+    stack.sql("INSERT INTO quiet VALUES (1)")
+    wait_for_rows(stack, "quiet", 1)
+    emulator(stack).inject("append", HANG, skip=1)
+    stack.sql("SELECT bq_cdc.resume('t')")
+    wait_for_fault(stack)
+    assert "replayer" in {row[0] for row in stack.sql("SELECT worker FROM bq_cdc.workers")}
+    if victim == "database":
+        stack.disconnect()
+        with stack.pg.connect("template1") as other:
+            other.execute("DROP DATABASE postgres")
+            assert other.execute("TABLE pg_replication_slots").fetchall() == []
+        return
+    stack.sql("SELECT pg_terminate_backend(%s)", [worker(stack, f"bq_cdc {victim}")])
+    emulator(stack).clear_faults()
+    assert_once(stack, ROWS)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("moment", ["before its snapshot", "during its copy"])
+def test_a_copy_that_waits_for_a_lock_makes_way(make_stack, mode, moment):
+    stack = make_stack(SMALL_RANGES, sidecar_args=PATIENT)
+    fill(stack)
+    fill(stack, "other")
+    if moment == "during its copy":
+        with held_copy(stack):
+            add(stack, "t", mode, sync=False)
+    else:
+        stack.sql("CREATE TABLE first (id int PRIMARY KEY)")
+        add(stack, "first")
+        stack.sql("SELECT bq_cdc.add_table('t', %s), bq_cdc.pause('t')", [mode])
+    with stack.pg.connect() as locker:
+        locker.execute("BEGIN; LOCK TABLE t")
+        emulator(stack).clear_faults()
+        stack.sql("UPDATE bq_cdc.sources SET paused = false; SELECT bq_cdc.resume()")
+        worker(stack, "bq_cdc copier")
+        add(stack, "other", sync=False)
+        wait_for_state(stack, "other", "streaming")
+        locker.execute("COMMIT")
+    assert_in_step(stack, "t")
+
+
+def test_a_dropped_table_gets_no_copier(make_stack):
+    stack = make_stack({"log_min_messages": "debug1"}, start_sidecar=False)
+    stack.sql("CREATE TABLE gone (id int PRIMARY KEY); SELECT bq_cdc.add_table('gone')")
+    stack.sql("DROP TABLE gone; CREATE TABLE t (id int PRIMARY KEY); SELECT bq_cdc.add_table('t')")
+    stack.sidecar.start()
+    stack.sync()
+    assert stack.pg.log().count('starting background worker process "bq_cdc copier"') == 1
+
+
+def test_many_truncates_in_one_transaction_make_one_table(stack):
+    start(stack, "current_state")
+    before = emulator(stack).stats()["calls"]
+    stack.sql("DO $$ BEGIN FOR i IN 1..300 LOOP TRUNCATE t; INSERT INTO t VALUES (i); END LOOP; END $$")
+    assert_in_step(stack, "t")
+    after = emulator(stack).stats()["calls"]
+    assert sum(count - before.get(call, 0) for call, count in after.items()) < 50
+    assert events(stack, "error") == []
+
+
+@pytest.mark.parametrize(
+    ("columns", "values"),
+    [
+        ("z text[]", "ARRAY[repeat(chr(1), 15000000)]"),
+        ("z text[], y text[], x text[]", ", ".join(["ARRAY[repeat(chr(1), 5000000)]"] * 3)),
+        ("z json", """('["\\ud800' || repeat('\\\\', 7000000) || '"]')::json"""),
+        (", ".join(f"n{number} numeric" for number in range(600)), ", ".join(["1e131000"] * 600)),
+    ],
+    ids=["one array", "three arrays", "a flagged value", "long numbers"],
+)
+def test_no_encoding_of_a_row_takes_the_sidecar_far_past_its_budget(stack, columns, values):
+    stack.sql(f"CREATE TABLE t (id int PRIMARY KEY, {columns})")
+    add(stack, "t")
+    stack.sql(f"INSERT INTO t SELECT g, {values} FROM generate_series(1, 4) g")
+    stack.sync()
+    assert len(stack.physical("t")) == 4
+    assert processes.peak_memory(stack.sidecar.pid) < 256 << 20

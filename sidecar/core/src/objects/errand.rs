@@ -1,0 +1,87 @@
+//! What an errand does to each object under its name: a deletion for `drop_data`, or a claim for `take_over`.
+//!
+//! The table's state may be gone, so its objects are found by their names and told by their labels.
+//! Postgres keeps the errand until it is reported done, and every step can be repeated.
+
+use bq_cdc_bigquery_types::{Routine, Table as Object, TableRef};
+use bq_cdc_protocol::intent::{Errand, ErrandKind, WriteMode};
+
+use super::definition::Owner;
+use crate::googlesql::history::{self, COMPACTED, CURRENT, VERSIONS};
+use crate::state::Physical;
+
+pub enum Treatment<T> {
+    Delete,
+    /// Write this, which makes it ours.
+    Relabel(T),
+    /// It is ours already.
+    Nothing,
+    /// It is someone else's.
+    Spare,
+}
+
+pub struct Sweep<'a> {
+    pub errand: &'a Errand,
+    /// See [`bq_cdc_protocol::message::Start::owner`].
+    pub server: &'a str,
+}
+
+impl Sweep<'_> {
+    pub fn object(&self, name: &str) -> TableRef {
+        let Errand { project, dataset, .. } = self.errand;
+        TableRef { project: project.clone(), dataset: dataset.clone(), table: name.into() }
+    }
+
+    pub fn function(&self) -> Option<TableRef> {
+        let is_history = self.errand.write_mode == WriteMode::AppendOnly;
+        is_history.then(|| self.object(&history::function_name(&self.errand.bq_name)))
+    }
+
+    /// The names that the objects may have, views before what they read. `listed` are all in the dataset.
+    pub fn names<'a>(&self, listed: impl Iterator<Item = &'a str>) -> Vec<TableRef> {
+        let bq_name = self.errand.bq_name.as_str();
+        let (suffixes, is_numbered): (&[&str], fn(&str) -> bool) = match self.errand.write_mode {
+            WriteMode::CurrentState => (&[""], Physical::is_mirror_suffix),
+            WriteMode::AppendOnly => (&[VERSIONS, CURRENT, COMPACTED, ""], |suffix| {
+                suffix.strip_prefix(COMPACTED).is_some_and(|rest| rest.starts_with("__"))
+            }),
+        };
+        let numbered = listed.filter(|name| name.strip_prefix(bq_name).is_some_and(is_numbered));
+        let fixed = suffixes.iter().map(|suffix| self.object(&format!("{bq_name}{suffix}")));
+        fixed.chain(numbered.map(|name| self.object(name))).collect()
+    }
+
+    fn owner(&self) -> Owner<'_> {
+        Owner { server: self.server, source: &self.errand.source, mode: self.errand.write_mode }
+    }
+
+    fn judge<T>(&self, found: Option<Owner>, relabelled: impl FnOnce() -> T) -> Treatment<T> {
+        let own = self.owner();
+        match (self.errand.kind, found.filter(|found| found.mode == own.mode)) {
+            (ErrandKind::Delete, Some(found)) if found == own => Treatment::Delete,
+            (_, Some(found)) if found == own => Treatment::Nothing,
+            (ErrandKind::Claim, Some(found)) if found.source == own.source => {
+                Treatment::Relabel(relabelled())
+            }
+            (ErrandKind::Adopt, Some(found)) if found.server != own.server => {
+                Treatment::Relabel(relabelled())
+            }
+            _ => Treatment::Spare,
+        }
+    }
+
+    pub fn judge_object(&self, object: &Object) -> Treatment<Object> {
+        self.judge(Owner::of_object(object), || {
+            let mut labels = object.labels.clone();
+            labels.extend(self.owner().labels(None));
+            Object { etag: object.etag.clone(), labels, ..Object::default() }
+        })
+    }
+
+    pub fn judge_function(&self, routine: &Routine) -> Treatment<Routine> {
+        self.judge(Owner::of_routine(routine), || Routine {
+            etag: routine.etag.clone(),
+            ..self.owner().function(&self.errand.bq_name, routine.definition_body.clone())
+        })
+    }
+}

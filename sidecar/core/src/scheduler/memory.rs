@@ -1,0 +1,162 @@
+//! The memory for rows between the socket and BigQuery's acknowledgement, and each table's share of it.
+//!
+//! A share may hold only a multiple of what is still free. So one busy table gets most of the budget,
+//! several get equal parts, and however many are stuck, some is left for the others. Whoever gets none
+//! stops reading, and the socket holds its worker back.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use event_listener::{Event, EventListener};
+use parking_lot::Mutex;
+
+use super::wait::until;
+
+/// What our own columns add to a row, and its place in a batch.
+const BYTES_PER_ROW: usize = 256;
+/// How many times the free memory a share may hold. Copies leave more, since changes hold the slot while they wait.
+const CHANGES_WEIGHT: usize = 7;
+const COPY_WEIGHT: usize = 3;
+
+/// That of all databases.
+pub struct Budget {
+    total: usize,
+    usage: Mutex<Usage>,
+    released: Event,
+}
+
+#[derive(Default)]
+struct Usage {
+    used: usize,
+    /// One share at a time may have one piece that does not fit, so that a row of any size can pass.
+    is_lent: bool,
+}
+
+pub struct Share {
+    budget: Arc<Budget>,
+    weight: usize,
+    held: AtomicUsize,
+}
+
+/// Given back when dropped.
+pub struct Memory {
+    share: Arc<Share>,
+    bytes: usize,
+    is_loan: bool,
+}
+
+/// The memory that entries of this size take until BigQuery has them.
+pub fn cost(bytes: usize, rows: usize) -> usize {
+    bytes + rows * BYTES_PER_ROW
+}
+
+impl Budget {
+    pub fn new(bytes: usize) -> Arc<Self> {
+        Arc::new(Self { total: bytes, usage: Mutex::default(), released: Event::new() })
+    }
+
+    fn share(self: &Arc<Self>, weight: usize) -> Arc<Share> {
+        Arc::new(Share { budget: Arc::clone(self), weight, held: AtomicUsize::new(0) })
+    }
+
+    pub(super) fn share_for_changes(self: &Arc<Self>) -> Arc<Share> {
+        self.share(CHANGES_WEIGHT)
+    }
+
+    pub(super) fn share_for_copy(self: &Arc<Self>) -> Arc<Share> {
+        self.share(COPY_WEIGHT)
+    }
+
+    /// Ends when memory is next given back.
+    pub fn listen(&self) -> EventListener {
+        self.released.listen()
+    }
+
+    pub fn total(&self) -> usize {
+        self.total
+    }
+
+    /// The part of the total that is in use.
+    pub fn used(&self) -> usize {
+        self.usage.lock().used.min(self.total)
+    }
+}
+
+impl Share {
+    pub(super) fn held(&self) -> usize {
+        self.held.load(Relaxed)
+    }
+
+    fn hold(self: &Arc<Self>, usage: &mut Usage, bytes: usize, is_loan: bool) -> Memory {
+        match is_loan {
+            true => usage.is_lent = true,
+            false => usage.used += bytes,
+        }
+        self.held.fetch_add(bytes, Relaxed);
+        Memory { share: Arc::clone(self), bytes, is_loan }
+    }
+
+    pub fn try_take(self: &Arc<Self>, bytes: usize) -> Option<Memory> {
+        let usage = &mut *self.budget.usage.lock();
+        let (held, left) = (self.held(), self.budget.total.checked_sub(usage.used + bytes));
+        let fits = left.is_some_and(|left| held == 0 || held + bytes <= left * self.weight);
+        (fits || held == 0 && !usage.is_lent).then(|| self.hold(usage, bytes, !fits))
+    }
+
+    pub async fn take(self: Arc<Self>, bytes: usize) -> Memory {
+        until(&self.budget.released, || self.try_take(bytes)).await
+    }
+
+    /// For memory that is in use already, whether or not it fits.
+    pub(crate) fn charge(self: &Arc<Self>, bytes: usize) -> Memory {
+        self.hold(&mut self.budget.usage.lock(), bytes, false)
+    }
+
+    /// Whether charges have taken the budget past its total.
+    pub(crate) fn is_overdrawn(&self) -> bool {
+        self.budget.usage.lock().used > self.budget.total
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        let Share { budget, held, .. } = &*self.share;
+        let mut usage = budget.usage.lock();
+        match self.is_loan {
+            true => usage.is_lent = false,
+            false => usage.used -= self.bytes,
+        }
+        held.fetch_sub(self.bytes, Relaxed);
+        drop(usage);
+        budget.released.notify(usize::MAX);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fill(share: &Arc<Share>) -> Vec<Memory> {
+        std::iter::from_fn(|| share.try_take(1)).collect()
+    }
+
+    #[test]
+    fn each_stuck_table_leaves_room_for_the_next() {
+        let budget = Budget::new(6400);
+        let held = [(); 3].map(|()| fill(&budget.share_for_changes()));
+        assert_eq!(held.each_ref().map(Vec::len), [5600, 700, 87]);
+        drop(held);
+        assert_eq!(budget.used(), 0);
+    }
+
+    #[test]
+    fn only_one_piece_at_a_time_exceeds_the_budget() {
+        let budget = Budget::new(100);
+        let (one, other) = (budget.share_for_changes(), budget.share_for_copy());
+        let large = one.try_take(1000);
+        assert!(large.is_some() && one.try_take(1).is_none() && other.try_take(1000).is_none());
+        assert!(other.try_take(10).is_some());
+        drop(large);
+        assert!(other.try_take(1000).is_some());
+    }
+}

@@ -1,0 +1,92 @@
+//! Which rows of a history stay in its views although their partitions have left, with `keep_detached`.
+//!
+//! A complete copy and a TRUNCATE each begin a segment, which replaces all the rows before it. The rows of
+//! a partition that had left by then are *sealed*: the views go on reading them from the segment that had them.
+
+use bq_cdc_protocol::position::Lsn;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Kept {
+    /// See [`bq_cdc_protocol::message::Start::catalog`]. It is also that of a mirror's partitions.
+    pub catalog: String,
+    /// Every partition that the newest segment has rows of. `None` if release 0.1.0 began that.
+    pub leaves: Option<Vec<u32>>,
+    pub sealed: Vec<Sealed>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sealed {
+    /// A generation and a position in it, which lie in the segment.
+    pub at: (u64, Lsn),
+    /// The field that has a row's partition.
+    pub field: String,
+    pub leaves: Leaves,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Leaves {
+    Only(Vec<u32>),
+    /// For a segment whose partitions are not known.
+    AllBut(Vec<u32>),
+    /// These are OIDs of another database, so none of them can come back.
+    Foreign(Vec<u32>),
+}
+
+/// `present` is in order.
+pub fn without(leaves: &[u32], present: &[u32]) -> Vec<u32> {
+    leaves.iter().copied().filter(|leaf| present.binary_search(leaf).is_err()).collect()
+}
+
+pub(super) fn merge(leaves: &mut Vec<u32>, more: &[u32]) {
+    leaves.extend(more);
+    leaves.sort_unstable();
+    leaves.dedup();
+}
+
+impl Kept {
+    /// The segment that has this position ends, and the next begins with the `present` partitions.
+    pub(super) fn seal(&mut self, at: (u64, Lsn), field: Option<&str>, present: &[u32]) {
+        let leaves = match self.leaves.replace(present.to_vec()) {
+            Some(leaves) => Leaves::Only(without(&leaves, present)),
+            None => Leaves::AllBut(present.to_vec()),
+        };
+        if let Some(field) = field.filter(|_| leaves != Leaves::Only(Vec::new())) {
+            self.sealed.push(Sealed { at, field: field.into(), leaves });
+        }
+    }
+
+    /// A complete copy has these partitions, some of which may have been attached again.
+    pub(super) fn supersede(&mut self, present: &[u32]) {
+        for Sealed { leaves, .. } in &mut self.sealed {
+            match leaves {
+                Leaves::Only(leaves) => *leaves = without(leaves, present),
+                Leaves::AllBut(leaves) => merge(leaves, present),
+                Leaves::Foreign(_) => {}
+            }
+        }
+        self.sealed.retain(|sealed| sealed.leaves != Leaves::Only(Vec::new()));
+    }
+
+    /// Goes on from what an earlier state of the history kept. That state last had the partitions `then`.
+    pub fn adopt(
+        &mut self,
+        mut earlier: Kept,
+        then: &[u32],
+        generation: u64,
+        field: Option<&str>,
+        (catalog, present): (&str, &[u32]),
+    ) {
+        let at = (generation.saturating_sub(1), Lsn(u64::MAX));
+        let is_foreign = earlier.catalog != catalog;
+        earlier.seal(at, field, if is_foreign { then } else { present });
+        for sealed in &mut earlier.sealed {
+            match &mut sealed.leaves {
+                Leaves::Only(leaves) if is_foreign => sealed.leaves = Leaves::Foreign(std::mem::take(leaves)),
+                _ => {}
+            }
+        }
+        (self.catalog, self.sealed) = (catalog.into(), earlier.sealed);
+    }
+}

@@ -1,0 +1,102 @@
+//! Deletes the objects of a removed table, or takes those of another server over.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bq_cdc_bigquery::{Client, TableRef};
+use bq_cdc_core::failure::Failure;
+use bq_cdc_core::objects::errand::{Sweep, Treatment};
+use bq_cdc_core::time::Backoff;
+use bq_cdc_protocol::intent::{Destination, Errand, ErrandKind};
+use tokio::time::sleep;
+
+use crate::sink::Dataset;
+use crate::support::retry::retry;
+use crate::table::Database;
+
+const RETRIES: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(30));
+/// Before looking again: whoever wrote there last may have had a creation on its way.
+const AFTERMATH: Duration = Duration::from_secs(1);
+
+struct Sweeper<'a> {
+    client: &'a Client,
+    dataset: Arc<Dataset>,
+    sweep: Sweep<'a>,
+    changed: usize,
+    /// Objects with one of the table's names that are someone else's.
+    spared: BTreeSet<String>,
+}
+
+/// Keeps trying, and returns once it is done.
+pub async fn run(database: Arc<Database>, errand: Errand) {
+    let scheduler = &database.scheduler;
+    let place =
+        Destination { project: errand.project.clone(), dataset: errand.dataset.clone(), location: None };
+    let mut sweeper = Sweeper {
+        client: &database.services.client,
+        dataset: database.datasets.get(&place),
+        sweep: Sweep { errand: &errand, server: &scheduler.server().owner },
+        changed: 0,
+        spared: BTreeSet::new(),
+    };
+    let (verb, participle, event) = match errand.kind {
+        ErrandKind::Delete => ("delete the data of", "deleted", "data_dropped"),
+        ErrandKind::Claim | ErrandKind::Adopt => ("take over", "taken over", "objects_taken"),
+    };
+    let (name, mut backoff, mut last_error) = (sweeper.sweep.object(&errand.bq_name), RETRIES, None);
+    while let Err(Failure { problem, .. }) = sweeper.sweep_twice().await {
+        let detail = format!("Cannot {verb} {name} yet: {}. {}", problem.message, problem.hint);
+        if last_error.replace(problem.hint.clone()) != Some(problem.hint) {
+            scheduler.log("error", detail);
+        }
+        sleep(backoff.delay()).await;
+    }
+    let spared: String =
+        sweeper.spared.iter().map(|name| format!(" {name} is not this table's, and stays.")).collect();
+    scheduler.log(event, format!("{} objects of {name} were {participle}.{spared}", sweeper.changed));
+    scheduler.handle_done(errand.id);
+}
+
+impl Sweeper<'_> {
+    async fn sweep_twice(&mut self) -> Result<(), Failure> {
+        self.sweep().await?;
+        sleep(AFTERMATH).await;
+        self.sweep().await
+    }
+
+    async fn sweep(&mut self) -> Result<(), Failure> {
+        let client = self.client;
+        if let Some(name) = self.sweep.function()
+            && let Some(routine) = retry(|| client.get_routine(&name)).await?
+        {
+            let treatment = self.sweep.judge_function(&routine);
+            match &treatment {
+                Treatment::Delete => retry(|| client.delete_routine(&name)).await?,
+                Treatment::Relabel(ours) => retry(|| client.put_routine(&name, ours)).await?,
+                Treatment::Nothing | Treatment::Spare => {}
+            }
+            self.count(name, &treatment);
+        }
+        let listed = self.dataset.list(client).await?;
+        for name in self.sweep.names(listed.iter().map(String::as_str)) {
+            let Some(object) = retry(|| client.get_table(&name)).await? else { continue };
+            let treatment = self.sweep.judge_object(&object);
+            match &treatment {
+                Treatment::Delete => retry(|| client.delete_table(&name)).await?,
+                Treatment::Relabel(patch) => retry(|| client.patch_table(&name, patch)).await?,
+                Treatment::Nothing | Treatment::Spare => {}
+            }
+            self.count(name, &treatment);
+        }
+        Ok(())
+    }
+
+    fn count<T>(&mut self, name: TableRef, treatment: &Treatment<T>) {
+        match treatment {
+            Treatment::Delete | Treatment::Relabel(_) => self.changed += 1,
+            Treatment::Spare => drop(self.spared.insert(name.table)),
+            Treatment::Nothing => {}
+        }
+    }
+}
