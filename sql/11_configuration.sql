@@ -12,7 +12,9 @@ CREATE TABLE bq_cdc.destination (
     home      text NOT NULL,
     -- Names this server in the labels of the objects that it owns. A copy of the database gets a new one before it writes.
     -- Empty if release 0.1.0 set it up.
-    owner     text NOT NULL DEFAULT ''
+    owner     text NOT NULL DEFAULT '',
+    -- It began as a copy of the database, and has not taken every table over.
+    is_fork   boolean NOT NULL DEFAULT false
 );
 COMMENT ON TABLE bq_cdc.destination IS 'Where tables go; set by bq_cdc.set_destination';
 
@@ -192,7 +194,7 @@ CREATE TABLE bq_cdc.departures (
 ) WITH (user_catalog_table = true);
 COMMENT ON TABLE bq_cdc.departures IS 'Tables that have been removed or moved, until BigQuery has their last changes';
 
--- Not dumped: a restored database must not delete what the original has written since.
+-- A copy of the database runs none of the original's, which may have written there since. It only names them.
 CREATE TABLE bq_cdc.errands (
     id         bigint PRIMARY KEY DEFAULT pg_catalog.nextval('bq_cdc.source_tables_id_seq'),
     -- See sidecar/protocol/src/intent.rs.
@@ -201,7 +203,9 @@ CREATE TABLE bq_cdc.errands (
     bq_name    text NOT NULL,
     source     text NOT NULL,
     project    text NOT NULL,
-    dataset    text NOT NULL
+    dataset    text NOT NULL,
+    -- The table whose data is deleted.
+    relation   oid
 );
 COMMENT ON TABLE bq_cdc.errands IS 'Objects in BigQuery that are yet to be deleted, or taken over';
 

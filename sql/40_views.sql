@@ -53,8 +53,10 @@ SELECT d.table_name,
 FROM bq_cdc.departures d LEFT JOIN bq_cdc.table_progress p ON p.table_id = d.id
 UNION ALL
 SELECT bq_name, format('its data in %s.%s is not %s yet', project, dataset, CASE kind WHEN 'delete' THEN 'deleted' ELSE 'taken over' END),
-       'The sidecar keeps trying. If this lasts, bq_cdc.events has the reason.', false
-FROM bq_cdc.errands;
+       concat_ws(' ', 'The sidecar keeps trying. If this lasts, bq_cdc.events has the reason.', (
+           SELECT format('To leave the data there, run: SELECT bq_cdc.remove_table(%s, force => true);', e.relation)
+           WHERE e.relation IS NOT NULL AND NOT EXISTS (SELECT FROM bq_cdc.sources t WHERE t.relation = e.relation))), false
+FROM bq_cdc.errands e;
 COMMENT ON VIEW bq_cdc._undone IS 'Internal: what is still to be done for tables that have been removed, moved or taken over';
 
 CREATE VIEW bq_cdc._tables AS

@@ -62,7 +62,8 @@ BEGIN
                 PERFORM bq_cdc._depart(t, t.paused) FROM bq_cdc.sources t
                 WHERE (before.project <> project OR t.placement->>'dataset' IS NULL) AND (t.write_mode = 'append_only' OR t.keep_detached);
                 UPDATE bq_cdc.sources t SET places = t.places || bq_cdc._place(t)
-                WHERE (before.project <> project OR t.placement->>'dataset' IS NULL) AND NOT t.places @> jsonb_build_array(bq_cdc._place(t));
+                WHERE (before.project <> project OR t.placement->>'dataset' IS NULL) AND NOT t.places @> jsonb_build_array(bq_cdc._place(t))
+                  AND NOT bq_cdc._is_foreign(t);
             ELSE
                 -- A clone must never come to delete what its original wrote.
                 UPDATE bq_cdc.sources SET places = '[]';

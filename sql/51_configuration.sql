@@ -77,10 +77,24 @@ CREATE FUNCTION bq_cdc._place(t bq_cdc.sources) RETURNS jsonb
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT jsonb_build_object('project', project, 'dataset', coalesce(t.placement->>'dataset', dataset), 'bq_name', t.bq_name,
                               'write_mode', t.write_mode, 'added_as', t.added_as,
-                              'keeps_rows', t.write_mode = 'append_only' OR t.keep_detached)
+                              'keeps_rows', t.write_mode = 'append_only' OR t.keep_detached OR EXISTS (
+                                  SELECT FROM bq_cdc.table_state WHERE table_id = t.id AND state#>'{predecessors,archives}' <> '[]'))
     FROM bq_cdc.destination
 $$;
 COMMENT ON FUNCTION bq_cdc._place IS 'Internal: where a table is written';
+
+-- Such a place is not recorded when the table leaves it, or a clone could come to delete what its original wrote.
+CREATE FUNCTION bq_cdc._is_foreign(t bq_cdc.sources) RETURNS boolean
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT EXISTS (
+        SELECT FROM bq_cdc.destination d
+        WHERE is_fork
+          AND NOT EXISTS (SELECT FROM bq_cdc.table_state
+                          WHERE table_id = t.id AND (state->>'owner' = d.owner OR (state->'takes_over')::boolean))
+          AND NOT EXISTS (SELECT FROM bq_cdc.errands e
+                          WHERE kind = 'adopt' AND (e.bq_name, e.dataset) = (t.bq_name, coalesce(t.placement->>'dataset', d.dataset))))
+$$;
+COMMENT ON FUNCTION bq_cdc._is_foreign IS 'Internal: whether a table''s place may still be that of the database''s original';
 
 CREATE FUNCTION bq_cdc._entry(wanted bigint) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
@@ -92,7 +106,7 @@ BEGIN RETURN (
         'added_as', e.added_as, 'places', e.places, 'rule', t.rule,
         'name', CASE WHEN is_gone THEN e.added_as ELSE e.relation::text END,
         'filter_by', coalesce(e.filter_by::oid::bigint, 0), 'exposures', coalesce(t.exposures, '[]'),
-        'place', CASE WHEN t.id IS NOT NULL THEN bq_cdc._place(t) END,
+        'place', CASE WHEN t.id IS NOT NULL THEN bq_cdc._place(t) END, 'is_foreign', t.id IS NOT NULL AND bq_cdc._is_foreign(t),
         'options', jsonb_build_object('table', bq_cdc._bound(e.spec, e.binding), 'added_by', coalesce(e.added_by::oid::bigint, 0),
                                       'filter', CASE WHEN t.filter IS NOT NULL THEN bq_cdc._filter(t) END))
     FROM bq_cdc._entries e LEFT JOIN bq_cdc.sources t ON t.id = e.id WHERE e.id = wanted);
@@ -199,11 +213,11 @@ LANGUAGE sql IMMUTABLE RETURN one - 'keeps_rows' = other - 'keeps_rows';
 COMMENT ON FUNCTION bq_cdc._is_same_place IS 'Internal: whether two places have the same objects in BigQuery';
 
 -- Another table may have moved in under the same label.
-CREATE FUNCTION bq_cdc._delete_places(doomed jsonb) RETURNS void
+CREATE FUNCTION bq_cdc._delete_places(relation oid, doomed jsonb) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     DELETE FROM bq_cdc.departures WHERE EXISTS (SELECT FROM jsonb_array_elements(doomed) p WHERE bq_cdc._is_same_place(p, place));
-    INSERT INTO bq_cdc.errands (kind, write_mode, bq_name, source, project, dataset)
-    SELECT DISTINCT 'delete', p->>'write_mode', p->>'bq_name', bq_cdc._source_label(p->>'added_as'), p->>'project', p->>'dataset'
+    INSERT INTO bq_cdc.errands (kind, write_mode, bq_name, source, project, dataset, relation)
+    SELECT DISTINCT 'delete', p->>'write_mode', p->>'bq_name', bq_cdc._source_label(p->>'added_as'), p->>'project', p->>'dataset', $1
     FROM jsonb_array_elements(doomed) p
     WHERE NOT EXISTS (SELECT FROM bq_cdc.sources t WHERE t.bq_name = p->>'bq_name' AND bq_cdc._is_same_place(bq_cdc._place(t), p)
                                                      AND t.id IN (SELECT table_id FROM bq_cdc.table_state))
@@ -304,7 +318,7 @@ BEGIN
     SELECT clock_timestamp(), t.relation::oid, (part->>0)::oid, 0, 0, least((part->1)::int, 32767), '', '', '', 'c'
     FROM jsonb_array_elements(storing->'settled') part;
     PERFORM bq_cdc._make_salt() WHERE t.needs_salt;
-    PERFORM bq_cdc._delete_places(storing->'deletions') WHERE storing->'deletions' <> '[]';
+    PERFORM bq_cdc._delete_places(t.relation, storing->'deletions') WHERE storing->'deletions' <> '[]';
     PERFORM bq_cdc._log(jsonb_build_object('table', t.id, 'event', e->0, 'detail', e->1)) FROM jsonb_array_elements(storing->'events') e;
     RETURN 'null';
 END $$;
@@ -324,10 +338,11 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     target bigint := removing->'id';
     t bq_cdc.sources;
-    written jsonb;
+    is_foreign boolean;
 BEGIN
     IF NOT EXISTS (SELECT FROM bq_cdc.left_out WHERE id = target) THEN
         t := bq_cdc._lock_source(target);
+        is_foreign := bq_cdc._is_foreign(t);
         PERFORM bq_cdc._depart(t, paused => false);
         DELETE FROM bq_cdc.sources WHERE id = target;
         INSERT INTO bq_cdc.left_out (id, standing, spec, binding, added_as, added_at, added_by, filter_by, places)
@@ -335,12 +350,12 @@ BEGIN
                 CASE WHEN removing->>'standing' <> 'removed'
                           OR EXISTS (SELECT FROM pg_class JOIN bq_cdc._rules ON namespace = relnamespace WHERE oid = t.relation)
                      THEN removing->>'standing' ELSE 'released' END,
-                t.spec, t.binding, t.added_as, t.added_at, t.added_by, t.filter_by, t.places || bq_cdc._place(t));
+                t.spec, t.binding, t.added_as, t.added_at, t.added_by, t.filter_by,
+                CASE WHEN is_foreign AND NOT (removing->'drop_data')::boolean THEN t.places ELSE t.places || bq_cdc._place(t) END);
     END IF;
     IF (removing->'drop_data')::boolean THEN
-        SELECT places INTO written FROM bq_cdc.left_out WHERE id = target;
+        PERFORM bq_cdc._delete_places(relation, places) FROM bq_cdc.left_out WHERE id = target;
         UPDATE bq_cdc.left_out SET places = '[]' WHERE id = target;
-        PERFORM bq_cdc._delete_places(written);
     END IF;
     PERFORM bq_cdc._give_up(ARRAY(SELECT d.id FROM bq_cdc.departures d, bq_cdc.left_out l
                                   WHERE l.id = target AND (d.relation = l.relation::oid OR l.places @> jsonb_build_array(d.place - 'keeps_rows'))),
@@ -350,3 +365,12 @@ BEGIN
     RETURN 'null';
 END $$;
 COMMENT ON FUNCTION bq_cdc._remove IS 'Internal: stops replicating a table, and remembers what it hid and where it was written';
+
+CREATE FUNCTION bq_cdc._give_up_deletions(subject jsonb) RETURNS jsonb
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    WITH gone AS (DELETE FROM bq_cdc.errands WHERE relation = subject::bigint::oid RETURNING project, dataset, bq_name)
+    SELECT to_jsonb(count(bq_cdc._log(jsonb_build_object(
+        'event', 'data_dropped', 'detail', format('%s gave up the deletion of %s.%s.%s.', bq_cdc._caller(), project, dataset, bq_name)))) > 0)
+    FROM gone
+$$;
+COMMENT ON FUNCTION bq_cdc._give_up_deletions IS 'Internal: leaves a removed table''s data in BigQuery after all; false if none was to be deleted';

@@ -12,7 +12,7 @@ BEGIN
     END IF;
     PERFORM bq_cdc._begin_change('null'), bq_cdc._require_setup(EXISTS (SELECT FROM bq_cdc.sources WHERE polling IS NULL));
     PERFORM bq_cdc._id(t.relation) FROM bq_cdc.sources t WHERE t.relation IS NOT NULL;
-    UPDATE bq_cdc.destination SET home = here, owner = replace(gen_random_uuid()::text, '-', '') WHERE home <> here;
+    UPDATE bq_cdc.destination SET home = here, owner = replace(gen_random_uuid()::text, '-', ''), is_fork = true WHERE home <> here;
     IF NOT FOUND THEN
         RETURN false;
     END IF;
@@ -43,6 +43,9 @@ BEGIN
             HINT = 'For a test copy, give set_destination another dataset and call bq_cdc.resume(). '
                    'If this server is to take over every table, run: SELECT bq_cdc.take_over();';
     ELSIF bq_cdc._become_own_server() THEN
+        -- A clone must never come to delete what its original wrote.
+        UPDATE bq_cdc.sources SET places = '[]' WHERE places <> '[]';
+        UPDATE bq_cdc.left_out SET places = '[]' WHERE places <> '[]';
         PERFORM bq_cdc._log(jsonb_build_object('event', 'resumed', 'detail', format('By %s, on a copy of the database.', bq_cdc._caller())));
         RAISE NOTICE 'this is a copy of the database, and writes only where no other server does' USING
             DETAIL = 'A table whose objects in BigQuery are the original''s stops with an error.',
@@ -60,14 +63,25 @@ LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp SET quote_all_identifiers 
 DECLARE
     named regclass := take_over.relation;
     wanted bigint[];
+    was_away boolean;
+    restricted text;
 BEGIN
     PERFORM bq_cdc._begin_change('null'), bq_cdc._require_setup(EXISTS (SELECT FROM bq_cdc.sources WHERE polling IS NULL));
-    PERFORM bq_cdc._become_own_server();
+    was_away := bq_cdc._become_own_server();
+    UPDATE bq_cdc.destination SET is_fork = false WHERE is_fork AND named IS NULL;
     wanted := CASE WHEN named IS NOT NULL THEN ARRAY[bq_cdc._id(named)] ELSE ARRAY(
         SELECT t.id FROM bq_cdc.sources t LEFT JOIN bq_cdc.table_state s ON s.table_id = t.id, bq_cdc.destination d
         WHERE (jsonb_typeof(s.state->'run') = 'object' AND coalesce(s.state->>'owner', '') = d.owner) IS NOT TRUE) END;
     PERFORM bq_cdc._id(relation) FROM bq_cdc.sources WHERE id = ANY (wanted) AND relation IS NOT NULL;
     UPDATE bq_cdc.sources SET resyncs = resyncs + 1 WHERE id = ANY (wanted);
+    -- Only a fresh copy of the database knows the options that the old rows were written under.
+    SELECT string_agg(relation::text, ', ' ORDER BY id) INTO restricted FROM bq_cdc.sources
+    WHERE id = ANY (wanted) AND is_restricted AND NOT was_away;
+    IF restricted IS NOT NULL THEN
+        RAISE WARNING 'the old rows of % stay as their former owner wrote them', restricted USING
+            DETAIL = 'A history''s past and the kept rows of detached partitions are never rewritten, so they may show what is hidden here.',
+            HINT = 'To delete those, call bq_cdc.remove_table with drop_data => true, and add the table again.';
+    END IF;
     PERFORM bq_cdc._log(jsonb_build_object('event', 'took_over', 'detail', format('By %s.', bq_cdc._caller()))), bq_cdc._wake_at_commit();
     RETURN QUERY
     WITH places (name, kind, place) AS (

@@ -20,6 +20,8 @@ QUIET_ROWS_PER_S = 100
 BUSY_ROWS_PER_S = 20_000
 # Of `--rows`. By default these are 300 MB of WAL.
 BACKLOG_SHARE = 0.55
+# Past those of the steady load.
+BACKLOG_KEYS = 1_000_000_000
 
 QUIET = "CREATE TABLE quiet (id int PRIMARY KEY, created timestamptz DEFAULT now())"
 STARTED = "SELECT id::text, (extract(epoch FROM created) * 1000000)::bigint FROM quiet"
@@ -74,7 +76,8 @@ def _add_columns(rig: Rig, plan: Plan) -> None:
 
 def _catch_up(rig: Rig, plan: Plan) -> None:
     rig.stack.sql("SELECT bq_cdc.pause('orders')")
-    rig.repeat(workload.INSERT.format(first="-high", last="-low"), int(plan.rows * BACKLOG_SHARE))
+    backlog = workload.INSERT.format(first=f"{BACKLOG_KEYS} + low", last=f"{BACKLOG_KEYS} + high")
+    rig.repeat(backlog, int(plan.rows * BACKLOG_SHARE))
     rig.stack.sql("SELECT bq_cdc.resume('orders')")
 
 

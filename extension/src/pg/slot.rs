@@ -33,7 +33,11 @@ pub fn name_in(database: u32) -> String {
 
 /// That of the replayer's temporary copy.
 pub fn replay_name() -> String {
-    format!("{}_replay", name())
+    replay_name_in(process::database())
+}
+
+fn replay_name_in(database: u32) -> String {
+    format!("{}_replay", name_in(database))
 }
 
 pub(super) fn c_name() -> CString {
@@ -55,8 +59,8 @@ pub fn inspect_in(database: u32) -> Option<Slot> {
 /// The bytes that decoding has written to disk for the database's large transactions.
 pub fn spilled_bytes(database: u32) -> u64 {
     // Files come and go meanwhile, and one that has gone takes no room.
-    let files =
-        std::fs::read_dir(format!("pg_replslot/{}", name_in(database))).into_iter().flatten().flatten();
+    let list = |name| std::fs::read_dir(format!("pg_replslot/{name}"));
+    let files = [name_in(database), replay_name_in(database)].into_iter().flat_map(list).flatten().flatten();
     let files = files.inspect(|_| process::check_interrupts());
     files
         .filter(|file| file.path().extension().is_some_and(|kind| kind == "spill"))

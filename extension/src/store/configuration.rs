@@ -58,6 +58,8 @@ pub struct Entry {
     pub filter_by: u32,
     /// Where it is written now, if it is replicated.
     pub place: Option<Place>,
+    /// That place may be the original's, of which this database is a copy that has resumed.
+    pub is_foreign: bool,
     /// Where it was written before.
     pub places: Vec<Place>,
     /// The rule that added it.

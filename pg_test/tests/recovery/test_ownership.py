@@ -7,7 +7,7 @@ import pytest
 from support import add_pair, assert_pair_in_step, events, on_pair
 from support.choosing import acting_as, paste, said, stopped
 from support.compaction import assert_compacts
-from support.faults import switch_to, wait_for_error
+from support.faults import emulator, switch_to, wait_for_error
 
 from harness import workspace
 from harness.wait import until
@@ -83,16 +83,52 @@ def test_a_test_copy_leaves_a_table_with_a_dataset_of_its_own_alone(stack, make_
     assert values(stack, "o", "staging") + values(stack, "f", "staging") == ["test data"] * 2
 
 
+@pytest.mark.parametrize(
+    "move",
+    [
+        "set_destination(project, 'staging')",
+        "alter_table('{t}', dataset => 'staging')",
+        "remove_table('{t}'), bq_cdc.add_table('{t}', dataset => 'staging')",
+    ],
+)
+def test_a_test_copy_that_has_resumed_forgets_the_originals_places(stack, make_copy, move):
+    add_pair(stack, TABLE)
+    on_pair(stack, "SELECT bq_cdc.alter_table('{t}', bq_name => '{t}_moved')")
+    stack.sync()
+    before = objects(stack)
+    switch_to(stack, make_copy())
+    stack.sql("SELECT bq_cdc.resume()")
+    with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState, match="cannot delete data"):
+        stack.sql("SELECT bq_cdc.alter_table('history', exclude_columns => '{v}', old_rows => 'delete')")
+    on_pair(stack, f"SELECT bq_cdc.{move} FROM (SELECT '{stack.bq.project}' AS project) p")
+    assert {row[2] for row in stack.sql("SELECT * FROM bq_cdc.take_over()")} <= {"staging"}
+    on_pair(stack, "SELECT bq_cdc.remove_table('{t}', drop_data => true)")
+    stack.sync()
+    assert objects(stack) == before
+
+
+def test_a_former_place_that_is_closed_to_us_does_not_hold_a_takeover_up(stack, make_copy):
+    stack.sql(TABLE.format(t="t") + "; SELECT bq_cdc.add_table('t', dataset => 'former')")
+    stack.sync()
+    stack.sql("SELECT bq_cdc.alter_table('t', dataset => 'replica')")
+    stack.sync()
+    denied = {"kind": "error", "http": 403, "reason": "accessDenied"}
+    emulator(stack).inject("tables.list", denied, table="former", times=None)
+    switch_to(stack, make_copy())
+    stack.sql("SELECT bq_cdc.take_over()")
+    stack.sync()
+    assert "former.t is not taken over" in events(stack, "error")[0]
+
+
 @pytest.mark.parametrize("call", ["resume()", "take_over()"])
-def test_a_copy_does_not_finish_a_deletion_of_the_originals(stack, call):
+def test_a_copy_does_not_finish_a_deletion_of_the_originals(stack, make_copy, call):
     add_pair(stack, TABLE)
     stack.sidecar.stop()
     stack.sql("SELECT bq_cdc.remove_table('history', drop_data => true)")
-    clone = stack.clone()
+    clone = make_copy()
     stack.sidecar.start()
     stack.sql("SELECT bq_cdc.add_table('history', 'append_only')")
     stack.sync()
-    clone.start()
     switch_to(stack, clone)
     stack.sql("SELECT bq_cdc.set_destination(%s, 'staging')", [stack.bq.project])
     assert "history: its data in" in said(stack, f"SELECT bq_cdc.{call}")
@@ -139,7 +175,8 @@ def test_a_new_cluster_adopts_the_tables_of_another_with_their_past(stack, new_s
     stopped(stack, "history", NOT_OURS)
     assert len(stack.sql("SELECT * FROM bq_cdc.take_over('history')")) == 1
     stopped(stack, "mirror", NOT_OURS)
-    stack.sql("SELECT bq_cdc.take_over('mirror')")
+    stack.sql("SELECT bq_cdc.alter_table('mirror', row_filter => 'id > 0')")
+    assert "stay as their former owner wrote them" in said(stack, "SELECT bq_cdc.take_over('mirror')")
     assert_pair_in_step(stack)
     assert values(stack, "history_versions") == ["blue", "green", "production"]
     assert stack.table("history")["generation"] == 1

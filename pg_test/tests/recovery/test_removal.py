@@ -57,6 +57,57 @@ def test_a_removed_table_gets_what_was_committed_before_and_nothing_after(stack,
     until(lambda: not slots(stack), "the slot to be dropped")
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_a_table_that_was_dropped_before_its_removal_gets_its_last_changes(stack, mode):
+    create(stack, mode)
+    stop_writes(stack)
+    stack.sql("DROP TABLE t")
+    stack.sql("SELECT bq_cdc.remove_table('t')")
+    problem(stack, "its last changes")
+    stack.sidecar.kill()
+    stack.sidecar.start()
+    assert not stack.value("SELECT bq_cdc.wait_for_sync('1 s')")
+    emulator(stack).clear_faults()
+    stack.sync()
+    assert (ids(stack), events(stack, "gap")) == ([1, 2], [])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_rows_that_ddl_changes_in_the_removals_own_transaction_are_a_gap(stack, mode):
+    stack.sql("""CREATE TABLE t (id int PRIMARY KEY) PARTITION BY RANGE (id);
+                 CREATE TABLE part (id int PRIMARY KEY); INSERT INTO part VALUES (1)""")
+    add(stack, "t", mode)
+    stack.sql("ALTER TABLE t ATTACH PARTITION part DEFAULT; SELECT bq_cdc.remove_table('t')")
+    stack.sync()
+    assert len(events(stack, "gap")) == 1
+
+
+def test_take_over_spares_the_last_changes_of_a_removed_table_and_records_those_that_it_gives_up(stack):
+    create(stack)
+    create(stack, table="u")
+    stack.sidecar.stop()
+    stack.sql("INSERT INTO t VALUES (2); INSERT INTO u VALUES (2); SELECT bq_cdc.remove_table('t')")
+    stack.sql("SELECT bq_cdc.take_over(), bq_cdc.take_over('u')")
+    stack.sidecar.start()
+    stack.sync()
+    assert ids(stack) == [1, 2]
+    assert stack.sql("SELECT table_name FROM bq_cdc.events WHERE event = 'gap'") == [("u",)]
+
+
+def test_a_deletion_that_cannot_succeed_can_be_given_up(stack):
+    create(stack)
+    emulator(stack).inject(
+        "tables.list", {"kind": "error", "http": 403, "reason": "accessDenied"}, times=None
+    )
+    stack.sql("SELECT bq_cdc.remove_table('t', drop_data => true); DROP TABLE t")
+    wait_for_fault(stack)
+    paste(stack, problem(stack, "is not deleted yet")["hint"])
+    stack.sync()
+    emulator(stack).clear_faults()
+    assert (ids(stack), stack.sql("TABLE bq_cdc.problems")) == ([1], [])
+    assert "gave up the deletion" in events(stack, "data_dropped")[0]
+
+
 def test_a_commit_between_the_call_and_its_own_commit_is_delivered(stack):
     create(stack)
     stack.sidecar.stop()

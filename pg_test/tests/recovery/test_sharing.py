@@ -45,6 +45,54 @@ def test_a_table_whose_appends_hang_does_not_hold_the_others_up(make_stack, mode
     assert (workers(stack, "decoder"), stack.table("t")["generation"]) == ([decoder], 0)
 
 
+@pytest.mark.parametrize(
+    ("tables", "rows"),
+    [(10, "SELECT generate_series({0}000, {0}999)"), (2, "VALUES ({0}, repeat('x', 9000000))")],
+    ids=["each with a small share", "with rows past the budget"],
+)
+def test_several_tables_that_hang_do_not_hold_the_others_up(make_stack, tables, rows):
+    stack = make_stack(sidecar_args=SMALL_BUDGET)
+    names = [f"stuck{number}" for number in range(tables)]
+    for name in ["quiet", *names]:
+        stack.sql(f"CREATE TABLE {name} (id int PRIMARY KEY, v text)")
+        add(stack, name, sync=False)
+    stack.sync()
+    emulator(stack).inject("append", HANG, table="stuck", times=None)
+    for turn in range(tables // 2):
+        for name in names:
+            stack.sql(f"INSERT INTO {name} {rows.format(turn)}")
+    stack.sql("INSERT INTO quiet VALUES (1)")
+    wait_for_rows(stack, "quiet", 1)
+    emulator(stack).clear_faults()
+    for name in names:
+        assert_in_step(stack, name)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_table_that_stops_twice_in_one_transaction_replays_all_of_it(stack, mode):
+    stack.sql("""
+        CREATE TABLE other (id int PRIMARY KEY, v text);
+        CREATE TABLE t (id int PRIMARY KEY, n int, body text) PARTITION BY RANGE (id);
+        ALTER TABLE t ALTER body SET STORAGE EXTERNAL;
+        CREATE TABLE p1 PARTITION OF t FOR VALUES FROM (0) TO (10000);
+        CREATE TABLE p2 PARTITION OF t DEFAULT;
+        INSERT INTO t VALUES (0, 0, repeat('x', 10000)), (10000, 0, repeat('x', 10000))""")
+    add(stack, "other", sync=False)
+    add(stack, "t", mode)
+    stack.sidecar.stop()
+    stack.sql("""
+        INSERT INTO t SELECT g, 0, repeat('y', 100) FROM generate_series(1, 5000) g;
+        UPDATE t SET n = 1 WHERE id = 0;
+        INSERT INTO other SELECT g, repeat('a', 100) FROM generate_series(1, 5000) g;
+        UPDATE t SET n = 1 WHERE id = 10000""")
+    with stack.pg.connect() as holder, holder.transaction():
+        holder.execute("REINDEX TABLE p1; REINDEX TABLE p2")
+        stack.sidecar.start()
+        wait_for_state(stack, "t", "error")
+        wait_for_rows(stack, "other", 5000)
+    assert_in_step(stack, "t")
+
+
 @pytest.mark.parametrize(("spare_slots", "keeps_decoder"), [(2, True), (1, False)])
 def test_a_table_catches_up_by_a_replayer_if_a_slot_can_be_spared(make_stack, spare_slots, keeps_decoder):
     stack = make_stack({"max_replication_slots": 1 + spare_slots})
@@ -116,12 +164,18 @@ def test_a_dropped_table_gets_no_copier(make_stack):
     assert stack.pg.log().count('starting background worker process "bq_cdc copier"') == 1
 
 
-def test_many_truncates_in_one_transaction_make_one_table(stack):
-    start(stack, "current_state")
+@pytest.mark.parametrize("keeps", [False, True])
+def test_many_truncates_in_one_transaction_make_one_table(stack, keeps):
+    stack.sql(
+        "CREATE TABLE t (id int PRIMARY KEY) PARTITION BY RANGE (id); CREATE TABLE p PARTITION OF t DEFAULT"
+    )
+    stack.sql("SELECT bq_cdc.add_table('t', keep_detached => %s)", [keeps])
+    stack.sync()
     before = emulator(stack).stats()["calls"]
     stack.sql("DO $$ BEGIN FOR i IN 1..300 LOOP TRUNCATE t; INSERT INTO t VALUES (i); END LOOP; END $$")
-    assert_in_step(stack, "t")
+    stack.sync()
     after = emulator(stack).stats()["calls"]
+    assert [row["id"] for row in stack.bq.query("SELECT id FROM replica.t")] == [300]
     assert sum(count - before.get(call, 0) for call, count in after.items()) < 50
     assert events(stack, "error") == []
 
@@ -142,4 +196,19 @@ def test_no_encoding_of_a_row_takes_the_sidecar_far_past_its_budget(stack, colum
     stack.sql(f"INSERT INTO t SELECT g, {values} FROM generate_series(1, 4) g")
     stack.sync()
     assert len(stack.physical("t")) == 4
+    assert processes.peak_memory(stack.sidecar.pid) < 256 << 20
+
+
+def test_rows_that_grow_in_many_tables_at_once_take_turns(stack):
+    """Each is 1 kB in Postgres, and 17 MB in a request."""
+    names = [f"wide{number}" for number in range(16)]
+    columns, values = ", ".join(f"n{number} numeric" for number in range(130)), ", ".join(["1e131000"] * 130)
+    for name in names:
+        stack.sql(f"CREATE TABLE {name} (id int PRIMARY KEY, {columns})")
+        add(stack, name, sync=False)
+    stack.sync()
+    emulator(stack).settings(defer_decoding=True)
+    stack.sql("; ".join(f"INSERT INTO {name} VALUES (1, {values})" for name in names))
+    stack.sync()
+    assert stack.sql("SELECT inserts FROM bq_cdc.traffic") == [(1,)] * 16
     assert processes.peak_memory(stack.sidecar.pid) < 256 << 20

@@ -1,5 +1,6 @@
 """The rows of partitions that `keep_detached` has kept stay in the views, and only `drop_data` deletes them."""
 
+import psycopg
 import pytest
 from support import events, on_pair
 from support.compaction import base, compact
@@ -61,6 +62,28 @@ def test_kept_rows_outlast_new_copies_and_truncates(stack):
     assert_shown(stack, [(1, "first"), (2, "back"), *first(13, 22)])
 
 
+def test_a_partition_that_leaves_between_two_truncates_keeps_the_rows_that_it_had_then(stack):
+    prune(stack)
+    on_pair(
+        stack,
+        "TRUNCATE {t}; INSERT INTO {t} VALUES (15, 'first'); ALTER TABLE {t} DETACH PARTITION {t}_2; TRUNCATE {t}",
+    )
+    assert_shown(stack, KEPT + first(15))
+
+
+def test_a_mirror_that_has_found_kept_rows_takes_old_rows_for_a_new_filter(stack):
+    prune(stack)
+    stack.sql("SELECT bq_cdc.remove_table('mirror', force => true); DELETE FROM bq_cdc.left_out")
+    stack.sql("SELECT bq_cdc.add_table('mirror')")
+    stack.sync()
+    narrow = "SELECT bq_cdc.alter_table('mirror', row_filter => 'id > 1'{})"
+    with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState, match="needs old_rows"):
+        stack.sql(narrow.format(""))
+    stack.sql(narrow.format(", old_rows => 'delete'"))
+    stack.sync()
+    assert sorted(row["id"] for row in stack.bq.query("SELECT id FROM replica.mirror")) == [11, 12, 21]
+
+
 @pytest.mark.parametrize("options", ["", KEEPS])
 def test_kept_rows_outlast_a_removal(stack, options):
     prune(stack)
@@ -78,8 +101,7 @@ def test_kept_rows_outlast_a_removal(stack, options):
     assert stack.bq.tables() == []
 
 
-def test_kept_rows_outlast_a_restore_and_deleted_ones_do_not_come_back(stack, make_postgres):
-    prune(stack)
+def restore(stack, make_postgres):
     settings = {
         "shared_preload_libraries": "bq_cdc",
         "wal_level": "logical",
@@ -89,6 +111,20 @@ def test_kept_rows_outlast_a_restore_and_deleted_ones_do_not_come_back(stack, ma
     restored.run("psql", "--set=ON_ERROR_STOP=1", input=stack.pg.run("pg_dump"))
     stack.pg.stop()
     switch_to(stack, restored)
+
+
+def test_a_partition_that_leaves_before_a_restored_server_takes_over_is_a_gap(stack, make_postgres):
+    prune(stack)
+    restore(stack, make_postgres)
+    on_pair(stack, "DROP TABLE {t}_2")
+    stack.sql("SELECT bq_cdc.take_over()")
+    assert_shown(stack, KEPT + first(21))
+    assert ["fewer partitions" in gap for gap in events(stack, "gap")] == [True, True]
+
+
+def test_kept_rows_outlast_a_restore_and_deleted_ones_do_not_come_back(stack, make_postgres):
+    prune(stack)
+    restore(stack, make_postgres)
     on_pair(stack, "DELETE FROM {t} WHERE id = 12")
     stack.sql("SELECT bq_cdc.take_over()")
     assert_shown(stack, KEPT + first(11, 21))

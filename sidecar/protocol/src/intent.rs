@@ -17,7 +17,7 @@ pub struct Intent {
     pub errands: Vec<Errand>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Destination {
     pub project: String,
     pub dataset: String,

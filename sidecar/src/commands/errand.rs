@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bq_cdc_bigquery::{Client, TableRef};
+use bq_cdc_bigquery::{Client, Error, ErrorKind, TableRef};
 use bq_cdc_core::failure::Failure;
 use bq_cdc_core::objects::errand::{Sweep, Treatment};
 use bq_cdc_core::time::Backoff;
@@ -28,15 +28,22 @@ struct Sweeper<'a> {
     spared: BTreeSet<String>,
 }
 
-/// Keeps trying, and returns once it is done.
+/// Keeps trying, and returns once it is done or a user has given it up.
 pub async fn run(database: Arc<Database>, errand: Errand) {
+    tokio::select! {
+        () = persist(&database, &errand) => database.scheduler.handle_done(errand.id),
+        () = database.scheduler.until_withdrawn(errand.id) => {}
+    }
+}
+
+async fn persist(database: &Database, errand: &Errand) {
     let scheduler = &database.scheduler;
     let place =
         Destination { project: errand.project.clone(), dataset: errand.dataset.clone(), location: None };
     let mut sweeper = Sweeper {
         client: &database.services.client,
         dataset: database.datasets.get(&place),
-        sweep: Sweep { errand: &errand, server: &scheduler.server().owner },
+        sweep: Sweep { errand, server: &scheduler.server().owner },
         changed: 0,
         spared: BTreeSet::new(),
     };
@@ -45,7 +52,13 @@ pub async fn run(database: Arc<Database>, errand: Errand) {
         ErrandKind::Claim | ErrandKind::Adopt => ("take over", "taken over", "objects_taken"),
     };
     let (name, mut backoff, mut last_error) = (sweeper.sweep.object(&errand.bq_name), RETRIES, None);
-    while let Err(Failure { problem, .. }) = sweeper.sweep_twice().await {
+    while let Err(error) = sweeper.sweep_twice().await {
+        // No table waits for a former place, and this identity could not delete what is there either.
+        if errand.kind == ErrandKind::Claim && matches!(error.kind, ErrorKind::Denied) {
+            return scheduler
+                .log("error", format!("{name} is not taken over, so drop_data will leave it: {error}."));
+        }
+        let Failure { problem, .. } = error.into();
         let detail = format!("Cannot {verb} {name} yet: {}. {}", problem.message, problem.hint);
         if last_error.replace(problem.hint.clone()) != Some(problem.hint) {
             scheduler.log("error", detail);
@@ -55,17 +68,16 @@ pub async fn run(database: Arc<Database>, errand: Errand) {
     let spared: String =
         sweeper.spared.iter().map(|name| format!(" {name} is not this table's, and stays.")).collect();
     scheduler.log(event, format!("{} objects of {name} were {participle}.{spared}", sweeper.changed));
-    scheduler.handle_done(errand.id);
 }
 
 impl Sweeper<'_> {
-    async fn sweep_twice(&mut self) -> Result<(), Failure> {
+    async fn sweep_twice(&mut self) -> Result<(), Error> {
         self.sweep().await?;
         sleep(AFTERMATH).await;
         self.sweep().await
     }
 
-    async fn sweep(&mut self) -> Result<(), Failure> {
+    async fn sweep(&mut self) -> Result<(), Error> {
         let client = self.client;
         if let Some(name) = self.sweep.function()
             && let Some(routine) = retry(|| client.get_routine(&name)).await?

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use bq_cdc_bigquery::{Client, ErrorKind};
+use bq_cdc_bigquery::{Client, Error, ErrorKind};
 use bq_cdc_core::failure::Failure;
 use bq_cdc_core::time::Time;
 use bq_cdc_protocol::message::{Destination, Problem};
@@ -16,7 +16,7 @@ use crate::support::retry::retry;
 pub struct Datasets {
     /// The destination's dataset. If no location is named, a new one is put beside it.
     home: Option<String>,
-    by_name: parking_lot::Mutex<HashMap<(String, String, Option<String>), Arc<Dataset>>>,
+    by_name: parking_lot::Mutex<HashMap<Destination, Arc<Dataset>>>,
 }
 
 pub struct Dataset {
@@ -43,14 +43,13 @@ impl Datasets {
             creating: Mutex::new(()),
             names: Mutex::default(),
         };
-        let name = (destination.project.clone(), destination.dataset.clone(), destination.location.clone());
-        Arc::clone(self.by_name.lock().entry(name).or_insert_with(|| Arc::new(new())))
+        Arc::clone(self.by_name.lock().entry(destination.clone()).or_insert_with(|| Arc::new(new())))
     }
 }
 
 impl Dataset {
     /// The names of its objects, from a listing that began after this call. Callers that wait together share one.
-    pub async fn list(&self, client: &Client) -> Result<Arc<[String]>, Failure> {
+    pub async fn list(&self, client: &Client) -> Result<Arc<[String]>, Error> {
         let (asked_at, mut last) = (now(), self.names.lock().await);
         if let Some((_, names)) = last.as_ref().filter(|&&(began, _)| began > asked_at) {
             return Ok(Arc::clone(names));

@@ -88,7 +88,7 @@ impl Router {
                 FromDecoder::Unblocked(table) => scheduler.handle_unblocked(table),
                 FromDecoder::Changes { decoded, epoch, segments } => {
                     scheduler.until_applied(epoch).await;
-                    self.route(stream, &mut delay, &segments, payload).await?;
+                    self.route(&mut delay, &segments, payload).await?;
                     scheduler.handle_decoded(stream, decoded);
                 }
             }
@@ -97,7 +97,6 @@ impl Router {
 
     async fn route(
         &self,
-        stream: Stream,
         delay: &mut Delay,
         segments: &[Segment],
         mut payload: Bytes,
@@ -110,7 +109,7 @@ impl Router {
             // Or a slow table's few rows would keep whole frames in memory.
             let entries = || if segments.len() > 1 { Bytes::copy_from_slice(&part) } else { part.clone() };
             let mut released = None;
-            while !self.scheduler.offer_segment(stream, segment, entries)? {
+            while !self.scheduler.offer_segment(delay, segment, entries)? {
                 // The first refusal only starts to listen, so that no release is missed.
                 if let Some(released) = released.take() {
                     let since = now();

@@ -130,7 +130,7 @@ pub fn add(
         difference.revealed.extend(found.revealed);
     }
     let is_copied_again = !places.is_empty();
-    let fate = old_rows::settle(session, &subject.name, (&difference, request.old_rows), places, &next)?;
+    let fate = old_rows::settle(session, &subject.name, (&difference, request.old_rows), &earlier, &next)?;
     if !fate.deleted.is_empty() {
         relatives.own.iter().try_for_each(|own| subject.require_readable(&own.options, session.caller))?;
     }

@@ -133,13 +133,7 @@ pub fn alter(
     let (place, next) =
         (session.place(&before.named(), &entry.added_as), session.place(&draft.spec, &entry.added_as));
     let difference = Difference::new(&before, &draft.options.table);
-    let fate = old_rows::settle(
-        session,
-        &subject.name,
-        (&difference, request.old_rows),
-        entry.all_places().collect(),
-        &next,
-    )?;
+    let fate = old_rows::settle(session, &subject.name, (&difference, request.old_rows), &[entry], &next)?;
     if !fate.deleted.is_empty() {
         subject.require_readable(&old, session.caller)?;
     }
@@ -151,7 +145,8 @@ pub fn alter(
     };
     let sends_other =
         draft.columns != describe::columns(&subject.relation, &old) || filter(&draft.options) != filter(&old);
-    let (moves, starts_over) = (!place.has_same_objects(&next), fate.deleted.contains(&place));
+    let (moves, starts_over) =
+        (!place.has_same_objects(&next), fate.deleted.iter().any(|deleted| deleted.has_same_objects(&place)));
     let why = match (moves, starts_over) {
         (true, false) => Some(format!(
             "It has a new place in BigQuery. What is in {}.{} stays there.",

@@ -5,6 +5,14 @@ use bq_cdc_spec::placement::Place;
 use bq_cdc_spec::{Error, OldRows};
 
 use super::session::{Notice, Session};
+use crate::store::configuration::Entry;
+
+pub fn not_ours() -> Error {
+    let detail = "The database was restored, cloned or promoted, and the original may still be writing.";
+    let hint = "Keep the data, or have this server take over: SELECT bq_cdc.take_over();";
+    Error::new(Error::NOT_IN_PREREQUISITE_STATE, detail, hint)
+        .saying("cannot delete data in BigQuery from this server")
+}
 
 /// The places that a table has had, apart from the one that it is to have.
 #[derive(Default)]
@@ -13,14 +21,17 @@ pub struct Fate {
     pub deleted: Vec<Place>,
 }
 
-/// `places` are all that the table has been written to, and `next` is where it is to be written.
+/// `entries` are all that the table has been replicated under, and `next` is where it is to be written.
 pub fn settle(
     session: &mut Session,
     table: &str,
     (difference, choice): (&Difference, Option<OldRows>),
-    mut places: Vec<Place>,
+    entries: &[&Entry],
     next: &Place,
 ) -> Result<Fate, Error> {
+    let mut places: Vec<_> = entries.iter().flat_map(|entry| entry.all_places()).collect();
+    let is_foreign =
+        |place: &Place| entries.iter().any(|entry| entry.is_foreign && entry.place.as_ref() == Some(place));
     let hides_more = difference.hides_more() || difference.has_new_pattern && choice == Some(OldRows::Delete);
     // The new copy of a mirror replaces all that is in its place.
     let is_exposed = |place: &Place| hides_more && (place.keeps_rows || !place.has_same_objects(next));
@@ -30,11 +41,13 @@ pub fn settle(
         .map(|place| format!("{}.{}", place.dataset, place.bq_name))
         .collect::<Vec<_>>()
         .join(", ");
-    let may_delete_unasked = difference.hides_columns && session.may_delete && !session.destination.is_away;
+    let is_ours = !session.destination.is_away && !exposed.iter().any(|place| is_foreign(place));
+    let may_delete_unasked = difference.hides_columns && session.may_delete && is_ours;
     let deletes = match choice {
         _ if exposed.is_empty() => false,
         Some(OldRows::Keep) => false,
-        Some(OldRows::Delete) => session.require_home().map(|()| true)?,
+        Some(OldRows::Delete) if is_ours => true,
+        Some(OldRows::Delete) => return Err(not_ours()),
         // What a mirror has left behind is only an outdated copy.
         None if may_delete_unasked && exposed.iter().all(|place| !place.keeps_rows) => true,
         None => {
@@ -67,7 +80,7 @@ pub fn settle(
     places.retain(|place| !place.has_same_objects(next) || place.keeps_rows && !next.keeps_rows);
     let mut kept: Vec<Place> = Vec::new();
     for place in places {
-        if !kept.contains(&place) {
+        if !kept.contains(&place) && !is_foreign(&place) {
             kept.push(place);
         }
     }

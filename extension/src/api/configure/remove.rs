@@ -4,6 +4,7 @@ use bq_cdc_spec::Error;
 use serde::Deserialize;
 use serde_json::json;
 
+use super::old_rows;
 use super::session::{Effect, Session};
 use super::subject::Subject;
 use crate::pg::role;
@@ -34,7 +35,8 @@ pub enum Ending {
     DropData,
 }
 
-/// `remove_table`. A table that was removed earlier can still have its data deleted, or its last changes given up.
+/// `remove_table`. A table that was removed earlier can still have its data deleted, and its last changes or that
+/// deletion given up.
 pub fn by_name(
     session: &mut Session,
     Arguments { relation, name, path, drop_data, force }: Arguments,
@@ -53,6 +55,13 @@ pub fn by_name(
             || ending == Ending::GiveUp && entry.is_departing
     };
     let Some(entry) = entries.iter().find(is_meant) else {
+        if ending == Ending::GiveUp
+            && let Some(relation) = relation
+            && configuration::write("_give_up_deletions", &json!(relation))
+        {
+            session.cause(Effect::MaySendLess);
+            return Ok(());
+        }
         let error = not_replicated(&format!("{:.200}", name.as_deref().unwrap_or("NULL")));
         return Err(if relation.is_none() && name.is_some() {
             Error { sqlstate: "42P01", ..error }
@@ -78,8 +87,8 @@ pub fn remove(session: &mut Session, entry: &Entry, standing: Standing, ending: 
         let error = Error::new("42501", detail, format!("Ask {}a superuser.", adder.unwrap_or_default()));
         return Err(error.saying(format!("permission denied for table \"{}\"", entry.name)));
     }
-    if drop_data {
-        session.require_home()?;
+    if drop_data && session.destination.is_away {
+        return Err(old_rows::not_ours());
     }
     configuration::write::<()>(
         "_remove",

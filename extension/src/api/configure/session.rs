@@ -1,7 +1,7 @@
 //! What lasts for one call: who makes it, and what it has to say.
 
+use bq_cdc_spec::Spec;
 use bq_cdc_spec::placement::Place;
-use bq_cdc_spec::{Error, Spec};
 use serde::{Deserialize, Serialize};
 
 use crate::pg::hooks;
@@ -109,18 +109,6 @@ impl Session {
     pub fn portable(&self, mut spec: Spec) -> Spec {
         spec.dataset.take_if(|dataset| *dataset == self.destination.dataset);
         spec
-    }
-
-    pub fn require_home(&self) -> Result<(), Error> {
-        match self.destination.is_away {
-            true => Err(Error::new(
-                Error::NOT_IN_PREREQUISITE_STATE,
-                "The database was restored, cloned or promoted, and the original may still be writing.",
-                "Keep the data, or have this server take over: SELECT bq_cdc.take_over();",
-            )
-            .saying("cannot delete data in BigQuery from this server")),
-            false => Ok(()),
-        }
     }
 
     pub fn store(&mut self, storing: &Storing) {

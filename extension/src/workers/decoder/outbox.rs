@@ -158,6 +158,8 @@ impl Outbox {
         if !keep_up(self.database, self.session, self.decoded) {
             process::exit();
         }
+        // A write that failed has left a table without entries, and so without a last commit.
+        self.tables.retain(|_, pending| pending.count > 0);
         if self.tables.is_empty() && self.decoded == self.announced {
             return;
         }

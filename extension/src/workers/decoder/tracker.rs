@@ -139,9 +139,17 @@ impl Tracker {
     #[inline]
     fn part(&mut self, position: Lsn) {
         while let Some(id) = self.tenures.take_parted(position) {
-            self.followed.retain(|_, table| table.id != id);
-            self.routes = Routes::default();
+            self.let_go(id);
         }
+    }
+
+    /// It is described once more, since the transaction may have changed its rows by DDL.
+    #[cold]
+    fn let_go(&mut self, id: TableId) {
+        let Some((&root, _)) = self.followed.iter().find(|(_, table)| table.id == id) else { return };
+        self.describe(root);
+        self.followed.remove(&root);
+        self.routes = Routes::default();
     }
 
     /// Tells the sidecar of the tables whose lock has ended. Only between transactions.
@@ -351,17 +359,17 @@ impl Tracker {
                 self.definitions.described(&table, &relation_info.type_fingerprints);
                 let fresh =
                     relation_info.leaves.iter().copied().filter(|leaf| self.fresh.contains(leaf)).collect();
-                Note::Altered { schema: table.schema(options), relation_info, fresh }
+                Some(Note::Altered { schema: table.schema(options), relation_info, fresh })
             }
             Err(refusal) => {
-                if let Some(table) = Table::open_unchecked(root) {
-                    self.definitions.described(&table, &[]);
-                }
-                Note::Recopy(refusal.detail)
+                // No copy can follow a drop. It only ends the changes, which are still to be delivered.
+                self.definitions.described(&Table::open_unchecked(root)?, &[]);
+                Some(Note::Recopy(refusal.detail))
             }
         };
         match look_up(&self.scratch, describe) {
-            Ok(note) => self.note(root, &note),
+            Ok(Some(note)) => self.note(root, &note),
+            Ok(None) => {}
             Err(refusal) => self.stop(root, refusal),
         }
     }

@@ -358,7 +358,7 @@ impl<T: Transport> Changes<T> {
             return Ok(());
         }
         // Earlier rows are moot, unless their partition has been detached since.
-        if self.table.choices.keep_detached {
+        if self.table.state(TableState::has_detached_rows) {
             self.send(now)?;
             self.drain()?;
         }

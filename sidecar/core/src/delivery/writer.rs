@@ -20,7 +20,7 @@ use crate::encode::{Batch, Plan, Request, Stamp};
 use crate::failure::{Failure, Pending, Probe};
 use crate::lanes::lane_set::{self, LaneSetId};
 use crate::lanes::{Admission, Autoscaler, Grant, Lane};
-use crate::scheduler::{self, Share, Table, Ticket};
+use crate::scheduler::{self, Memory, Share, Table, Ticket};
 use crate::time::Time;
 
 /// How much of what is waiting makes one round of requests, for the first lane and for each other.
@@ -38,6 +38,8 @@ pub enum Action {
     CreateStreams(TableRef, usize),
     /// Then [`Writer::handle_encoded`], in this order.
     Encode(Vec<Encoding>),
+    /// Call [`Share::take_growth`] for so many bytes, and then [`Writer::handle_growth`].
+    Grow(Arc<Share>, usize),
     /// Ask [`crate::objects::Objects::plan`], for [`Writer::handle_plan`].
     Plan(Box<Schema>, Vec<Schema>),
     /// Run [`crate::objects::Objects::reconcile`].
@@ -60,6 +62,8 @@ pub struct Encoding {
     rows: Batch,
     /// They are in BigQuery, and only need to be tallied.
     is_counted: bool,
+    /// For the first row.
+    growth: Option<Memory>,
 }
 
 /// With the bytes of the cells that went into the request.
@@ -72,7 +76,8 @@ impl Encoding {
 
     /// `now` is in microseconds since 2000.
     pub fn run(mut self, now: i64) -> Encoded {
-        let (before, request) = (self.rows.bytes(), self.plan.encode(&mut self.rows, now));
+        let (before, may_grow) = (self.rows.bytes(), self.is_counted || self.growth.is_some());
+        let request = self.plan.encode(&mut self.rows, now, may_grow);
         let taken = before - self.rows.bytes();
         Encoded(self, request, taken)
     }
@@ -122,6 +127,9 @@ pub struct Writer<T: Transport> {
     is_recovered: bool,
     /// The rows that are pushed have their streams, and wait for this at most.
     claimed: Option<Option<Ticket>>,
+    /// A lane whose next row grows to this size, and the memory for that once it is there.
+    outgrown: Option<(usize, usize)>,
+    growth: Option<Memory>,
 }
 
 impl<T: Transport> Writes<T> for Writer<T> {
@@ -165,6 +173,8 @@ impl<T: Transport> Writer<T> {
             resizing: None,
             is_recovered: false,
             claimed: None,
+            outgrown: None,
+            growth: None,
         })
     }
 
@@ -284,9 +294,17 @@ impl<T: Transport> Writer<T> {
     }
 
     fn encode(&mut self, plan: &Arc<Plan>, is_counted: bool) -> Step<()> {
+        if let (Some((_, bytes)), None) = (self.outgrown, &self.growth) {
+            // Its own requests may hold the memory that it is about to wait for.
+            self.poll_drain()?;
+            return Err(Pending::Action(Action::Grow(Arc::clone(&self.memory), bytes)));
+        }
+        let (only, mut growth) = (self.outgrown.take().map(|(lane, _)| lane), self.growth.take());
         let take = |(lane, slot): (usize, &mut Slot<T>)| {
-            let rows = Some(slot.rows(is_counted)).filter(|rows| !rows.is_empty())?;
-            Some(Encoding { lane, plan: Arc::clone(plan), rows: std::mem::take(rows), is_counted })
+            let rows = Some(slot.rows(is_counted));
+            let rows =
+                std::mem::take(rows.filter(|rows| !rows.is_empty() && only.is_none_or(|only| only == lane))?);
+            Some(Encoding { lane, plan: Arc::clone(plan), rows, is_counted, growth: growth.take() })
         };
         let most = if self.grant.is_short() || self.memory.is_overdrawn() { 1 } else { self.slots.len() };
         let encodings: Vec<_> = self.slots.iter_mut().enumerate().filter_map(take).take(most).collect();
@@ -294,6 +312,10 @@ impl<T: Transport> Writer<T> {
             self.slots.iter_mut().for_each(|slot| slot.sender.hang_up());
         }
         if encodings.is_empty() { Ok(()) } else { Err(Pending::Action(Action::Encode(encodings))) }
+    }
+
+    pub fn handle_growth(&mut self, memory: Memory) {
+        self.growth = Some(memory);
     }
 
     pub fn handle_encoded(
@@ -305,10 +327,13 @@ impl<T: Transport> Writer<T> {
         *slot.rows(encoding.is_counted) = encoding.rows;
         if encoding.is_counted {
             self.table.put_lane(slot.state(), request.tally);
-        } else {
+            return Ok(());
+        }
+        self.outgrown = request.outgrown.map(|bytes| (encoding.lane, bytes)).or(self.outgrown);
+        if request.count > 0 {
             // Escapes and long numbers can make a row many times what it was admitted as.
             let growth = request.rows.len().checked_sub(scheduler::cost(2 * taken, request.count as usize));
-            let memory = growth.map(|bytes| self.memory.charge(bytes));
+            let memory = encoding.growth.or_else(|| growth.map(|bytes| self.memory.charge(bytes)));
             slot.sender.submit(&encoding.plan, request, (self.submitted, memory), now);
             self.submitted += 1;
             self.observe(0, now);

@@ -17,6 +17,8 @@ use super::{Batch, Change, Stamp, time, wire};
 
 /// A request ends with the row that takes it past this. Google advises over a megabyte.
 const REQUEST_BYTES: usize = 1 << 20;
+/// A row that comes out this much larger than twice its cells needs memory of its own.
+const GROWTH_BYTES: usize = 256 << 10;
 
 /// Buffers that are used again.
 #[derive(Default)]
@@ -36,13 +38,21 @@ thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
 
 impl Plan {
     /// Takes the rows of one request from the batch. `now` is in microseconds since 2000.
-    pub fn encode(&self, batch: &mut Batch, now: i64) -> Result<Request, FrameError> {
+    ///
+    /// It ends before a row that grows far past its cells, unless that is the first and `may_grow`.
+    pub fn encode(&self, batch: &mut Batch, now: i64, may_grow: bool) -> Result<Request, FrameError> {
         let mut scratch = Scratch { now, ..SCRATCH.take() };
         let mut request = Request::default();
         while let Some((stamp, cells)) = batch.first().filter(|_| scratch.rows.len() < REQUEST_BYTES) {
             let start = wire::open(&mut scratch.rows, ROWS);
             self.row(stamp, cells, &mut scratch)?;
             if scratch.rows.len() < MAX_REQUEST_BYTES - 8 {
+                let size = scratch.rows.len() - start;
+                if size > 2 * cells.len() + GROWTH_BYTES && !(may_grow && request.count == 0) {
+                    wire::abandon(&mut scratch.rows, start);
+                    (scratch.flags, request.outgrown) = (Tally::default(), Some(size));
+                    break;
+                }
                 wire::close(&mut scratch.rows, start);
             } else {
                 let row = wire::abandon(&mut scratch.rows, start);

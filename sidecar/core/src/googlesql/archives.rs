@@ -62,6 +62,11 @@ impl Archives {
         comment::read(query)
     }
 
+    /// The partitions that the source had when this was written.
+    pub fn partitions(&self) -> (&str, &[u32]) {
+        (&self.catalog, &self.present)
+    }
+
     /// One of the tables as an archive of the present source. It has no partitions if nothing shows that it holds
     /// kept rows. `existing` are its fields in BigQuery.
     pub fn adopt(&self, held: &Held, existing: &[Field], catalog: &str, run: &Run) -> Archive {

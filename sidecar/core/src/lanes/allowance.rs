@@ -107,10 +107,14 @@ mod tests {
     fn lanes_that_are_restored_count_against_the_limit_and_shrink_to_fit_it() {
         let (allowance, now) = (Allowance::new(1..=64), Time::default());
         let mut restored: Vec<_> = (0..5).map(|_| allowance.restore(64)).collect();
-        assert_eq!(allowance.restore(1).resize(4, now), 1);
+        assert_eq!(
+            restored.iter().map(Grant::is_short).collect::<Vec<_>>(),
+            [false, false, false, false, true]
+        );
+        assert_eq!(allowance.restore(1).resize(16, now), 1);
         let counts: Vec<_> = restored.iter_mut().map(|grant| grant.resize(64, now)).collect();
-        assert_eq!(counts, [1, 64, 64, 64, 64]);
-        restored.pop();
+        assert_eq!(counts, [64, 64, 64, 64, 1]);
+        restored.remove(0);
         assert_eq!(allowance.restore(1).resize(64, now), 64);
     }
 

@@ -159,12 +159,26 @@ impl Objects {
         }
     }
 
+    /// Another database's OIDs do not say which of its partitions have left since it last wrote.
+    fn report_unknown_partitions(&self, (catalog, then): (&str, &[u32])) {
+        let table = &self.table;
+        let now = table.state(|state| state.run.as_ref().map(|run| run.relation_info.leaves.len()));
+        if table.choices.keep_detached && catalog != table.server().catalog && now < Some(then.len()) {
+            let detail = "It has fewer partitions than its original last had. The rows of the others stay in \
+                          BigQuery's earlier table or generation, and are not in the views.";
+            table.log("gap", detail);
+        }
+    }
+
     /// Learns what the fields of a history mean that an earlier state has written.
     fn adopt_fields(&mut self, existing: &[Field]) -> Step<()> {
         let name = self.table.object(&format!("{}{VERSIONS}", self.table.choices.bq_name));
         let view = self.get_any(&name.table)?.filter(|view| Owner::of(&self.table).owns(view));
         self.forget(&name.table);
         let lineage = Lineage::read(view.and_then(|view| view.view).as_deref());
+        if let Some((kept, then)) = &lineage.kept {
+            self.report_unknown_partitions((&kept.catalog, then));
+        }
         self.table.edit(|state| {
             let Some(Run { schema, relation_info, .. }) = &state.run else { return };
             if let Some(((mut kept, then), generation)) = lineage.kept.clone().zip(state.generation) {
@@ -271,6 +285,7 @@ impl Objects {
             let adopt = |old: Object| archives.adopt(held, &old.fields, &table.server().catalog, run);
             found.extend(self.get(&held.name)?.map(adopt));
         }
+        self.report_unknown_partitions(archives.partitions());
         for archive in found {
             let name = archive.name.clone();
             match (archive.leaves.is_empty(), archive.is_foreign) {

@@ -145,7 +145,9 @@ impl Scheduler {
                         == (&place.0, &place.1, place.2)
             };
             if table.is_readable {
-                self.update(&table, wanted, is_held, intent.errands.iter().any(is_claim));
+                // A departure writes only where this server has written.
+                let is_claimed = wanted.departure.is_none() && intent.errands.iter().any(is_claim);
+                self.update(&table, wanted, is_held, is_claimed);
             }
             if known.is_none() {
                 let feed =
@@ -188,8 +190,8 @@ impl Scheduler {
 
     fn update(&self, table: &Table, wanted: &TableIntent, is_held: bool, is_claimed: bool) {
         self.router.change(|routes| routes.set_halted(table.id, is_held));
-        if is_claimed {
-            table.edit(TableState::take_over);
+        if is_claimed && table.edit(TableState::take_over) {
+            table.log("gap", "bq_cdc.take_over gave up the changes that BigQuery did not have yet.");
         }
         if table.state(|state| state.resyncs < wanted.resyncs) {
             table.recopy("bq_cdc.resync was called.");
@@ -238,6 +240,11 @@ impl Scheduler {
 
     pub async fn until_ended(&self) {
         self.until(|| self.has_ended().then_some(())).await;
+    }
+
+    /// Waits until Postgres no longer asks for the errand.
+    pub async fn until_withdrawn(&self, errand: TableId) {
+        self.until(|| (!self.conversation.lock().errands.contains(&errand)).then_some(())).await;
     }
 
     /// Rows that were committed after a `pause` wait for this, and so never slip past it.

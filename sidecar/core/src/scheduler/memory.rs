@@ -30,6 +30,16 @@ struct Usage {
     used: usize,
     /// One share at a time may have one piece that does not fit, so that a row of any size can pass.
     is_lent: bool,
+    /// For rows that their encoding makes far larger. Those have a second budget of the same size, since
+    /// the rows that wait behind them may fill the first.
+    grown: usize,
+}
+
+#[derive(Clone, Copy)]
+enum Source {
+    Budget,
+    Loan,
+    Growth,
 }
 
 pub struct Share {
@@ -42,7 +52,7 @@ pub struct Share {
 pub struct Memory {
     share: Arc<Share>,
     bytes: usize,
-    is_loan: bool,
+    source: Source,
 }
 
 /// The memory that entries of this size take until BigQuery has them.
@@ -87,29 +97,41 @@ impl Share {
         self.held.load(Relaxed)
     }
 
-    fn hold(self: &Arc<Self>, usage: &mut Usage, bytes: usize, is_loan: bool) -> Memory {
-        match is_loan {
-            true => usage.is_lent = true,
-            false => usage.used += bytes,
+    fn hold(self: &Arc<Self>, usage: &mut Usage, bytes: usize, source: Source) -> Memory {
+        match source {
+            Source::Budget => usage.used += bytes,
+            Source::Loan => usage.is_lent = true,
+            Source::Growth => usage.grown += bytes,
         }
         self.held.fetch_add(bytes, Relaxed);
-        Memory { share: Arc::clone(self), bytes, is_loan }
+        Memory { share: Arc::clone(self), bytes, source }
     }
 
     pub fn try_take(self: &Arc<Self>, bytes: usize) -> Option<Memory> {
         let usage = &mut *self.budget.usage.lock();
         let (held, left) = (self.held(), self.budget.total.checked_sub(usage.used + bytes));
         let fits = left.is_some_and(|left| held == 0 || held + bytes <= left * self.weight);
-        (fits || held == 0 && !usage.is_lent).then(|| self.hold(usage, bytes, !fits))
+        let source = if fits { Source::Budget } else { Source::Loan };
+        (fits || held == 0 && !usage.is_lent).then(|| self.hold(usage, bytes, source))
     }
 
     pub async fn take(self: Arc<Self>, bytes: usize) -> Memory {
         until(&self.budget.released, || self.try_take(bytes)).await
     }
 
+    /// For a row that its encoding makes far larger. One at a time may be of any size.
+    pub async fn take_growth(self: Arc<Self>, bytes: usize) -> Memory {
+        let look = || {
+            let usage = &mut *self.budget.usage.lock();
+            let fits = usage.grown == 0 || usage.grown + bytes <= self.budget.total;
+            fits.then(|| self.hold(usage, bytes, Source::Growth))
+        };
+        until(&self.budget.released, look).await
+    }
+
     /// For memory that is in use already, whether or not it fits.
     pub(crate) fn charge(self: &Arc<Self>, bytes: usize) -> Memory {
-        self.hold(&mut self.budget.usage.lock(), bytes, false)
+        self.hold(&mut self.budget.usage.lock(), bytes, Source::Budget)
     }
 
     /// Whether charges have taken the budget past its total.
@@ -122,9 +144,10 @@ impl Drop for Memory {
     fn drop(&mut self) {
         let Share { budget, held, .. } = &*self.share;
         let mut usage = budget.usage.lock();
-        match self.is_loan {
-            true => usage.is_lent = false,
-            false => usage.used -= self.bytes,
+        match self.source {
+            Source::Budget => usage.used -= self.bytes,
+            Source::Loan => usage.is_lent = false,
+            Source::Growth => usage.grown -= self.bytes,
         }
         held.fetch_sub(self.bytes, Relaxed);
         drop(usage);

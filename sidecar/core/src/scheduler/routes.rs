@@ -17,7 +17,7 @@ use super::shared::Shared;
 use super::slot::{SlotProgress, Stream};
 use super::wait::until;
 
-/// A table that holds less than this part of the budget is not what the others wait for.
+/// While memory keeps coming back, a table that holds less than this part of it is not what the others wait for.
 const SHED_ABOVE: usize = 8;
 
 pub enum Item {
@@ -149,12 +149,20 @@ impl Routes {
     }
 
     /// The stream has waited too long for memory for this segment. Sheds the table that is to blame, if one is.
-    pub fn shed(&mut self, stream: Stream, segment: &Segment, budget: &Budget) -> Option<TableId> {
+    /// `is_stuck` is whether it has waited all that time for this one segment.
+    pub fn shed(
+        &mut self,
+        stream: Stream,
+        segment: &Segment,
+        budget: &Budget,
+        is_stuck: bool,
+    ) -> Option<TableId> {
         let held = |(&table, queue): (&TableId, &Queue)| {
             (queue.share.held() + if table == segment.table { cost(segment) } else { 0 }, table)
         };
         let open = self.queues.iter().filter(|&(&table, _)| self.slot.stream(table).is_some());
-        let (_, table) = open.map(held).max().filter(|&(bytes, _)| bytes >= budget.total() / SHED_ABOVE)?;
+        let (_, table) =
+            open.map(held).max().filter(|&(bytes, _)| is_stuck || bytes >= budget.total() / SHED_ABOVE)?;
         if !self.slot.serves_others(stream, table) {
             return None;
         }
@@ -162,6 +170,10 @@ impl Routes {
         let segments = items.iter().filter(|item| matches!(item, Item::Segment(_))).count();
         items.retain(|item| matches!(item, Item::Following));
         self.slot.shed(table, segments);
+        if table == segment.table {
+            // It misses this segment. Otherwise, with nothing to drain, it would return to it at once.
+            self.slot.enter(stream, table, segment.last_commit);
+        }
         self.acknowledge(table, 0);
         Some(table)
     }

@@ -156,7 +156,8 @@ impl SlotProgress {
     pub fn enter(&mut self, stream: Stream, table: TableId, last_commit: Lsn) -> bool {
         let Some(flow) = self.flows.get_mut(&table) else { return false };
         if stream == Stream::Decoder {
-            self.last_commits.insert(table, last_commit);
+            let last = self.last_commits.entry(table).or_default();
+            *last = last_commit.max(*last);
         }
         match (flow.gate, stream) {
             (Gate::Open(Stream::Decoder), Stream::Decoder) => flow.floors.push_back(self.decoded),

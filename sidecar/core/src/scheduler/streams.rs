@@ -18,20 +18,26 @@ use super::wait::until;
 pub struct Delay {
     stream: Stream,
     waited: Duration,
+    /// How long it has waited for the segment at hand.
+    for_segment: Duration,
 }
 
 impl Delay {
     pub fn new(stream: Stream) -> Self {
-        Self { stream, waited: Duration::ZERO }
+        Self { stream, waited: Duration::ZERO, for_segment: Duration::ZERO }
     }
 
-    /// How much longer the stream may wait. The tables of a replay are behind anyway, and a new one is costly.
-    pub fn left(&self) -> Duration {
-        let limit = match self.stream {
+    /// The tables of a replay are behind anyway, and a new one is costly.
+    fn limit(&self) -> Duration {
+        match self.stream {
             Stream::Decoder => Duration::from_millis(250),
             Stream::Replayer => Duration::from_secs(5),
-        };
-        limit.saturating_sub(self.waited)
+        }
+    }
+
+    /// How much longer the stream may wait.
+    pub fn left(&self) -> Duration {
+        self.limit().saturating_sub(self.waited)
     }
 
     /// The stream had nothing to say for this long.
@@ -64,21 +70,25 @@ impl Scheduler {
     /// [`Self::handle_waited`], and offer it again.
     pub fn offer_segment(
         &self,
-        stream: Stream,
+        delay: &mut Delay,
         segment: &Segment,
         entries: impl FnOnce() -> Bytes,
     ) -> Result<bool, FrameError> {
-        self.router.routes.lock().offer(stream, segment, entries)
+        let is_taken = self.router.routes.lock().offer(delay.stream, segment, entries)?;
+        if is_taken {
+            delay.for_segment = Duration::ZERO;
+        }
+        Ok(is_taken)
     }
 
     pub fn handle_waited(&self, delay: &mut Delay, segment: &Segment, time: Duration) {
-        delay.waited += time;
+        (delay.waited, delay.for_segment) = (delay.waited + time, delay.for_segment + time);
         if !delay.left().is_zero() {
             return;
         }
         delay.waited = Duration::ZERO;
-        let shed =
-            self.router.change(|routes| routes.shed(delay.stream, segment, &self.router.shared.budget));
+        let (budget, is_stuck) = (&self.router.shared.budget, delay.for_segment >= delay.limit());
+        let shed = self.router.change(|routes| routes.shed(delay.stream, segment, budget, is_stuck));
         if let Some(table) = shed.and_then(|id| self.table(id)) {
             info!(table = table.choices.bq_name.as_str(), "it holds up the others, and catches up by itself");
         }

@@ -169,7 +169,8 @@ impl Session {
             pause().await;
             until(|| scheduler.has_applied(epoch)).await;
             for (segment, entries) in segments {
-                while !scheduler.offer_segment(stream, &segment, || entries.clone()).expect("it is small") {
+                while !scheduler.offer_segment(&mut delay, &segment, || entries.clone()).expect("it is small")
+                {
                     let since = runtime.now();
                     pause().await;
                     runtime.count("waits for memory");

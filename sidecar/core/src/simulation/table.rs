@@ -324,6 +324,9 @@ impl Target {
             (Action::Plan(schema, upcoming), Some(writer)) => {
                 writer.handle_plan(self.drive_objects(|objects| objects.plan(&schema, &upcoming)).await?);
             }
+            (Action::Grow(share, bytes), Some(writer)) => {
+                writer.handle_growth(share.take_growth(bytes).await)
+            }
             (Action::Encode(encodings), Some(writer)) => {
                 pause().await;
                 encodings

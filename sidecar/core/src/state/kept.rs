@@ -17,8 +17,8 @@ pub struct Kept {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sealed {
-    /// A generation and a position in it, which lie in the segment.
-    pub at: (u64, Lsn),
+    /// A generation, a commit and the ordinal of a change in that, which lie in the segment.
+    pub at: (u64, Lsn, u64),
     /// The field that has a row's partition.
     pub field: String,
     pub leaves: Leaves,
@@ -47,7 +47,7 @@ pub(super) fn merge(leaves: &mut Vec<u32>, more: &[u32]) {
 
 impl Kept {
     /// The segment that has this position ends, and the next begins with the `present` partitions.
-    pub(super) fn seal(&mut self, at: (u64, Lsn), field: Option<&str>, present: &[u32]) {
+    pub(super) fn seal(&mut self, at: (u64, Lsn, u64), field: Option<&str>, present: &[u32]) {
         let leaves = match self.leaves.replace(present.to_vec()) {
             Some(leaves) => Leaves::Only(without(&leaves, present)),
             None => Leaves::AllBut(present.to_vec()),
@@ -78,7 +78,7 @@ impl Kept {
         field: Option<&str>,
         (catalog, present): (&str, &[u32]),
     ) {
-        let at = (generation.saturating_sub(1), Lsn(u64::MAX));
+        let at = (generation.saturating_sub(1), Lsn(u64::MAX), 0);
         let is_foreign = earlier.catalog != catalog;
         earlier.seal(at, field, if is_foreign { then } else { present });
         for sealed in &mut earlier.sealed {

@@ -196,6 +196,12 @@ impl TableState {
         self.generation.is_some() && !self.takes_over && self.epoch.is_behind(object)
     }
 
+    /// Whether a mirror's present table has the rows of a partition that has left, which `keep_detached` keeps.
+    pub fn has_detached_rows(&self) -> bool {
+        let tables = self.physical.as_ref().zip(self.run.as_ref());
+        tables.is_some_and(|(now, run)| !kept::without(&now.leaves, &run.relation_info.leaves).is_empty())
+    }
+
     pub fn has_set(&self, set: LaneSetId) -> bool {
         let has = |run: &Run| run.lane_set == set || run.copy.as_ref().is_some_and(|copy| copy.has_set(set));
         self.run.as_ref().is_some_and(has)
@@ -225,9 +231,10 @@ impl TableState {
             .is_some()
     }
 
-    /// The objects are being taken from another server, which may have written anything.
-    pub fn take_over(&mut self) {
-        (self.run, self.takes_over) = (None, true);
+    /// The objects are being taken from another server, which may have written anything. True if that ends a run.
+    pub fn take_over(&mut self) -> bool {
+        self.takes_over = true;
+        self.end_run()
     }
 
     /// The stream has a gap, so the next generation begins a new run. False if there was none.
@@ -304,7 +311,7 @@ impl TableState {
                 self.views.pending |= self.physical.is_none();
                 let present = if choices.keep_detached { &began.relation_info.leaves[..] } else { &[] };
                 match self.generation.filter(|_| choices.keep_detached && self.physical.is_some()) {
-                    Some(last) => self.seal((last, Lsn(u64::MAX)), present),
+                    Some(last) => self.seal((last, Lsn(u64::MAX), 0), present),
                     None => self.kept.leaves = Some(present.to_vec()),
                 }
                 self.physical.get_or_insert(Physical { name: choices.bq_name.clone(), ..Default::default() });
@@ -373,7 +380,7 @@ impl TableState {
         }
     }
 
-    fn seal(&mut self, at: (u64, Lsn), present: &[u32]) {
+    fn seal(&mut self, at: (u64, Lsn, u64), present: &[u32]) {
         let field = self.layout.fields.iter().find(|field| field.attnum == TABLEOID);
         self.kept.seal(at, field.map(|field| field.name.as_str()), present);
     }
@@ -382,7 +389,7 @@ impl TableState {
     pub fn truncate_history(&mut self, at: Position) {
         let run = self.run.as_ref().filter(|run| run.described_at <= at);
         if let Some((run, generation)) = run.zip(self.generation) {
-            self.seal((generation, Lsn(at.major)), &run.relation_info.leaves.clone());
+            self.seal((generation, Lsn(at.major), at.ordinal), &run.relation_info.leaves.clone());
         }
     }
 

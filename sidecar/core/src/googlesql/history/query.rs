@@ -210,9 +210,9 @@ WHERE {VALID_FROM} <= {AS_OF_ARGUMENT} AND ({VALID_TO} IS NULL OR {VALID_TO} > {
         let is_row = "change NOT IN ('TRUNCATE', 'RESYNC') AND shape = shapes[SAFE_ORDINAL(segment)]
     AND (NOT copied OR generation = places[SAFE_ORDINAL(segment)])";
         let (began, ended) = ("times[SAFE_ORDINAL(segment)]", "times[SAFE_ORDINAL(segment + 1)]");
-        let in_segment = |(number, Sealed { at: (generation, lsn), .. }): (usize, &Sealed)| {
+        let in_segment = |(number, Sealed { at: (generation, lsn, ordinal), .. }): (usize, &Sealed)| {
             let place = AsOf { generation: *generation, lsn: *lsn }.place();
-            format!("sealed{number} AND segment = RANGE_BUCKET('{place}', places)")
+            format!("sealed{number} AND segment = RANGE_BUCKET('{place}/{ordinal:016x}', places)")
         };
         let is_kept =
             self.kept.sealed.iter().enumerate().map(in_segment).collect::<Vec<_>>().join("\n    OR ");
