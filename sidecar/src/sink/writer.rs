@@ -44,7 +44,7 @@ async fn perform(target: &Target, writer: Option<&mut Writer>, action: Action) -
         (Action::Plan(schema, upcoming), Some(writer)) => {
             writer.handle_plan(target.plan(&schema, &upcoming).await?)
         }
-        (Action::Grow(share, bytes), Some(writer)) => writer.handle_growth(share.take_growth(bytes).await),
+        (Action::Grow(share), Some(writer)) => writer.handle_growth(share.take_growth().await),
         (Action::Encode(encodings), Some(writer)) => {
             for encoded in join_all(encodings.into_iter().map(|encoding| encode(services, encoding))).await {
                 writer.handle_encoded(encoded, now())?;

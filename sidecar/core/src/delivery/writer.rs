@@ -38,8 +38,8 @@ pub enum Action {
     CreateStreams(TableRef, usize),
     /// Then [`Writer::handle_encoded`], in this order.
     Encode(Vec<Encoding>),
-    /// Call [`Share::take_growth`] for so many bytes, and then [`Writer::handle_growth`].
-    Grow(Arc<Share>, usize),
+    /// Call [`Share::take_growth`], and then [`Writer::handle_growth`].
+    Grow(Arc<Share>),
     /// Ask [`crate::objects::Objects::plan`], for [`Writer::handle_plan`].
     Plan(Box<Schema>, Vec<Schema>),
     /// Run [`crate::objects::Objects::reconcile`].
@@ -127,8 +127,8 @@ pub struct Writer<T: Transport> {
     is_recovered: bool,
     /// The rows that are pushed have their streams, and wait for this at most.
     claimed: Option<Option<Ticket>>,
-    /// A lane whose next row grows to this size, and the memory for that once it is there.
-    outgrown: Option<(usize, usize)>,
+    /// A lane whose next row grows far past its cells, and the memory for that once it is there.
+    outgrown: Option<usize>,
     growth: Option<Memory>,
 }
 
@@ -294,12 +294,12 @@ impl<T: Transport> Writer<T> {
     }
 
     fn encode(&mut self, plan: &Arc<Plan>, is_counted: bool) -> Step<()> {
-        if let (Some((_, bytes)), None) = (self.outgrown, &self.growth) {
+        if self.outgrown.is_some() && self.growth.is_none() {
             // Its own requests may hold the memory that it is about to wait for.
             self.poll_drain()?;
-            return Err(Pending::Action(Action::Grow(Arc::clone(&self.memory), bytes)));
+            return Err(Pending::Action(Action::Grow(Arc::clone(&self.memory))));
         }
-        let (only, mut growth) = (self.outgrown.take().map(|(lane, _)| lane), self.growth.take());
+        let (only, mut growth) = (self.outgrown.take(), self.growth.take());
         let take = |(lane, slot): (usize, &mut Slot<T>)| {
             let rows = Some(slot.rows(is_counted));
             let rows =
@@ -329,11 +329,14 @@ impl<T: Transport> Writer<T> {
             self.table.put_lane(slot.state(), request.tally);
             return Ok(());
         }
-        self.outgrown = request.outgrown.map(|bytes| (encoding.lane, bytes)).or(self.outgrown);
+        self.outgrown = request.is_outgrown.then_some(encoding.lane).or(self.outgrown);
         if request.count > 0 {
             // Escapes and long numbers can make a row many times what it was admitted as.
             let growth = request.rows.len().checked_sub(scheduler::cost(2 * taken, request.count as usize));
-            let memory = encoding.growth.or_else(|| growth.map(|bytes| self.memory.charge(bytes)));
+            let memory = match encoding.growth {
+                Some(memory) => Some(memory.shrunk_to(request.rows.len())),
+                None => growth.map(|bytes| self.memory.charge(bytes)),
+            };
             slot.sender.submit(&encoding.plan, request, (self.submitted, memory), now);
             self.submitted += 1;
             self.observe(0, now);

@@ -52,8 +52,8 @@ impl Tally {
 
 #[derive(Clone, Debug, Default)]
 pub struct Request {
-    /// The encoded size of the next row, if that is left out for its growth.
-    pub outgrown: Option<usize>,
+    /// The next row is left out, because it grows far past its cells.
+    pub is_outgrown: bool,
     /// The body of a `ProtoRows` message. Empty if a mirror has had to leave out every row.
     pub rows: Bytes,
     pub count: u64,

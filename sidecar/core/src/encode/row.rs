@@ -28,6 +28,8 @@ struct Scratch {
     text: Vec<u8>,
     now: i64,
     // These are of one row.
+    /// The size of the request at which the row is given up.
+    limit: usize,
     key: Vec<u8>,
     exact: Map<String, serde_json::Value>,
     exact_bytes: usize,
@@ -45,14 +47,15 @@ impl Plan {
         let mut request = Request::default();
         while let Some((stamp, cells)) = batch.first().filter(|_| scratch.rows.len() < REQUEST_BYTES) {
             let start = wire::open(&mut scratch.rows, ROWS);
+            let usual = start + 2 * cells.len() + GROWTH_BYTES;
+            scratch.limit =
+                if may_grow && request.count == 0 { MAX_REQUEST_BYTES } else { usual.min(MAX_REQUEST_BYTES) };
             self.row(stamp, cells, &mut scratch)?;
-            if scratch.rows.len() < MAX_REQUEST_BYTES - 8 {
-                let size = scratch.rows.len() - start;
-                if size > 2 * cells.len() + GROWTH_BYTES && !(may_grow && request.count == 0) {
-                    wire::abandon(&mut scratch.rows, start);
-                    (scratch.flags, request.outgrown) = (Tally::default(), Some(size));
-                    break;
-                }
+            if scratch.limit < MAX_REQUEST_BYTES && scratch.rows.len() >= scratch.limit {
+                wire::abandon(&mut scratch.rows, start);
+                (scratch.flags, request.is_outgrown) = (Tally::default(), true);
+                break;
+            } else if scratch.rows.len() < MAX_REQUEST_BYTES - 8 {
                 wire::close(&mut scratch.rows, start);
             } else {
                 let row = wire::abandon(&mut scratch.rows, start);
@@ -132,9 +135,9 @@ impl Plan {
         cell: Cell<'a>,
         scratch: &mut Scratch,
     ) -> Option<&'a [u8]> {
-        let Scratch { rows: row, text, exact, exact_bytes, flags, now, .. } = scratch;
-        // Only its key will be sent, and its other values could grow without bound.
-        if row.len() + *exact_bytes >= MAX_REQUEST_BYTES && !column.is_key {
+        let Scratch { rows: row, text, exact, exact_bytes, flags, now, limit, .. } = scratch;
+        // At most its key will be sent, and its other values could grow without bound.
+        if row.len() + *exact_bytes >= *limit && !column.is_key {
             return None;
         }
         let (cell, (value, flag)) = match cell {

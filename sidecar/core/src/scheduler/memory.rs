@@ -7,6 +7,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use bq_cdc_bigquery_types::MAX_REQUEST_BYTES;
 use event_listener::{Event, EventListener};
 use parking_lot::Mutex;
 
@@ -119,12 +120,12 @@ impl Share {
         until(&self.budget.released, || self.try_take(bytes)).await
     }
 
-    /// For a row that its encoding makes far larger. One at a time may be of any size.
-    pub async fn take_growth(self: Arc<Self>, bytes: usize) -> Memory {
+    /// For a row that its encoding makes far larger, which may fill a request.
+    pub async fn take_growth(self: Arc<Self>) -> Memory {
         let look = || {
             let usage = &mut *self.budget.usage.lock();
-            let fits = usage.grown == 0 || usage.grown + bytes <= self.budget.total;
-            fits.then(|| self.hold(usage, bytes, Source::Growth))
+            let fits = usage.grown == 0 || usage.grown + MAX_REQUEST_BYTES <= self.budget.total;
+            fits.then(|| self.hold(usage, MAX_REQUEST_BYTES, Source::Growth))
         };
         until(&self.budget.released, look).await
     }
@@ -137,6 +138,13 @@ impl Share {
     /// Whether charges have taken the budget past its total.
     pub(crate) fn is_overdrawn(&self) -> bool {
         self.budget.usage.lock().used > self.budget.total
+    }
+}
+
+impl Memory {
+    /// Only for what [`Share::take_growth`] gave.
+    pub(crate) fn shrunk_to(self, bytes: usize) -> Self {
+        self.share.hold(&mut self.share.budget.usage.lock(), bytes, self.source)
     }
 }
 

@@ -324,9 +324,7 @@ impl Target {
             (Action::Plan(schema, upcoming), Some(writer)) => {
                 writer.handle_plan(self.drive_objects(|objects| objects.plan(&schema, &upcoming)).await?);
             }
-            (Action::Grow(share, bytes), Some(writer)) => {
-                writer.handle_growth(share.take_growth(bytes).await)
-            }
+            (Action::Grow(share), Some(writer)) => writer.handle_growth(share.take_growth().await),
             (Action::Encode(encodings), Some(writer)) => {
                 pause().await;
                 encodings
