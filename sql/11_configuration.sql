@@ -13,10 +13,14 @@ CREATE TABLE bq_cdc.destination (
     -- Names this server in the labels of the objects that it owns. A copy of the database gets a new one before it writes.
     -- Empty if release 0.1.0 set it up.
     owner     text NOT NULL DEFAULT '',
-    -- It began as a copy of the database, and has not taken every table over.
-    is_fork   boolean NOT NULL DEFAULT false
+    -- The last server that filled bq_cdc.foreign_places.
+    noted_by  text NOT NULL DEFAULT ''
 );
 COMMENT ON TABLE bq_cdc.destination IS 'Where tables go; set by bq_cdc.set_destination';
+
+-- A table that leaves such a place does not record it, or a clone could come to delete what its original wrote.
+CREATE TABLE bq_cdc.foreign_places (project text, dataset text, bq_name text, PRIMARY KEY (bq_name, dataset, project));
+COMMENT ON TABLE bq_cdc.foreign_places IS 'On a copy of the database, where the original wrote, until that is taken over';
 
 -- A dump of release 0.1.0 sets it under this name.
 CREATE SEQUENCE bq_cdc.source_tables_id_seq;
@@ -204,8 +208,9 @@ CREATE TABLE bq_cdc.errands (
     source     text NOT NULL,
     project    text NOT NULL,
     dataset    text NOT NULL,
-    -- The table whose data is deleted.
-    relation   oid
+    -- The table whose data is deleted, and the place that it gets back if that is given up.
+    relation   oid,
+    place      jsonb
 );
 COMMENT ON TABLE bq_cdc.errands IS 'Objects in BigQuery that are yet to be deleted, or taken over';
 

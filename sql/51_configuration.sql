@@ -34,9 +34,19 @@ COMMENT ON FUNCTION bq_cdc._call IS 'Internal: runs a function of the shared lib
 
 CREATE FUNCTION bq_cdc._begin_change(jsonb) RETURNS jsonb
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    here text := bq_cdc._json(bq_cdc._live_bytes())->>'home';
 BEGIN
     LOCK TABLE bq_cdc.destination IN SHARE ROW EXCLUSIVE MODE;
     PERFORM bq_cdc._convert_format_1();
+    -- Before the first change on a copy of the database, every place is the original's.
+    UPDATE bq_cdc.destination SET noted_by = here WHERE here NOT IN (home, noted_by);
+    IF FOUND THEN
+        INSERT INTO bq_cdc.foreign_places
+        SELECT p->>'project', p->>'dataset', p->>'bq_name'
+        FROM (SELECT bq_cdc._place(t) FROM bq_cdc.sources t UNION ALL SELECT jsonb_array_elements(places) FROM bq_cdc._entries) found (p)
+        ON CONFLICT DO NOTHING;
+    END IF;
     RETURN 'null';
 END $$;
 COMMENT ON FUNCTION bq_cdc._begin_change IS 'Internal: lets one transaction at a time change the configuration';
@@ -83,18 +93,15 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
 $$;
 COMMENT ON FUNCTION bq_cdc._place IS 'Internal: where a table is written';
 
--- Such a place is not recorded when the table leaves it, or a clone could come to delete what its original wrote.
+-- The original may never have made the objects, and then this server has.
 CREATE FUNCTION bq_cdc._is_foreign(t bq_cdc.sources) RETURNS boolean
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT EXISTS (
-        SELECT FROM bq_cdc.destination d
-        WHERE is_fork
-          AND NOT EXISTS (SELECT FROM bq_cdc.table_state
-                          WHERE table_id = t.id AND (state->>'owner' = d.owner OR (state->'takes_over')::boolean))
-          AND NOT EXISTS (SELECT FROM bq_cdc.errands e
-                          WHERE kind = 'adopt' AND (e.bq_name, e.dataset) = (t.bq_name, coalesce(t.placement->>'dataset', d.dataset))))
+        SELECT FROM bq_cdc.destination d, bq_cdc.foreign_places f
+        WHERE (f.bq_name, f.dataset, f.project) = (t.bq_name, coalesce(t.placement->>'dataset', d.dataset), d.project)
+          AND NOT EXISTS (SELECT FROM bq_cdc.table_state WHERE table_id = t.id AND state->>'owner' = d.owner AND d.home = d.noted_by))
 $$;
-COMMENT ON FUNCTION bq_cdc._is_foreign IS 'Internal: whether a table''s place may still be that of the database''s original';
+COMMENT ON FUNCTION bq_cdc._is_foreign IS 'Internal: whether a table''s place is that of the database''s original';
 
 CREATE FUNCTION bq_cdc._entry(wanted bigint) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
@@ -103,6 +110,7 @@ BEGIN RETURN (
         'id', e.id, 'standing', standing, 'is_gone', is_gone,
         'is_departing', EXISTS (SELECT FROM bq_cdc.departures d
                                WHERE d.relation = e.relation::oid OR e.places @> jsonb_build_array(d.place - 'keeps_rows')),
+        'is_deleting', EXISTS (SELECT FROM bq_cdc.errands WHERE relation = e.relation::oid),
         'added_as', e.added_as, 'places', e.places, 'rule', t.rule,
         'name', CASE WHEN is_gone THEN e.added_as ELSE e.relation::text END,
         'filter_by', coalesce(e.filter_by::oid::bigint, 0), 'exposures', coalesce(t.exposures, '[]'),
@@ -216,8 +224,8 @@ COMMENT ON FUNCTION bq_cdc._is_same_place IS 'Internal: whether two places have 
 CREATE FUNCTION bq_cdc._delete_places(relation oid, doomed jsonb) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     DELETE FROM bq_cdc.departures WHERE EXISTS (SELECT FROM jsonb_array_elements(doomed) p WHERE bq_cdc._is_same_place(p, place));
-    INSERT INTO bq_cdc.errands (kind, write_mode, bq_name, source, project, dataset, relation)
-    SELECT DISTINCT 'delete', p->>'write_mode', p->>'bq_name', bq_cdc._source_label(p->>'added_as'), p->>'project', p->>'dataset', $1
+    INSERT INTO bq_cdc.errands (kind, write_mode, bq_name, source, project, dataset, relation, place)
+    SELECT DISTINCT 'delete', p->>'write_mode', p->>'bq_name', bq_cdc._source_label(p->>'added_as'), p->>'project', p->>'dataset', $1, p
     FROM jsonb_array_elements(doomed) p
     WHERE NOT EXISTS (SELECT FROM bq_cdc.sources t WHERE t.bq_name = p->>'bq_name' AND bq_cdc._is_same_place(bq_cdc._place(t), p)
                                                      AND t.id IN (SELECT table_id FROM bq_cdc.table_state))
@@ -351,7 +359,9 @@ BEGIN
                           OR EXISTS (SELECT FROM pg_class JOIN bq_cdc._rules ON namespace = relnamespace WHERE oid = t.relation)
                      THEN removing->>'standing' ELSE 'released' END,
                 t.spec, t.binding, t.added_as, t.added_at, t.added_by, t.filter_by,
-                CASE WHEN is_foreign AND NOT (removing->'drop_data')::boolean THEN t.places ELSE t.places || bq_cdc._place(t) END);
+                CASE WHEN is_foreign AND NOT (removing->'drop_data')::boolean THEN '[]' ELSE t.places || bq_cdc._place(t) END);
+    ELSIF (removing->'force')::boolean THEN
+        PERFORM bq_cdc._give_up_deletions(target);
     END IF;
     IF (removing->'drop_data')::boolean THEN
         PERFORM bq_cdc._delete_places(relation, places) FROM bq_cdc.left_out WHERE id = target;
@@ -361,16 +371,23 @@ BEGIN
                                   WHERE l.id = target AND (d.relation = l.relation::oid OR l.places @> jsonb_build_array(d.place - 'keeps_rows'))),
                             'It was removed without the changes that BigQuery did not have yet.')
     WHERE (removing->'force')::boolean;
-    DELETE FROM bq_cdc.left_out WHERE id = target AND standing = 'released' AND places = '[]' AND NOT is_restricted;
+    DELETE FROM bq_cdc.left_out l WHERE id = target AND standing = 'released' AND places = '[]' AND NOT is_restricted
+                                    AND NOT EXISTS (SELECT FROM bq_cdc.errands WHERE relation = l.relation::oid);
     RETURN 'null';
 END $$;
 COMMENT ON FUNCTION bq_cdc._remove IS 'Internal: stops replicating a table, and remembers what it hid and where it was written';
 
-CREATE FUNCTION bq_cdc._give_up_deletions(subject jsonb) RETURNS jsonb
-LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    WITH gone AS (DELETE FROM bq_cdc.errands WHERE relation = subject::bigint::oid RETURNING project, dataset, bq_name)
-    SELECT to_jsonb(count(bq_cdc._log(jsonb_build_object(
-        'event', 'data_dropped', 'detail', format('%s gave up the deletion of %s.%s.%s.', bq_cdc._caller(), project, dataset, bq_name)))) > 0)
-    FROM gone
-$$;
-COMMENT ON FUNCTION bq_cdc._give_up_deletions IS 'Internal: leaves a removed table''s data in BigQuery after all; false if none was to be deleted';
+CREATE FUNCTION bq_cdc._give_up_deletions(target bigint) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    spared record;
+    detail text;
+BEGIN
+    FOR spared IN DELETE FROM bq_cdc.errands e USING bq_cdc.left_out l WHERE l.id = target AND e.relation = l.relation::oid RETURNING e.* LOOP
+        UPDATE bq_cdc.left_out SET places = places || spared.place WHERE id = target;
+        detail := format('What is left of %s.%s.%s stays there.', spared.project, spared.dataset, spared.bq_name);
+        PERFORM bq_cdc._log(jsonb_build_object('table', target, 'event', 'drop_given_up', 'detail', format('By %s. %s', bq_cdc._caller(), detail)));
+        RAISE NOTICE 'the deletion is given up' USING DETAIL = detail;
+    END LOOP;
+END $$;
+COMMENT ON FUNCTION bq_cdc._give_up_deletions IS 'Internal: leaves a removed table''s data in BigQuery after all';

@@ -12,7 +12,7 @@ BEGIN
     END IF;
     PERFORM bq_cdc._begin_change('null'), bq_cdc._require_setup(EXISTS (SELECT FROM bq_cdc.sources WHERE polling IS NULL));
     PERFORM bq_cdc._id(t.relation) FROM bq_cdc.sources t WHERE t.relation IS NOT NULL;
-    UPDATE bq_cdc.destination SET home = here, owner = replace(gen_random_uuid()::text, '-', ''), is_fork = true WHERE home <> here;
+    UPDATE bq_cdc.destination SET home = here, owner = replace(gen_random_uuid()::text, '-', '') WHERE home <> here;
     IF NOT FOUND THEN
         RETURN false;
     END IF;
@@ -68,7 +68,6 @@ DECLARE
 BEGIN
     PERFORM bq_cdc._begin_change('null'), bq_cdc._require_setup(EXISTS (SELECT FROM bq_cdc.sources WHERE polling IS NULL));
     was_away := bq_cdc._become_own_server();
-    UPDATE bq_cdc.destination SET is_fork = false WHERE is_fork AND named IS NULL;
     wanted := CASE WHEN named IS NOT NULL THEN ARRAY[bq_cdc._id(named)] ELSE ARRAY(
         SELECT t.id FROM bq_cdc.sources t LEFT JOIN bq_cdc.table_state s ON s.table_id = t.id, bq_cdc.destination d
         WHERE (jsonb_typeof(s.state->'run') = 'object' AND coalesce(s.state->>'owner', '') = d.owner) IS NOT TRUE) END;
@@ -91,6 +90,9 @@ BEGIN
             SELECT CASE WHEN is_gone THEN added_as ELSE relation::text END, 'claim', jsonb_array_elements(places) FROM bq_cdc._entries
             WHERE id = ANY (wanted) OR named IS NULL AND standing <> 'replicated' AND (
                 SELECT bool_or(pg_has_role(bq_cdc._caller(), r.oid, 'USAGE')) FROM pg_roles r WHERE r.oid = added_by::oid OR r.rolsuper)),
+        taken AS (
+            DELETE FROM bq_cdc.foreign_places f USING places
+            WHERE (f.bq_name, f.dataset, f.project) = (place->>'bq_name', place->>'dataset', place->>'project')),
         queued AS (
             INSERT INTO bq_cdc.errands (kind, write_mode, bq_name, source, project, dataset)
             SELECT kind, place->>'write_mode', place->>'bq_name', bq_cdc._source_label(place->>'added_as'), place->>'project', place->>'dataset'

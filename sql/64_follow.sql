@@ -71,7 +71,8 @@ COMMENT ON FUNCTION bq_cdc._bequeath_dropped IS 'Internal: notes the heirs of th
 CREATE FUNCTION bq_cdc._forget_dropped() RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     DELETE FROM bq_cdc.left_out l
-    WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = l.relation) AND places = '[]' AND NOT is_restricted
+    WHERE (standing = 'released' OR NOT EXISTS (SELECT FROM pg_class WHERE oid = l.relation)) AND places = '[]' AND NOT is_restricted
+      AND NOT EXISTS (SELECT FROM bq_cdc.errands WHERE relation = l.relation::oid)
       AND (standing <> 'excluded' OR NOT EXISTS (SELECT FROM bq_cdc.catalog_changes WHERE relation = l.relation::oid AND kind = 'n')
            AND EXISTS (SELECT FROM bq_cdc._rules WHERE nspname = l.bound_schema::name AND l.bound_name LIKE ANY (include)
                                                    AND bq_cdc._is_among(l.bound_name::name, loose_exclude)));

@@ -27,13 +27,15 @@ SETTINGS = {
     "log_line_prefix": "%m [%p] <%b> ",
     "bq_cdc.copy_range_size": 4,
 }
+# How long the write path takes to notice that a table has replaced another.
+UNNOTICED_MS = 60_000
 # Each round draws how its BigQuery behaves.
 BEHAVIOURS: dict[str, list[object]] = {
     "round_trip_ms": [5, 10, 30],
     "second_connection": ["evict", "refuse"],
     "schema_lag_ms": [0, 200],
     "denied_after_create_ms": [0, 100],
-    "lost_rows_after_recreate_ms": [60_000],
+    "lost_rows_after_recreate_ms": [UNNOTICED_MS],
 }
 
 SERVER_ERROR = re.compile(r"^.*(?:> ERROR|<bq_cdc [^>]*> FATAL): .*$", re.MULTILINE)
@@ -100,6 +102,13 @@ class Arena:
         yield
         self.read_events()
         self._gap_of = None
+
+    @contextmanager
+    def noticing_replacements(self, sooner: bool) -> Iterator[None]:
+        self.emulator.settings(lost_rows_after_recreate_ms=1000 if sooner else UNNOTICED_MS)
+        yield
+        self.emulator.advance(UNNOTICED_MS / 1000)
+        self.emulator.settings(lost_rows_after_recreate_ms=UNNOTICED_MS)
 
     def pick(self, is_history: bool | None = None) -> Table:
         table = self.random.choice([each for each in self.tables if is_history in (None, each.is_history)])

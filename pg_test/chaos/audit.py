@@ -59,6 +59,9 @@ class Audit:
         end = self._stack.value("SELECT pg_switch_wal()::text")
         server = self._stack.pg
         span = [f"--start={self._start}", f"--end={end}"]
+        # Unless it is given files, it reads the header of any, which may be one that is not in use yet.
+        names = "SELECT pg_walfile_name(%s), pg_walfile_name(%s::pg_lsn - 1)"
+        span += self._stack.sql(names, [self._start, end])[0]
         records = server.run("pg_waldump", "--rmgr=Transaction", "--path", server.data_dir / "pg_wal", *span)
         return {
             int(prepared or xid): int(high, 16) << 32 | int(low, 16)

@@ -63,10 +63,12 @@ def in_deletion(arena: Arena, victim: Victim) -> None:
         arena.stack.sync()
         arena.check_table(table)
     held = arena.faults.add("tables.delete", "store_and_hang", table)
-    arena.remove(table, "drop_data => true")
-    arena.add(table)
-    strike(arena, victim, held)
-    arena.settle()
+    # A history has to reuse its name, and so waits until BigQuery has noticed that.
+    with arena.noticing_replacements(sooner=table.is_history):
+        arena.remove(table, "drop_data => true")
+        arena.add(table)
+        strike(arena, victim, held)
+        arena.settle()
 
 
 def beside_a_namesake(arena: Arena, victim: Victim) -> None:

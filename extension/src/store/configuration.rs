@@ -52,13 +52,15 @@ pub struct Entry {
     pub is_gone: bool,
     /// It has been removed, and its last changes are on their way.
     pub is_departing: bool,
+    /// Some of its data in BigQuery is yet to be deleted.
+    pub is_deleting: bool,
     pub added_as: String,
     pub options: Options,
     /// The author of its row filter.
     pub filter_by: u32,
     /// Where it is written now, if it is replicated.
     pub place: Option<Place>,
-    /// That place may be the original's, of which this database is a copy that has resumed.
+    /// That place is the original's, of which this database is a copy.
     pub is_foreign: bool,
     /// Where it was written before.
     pub places: Vec<Place>,

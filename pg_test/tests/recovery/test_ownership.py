@@ -91,13 +91,17 @@ def test_a_test_copy_leaves_a_table_with_a_dataset_of_its_own_alone(stack, make_
         "remove_table('{t}'), bq_cdc.add_table('{t}', dataset => 'staging')",
     ],
 )
-def test_a_test_copy_that_has_resumed_forgets_the_originals_places(stack, make_copy, move):
+@pytest.mark.parametrize("resumes", [True, False])
+def test_a_test_copy_forgets_the_originals_places(stack, new_server, move, resumes):
     add_pair(stack, TABLE)
     on_pair(stack, "SELECT bq_cdc.alter_table('{t}', bq_name => '{t}_moved')")
     stack.sync()
     before = objects(stack)
-    switch_to(stack, make_copy())
-    stack.sql("SELECT bq_cdc.resume()")
+    copy = new_server()
+    copy.run("psql", "--set=ON_ERROR_STOP=1", input=stack.pg.run("pg_dump"))
+    switch_to(stack, copy)
+    if resumes:
+        stack.sql("SELECT bq_cdc.resume()")
     with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState, match="cannot delete data"):
         stack.sql("SELECT bq_cdc.alter_table('history', exclude_columns => '{v}', old_rows => 'delete')")
     on_pair(stack, f"SELECT bq_cdc.{move} FROM (SELECT '{stack.bq.project}' AS project) p")
@@ -105,6 +109,15 @@ def test_a_test_copy_that_has_resumed_forgets_the_originals_places(stack, make_c
     on_pair(stack, "SELECT bq_cdc.remove_table('{t}', drop_data => true)")
     stack.sync()
     assert objects(stack) == before
+
+
+def test_a_test_copy_may_delete_in_its_own_dataset_at_once(stack, make_copy):
+    add_pair(stack, TABLE)
+    switch_to(stack, make_copy())
+    stack.sql(f"""SELECT bq_cdc.set_destination('{stack.bq.project}', 'staging'), bq_cdc.resume();
+                  SELECT bq_cdc.alter_table('history', mask => '{{"v": "null"}}', old_rows => 'delete')""")
+    stack.sync()
+    assert values(stack, "history", "staging") + values(stack, "history") == [None, "production"]
 
 
 def test_a_former_place_that_is_closed_to_us_does_not_hold_a_takeover_up(stack, make_copy):

@@ -1,8 +1,9 @@
 """A table that is removed or moved still gets what was committed before, or has a recorded gap."""
 
+import psycopg
 import pytest
 from support import add, assert_in_step, changes, events, slots, wait_for_fault
-from support.choosing import paste, said
+from support.choosing import acting_as, paste, said
 from support.faults import DENIED, OUTAGE, PATIENT, SMALL_RANGES, emulator, fill, held_copy
 
 from harness.stack import MODES
@@ -101,11 +102,18 @@ def test_a_deletion_that_cannot_succeed_can_be_given_up(stack):
     )
     stack.sql("SELECT bq_cdc.remove_table('t', drop_data => true); DROP TABLE t")
     wait_for_fault(stack)
-    paste(stack, problem(stack, "is not deleted yet")["hint"])
+    hint = problem(stack, "is not deleted yet")["hint"]
+    stack.sql("CREATE ROLE other; SELECT bq_cdc.grant_admin('other')")
+    with acting_as(stack, "other"), pytest.raises(psycopg.errors.InsufficientPrivilege):
+        paste(stack, hint)
+    paste(stack, hint)
     stack.sync()
     emulator(stack).clear_faults()
     assert (ids(stack), stack.sql("TABLE bq_cdc.problems")) == ([1], [])
-    assert "gave up the deletion" in events(stack, "data_dropped")[0]
+    assert "replica.t stays there" in events(stack, "drop_given_up")[0]
+    stack.sql("SELECT bq_cdc.remove_table('t', drop_data => true)")
+    stack.sync()
+    assert stack.bq.tables() == []
 
 
 def test_a_commit_between_the_call_and_its_own_commit_is_delivered(stack):

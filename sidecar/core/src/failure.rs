@@ -44,7 +44,8 @@ impl From<Error> for Failure {
                 "Wait, or raise the project's BigQuery quota. The table then catches up by itself."
             }
             ErrorKind::NotFound => {
-                "Check the project and dataset in bq_cdc.destination. The sidecar keeps trying."
+                "Check the project and dataset in bq_cdc.destination. BigQuery can also take minutes to find a table that has \
+                 replaced another. The sidecar keeps trying."
             }
             ErrorKind::SchemaMismatch => {
                 "BigQuery can take minutes to accept a new column. The sidecar keeps trying."

@@ -52,16 +52,9 @@ pub fn by_name(
     let is_meant = |entry: &&Entry| {
         entry.standing == Standing::Replicated
             || ending == Ending::DropData && !entry.places.is_empty()
-            || ending == Ending::GiveUp && entry.is_departing
+            || ending == Ending::GiveUp && (entry.is_departing || entry.is_deleting)
     };
     let Some(entry) = entries.iter().find(is_meant) else {
-        if ending == Ending::GiveUp
-            && let Some(relation) = relation
-            && configuration::write("_give_up_deletions", &json!(relation))
-        {
-            session.cause(Effect::MaySendLess);
-            return Ok(());
-        }
         let error = not_replicated(&format!("{:.200}", name.as_deref().unwrap_or("NULL")));
         return Err(if relation.is_none() && name.is_some() {
             Error { sqlstate: "42P01", ..error }
@@ -75,13 +68,14 @@ pub fn by_name(
 
 pub fn remove(session: &mut Session, entry: &Entry, standing: Standing, ending: Ending) -> Result<(), Error> {
     let drop_data = ending == Ending::DropData;
+    let is_about_data = drop_data || entry.is_deleting && entry.standing != Standing::Replicated;
     if !entry.is_gone {
         let subject = Subject::open(entry.relation())?;
-        match drop_data {
+        match is_about_data {
             true => subject.require_readable(&entry.options, session.caller)?,
             false => subject.require_changeable(entry, session.caller)?,
         }
-    } else if drop_data && !role::has_rights_of(session.caller, entry.options.added_by) {
+    } else if is_about_data && !role::has_rights_of(session.caller, entry.options.added_by) {
         let adder = role::name(entry.options.added_by).map(|name| format!("{name}, who added it, or "));
         let detail = "It was dropped, so nothing says any more who may read its rows.";
         let error = Error::new("42501", detail, format!("Ask {}a superuser.", adder.unwrap_or_default()));

@@ -190,8 +190,8 @@ impl Scheduler {
 
     fn update(&self, table: &Table, wanted: &TableIntent, is_held: bool, is_claimed: bool) {
         self.router.change(|routes| routes.set_halted(table.id, is_held));
-        if is_claimed && table.edit(TableState::take_over) {
-            table.log("gap", "bq_cdc.take_over gave up the changes that BigQuery did not have yet.");
+        if is_claimed && table.edit(TableState::take_over) && wanted.polling.is_none() {
+            table.log("gap", "bq_cdc.take_over gave up any changes that BigQuery did not have yet.");
         }
         if table.state(|state| state.resyncs < wanted.resyncs) {
             table.recopy("bq_cdc.resync was called.");
