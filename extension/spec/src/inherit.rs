@@ -120,7 +120,8 @@ impl Inheritance {
         for (_, column) in heir.present() {
             let (name, former) = (column.name(), column.names.iter().filter(|&had| had != column.name()));
             let by_former = former.filter_map(|had| taint(&tainted, name, had));
-            let strictest = by_former.chain(derived.get(name).copied()).max();
+            let strictest =
+                by_former.chain(derived.get(name).copied()).chain(displaced(relative, column)).max();
             if let Some(treatment) = strictest.filter(|&treatment| treatment > self.treatment(name)) {
                 self.hidden.insert(name.to_owned(), treatment);
             }
@@ -190,6 +191,20 @@ impl Inheritance {
             spec.hide.get_or_insert_default().extend(&self.patterns);
         }
     }
+}
+
+/// How the relative hides a column whose name another has taken there. The heir may have been made before
+/// that rename, unless it shows the same one.
+fn displaced(relative: &Bound, column: &Column) -> Option<Treatment> {
+    let name = column.name();
+    let mut former = relative.binding.find(name)?.every_name().filter(|&had| had != name).peekable();
+    former.peek()?;
+    if relative.reveals(name) || former.any(|had| column.names.contains(had)) {
+        return None;
+    }
+    let treatments = hiding::treatments(&relative.spec.options, &relative.binding);
+    let has_had_it = |(other, _): &(&Column, Treatment)| other.names.iter().any(|had| had == name);
+    relative.binding.columns.iter().zip(treatments).filter(has_had_it).map(|(_, treatment)| treatment).max()
 }
 
 /// The filter that passes only what each of these passes. `lesser` gives the role with the fewer rights.

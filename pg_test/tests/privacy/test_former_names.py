@@ -34,6 +34,16 @@ def test_an_heir_that_gives_a_hidden_column_a_listed_name_does_not_send_it(stack
     assert "SECRET" not in in_bigquery(stack)
 
 
+def test_an_heir_that_was_made_before_a_listed_column_took_a_hidden_name_does_not_send_that_name(stack):
+    create(stack, LISTED)
+    stack.sql("""CREATE TABLE t_new (LIKE t INCLUDING INDEXES); INSERT INTO t_new TABLE t;
+                 ALTER TABLE t RENAME TO t_old; ALTER TABLE t_new RENAME TO t;
+                 ALTER TABLE t_old RENAME ssn TO former; ALTER TABLE t_old RENAME email TO ssn""")
+    stack.sql("SELECT bq_cdc.add_table('t', bq_name => 'heir')")
+    assert hidden(stack)["t"]["ssn"] == "exclude"
+    assert_no_secret(stack)
+
+
 def test_a_column_that_was_generated_between_two_rebuilds_is_left_out(stack):
     create(stack, EXCLUDED)
     stack.sql(f"{REBUILD}; ALTER TABLE t ADD short text GENERATED ALWAYS AS (left(ssn, 9)) STORED; {REBUILD}")
