@@ -13,6 +13,11 @@ Step = Callable[[World, Random, Table], str | None]
 STEPS: dict[Step, int] = {}
 MODES = ["current_state", "current_state", "append_only"]
 TREATMENTS = ["sha256", "null", "exclude"]
+# Postgres lets a cascade take a generated column from a partition whose parent has it as a plain one, and then fails on both.
+REQUIRE_INHERITED_COLUMNS = """DO $$ BEGIN IF EXISTS (
+    SELECT FROM pg_inherits JOIN pg_attribute a ON attrelid = inhparent AND attnum > 0 AND NOT attisdropped
+    WHERE NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = inhrelid AND attname = a.attname)
+) THEN RAISE 'a child would lack a column'; END IF; END $$"""
 
 
 def step(weight: int) -> Callable[[Step], Step]:
@@ -135,7 +140,8 @@ def add_column(world: World, random: Random, table: Table) -> str | None:
 @step(2)
 def drop_column(world: World, random: Random, table: Table) -> str | None:
     column = secret(random, table)
-    return f"ALTER TABLE {table.name} DROP {column} CASCADE" if len(table.of_type("text")) > 2 else None
+    drop = f"ALTER TABLE {table.name} DROP {column} CASCADE; {REQUIRE_INHERITED_COLUMNS}"
+    return drop if len(table.of_type("text")) > 2 else None
 
 
 @step(3)
@@ -261,7 +267,12 @@ def reveal(world: World, random: Random, table: Table) -> str | None:
     # The marks that the column has, and those that it can get from its default or its expression.
     world.connection.execute(b"BEGIN")
     try:
-        world.connection.execute(new_rows(table).encode())
+        # A partition can have other defaults than its parent.
+        family = [
+            name for (name,) in world.rows(f"SELECT relid::text FROM pg_partition_tree('{table.name}')")
+        ]
+        for part in [other for other in world.tables() if other.name in [table.name, *family]]:
+            world.connection.execute(new_rows(part).encode())
         world.revealed |= oracle.marks(repr(world.rows(f"SELECT {column} FROM {table.name}")))
     except psycopg.errors.CheckViolation:
         # It has no partition for the rows.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use crate::binding::{Column, Sighting, State};
+use crate::binding::{Column, ColumnId, Sighting, State};
 use crate::pattern::{self, Patterns};
 use crate::{Binding, Bound, Spec, Treatment, expression, hiding};
 
@@ -120,12 +120,30 @@ impl Inheritance {
         for (_, column) in heir.present() {
             let (name, former) = (column.name(), column.names.iter().filter(|&had| had != column.name()));
             let by_former = former.filter_map(|had| taint(&tainted, name, had));
-            let strictest =
-                by_former.chain(derived.get(name).copied()).chain(displaced(relative, column)).max();
+            let strictest = by_former
+                .chain(derived.get(name).copied())
+                .chain(displaced(relative, column))
+                .chain(self.newly_generated(relative, heir, column))
+                .max();
             if let Some(treatment) = strictest.filter(|&treatment| treatment > self.treatment(name)) {
                 self.hidden.insert(name.to_owned(), treatment);
             }
         }
+    }
+
+    /// A list of columns names those that the relative had. It is no reason to send one that the heir
+    /// generates from a hidden column, unless the relative did so too.
+    fn newly_generated(&self, relative: &Bound, heir: &Binding, column: &Column) -> Option<Treatment> {
+        let before = &relative.binding.find(column.name())?.origins;
+        let before = relative.binding.all().filter(|(id, _)| before.contains(id));
+        let known: Vec<_> = before.flat_map(|(_, origin)| origin.every_name()).collect();
+        let is_new = |(id, origin): &(ColumnId, &Column)| {
+            column.origins.contains(id)
+                && self.treatment(origin.name()) != Treatment::Clear
+                && origin.names.iter().all(|name| !known.contains(&name))
+        };
+        let is_listed = self.listed.is_some() && !relative.reveals(column.name());
+        (is_listed && heir.all().any(|origin| is_new(&origin))).then_some(Treatment::Exclude)
     }
 
     /// Adds what the relative would hide in a partition of the heir. That may have generated or renamed
@@ -194,17 +212,19 @@ impl Inheritance {
 }
 
 /// How the relative hides a column whose name another has taken there. The heir may have been made before
-/// that rename, unless it shows the same one.
+/// that rename, unless it shows the same one, and may have renamed the column since.
 fn displaced(relative: &Bound, column: &Column) -> Option<Treatment> {
-    let name = column.name();
-    let mut former = relative.binding.find(name)?.every_name().filter(|&had| had != name).peekable();
-    former.peek()?;
-    if relative.reveals(name) || former.any(|had| column.names.contains(had)) {
-        return None;
-    }
+    let is_taken = |name: &&String| {
+        let taker = relative.binding.find(name).filter(|_| !relative.reveals(name));
+        let former: Vec<_> =
+            taker.into_iter().flat_map(Column::every_name).filter(|had| had != name).collect();
+        !former.is_empty() && former.iter().all(|had| !column.names.contains(had))
+    };
+    let names: Vec<_> = column.names.iter().filter(is_taken).collect();
+    names.first()?;
     let treatments = hiding::treatments(&relative.spec.options, &relative.binding);
-    let has_had_it = |(other, _): &(&Column, Treatment)| other.names.iter().any(|had| had == name);
-    relative.binding.columns.iter().zip(treatments).filter(has_had_it).map(|(_, treatment)| treatment).max()
+    let has_had_one = |(other, _): &(&Column, Treatment)| other.names.iter().any(|had| names.contains(&had));
+    relative.binding.columns.iter().zip(treatments).filter(has_had_one).map(|(_, treatment)| treatment).max()
 }
 
 /// The filter that passes only what each of these passes. `lesser` gives the role with the fewer rights.

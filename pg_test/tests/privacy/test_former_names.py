@@ -44,6 +44,33 @@ def test_an_heir_that_was_made_before_a_listed_column_took_a_hidden_name_does_no
     assert_no_secret(stack)
 
 
+def test_an_heir_that_renames_a_column_with_such_a_name_does_not_send_it(stack):
+    create(stack, "columns => '{id, email, note}'")
+    stack.sql("""CREATE TABLE t_new (LIKE t INCLUDING INDEXES); INSERT INTO t_new TABLE t;
+                 ALTER TABLE t RENAME TO t_old; ALTER TABLE t_new RENAME TO t;
+                 ALTER TABLE t_old RENAME ssn TO former; ALTER TABLE t_old RENAME email TO ssn;
+                 ALTER TABLE t DROP note; ALTER TABLE t RENAME ssn TO note""")
+    stack.sql("SELECT bq_cdc.add_table('t', bq_name => 'heir')")
+    assert hidden(stack)["t"]["note"] == "exclude"
+    assert_no_secret(stack)
+
+
+@pytest.mark.parametrize("was_generated", [False, True])
+def test_an_heir_sends_a_listed_column_that_it_generates_from_a_hidden_one_only_if_the_old_table_did(
+    stack, was_generated
+):
+    generated = (
+        "CREATE TABLE {} (id int PRIMARY KEY, ssn text, note text GENERATED ALWAYS AS (ssn || '') STORED)"
+    )
+    plain = "CREATE TABLE {} (id int PRIMARY KEY, ssn text, note text)"
+    stack.sql((generated if was_generated else plain).format("t"))
+    stack.sql("INSERT INTO t VALUES (1, 'SECRET'); SELECT bq_cdc.add_table('t', columns => '{id, note}')")
+    stack.sql(f"""{generated.format("t_new")}; INSERT INTO t_new SELECT id, ssn FROM t;
+                  DROP TABLE t; ALTER TABLE t_new RENAME TO t; SELECT bq_cdc.add_table('t')""")
+    assert ("note" in hidden(stack)["t"]) != was_generated
+    assert ("SECRET" in in_bigquery(stack)) == was_generated
+
+
 def test_a_column_that_was_generated_between_two_rebuilds_is_left_out(stack):
     create(stack, EXCLUDED)
     stack.sql(f"{REBUILD}; ALTER TABLE t ADD short text GENERATED ALWAYS AS (left(ssn, 9)) STORED; {REBUILD}")
