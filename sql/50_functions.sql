@@ -58,17 +58,13 @@ BEGIN
     ELSE
         IF (before.project, before.dataset) <> (project, dataset) THEN
             PERFORM bq_cdc._id(t.relation) FROM bq_cdc.sources t WHERE t.relation IS NOT NULL;
-            IF before.home = live->>'home' THEN
-                PERFORM bq_cdc._depart(t, t.paused) FROM bq_cdc.sources t
-                WHERE (before.project <> project OR t.placement->>'dataset' IS NULL) AND (t.write_mode = 'append_only' OR t.keep_detached);
-                UPDATE bq_cdc.sources t SET places = t.places || bq_cdc._place(t)
-                WHERE (before.project <> project OR t.placement->>'dataset' IS NULL) AND NOT t.places @> jsonb_build_array(bq_cdc._place(t))
-                  AND NOT bq_cdc._is_foreign(t);
-            ELSE
-                -- A clone must never come to delete what its original wrote.
-                UPDATE bq_cdc.sources SET places = '[]';
-                UPDATE bq_cdc.left_out SET places = '[]';
-            END IF;
+            PERFORM bq_cdc._depart(t, t.paused) FROM bq_cdc.sources t
+            WHERE (before.project <> project OR t.placement->>'dataset' IS NULL) AND (t.write_mode = 'append_only' OR t.keep_detached);
+            -- A clone must never come to delete what its original wrote.
+            UPDATE bq_cdc.sources t
+            SET places = to_jsonb(ARRAY(SELECT DISTINCT p FROM jsonb_array_elements(t.places || bq_cdc._place(t)) p
+                                        WHERE before.home = live->>'home' AND NOT bq_cdc._is_foreign(p)))
+            WHERE before.project <> project OR t.placement->>'dataset' IS NULL;
         END IF;
         UPDATE bq_cdc.destination SET project = project, dataset = dataset, location = location;
         IF (before.project, before.dataset) <> (project, dataset) THEN

@@ -46,6 +46,11 @@ BEGIN
         SELECT p->>'project', p->>'dataset', p->>'bq_name'
         FROM (SELECT bq_cdc._place(t) FROM bq_cdc.sources t UNION ALL SELECT jsonb_array_elements(places) FROM bq_cdc._entries) found (p)
         ON CONFLICT DO NOTHING;
+    ELSIF EXISTS (SELECT FROM bq_cdc.foreign_places) THEN
+        -- The original may never have made the objects, and then this server has.
+        DELETE FROM bq_cdc.foreign_places f USING bq_cdc.destination d, bq_cdc.sources t JOIN bq_cdc.table_state s ON s.table_id = t.id
+        WHERE (f.bq_name, f.dataset, f.project) = (t.bq_name, coalesce(t.placement->>'dataset', d.dataset), d.project)
+          AND s.state->>'owner' = d.owner AND d.home = here;
     END IF;
     RETURN 'null';
 END $$;
@@ -93,15 +98,11 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
 $$;
 COMMENT ON FUNCTION bq_cdc._place IS 'Internal: where a table is written';
 
--- The original may never have made the objects, and then this server has.
-CREATE FUNCTION bq_cdc._is_foreign(t bq_cdc.sources) RETURNS boolean
+CREATE FUNCTION bq_cdc._is_foreign(place jsonb) RETURNS boolean
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT EXISTS (
-        SELECT FROM bq_cdc.destination d, bq_cdc.foreign_places f
-        WHERE (f.bq_name, f.dataset, f.project) = (t.bq_name, coalesce(t.placement->>'dataset', d.dataset), d.project)
-          AND NOT EXISTS (SELECT FROM bq_cdc.table_state WHERE table_id = t.id AND state->>'owner' = d.owner AND d.home = d.noted_by))
+    SELECT EXISTS (SELECT FROM bq_cdc.foreign_places WHERE (bq_name, dataset, project) = (place->>'bq_name', place->>'dataset', place->>'project'))
 $$;
-COMMENT ON FUNCTION bq_cdc._is_foreign IS 'Internal: whether a table''s place is that of the database''s original';
+COMMENT ON FUNCTION bq_cdc._is_foreign IS 'Internal: whether a place is that of the database''s original';
 
 CREATE FUNCTION bq_cdc._entry(wanted bigint) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
@@ -114,7 +115,9 @@ BEGIN RETURN (
         'added_as', e.added_as, 'places', e.places, 'rule', t.rule,
         'name', CASE WHEN is_gone THEN e.added_as ELSE e.relation::text END,
         'filter_by', coalesce(e.filter_by::oid::bigint, 0), 'exposures', coalesce(t.exposures, '[]'),
-        'place', CASE WHEN t.id IS NOT NULL THEN bq_cdc._place(t) END, 'is_foreign', t.id IS NOT NULL AND bq_cdc._is_foreign(t),
+        'place', CASE WHEN t.id IS NOT NULL THEN bq_cdc._place(t) END,
+        'foreign_places', ARRAY(SELECT p FROM jsonb_array_elements(e.places || CASE WHEN t.id IS NULL THEN '[]' ELSE bq_cdc._place(t) END) p
+                                WHERE EXISTS (SELECT FROM bq_cdc.foreign_places) AND bq_cdc._is_foreign(p)),
         'options', jsonb_build_object('table', bq_cdc._bound(e.spec, e.binding), 'added_by', coalesce(e.added_by::oid::bigint, 0),
                                       'filter', CASE WHEN t.filter IS NOT NULL THEN bq_cdc._filter(t) END))
     FROM bq_cdc._entries e LEFT JOIN bq_cdc.sources t ON t.id = e.id WHERE e.id = wanted);
@@ -257,6 +260,21 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
 $$;
 COMMENT ON FUNCTION bq_cdc._depart IS 'Internal: has a table that is about to lose its row still get the commits before this one';
 
+-- A last read would also send what is written after the removal.
+CREATE FUNCTION bq_cdc._end_reads(target bigint) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    read_at timestamptz := (SELECT timestamptz '2000-01-01 00:00+00' + (state#>>'{poll,read_at}')::bigint * interval '1 microsecond'
+                            FROM bq_cdc.table_state WHERE table_id = target);
+    detail text := coalesce('It was removed, and BigQuery lacks whatever has changed since its last read, at ' || read_at || '.',
+                            'It was removed before a read of it was whole.');
+BEGIN
+    PERFORM bq_cdc._log(jsonb_build_object('table', target, 'event', 'gap', 'detail', detail));
+    RAISE NOTICE 'table "%" is read no more', (SELECT table_name FROM bq_cdc._named WHERE id = target) USING
+        DETAIL = detail, HINT = 'To have such a table read a last time, call bq_cdc.wait_for_sync before you remove it.';
+END $$;
+COMMENT ON FUNCTION bq_cdc._end_reads IS 'Internal: records the gap of a source without WAL that is removed';
+
 CREATE FUNCTION bq_cdc._lock_source(wanted bigint) RETURNS bq_cdc.sources
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -346,20 +364,18 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     target bigint := removing->'id';
     t bq_cdc.sources;
-    is_foreign boolean;
 BEGIN
     IF NOT EXISTS (SELECT FROM bq_cdc.left_out WHERE id = target) THEN
         t := bq_cdc._lock_source(target);
-        is_foreign := bq_cdc._is_foreign(t);
         PERFORM bq_cdc._depart(t, paused => false);
+        PERFORM bq_cdc._end_reads(target) WHERE t.polling IS NOT NULL AND NOT (removing->'drop_data')::boolean;
         DELETE FROM bq_cdc.sources WHERE id = target;
         INSERT INTO bq_cdc.left_out (id, standing, spec, binding, added_as, added_at, added_by, filter_by, places)
         VALUES (target,
                 CASE WHEN removing->>'standing' <> 'removed'
                           OR EXISTS (SELECT FROM pg_class JOIN bq_cdc._rules ON namespace = relnamespace WHERE oid = t.relation)
                      THEN removing->>'standing' ELSE 'released' END,
-                t.spec, t.binding, t.added_as, t.added_at, t.added_by, t.filter_by,
-                CASE WHEN is_foreign AND NOT (removing->'drop_data')::boolean THEN '[]' ELSE t.places || bq_cdc._place(t) END);
+                t.spec, t.binding, t.added_as, t.added_at, t.added_by, t.filter_by, t.places || bq_cdc._place(t));
     ELSIF (removing->'force')::boolean THEN
         PERFORM bq_cdc._give_up_deletions(target);
     END IF;

@@ -43,9 +43,6 @@ BEGIN
             HINT = 'For a test copy, give set_destination another dataset and call bq_cdc.resume(). '
                    'If this server is to take over every table, run: SELECT bq_cdc.take_over();';
     ELSIF bq_cdc._become_own_server() THEN
-        -- A clone must never come to delete what its original wrote.
-        UPDATE bq_cdc.sources SET places = '[]' WHERE places <> '[]';
-        UPDATE bq_cdc.left_out SET places = '[]' WHERE places <> '[]';
         PERFORM bq_cdc._log(jsonb_build_object('event', 'resumed', 'detail', format('By %s, on a copy of the database.', bq_cdc._caller())));
         RAISE NOTICE 'this is a copy of the database, and writes only where no other server does' USING
             DETAIL = 'A table whose objects in BigQuery are the original''s stops with an error.',
@@ -64,6 +61,7 @@ DECLARE
     named regclass := take_over.relation;
     wanted bigint[];
     was_away boolean;
+    is_first_change boolean := EXISTS (SELECT FROM bq_cdc.destination WHERE bq_cdc._json(bq_cdc._live_bytes())->>'home' NOT IN (home, noted_by));
     restricted text;
 BEGIN
     PERFORM bq_cdc._begin_change('null'), bq_cdc._require_setup(EXISTS (SELECT FROM bq_cdc.sources WHERE polling IS NULL));
@@ -86,10 +84,13 @@ BEGIN
     WITH places (name, kind, place) AS (
             SELECT n.table_name, 'adopt', bq_cdc._place(t) FROM bq_cdc.sources t JOIN bq_cdc._named n USING (id) WHERE id = ANY (wanted)
             UNION ALL
-            -- So that drop_data can still delete all that a table has written.
-            SELECT CASE WHEN is_gone THEN added_as ELSE relation::text END, 'claim', jsonb_array_elements(places) FROM bq_cdc._entries
-            WHERE id = ANY (wanted) OR named IS NULL AND standing <> 'replicated' AND (
-                SELECT bool_or(pg_has_role(bq_cdc._caller(), r.oid, 'USAGE')) FROM pg_roles r WHERE r.oid = added_by::oid OR r.rolsuper)),
+            -- So that drop_data can still delete all that a table has written. A test copy must not come by the original's
+            -- places this way: it gets them only with the place that the table has now, or if nothing was changed on it.
+            SELECT CASE WHEN is_gone THEN e.added_as ELSE e.relation::text END, 'claim', former
+            FROM bq_cdc._entries e LEFT JOIN bq_cdc.sources t USING (id), jsonb_array_elements(e.places) former
+            WHERE (id = ANY (wanted) OR named IS NULL AND standing <> 'replicated' AND (
+                       SELECT bool_or(pg_has_role(bq_cdc._caller(), r.oid, 'USAGE')) FROM pg_roles r WHERE r.oid = e.added_by::oid OR r.rolsuper))
+              AND (is_first_change OR NOT bq_cdc._is_foreign(former) OR bq_cdc._is_foreign(bq_cdc._place(t)))),
         taken AS (
             DELETE FROM bq_cdc.foreign_places f USING places
             WHERE (f.bq_name, f.dataset, f.project) = (place->>'bq_name', place->>'dataset', place->>'project')),

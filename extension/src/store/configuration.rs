@@ -60,10 +60,10 @@ pub struct Entry {
     pub filter_by: u32,
     /// Where it is written now, if it is replicated.
     pub place: Option<Place>,
-    /// That place is the original's, of which this database is a copy.
-    pub is_foreign: bool,
     /// Where it was written before.
     pub places: Vec<Place>,
+    /// Those of all its places that are the original's, of which this database is a copy.
+    pub foreign_places: Vec<Place>,
     /// The rule that added it.
     pub rule: Option<i64>,
     pub exposures: Vec<Exposure>,

@@ -111,6 +111,40 @@ def test_a_test_copy_forgets_the_originals_places(stack, new_server, move, resum
     assert objects(stack) == before
 
 
+def test_a_test_copy_does_not_take_the_places_of_tables_that_were_removed(stack, make_copy):
+    add_pair(stack, TABLE)
+    on_pair(stack, "SELECT bq_cdc.remove_table('{t}')")
+    stack.sync()
+    before = objects(stack)
+    switch_to(stack, make_copy())
+    stack.sql("SELECT bq_cdc.add_table('history', 'append_only', dataset => 'staging')")
+    assert [row[2:] for row in stack.sql("SELECT * FROM bq_cdc.take_over()")] == [("staging", "history")]
+    on_pair(stack, "SELECT bq_cdc.remove_table('{t}', drop_data => true)")
+    stack.sync()
+    assert objects(stack) == before
+
+
+def test_a_table_that_is_added_again_on_a_copy_and_hides_more_needs_old_rows(stack, make_copy):
+    add_pair(stack, TABLE)
+    switch_to(stack, make_copy())
+    stack.sql("SELECT bq_cdc.remove_table('history')")
+    with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState, match="needs old_rows"):
+        stack.sql("SELECT bq_cdc.add_table('history', 'append_only', exclude_columns => '{v}')")
+
+
+def test_a_copy_remembers_its_own_places_when_a_table_is_removed_from_the_originals(stack, make_copy):
+    add_pair(stack, TABLE)
+    switch_to(stack, make_copy())
+    stack.sql("SELECT bq_cdc.set_destination(%s, 'staging'), bq_cdc.resume()", [stack.bq.project])
+    stack.sync()
+    stack.sql("SELECT bq_cdc.alter_table('history', dataset => 'replica')")
+    stopped(stack, "history", NOT_OURS)
+    stack.sql("""SELECT bq_cdc.remove_table('history');
+                 SELECT bq_cdc.add_table('history', 'append_only', mask => '{"v": "null"}', old_rows => 'delete')""")
+    stack.sync()
+    assert values(stack, "history", "staging") + values(stack, "history") == [None, "production"]
+
+
 def test_a_test_copy_may_delete_in_its_own_dataset_at_once(stack, make_copy):
     add_pair(stack, TABLE)
     switch_to(stack, make_copy())

@@ -197,8 +197,7 @@ pub fn alter(
         added_as: entry.added_as.clone(),
         added_by: reader,
         filter_by: draft.options.filter.as_ref().map_or(0, |filter| filter.author),
-        // A clone must never come to delete what its original wrote.
-        places: if session.destination.is_away && moves { Vec::new() } else { fate.kept },
+        places: fate.kept,
         deletions: fate.deleted,
         rule: entry.rule,
         exposures: exposures(entry, &request, &draft),

@@ -30,8 +30,15 @@ pub fn settle(
     next: &Place,
 ) -> Result<Fate, Error> {
     let mut places: Vec<_> = entries.iter().flat_map(|entry| entry.all_places()).collect();
+    let is_away = session.destination.is_away;
     let is_foreign =
-        |place: &Place| entries.iter().any(|entry| entry.is_foreign && entry.place.as_ref() == Some(place));
+        |place: &Place| is_away || entries.iter().any(|entry| entry.foreign_places.contains(place));
+    // A clone must never come to delete what its original wrote, so a table that leaves the original's place forgets them all.
+    let stays = places.iter().any(|place| is_foreign(place) && place.has_same_objects(next));
+    let is_remembered = |place: &Place| stays || !is_foreign(place);
+    places.retain(|place| {
+        is_remembered(place) || entries.iter().any(|entry| entry.place.as_ref() == Some(place))
+    });
     let hides_more = difference.hides_more() || difference.has_new_pattern && choice == Some(OldRows::Delete);
     // The new copy of a mirror replaces all that is in its place.
     let is_exposed = |place: &Place| hides_more && (place.keeps_rows || !place.has_same_objects(next));
@@ -41,7 +48,7 @@ pub fn settle(
         .map(|place| format!("{}.{}", place.dataset, place.bq_name))
         .collect::<Vec<_>>()
         .join(", ");
-    let is_ours = !session.destination.is_away && !exposed.iter().any(|place| is_foreign(place));
+    let is_ours = !exposed.iter().any(|place| is_foreign(place));
     let may_delete_unasked = difference.hides_columns && session.may_delete && is_ours;
     let deletes = match choice {
         _ if exposed.is_empty() => false,
@@ -80,7 +87,7 @@ pub fn settle(
     places.retain(|place| !place.has_same_objects(next) || place.keeps_rows && !next.keeps_rows);
     let mut kept: Vec<Place> = Vec::new();
     for place in places {
-        if !kept.contains(&place) && !is_foreign(&place) {
+        if !kept.contains(&place) && is_remembered(&place) {
             kept.push(place);
         }
     }
