@@ -1,6 +1,8 @@
 """Sources without WAL, when the source, BigQuery or a process fails."""
 
+import pytest
 from support import assert_in_step, events, wait_for_fault, workers
+from support.choosing import said
 from support.faults import HANG, PATIENT, emulator, unacknowledged
 from support.polled import add, alter, create, failure, values
 
@@ -134,3 +136,25 @@ def test_a_source_that_hangs_is_given_up_and_delays_no_other(make_stack):
     assert "slow" not in stack.bq.tables()
     stack.sql("SELECT bq_cdc.remove_table('slow')")
     until(lambda: workers(stack, "copier") == [], "the copier to be ended")
+
+
+@pytest.mark.parametrize(("is_read", "words"), [(True, "since its last read"), (False, "before a read")])
+def test_a_removal_reads_no_more_and_records_a_gap(stack, is_read, words):
+    create(stack)
+    if not is_read:
+        emulator(stack).inject("append", HANG, times=None)
+    add(stack, "t", sync=is_read)
+    assert words in said(stack, "SELECT bq_cdc.remove_table('t')")
+    assert [words in gap for gap in events(stack, "gap")] == [True]
+
+
+def test_reads_that_hang_in_every_copier_do_not_hold_a_quick_one_up(make_stack):
+    stack = make_stack({"bq_cdc.max_copiers": 1}, sidecar_args=[*PATIENT, "--memory-mb", "8"])
+    create(stack, "quiet")
+    add(stack, "quiet", every="1 s")
+    stack.sql(f"CREATE VIEW stuck AS {WIDE.format(rows=20_000)}")
+    emulator(stack).inject("append", HANG, table="stuck", times=None)
+    add(stack, "stuck", "full", sync=False)
+    wait_for_fault(stack)
+    stack.sql("INSERT INTO quiet VALUES (4, 'new')")
+    until(lambda: 4 in values(stack, "quiet", sync=False), "the quick table's next read")

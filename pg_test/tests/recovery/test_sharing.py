@@ -212,3 +212,15 @@ def test_rows_that_grow_in_many_tables_at_once_take_turns(stack):
     stack.sync()
     assert stack.sql("SELECT inserts FROM bq_cdc.traffic") == [(1,)] * 16
     assert processes.peak_memory(stack.sidecar.pid) < 256 << 20
+
+
+def test_a_grown_row_that_hangs_leaves_room_for_another(make_stack):
+    stack = make_stack(sidecar_args=SMALL_BUDGET)
+    for name in ["stuck", "quiet"]:
+        stack.sql(f"CREATE TABLE {name} (id int PRIMARY KEY, a numeric, b numeric, c numeric)")
+        add(stack, name)
+    emulator(stack).inject("append", HANG, table="stuck", times=None)
+    stack.sql("INSERT INTO stuck VALUES (1, 1e131000, 1e131000, 1e131000)")
+    wait_for_fault(stack)
+    stack.sql("INSERT INTO quiet TABLE stuck")
+    wait_for_rows(stack, "quiet", 1)

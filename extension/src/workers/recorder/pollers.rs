@@ -4,9 +4,11 @@
 //! It cannot be relied on to leave, so it is ended once its rows are not wanted, or once a
 //! statement waits for it: the application's writes would queue behind that statement.
 //!
-//! They have an allowance of their own, so that a long copy delays no poll.
+//! They have an allowance of their own, so that a long copy delays no poll. While long reads take all of
+//! it, a table whose last read was quick may have one more.
 
-use std::collections::VecDeque;
+use std::cmp::Ordering;
+use std::collections::{HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use bq_cdc_protocol::TableId;
@@ -21,9 +23,14 @@ use crate::store::Store;
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// The sidecar wants a copier for a moment after that has finished, or for good if it never arrived.
 const SUCCESSOR_DELAY: Duration = Duration::from_secs(1);
+/// A read that ends within this time is quick. One that waits for BigQuery to time out is not.
+const QUICK: Duration = Duration::from_secs(5);
+/// How long the youngest read has run before a quick one goes beside it.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 struct Poller {
     table: TableId,
+    started_at: Instant,
     session: u64,
     child: Child,
     /// It has been told to end. One that is stuck in a foreign server's library may take its time.
@@ -46,6 +53,7 @@ pub struct Pollers {
     waiting: VecDeque<TableId>,
     /// The tables that have had the copier that they are asking for, and when it ended.
     served: Vec<(TableId, Instant)>,
+    quick: HashSet<TableId>,
     looked_at: Instant,
 }
 
@@ -57,15 +65,17 @@ impl Pollers {
             running: Vec::new(),
             waiting: VecDeque::new(),
             served: Vec::new(),
+            quick: HashSet::new(),
             looked_at: Instant::now(),
         }
     }
 
     /// To be called often, with or without a sidecar.
     pub fn watch(&mut self) {
-        let ended = self.running.extract_if(.., |poller| poller.child.has_ended());
-        self.served
-            .extend(ended.filter(|poller| !poller.is_dismissed).map(|poller| (poller.table, Instant::now())));
+        for poller in self.running.extract_if(.., |poller| poller.child.has_ended()) {
+            self.served.extend((!poller.is_dismissed).then(|| (poller.table, Instant::now())));
+            self.quick.extend((poller.started_at.elapsed() < QUICK).then_some(poller.table));
+        }
         let session = shared::read(self.database).session;
         self.running.iter_mut().filter(|poller| poller.session != session).for_each(Poller::dismiss);
 
@@ -99,15 +109,37 @@ impl Pollers {
             }
         }
         let session = shared::read(self.database).session;
-        while self.running.iter().filter(|poller| !poller.is_dismissed).count() < settings::max_copiers()
-            && let Some(&table) = self.waiting.front()
-        {
+        while let Some((position, table)) = self.next_turn() {
             let Some(child) = Child::start(Role::Copier(table), self.database) else {
                 return !self.running.is_empty();
             };
-            self.running.push(Poller { table, session, child, is_dismissed: false });
-            self.waiting.pop_front();
+            self.running.push(Poller {
+                table,
+                started_at: Instant::now(),
+                session,
+                child,
+                is_dismissed: false,
+            });
+            self.waiting.remove(position);
+            self.quick.remove(&table);
         }
         true
+    }
+
+    /// The waiting table that may have a copier now, and its position in the queue.
+    fn next_turn(&self) -> Option<(usize, TableId)> {
+        let active = || self.running.iter().filter(|poller| !poller.is_dismissed);
+        let mut waiting = self.waiting.iter().copied().enumerate();
+        match active().count().cmp(&settings::max_copiers()) {
+            Ordering::Less => waiting.next(),
+            Ordering::Equal if active().all(|poller| poller.started_at.elapsed() >= PATIENCE) => {
+                waiting.find(|(_, table)| self.quick.contains(table))
+            }
+            _ => None,
+        }
+    }
+
+    pub fn forget_all_but(&mut self, is_replicated: impl Fn(&TableId) -> bool) {
+        self.quick.retain(is_replicated);
     }
 }

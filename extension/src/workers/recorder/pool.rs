@@ -99,6 +99,7 @@ impl WorkerPool {
         let is_polled: HashMap<_, _> = readable.map(|table| (table.id, table.polling.is_some())).collect();
         self.copiers.retain(|copier| is_polled.contains_key(&copier.table));
         self.copier_ended.retain(|table, _| is_polled.contains_key(table));
+        self.pollers.forget_all_but(|table| is_polled.contains_key(table));
         let wanted = wanted.iter().filter(|(table, _)| is_polled.contains_key(table));
         let (reads, mut copiers_wanted): (Vec<_>, Vec<(TableId, usize)>) =
             wanted.partition(|(table, _)| is_polled[table]);

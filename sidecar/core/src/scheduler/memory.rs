@@ -31,8 +31,8 @@ struct Usage {
     used: usize,
     /// One share at a time may have one piece that does not fit, so that a row of any size can pass.
     is_lent: bool,
-    /// For rows that their encoding makes far larger. Those have a second budget of the same size, since
-    /// the rows that wait behind them may fill the first.
+    /// For rows that their encoding makes far larger. Those are counted apart, since the rows that wait behind
+    /// them may fill the budget. One more may grow while they take no more than half of its size.
     grown: usize,
 }
 
@@ -124,7 +124,7 @@ impl Share {
     pub async fn take_growth(self: Arc<Self>) -> Memory {
         let look = || {
             let usage = &mut *self.budget.usage.lock();
-            let fits = usage.grown == 0 || usage.grown + MAX_REQUEST_BYTES <= self.budget.total;
+            let fits = usage.grown <= self.budget.total / 2;
             fits.then(|| self.hold(usage, MAX_REQUEST_BYTES, Source::Growth))
         };
         until(&self.budget.released, look).await
