@@ -132,6 +132,15 @@ def test_a_rule_hides_the_same_names_in_a_child_a_backup_and_a_view(stack):
     assert len(events(stack, "hidden")) == 3
 
 
+def test_a_view_of_a_backup_that_is_not_added_hides_what_the_backups_schema_does(stack):
+    create(stack)
+    stack.sql("""CREATE TABLE backup AS SELECT * FROM t WHERE id <> 13;
+                 CREATE SCHEMA reports; CREATE VIEW reports.v AS TABLE backup""")
+    stack.sql("SELECT bq_cdc.add_schema('reports', capture => 'full')")
+    assert hidden(stack)["reports.v"] == HIDDEN
+    assert_no_secret(stack)
+
+
 def test_a_rule_refuses_a_view_of_a_filtered_or_an_excluded_table(stack):
     create(stack)
     stack.sql(

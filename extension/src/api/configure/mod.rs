@@ -11,6 +11,7 @@ mod old_rows;
 mod plan;
 mod remove;
 mod rules;
+mod schema_names;
 mod session;
 mod subject;
 mod views;

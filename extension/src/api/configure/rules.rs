@@ -1,10 +1,8 @@
 //! `add_schema`, and adding the tables that the rules match.
 
-use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use bq_cdc_spec::change::Request;
-use bq_cdc_spec::inherit::HiddenNames;
 use bq_cdc_spec::rule::{self, Rule};
 use bq_cdc_spec::value::Column;
 use bq_cdc_spec::{Capture, Error, OldRows, Spec, WriteMode};
@@ -13,11 +11,12 @@ use serde_json::{Map, Value as Json, json};
 
 use super::add::{self, ByRule};
 use super::alter::{self, Manner};
+use super::schema_names::SchemaNames;
 use super::session::{Effect, Notice, Outcome, Session};
 use super::subject::{LOCK_NOT_AVAILABLE, Subject};
 use super::{draft, remove, views};
 use crate::pg::error::Raised;
-use crate::pg::{changes, transaction};
+use crate::pg::transaction;
 use crate::store::configuration::{self, Entry, Relatives, Standing, StoredRule, seconds};
 
 /// The recorder has other things to do too.
@@ -192,23 +191,18 @@ pub fn take(
     old_rows: Option<OldRows>,
     deadline: Option<Instant>,
 ) -> (Vec<Outcome>, bool) {
-    let (mut outcomes, mut hidden_names) = (Vec::new(), HashMap::new());
+    let (mut outcomes, mut names) = (Vec::new(), SchemaNames::default());
     for candidate in &candidates {
         if deadline.is_some_and(|deadline| Instant::now() > deadline) {
             return (outcomes, candidate.is_new);
         }
-        let names = hidden_names.entry(changes::schemas(candidate.relation)).or_insert_with_key(|schemas| {
-            let mut names = HiddenNames::default();
-            let entries = configuration::read::<Vec<Entry>>("_restricted_in", schemas);
-            entries.iter().for_each(|entry| names.add(&entry.observed()));
-            names
-        });
         if deadline.is_some() {
             session.caller = candidate.rule.added_by;
         }
         let (notices, effect) = (session.notices.len(), session.effect);
-        let outcome =
-            transaction::keep_if_ok(|| take_one(session, candidate, names, old_rows, deadline.is_some()));
+        let outcome = transaction::keep_if_ok(|| {
+            take_one(session, candidate, &mut names, old_rows, deadline.is_some())
+        });
         let is_locked = matches!(&outcome, Ok(Err(error)) if error.sqlstate == LOCK_NOT_AVAILABLE);
         let (reason, hint) = match outcome {
             Ok(Ok(outcome)) => {
@@ -233,7 +227,7 @@ pub fn take(
 fn take_one(
     session: &mut Session,
     candidate: &Candidate,
-    names: &HiddenNames,
+    names: &mut SchemaNames,
     old_rows: Option<OldRows>,
     is_recorder: bool,
 ) -> Result<Outcome, Error> {
@@ -255,7 +249,7 @@ fn take_one(
         Some(given) => (given, Vec::new()),
         None => (
             options(&subject, &candidate.rule.rule()?, candidate.write_mode),
-            vec![names.inheritance(&subject.binding())],
+            vec![names.inheritance(&subject, &[subject.oid()])],
         ),
     };
     if matches!(subject.relation.kind(), b'v' | b'm') {

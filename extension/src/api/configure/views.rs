@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use bq_cdc_spec::inherit::{HiddenNames, Inheritance};
+use bq_cdc_spec::inherit::Inheritance;
 use bq_cdc_spec::{Bound, Error, Spec};
 use serde::Deserialize;
 
 use super::add;
+use super::schema_names::SchemaNames;
 use super::session::Session;
 use super::subject::Subject;
 use crate::store::configuration::{self, Relatives};
@@ -30,7 +31,11 @@ struct Read {
 }
 
 /// What it hides in the columns of the same names. A view that may show more is refused.
-pub fn likewise(session: &Session, view: &Subject, names: &HiddenNames) -> Result<Vec<Inheritance>, Error> {
+pub fn likewise(
+    session: &Session,
+    view: &Subject,
+    names: &mut SchemaNames,
+) -> Result<Vec<Inheritance>, Error> {
     let facts: Facts = configuration::read("_view_facts", &view.oid());
     let may_rename = !facts.is_plain || view.columns().iter().any(|&name| !facts.names.contains(name));
     let inheritance = |read: &Read| {
@@ -39,7 +44,7 @@ pub fn likewise(session: &Session, view: &Subject, names: &HiddenNames) -> Resul
         let (mut hidden, is_filtered) = match relatives.replicated().map(|entry| table.adopt(entry)) {
             Some(own) => (own.hidden(), own.spec.filter.is_some()),
             None => {
-                let likewise = [names.inheritance(&table.binding())];
+                let likewise = [names.inheritance(&table, &[table.oid(), view.oid()])];
                 let spec = add::wish(
                     session,
                     &table,
