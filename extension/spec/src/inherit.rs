@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use crate::binding::{Column, ColumnId, Sighting, State};
+use crate::binding::{Column, Sighting, State};
 use crate::pattern::{self, Patterns};
 use crate::{Binding, Bound, Spec, Treatment, expression, hiding};
 
@@ -120,30 +120,33 @@ impl Inheritance {
         for (_, column) in heir.present() {
             let (name, former) = (column.name(), column.names.iter().filter(|&had| had != column.name()));
             let by_former = former.filter_map(|had| taint(&tainted, name, had));
-            let strictest = by_former
-                .chain(derived.get(name).copied())
-                .chain(displaced(relative, column))
-                .chain(self.newly_generated(relative, heir, column))
-                .max();
+            let strictest =
+                by_former.chain(derived.get(name).copied()).chain(displaced(relative, heir, column)).max();
             if let Some(treatment) = strictest.filter(|&treatment| treatment > self.treatment(name)) {
                 self.hidden.insert(name.to_owned(), treatment);
             }
         }
+        // An origin can have origins of its own.
+        while let Some((_, column)) =
+            heir.present().find(|(_, column)| self.is_newly_generated(relative, heir, column))
+        {
+            self.hidden.insert(column.name().to_owned(), Treatment::Exclude);
+        }
     }
 
-    /// A list of columns names those that the relative had. It is no reason to send one that the heir
-    /// generates from a hidden column, unless the relative did so too.
-    fn newly_generated(&self, relative: &Bound, heir: &Binding, column: &Column) -> Option<Treatment> {
-        let before = &relative.binding.find(column.name())?.origins;
-        let before = relative.binding.all().filter(|(id, _)| before.contains(id));
-        let known: Vec<_> = before.flat_map(|(_, origin)| origin.every_name()).collect();
-        let is_new = |(id, origin): &(ColumnId, &Column)| {
-            column.origins.contains(id)
-                && self.treatment(origin.name()) != Treatment::Clear
-                && origin.names.iter().all(|name| !known.contains(&name))
+    /// Whether the heir generates a listed column from a hidden one, as the relative did not. The list
+    /// names the relative's column, and so is no reason to send that.
+    fn is_newly_generated(&self, relative: &Bound, heir: &Binding, column: &Column) -> bool {
+        let name = column.name();
+        let is_new = |origin: &Column| {
+            let before = relative.binding.find(name).into_iter().flat_map(|own| &own.origins);
+            let mut known = before.filter_map(|&id| relative.binding.column(id)).flat_map(Column::every_name);
+            self.treatment(origin.name()) != Treatment::Clear && known.all(|had| !origin.names.contains(had))
         };
-        let is_listed = self.listed.is_some() && !relative.reveals(column.name());
-        (is_listed && heir.all().any(|origin| is_new(&origin))).then_some(Treatment::Exclude)
+        column.origins.iter().filter_map(|&id| heir.column(id)).any(is_new)
+            && self.listed.is_some()
+            && self.treatment(name) != Treatment::Exclude
+            && !relative.reveals(name)
     }
 
     /// Adds what the relative would hide in a partition of the heir. That may have generated or renamed
@@ -213,12 +216,17 @@ impl Inheritance {
 
 /// How the relative hides a column whose name another has taken there. The heir may have been made before
 /// that rename, unless it shows the same one, and may have renamed the column since.
-fn displaced(relative: &Bound, column: &Column) -> Option<Treatment> {
+fn displaced(relative: &Bound, heir: &Binding, column: &Column) -> Option<Treatment> {
+    let bearers = |table: &Binding, name| {
+        table.columns.iter().filter(|other| other.every_name().any(|had| had == name)).count()
+    };
+    // If more of the heir's columns have had the name, its rename was another one.
+    let is_shown = |had| column.names.contains(had) && bearers(heir, had) <= bearers(&relative.binding, had);
     let is_taken = |name: &&String| {
         let taker = relative.binding.find(name).filter(|_| !relative.reveals(name));
         let former: Vec<_> =
             taker.into_iter().flat_map(Column::every_name).filter(|had| had != name).collect();
-        !former.is_empty() && former.iter().all(|had| !column.names.contains(had))
+        !former.is_empty() && !former.into_iter().any(is_shown)
     };
     let names: Vec<_> = column.names.iter().filter(is_taken).collect();
     names.first()?;

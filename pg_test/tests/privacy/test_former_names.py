@@ -44,14 +44,21 @@ def test_an_heir_that_was_made_before_a_listed_column_took_a_hidden_name_does_no
     assert_no_secret(stack)
 
 
-def test_an_heir_that_renames_a_column_with_such_a_name_does_not_send_it(stack):
+@pytest.mark.parametrize(
+    "change",
+    [
+        "ALTER TABLE t DROP note; ALTER TABLE t RENAME ssn TO note",
+        "ALTER TABLE t DROP note; ALTER TABLE t ADD note text GENERATED ALWAYS AS (ssn || '') STORED",
+        "ALTER TABLE t RENAME email TO e; ALTER TABLE t RENAME ssn TO email; ALTER TABLE t RENAME email TO ssn",
+    ],
+    ids=["renamed", "generated", "renamed and back"],
+)
+def test_an_heir_that_changes_a_column_with_such_a_name_does_not_send_it(stack, change):
     create(stack, "columns => '{id, email, note}'")
-    stack.sql("""CREATE TABLE t_new (LIKE t INCLUDING INDEXES); INSERT INTO t_new TABLE t;
-                 ALTER TABLE t RENAME TO t_old; ALTER TABLE t_new RENAME TO t;
-                 ALTER TABLE t_old RENAME ssn TO former; ALTER TABLE t_old RENAME email TO ssn;
-                 ALTER TABLE t DROP note; ALTER TABLE t RENAME ssn TO note""")
+    stack.sql(f"""CREATE TABLE t_new (LIKE t INCLUDING INDEXES); INSERT INTO t_new TABLE t;
+                  ALTER TABLE t RENAME TO t_old; ALTER TABLE t_new RENAME TO t;
+                  ALTER TABLE t_old RENAME ssn TO former; ALTER TABLE t_old RENAME email TO ssn; {change}""")
     stack.sql("SELECT bq_cdc.add_table('t', bq_name => 'heir')")
-    assert hidden(stack)["t"]["note"] == "exclude"
     assert_no_secret(stack)
 
 
