@@ -295,3 +295,13 @@ def test_a_disk_that_goes_back_to_a_snapshot_is_noticed_by_a_mirror(stack):
     paste(stack, wait_for_error(stack, "restored, cloned or promoted")["hint"])
     stack.sync()
     assert values(stack, "t") == ["after the restore"]
+
+
+def test_a_history_uses_no_new_stream_in_a_table_that_has_become_anothers(stack):
+    stack.sql("CREATE TABLE t (id int PRIMARY KEY); SELECT bq_cdc.add_table('t', 'append_only')")
+    stack.sync()
+    labels = {"bq_cdc_owner": "another"}
+    stack.bq.request("PATCH", f"datasets/{stack.bq.dataset}/tables/t", json={"labels": labels})
+    stack.sql("INSERT INTO t VALUES (1)")
+    stopped(stack, "t", "another server has taken over")
+    assert [row for row in stack.bq.list_rows("t") if row["id"] is not None] == []

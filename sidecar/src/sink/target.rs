@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bq_cdc_bigquery::TableRef;
 use bq_cdc_core::delivery::Streams;
 use bq_cdc_core::encode::Plan;
 use bq_cdc_core::failure::Failure;
@@ -13,7 +14,8 @@ use tokio::time::{sleep, timeout};
 
 use super::{Appends, Sink, objects, views};
 
-const RENEWAL_LIMIT: Duration = Duration::from_millis(700);
+/// How long rows wait for a look at their table.
+const LOOK_LIMIT: Duration = Duration::from_millis(700);
 
 pub struct Target {
     pub sink: Arc<Sink>,
@@ -62,8 +64,16 @@ impl Target {
             self.objects.lock().await.forget(&table.choices.bq_name);
             self.drive(|objects| objects.renew_epoch(&mut is_raised)).await
         };
-        match timeout(RENEWAL_LIMIT, renew).await {
+        match timeout(LOOK_LIMIT, renew).await {
             Ok(Err(failure)) if table.is_forked() || table.state(|state| state.run.is_none()) => Err(failure),
+            _ => Ok(()),
+        }
+    }
+
+    /// Does at once what [`Self::watch`] would. Rows do not depend on BigQuery's answering it.
+    pub async fn look_at(&self, name: &TableRef) -> Result<(), Failure> {
+        match timeout(LOOK_LIMIT, self.sink.services.client.get_table(name)).await {
+            Ok(Ok(found)) => self.objects.lock().await.handle_watched(&name.table, found),
             _ => Ok(()),
         }
     }

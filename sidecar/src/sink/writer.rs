@@ -51,7 +51,11 @@ async fn perform(target: &Target, writer: Option<&mut Writer>, action: Action) -
             }
         }
         (Action::CreateStreams(name, count), Some(writer)) => {
-            for stream in join_all((0..count).map(|_| create_stream(services, &name))).await {
+            let streams = join_all((0..count).map(|_| create_stream(services, &name))).await;
+            if streams.iter().any(Result::is_ok) {
+                target.look_at(&name).await?;
+            }
+            for stream in streams {
                 writer.handle_stream(&name, stream, now())?;
             }
         }

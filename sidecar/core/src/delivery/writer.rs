@@ -34,7 +34,8 @@ pub enum Action {
     /// Then [`Writer::handle_recovered`], for each even if one fails: a stream's count may be impossible
     /// to get a second time.
     Recover(Vec<Recovery>),
-    /// Then [`Writer::handle_stream`], for each of so many.
+    /// Then [`Writer::handle_stream`], for each of so many. In between, look at the table for
+    /// [`crate::objects::Objects::handle_watched`]: a stream is made by name, which may be another's by now.
     CreateStreams(TableRef, usize),
     /// Then [`Writer::handle_encoded`], in this order.
     Encode(Vec<Encoding>),

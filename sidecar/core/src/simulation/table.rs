@@ -332,9 +332,19 @@ impl Target {
                     .try_for_each(|encoding| writer.handle_encoded(encoding.run(0), runtime.now()))?;
             }
             (Action::CreateStreams(name, count), Some(writer)) => {
+                let mut streams = Vec::new();
                 for _ in 0..count {
-                    writer.handle_stream(&name, client.create_stream(&name).await, runtime.now())?;
+                    streams.push(client.create_stream(&name).await);
                 }
+                if streams.iter().any(Result::is_ok)
+                    && let Ok(found) = client.get(&name).await
+                {
+                    until(|| !self.is_busy.get()).await;
+                    self.objects.borrow_mut().handle_watched(&name.table, found)?;
+                }
+                streams
+                    .into_iter()
+                    .try_for_each(|stream| writer.handle_stream(&name, stream, runtime.now()))?;
             }
             (Action::Recover(recoveries), Some(writer)) => {
                 for recovery in recoveries {
