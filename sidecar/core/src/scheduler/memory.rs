@@ -5,7 +5,7 @@
 //! stops reading, and the socket holds its worker back.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use bq_cdc_bigquery_types::MAX_REQUEST_BYTES;
 use event_listener::{Event, EventListener};
@@ -47,6 +47,8 @@ pub struct Share {
     budget: Arc<Budget>,
     weight: usize,
     held: AtomicUsize,
+    /// It then takes nothing of the budget. So a table that hangs leaves the others either that or the loan.
+    has_loan: AtomicBool,
 }
 
 /// Given back when dropped.
@@ -67,7 +69,12 @@ impl Budget {
     }
 
     fn share(self: &Arc<Self>, weight: usize) -> Arc<Share> {
-        Arc::new(Share { budget: Arc::clone(self), weight, held: AtomicUsize::new(0) })
+        Arc::new(Share {
+            budget: Arc::clone(self),
+            weight,
+            held: AtomicUsize::new(0),
+            has_loan: false.into(),
+        })
     }
 
     pub(super) fn share_for_changes(self: &Arc<Self>) -> Arc<Share> {
@@ -101,7 +108,10 @@ impl Share {
     fn hold(self: &Arc<Self>, usage: &mut Usage, bytes: usize, source: Source) -> Memory {
         match source {
             Source::Budget => usage.used += bytes,
-            Source::Loan => usage.is_lent = true,
+            Source::Loan => {
+                usage.is_lent = true;
+                self.has_loan.store(true, Relaxed);
+            }
             Source::Growth => usage.grown += bytes,
         }
         self.held.fetch_add(bytes, Relaxed);
@@ -111,6 +121,7 @@ impl Share {
     pub fn try_take(self: &Arc<Self>, bytes: usize) -> Option<Memory> {
         let usage = &mut *self.budget.usage.lock();
         let (held, left) = (self.held(), self.budget.total.checked_sub(usage.used + bytes));
+        let left = left.filter(|_| !self.has_loan.load(Relaxed));
         let fits = left.is_some_and(|left| held == 0 || held + bytes <= left * self.weight);
         let source = if fits { Source::Budget } else { Source::Loan };
         (fits || held == 0 && !usage.is_lent).then(|| self.hold(usage, bytes, source))
@@ -150,11 +161,14 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        let Share { budget, held, .. } = &*self.share;
+        let Share { budget, held, has_loan, .. } = &*self.share;
         let mut usage = budget.usage.lock();
         match self.source {
             Source::Budget => usage.used -= self.bytes,
-            Source::Loan => usage.is_lent = false,
+            Source::Loan => {
+                usage.is_lent = false;
+                has_loan.store(false, Relaxed);
+            }
             Source::Growth => usage.grown -= self.bytes,
         }
         held.fetch_sub(self.bytes, Relaxed);
@@ -178,6 +192,17 @@ mod tests {
         assert_eq!(held.each_ref().map(Vec::len), [5600, 700, 87]);
         drop(held);
         assert_eq!(budget.used(), 0);
+    }
+
+    #[test]
+    fn a_stuck_table_does_not_keep_both_the_loan_and_the_budget() {
+        let budget = Budget::new(100);
+        let (stuck, other) = (budget.share_for_changes(), budget.share_for_changes());
+        let passing = other.try_take(90);
+        let loan = stuck.try_take(20);
+        drop(passing);
+        let _more = fill(&stuck);
+        assert!(loan.is_some() && other.try_take(90).is_some());
     }
 
     #[test]
