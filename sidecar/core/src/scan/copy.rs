@@ -85,6 +85,8 @@ pub struct Copy<L> {
     state: State,
     /// The decoder sends this table's changes, so a generation may begin.
     is_followed: bool,
+    /// [`crate::scheduler::Orders::claims`] when the attempt began.
+    claims: u64,
     idle: Vec<Copier<L>>,
     running: Vec<Job>,
     /// Nothing is tried before this.
@@ -100,6 +102,7 @@ impl<L> Copy<L> {
             table: Arc::clone(table),
             state: State::Steady,
             is_followed: false,
+            claims: table.orders().claims,
             idle: Vec::new(),
             running: Vec::new(),
             not_before: now,
@@ -203,12 +206,19 @@ impl<L> Copy<L> {
         self.idle.first_mut().map(|copier| &mut copier.link)
     }
 
+    /// A takeover has come since this attempt looked at BigQuery, and is about to end it. A generation that it
+    /// began now could have the number of one of the former owner's.
+    fn is_overtaken(&self) -> bool {
+        self.table.orders().claims != self.claims
+    }
+
     fn begin(&mut self, is_due: bool) -> Option<Instruction<L>> {
         if !std::mem::take(&mut self.running).is_empty() {
             return Some(Instruction::AbortJobs);
         }
         // Each try at a blocking commit ends the attempt, and would cut the copy short.
         let may_begin = self.is_followed
+            && !self.is_overtaken()
             && self.table.blocking_commit().is_none()
             && self.table.server().slot_incarnation.is_some();
         let Some(copier) = self.idle.pop_if(|_| may_begin && is_due) else {
@@ -236,6 +246,10 @@ impl<L> Copy<L> {
 
     /// `seen` is the highest generation that BigQuery has.
     pub fn handle_generation(&mut self, seen: Option<u64>) {
+        if self.is_overtaken() {
+            self.state = State::Steady;
+            return;
+        }
         let (table, state) = (&self.table, std::mem::replace(&mut self.state, State::Begun));
         let (State::Snapshotted(began), Some(slot_incarnation)) = (state, table.server().slot_incarnation)
         else {

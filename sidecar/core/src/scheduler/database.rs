@@ -198,6 +198,7 @@ impl Scheduler {
             table.edit(|state| state.resyncs = wanted.resyncs);
         }
         table.signal(|record| {
+            record.orders.claims += u64::from(is_claimed);
             record.orders.placements += u64::from(record.intent.placement != wanted.placement);
             (record.orders.paused, record.orders.resyncs) = (is_held, wanted.resyncs);
             record.intent.clone_from(wanted);

@@ -19,6 +19,8 @@ pub struct Ticket(u64);
 /// What a table is asked to do. A change interrupts whatever it is waiting for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Orders {
+    /// Rises while `take_over` claims the table's objects. What was known of them before is then out of date.
+    pub claims: u64,
     /// By a user, or while something else happens under its name in BigQuery.
     pub paused: bool,
     /// The process is about to end.
