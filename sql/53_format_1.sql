@@ -43,13 +43,6 @@ BEGIN RETURN (
 END $$;
 COMMENT ON FUNCTION bq_cdc._unaudited IS 'Internal: the converted tables that have not been compared with their relatives';
 
-CREATE FUNCTION bq_cdc._restricted_beside(subject jsonb) RETURNS jsonb
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
-BEGIN RETURN (
-    SELECT bq_cdc._restricted_in(jsonb_agg(schema)) FROM bq_cdc._names WHERE relation = subject::bigint::oid);
-END $$;
-COMMENT ON FUNCTION bq_cdc._restricted_beside IS 'Internal: the tables that hide something in a schema that this table is or was in';
-
 CREATE FUNCTION bq_cdc._store_audit(audit jsonb) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     UPDATE bq_cdc.sources

@@ -2,11 +2,12 @@
 
 use bq_cdc_spec::binding::Attribute;
 use bq_cdc_spec::format_1::Row;
-use bq_cdc_spec::inherit::{HiddenNames, Inheritance};
+use bq_cdc_spec::inherit::Inheritance;
 use bq_cdc_spec::{Bound, Error, Spec, Treatment};
 use serde::Deserialize;
 use serde_json::json;
 
+use super::schema_names::SchemaNames;
 use super::subject::Subject;
 use crate::pg::{changes, lookup};
 use crate::store::configuration::{self, Entry, Exposed, Exposure, Relatives};
@@ -113,10 +114,7 @@ fn inheritances(subject: &Subject, relatives: &Relatives, entry: &Entry) -> Vec<
         .filter(|other| other.options.table.is_restricted());
     let mut inheritances: Vec<_> = restricted.map(|other| subject.inherit_from(other, &[])).collect();
     if entry.rule.is_some() {
-        let mut names = HiddenNames::default();
-        let others: Vec<Entry> = configuration::read("_restricted_beside", &subject.oid());
-        others.iter().for_each(|other| names.add(&other.observed()));
-        inheritances.push(names.inheritance(&subject.binding()));
+        inheritances.push(SchemaNames::default().inheritance(subject, &[subject.oid()]));
     }
     inheritances
 }
