@@ -5,7 +5,7 @@
 //! stops reading, and the socket holds its worker back.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bq_cdc_bigquery_types::MAX_REQUEST_BYTES;
 use event_listener::{Event, EventListener};
@@ -29,8 +29,9 @@ pub struct Budget {
 #[derive(Default)]
 struct Usage {
     used: usize,
-    /// One share at a time may have one piece that does not fit, so that a row of any size can pass.
-    is_lent: bool,
+    /// One share at a time may have one piece that does not fit, so that a row of any size can pass. It then
+    /// takes nothing of the budget, and so a table that hangs leaves the others either that or the loan.
+    borrower: Option<Arc<Share>>,
     /// For rows that their encoding makes far larger. Those are counted apart, since the rows that wait behind
     /// them may fill the budget. One more may grow while they take no more than half of its size.
     grown: usize,
@@ -47,8 +48,6 @@ pub struct Share {
     budget: Arc<Budget>,
     weight: usize,
     held: AtomicUsize,
-    /// It then takes nothing of the budget. So a table that hangs leaves the others either that or the loan.
-    has_loan: AtomicBool,
 }
 
 /// Given back when dropped.
@@ -69,12 +68,7 @@ impl Budget {
     }
 
     fn share(self: &Arc<Self>, weight: usize) -> Arc<Share> {
-        Arc::new(Share {
-            budget: Arc::clone(self),
-            weight,
-            held: AtomicUsize::new(0),
-            has_loan: false.into(),
-        })
+        Arc::new(Share { budget: Arc::clone(self), weight, held: AtomicUsize::new(0) })
     }
 
     pub(super) fn share_for_changes(self: &Arc<Self>) -> Arc<Share> {
@@ -108,10 +102,7 @@ impl Share {
     fn hold(self: &Arc<Self>, usage: &mut Usage, bytes: usize, source: Source) -> Memory {
         match source {
             Source::Budget => usage.used += bytes,
-            Source::Loan => {
-                usage.is_lent = true;
-                self.has_loan.store(true, Relaxed);
-            }
+            Source::Loan => usage.borrower = Some(Arc::clone(self)),
             Source::Growth => usage.grown += bytes,
         }
         self.held.fetch_add(bytes, Relaxed);
@@ -121,10 +112,10 @@ impl Share {
     pub fn try_take(self: &Arc<Self>, bytes: usize) -> Option<Memory> {
         let usage = &mut *self.budget.usage.lock();
         let (held, left) = (self.held(), self.budget.total.checked_sub(usage.used + bytes));
-        let left = left.filter(|_| !self.has_loan.load(Relaxed));
-        let fits = left.is_some_and(|left| held == 0 || held + bytes <= left * self.weight);
+        let has_loan = usage.borrower.as_ref().is_some_and(|borrower| Arc::ptr_eq(borrower, self));
+        let fits = !has_loan && left.is_some_and(|left| held == 0 || held + bytes <= left * self.weight);
         let source = if fits { Source::Budget } else { Source::Loan };
-        (fits || held == 0 && !usage.is_lent).then(|| self.hold(usage, bytes, source))
+        (fits || held == 0 && usage.borrower.is_none()).then(|| self.hold(usage, bytes, source))
     }
 
     pub async fn take(self: Arc<Self>, bytes: usize) -> Memory {
@@ -161,14 +152,11 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        let Share { budget, held, has_loan, .. } = &*self.share;
+        let Share { budget, held, .. } = &*self.share;
         let mut usage = budget.usage.lock();
         match self.source {
             Source::Budget => usage.used -= self.bytes,
-            Source::Loan => {
-                usage.is_lent = false;
-                has_loan.store(false, Relaxed);
-            }
+            Source::Loan => usage.borrower = None,
             Source::Growth => usage.grown -= self.bytes,
         }
         held.fetch_sub(self.bytes, Relaxed);
