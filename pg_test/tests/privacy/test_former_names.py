@@ -13,6 +13,10 @@ TABLE = "CREATE TABLE t (id int PRIMARY KEY, email text, ssn text, note text)"
 ROW = "INSERT INTO t VALUES (1, 'plain', 'SECRET', 'plain')"
 REBUILD = """CREATE TABLE t_new (LIKE t INCLUDING INDEXES); INSERT INTO t_new TABLE t; DROP TABLE t;
              ALTER TABLE t_new RENAME TO t"""
+# The new table is made first, and then a listed column of the old one takes the hidden one's name.
+DISPLACE = """CREATE TABLE t_new (LIKE t INCLUDING INDEXES); INSERT INTO t_new TABLE t;
+              ALTER TABLE t RENAME TO t_old; ALTER TABLE t_new RENAME TO t;
+              ALTER TABLE t_old RENAME ssn TO former; ALTER TABLE t_old RENAME email TO ssn"""
 LISTED = "columns => '{id, email}'"
 EXCLUDED = "exclude_columns => '{ssn}'"
 
@@ -36,9 +40,7 @@ def test_an_heir_that_gives_a_hidden_column_a_listed_name_does_not_send_it(stack
 
 def test_an_heir_that_was_made_before_a_listed_column_took_a_hidden_name_does_not_send_that_name(stack):
     create(stack, LISTED)
-    stack.sql("""CREATE TABLE t_new (LIKE t INCLUDING INDEXES); INSERT INTO t_new TABLE t;
-                 ALTER TABLE t RENAME TO t_old; ALTER TABLE t_new RENAME TO t;
-                 ALTER TABLE t_old RENAME ssn TO former; ALTER TABLE t_old RENAME email TO ssn""")
+    stack.sql(DISPLACE)
     stack.sql("SELECT bq_cdc.add_table('t', bq_name => 'heir')")
     assert hidden(stack)["t"]["ssn"] == "exclude"
     assert_no_secret(stack)
@@ -55,9 +57,7 @@ def test_an_heir_that_was_made_before_a_listed_column_took_a_hidden_name_does_no
 )
 def test_an_heir_that_changes_a_column_with_such_a_name_does_not_send_it(stack, change):
     create(stack, "columns => '{id, email, note}'")
-    stack.sql(f"""CREATE TABLE t_new (LIKE t INCLUDING INDEXES); INSERT INTO t_new TABLE t;
-                  ALTER TABLE t RENAME TO t_old; ALTER TABLE t_new RENAME TO t;
-                  ALTER TABLE t_old RENAME ssn TO former; ALTER TABLE t_old RENAME email TO ssn; {change}""")
+    stack.sql(f"{DISPLACE}; {change}")
     stack.sql("SELECT bq_cdc.add_table('t', bq_name => 'heir')")
     assert_no_secret(stack)
 

@@ -92,14 +92,12 @@ def test_a_test_copy_leaves_a_table_with_a_dataset_of_its_own_alone(stack, make_
     ],
 )
 @pytest.mark.parametrize("resumes", [True, False])
-def test_a_test_copy_forgets_the_originals_places(stack, new_server, move, resumes):
+def test_a_test_copy_forgets_the_originals_places(stack, make_copy, move, resumes):
     add_pair(stack, TABLE)
     on_pair(stack, "SELECT bq_cdc.alter_table('{t}', bq_name => '{t}_moved')")
     stack.sync()
     before = objects(stack)
-    copy = new_server()
-    copy.run("psql", "--set=ON_ERROR_STOP=1", input=stack.pg.run("pg_dump"))
-    switch_to(stack, copy)
+    switch_to(stack, make_copy())
     if resumes:
         stack.sql("SELECT bq_cdc.resume()")
     with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState, match="cannot delete data"):
