@@ -6,6 +6,8 @@
 //!
 //! `SCHEDULES` and `FIRST_SEED` in the environment choose the schedules, and `TRACE` prints what happens in them.
 
+mod races;
+
 mod world;
 
 mod oracle;

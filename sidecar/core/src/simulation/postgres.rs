@@ -7,7 +7,8 @@ use bq_cdc_protocol::intent::{Destination, Errand, ErrandKind, Intent, Placement
 use bq_cdc_protocol::message::{Phase, Report, Start, StoredTable, TableStatus};
 use bq_cdc_protocol::position::{Commit, Lsn, Snapshot};
 use bq_cdc_protocol::rows::{Action, EntryWriter};
-use bq_cdc_protocol::schema::{Kind, Schema};
+use bq_cdc_protocol::scan::Began;
+use bq_cdc_protocol::schema::{Kind, Leaf, RelationInfo, Schema};
 use serde::Deserialize;
 
 use super::runtime::{Runtime, Sabotage};
@@ -17,6 +18,7 @@ pub const PROJECT: &str = "project";
 pub const PLACES: [(&str, &str); 3] = [("a", "orders"), ("b", "orders"), ("a", "events")];
 /// Each key has a block of its own.
 pub const KEYS: u32 = 4;
+pub const LEAF: Leaf = Leaf { oid: 7, file: 7, blocks: KEYS };
 /// So that a few commits make a backlog which does not share a replay.
 const COMMIT_BYTES: u64 = (4 << 20) + 8;
 
@@ -135,6 +137,20 @@ impl Postgres {
 
     pub fn snapshot(&self) -> Snapshot {
         Snapshot { xmax: commit(self.wal.len()).xid, running: Vec::new(), wal_end: self.end(), time: 0 }
+    }
+
+    /// What a copier answers when it is asked for a snapshot.
+    pub fn begin_copy(&self, mode: WriteMode) -> Began {
+        Began {
+            snapshot: self.snapshot(),
+            export: (mode == WriteMode::AppendOnly).then(String::new),
+            schema: schema(),
+            relation_info: RelationInfo::default(),
+            leaves: vec![LEAF],
+            range_blocks: KEYS / 2,
+            resyncs: 0,
+            polled: None,
+        }
     }
 
     /// As the commits before this one leave it.

@@ -8,11 +8,10 @@ use std::time::Duration;
 use bq_cdc_protocol::position::Ctid;
 use bq_cdc_protocol::rows::{self, EntryWriter, Note};
 use bq_cdc_protocol::scan::{Began, Reached, Scope};
-use bq_cdc_protocol::schema::{Leaf, RelationInfo};
 use bytes::Bytes;
 
 use super::bigquery::Client;
-use super::postgres::{self, KEYS, Postgres};
+use super::postgres::{self, KEYS, LEAF, Postgres};
 use super::runtime::{Handle, Runtime, pause, until};
 use crate::delivery::{self, Action, Changes, Connection, Delivery, Next, Streams, Writer, Writes};
 use crate::failure::{Failure, Pending, Probe};
@@ -23,7 +22,6 @@ use crate::scheduler::{Feed, Item, Table};
 use crate::state::Job;
 
 pub const WATCH_EVERY: Duration = Duration::from_secs(6);
-const LEAF: Leaf = Leaf { oid: 7, file: 7, blocks: KEYS };
 
 /// What the tasks of one session share.
 pub struct Host {
@@ -223,16 +221,7 @@ impl Target {
 
     fn begin(&self) -> Result<Began, Setback> {
         self.relation().ok_or(Setback::Interrupted)?;
-        Ok(Began {
-            snapshot: self.host.postgres.borrow().snapshot(),
-            export: (!self.table.is_mirror()).then(String::new),
-            schema: postgres::schema(),
-            relation_info: RelationInfo::default(),
-            leaves: vec![LEAF],
-            range_blocks: KEYS / 2,
-            resyncs: 0,
-            polled: None,
-        })
+        Ok(self.host.postgres.borrow().begin_copy(self.table.choices.mode))
     }
 
     /// A copier's answers.
