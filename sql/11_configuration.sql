@@ -19,7 +19,16 @@ CREATE TABLE bq_cdc.destination (
 COMMENT ON TABLE bq_cdc.destination IS 'Where tables go; set by bq_cdc.set_destination';
 
 -- A table that leaves such a place does not record it, or a clone could come to delete what its original wrote.
-CREATE TABLE bq_cdc.foreign_places (project text, dataset text, bq_name text, PRIMARY KEY (bq_name, dataset, project));
+CREATE TABLE bq_cdc.foreign_places (
+    project      text,
+    dataset      text,
+    bq_name      text,
+    -- The server that noted it. On a copy of that one, it is not even the original's.
+    noted_by     text NOT NULL,
+    -- That server has not been changed since, as a test copy would be.
+    is_claimable boolean NOT NULL DEFAULT true,
+    PRIMARY KEY (bq_name, dataset, project)
+);
 COMMENT ON TABLE bq_cdc.foreign_places IS 'On a copy of the database, where the original wrote, until that is taken over';
 
 -- A dump of release 0.1.0 sets it under this name.

@@ -1,6 +1,7 @@
 -- What pg_dump includes.
 
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.destination', '');
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.foreign_places', '');
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.salt', 'WHERE secret::pg_catalog.text <> ''''');
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.source_tables_id_seq', '');
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.sources', '');

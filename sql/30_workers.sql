@@ -353,7 +353,7 @@ COMMENT ON FUNCTION bq_cdc._set_standbys IS 'Internal: tells the standbys which 
 CREATE FUNCTION bq_cdc._failed_over(here jsonb) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     UPDATE bq_cdc.destination SET home = here #>> '{}';
-    DELETE FROM bq_cdc.foreign_places;
+    DELETE FROM bq_cdc.foreign_places WHERE noted_by = here #>> '{}';
     UPDATE bq_cdc.slot_state SET home = here #>> '{}', standbys = '{}';
     SELECT bq_cdc._log('{"event": "failed_over", "detail": "This standby was promoted, and goes on from its copy of the slot."}');
 $$;

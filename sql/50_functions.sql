@@ -142,7 +142,7 @@ LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM bq_cdc._require_superuser('read the salt');
     IF NOT EXISTS (SELECT FROM bq_cdc.salt WHERE secret::text <> '') THEN
-        PERFORM bq_cdc._begin_change('null'), bq_cdc._make_salt();
+        PERFORM bq_cdc._lock_configuration(), bq_cdc._make_salt();
     END IF;
     RETURN (SELECT secret::text FROM bq_cdc.salt);
 END $$;
@@ -159,7 +159,7 @@ BEGIN
         PERFORM bq_cdc._invalid('salt', 'A salt has 32 to 200 ASCII characters, and no spaces.',
                                 'Give what this returns in the other database: SELECT bq_cdc.get_salt();');
     END IF;
-    PERFORM bq_cdc._begin_change('null');
+    PERFORM bq_cdc._lock_configuration();
     IF EXISTS (SELECT FROM bq_cdc.salt WHERE secret::text = wanted) THEN
         RETURN;
     END IF;

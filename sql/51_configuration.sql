@@ -32,7 +32,7 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION bq_cdc._call IS 'Internal: runs a function of the shared library, and passes on its notices and its error';
 
-CREATE FUNCTION bq_cdc._begin_change(jsonb) RETURNS jsonb
+CREATE FUNCTION bq_cdc._lock_configuration() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     here text := bq_cdc._json(bq_cdc._live_bytes())->>'home';
@@ -43,7 +43,7 @@ BEGIN
     UPDATE bq_cdc.destination SET noted_by = here WHERE here NOT IN (home, noted_by);
     IF FOUND THEN
         INSERT INTO bq_cdc.foreign_places
-        SELECT p->>'project', p->>'dataset', p->>'bq_name'
+        SELECT p->>'project', p->>'dataset', p->>'bq_name', here
         FROM (SELECT bq_cdc._place(t) FROM bq_cdc.sources t UNION ALL SELECT jsonb_array_elements(places) FROM bq_cdc._entries) found (p)
         ON CONFLICT DO NOTHING;
     ELSIF EXISTS (SELECT FROM bq_cdc.foreign_places) THEN
@@ -52,9 +52,17 @@ BEGIN
         WHERE (f.bq_name, f.dataset, f.project) = (t.bq_name, coalesce(t.placement->>'dataset', d.dataset), d.project)
           AND s.state->>'owner' = d.owner AND d.home = here;
     END IF;
+END $$;
+COMMENT ON FUNCTION bq_cdc._lock_configuration IS 'Internal: lets one transaction at a time change the configuration';
+
+CREATE FUNCTION bq_cdc._begin_change(jsonb) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM bq_cdc._lock_configuration();
+    UPDATE bq_cdc.foreign_places SET is_claimable = false WHERE is_claimable;
     RETURN 'null';
 END $$;
-COMMENT ON FUNCTION bq_cdc._begin_change IS 'Internal: lets one transaction at a time change the configuration';
+COMMENT ON FUNCTION bq_cdc._begin_change IS 'Internal: the same, for a change that could make a test copy of the database';
 
 CREATE FUNCTION bq_cdc._destination(jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
@@ -363,6 +371,7 @@ CREATE FUNCTION bq_cdc._remove(removing jsonb) RETURNS jsonb
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     target bigint := removing->'id';
+    spared text;
     t bq_cdc.sources;
 BEGIN
     IF NOT EXISTS (SELECT FROM bq_cdc.left_out WHERE id = target) THEN
@@ -380,6 +389,13 @@ BEGIN
         PERFORM bq_cdc._give_up_deletions(target);
     END IF;
     IF (removing->'drop_data')::boolean THEN
+        SELECT string_agg(concat_ws('.', p->>'project', p->>'dataset', p->>'bq_name'), ', ') INTO spared
+        FROM bq_cdc.left_out, jsonb_array_elements(places) p WHERE id = target AND bq_cdc._is_foreign(p);
+        IF spared IS NOT NULL THEN
+            RAISE WARNING 'what another server wrote to % stays', spared USING
+                DETAIL = 'This database is a copy, and has not taken that over.',
+                HINT = 'To delete it from here, add the table there, call bq_cdc.take_over for it, and remove it with drop_data.';
+        END IF;
         PERFORM bq_cdc._delete_places(relation, places) FROM bq_cdc.left_out WHERE id = target;
         UPDATE bq_cdc.left_out SET places = '[]' WHERE id = target;
     END IF;

@@ -10,7 +10,7 @@ BEGIN
     IF NOT EXISTS (SELECT FROM bq_cdc.destination WHERE home <> here) THEN
         RETURN false;
     END IF;
-    PERFORM bq_cdc._begin_change('null'), bq_cdc._require_setup(EXISTS (SELECT FROM bq_cdc.sources WHERE polling IS NULL));
+    PERFORM bq_cdc._lock_configuration(), bq_cdc._require_setup(EXISTS (SELECT FROM bq_cdc.sources WHERE polling IS NULL));
     PERFORM bq_cdc._id(t.relation) FROM bq_cdc.sources t WHERE t.relation IS NOT NULL;
     UPDATE bq_cdc.destination SET home = here, owner = replace(gen_random_uuid()::text, '-', '') WHERE home <> here;
     IF NOT FOUND THEN
@@ -43,6 +43,7 @@ BEGIN
             HINT = 'For a test copy, give set_destination another dataset and call bq_cdc.resume(). '
                    'If this server is to take over every table, run: SELECT bq_cdc.take_over();';
     ELSIF bq_cdc._become_own_server() THEN
+        PERFORM bq_cdc._begin_change('null');
         PERFORM bq_cdc._log(jsonb_build_object('event', 'resumed', 'detail', format('By %s, on a copy of the database.', bq_cdc._caller())));
         RAISE NOTICE 'this is a copy of the database, and writes only where no other server does' USING
             DETAIL = 'A table whose objects in BigQuery are the original''s stops with an error.',
@@ -61,10 +62,9 @@ DECLARE
     named regclass := take_over.relation;
     wanted bigint[];
     was_away boolean;
-    is_first_change boolean := EXISTS (SELECT FROM bq_cdc.destination WHERE bq_cdc._json(bq_cdc._live_bytes())->>'home' NOT IN (home, noted_by));
     restricted text;
 BEGIN
-    PERFORM bq_cdc._begin_change('null'), bq_cdc._require_setup(EXISTS (SELECT FROM bq_cdc.sources WHERE polling IS NULL));
+    PERFORM bq_cdc._lock_configuration(), bq_cdc._require_setup(EXISTS (SELECT FROM bq_cdc.sources WHERE polling IS NULL));
     was_away := bq_cdc._become_own_server();
     wanted := CASE WHEN named IS NOT NULL THEN ARRAY[bq_cdc._id(named)] ELSE ARRAY(
         SELECT t.id FROM bq_cdc.sources t LEFT JOIN bq_cdc.table_state s ON s.table_id = t.id, bq_cdc.destination d
@@ -90,7 +90,9 @@ BEGIN
             FROM bq_cdc._entries e LEFT JOIN bq_cdc.sources t USING (id), jsonb_array_elements(e.places) former
             WHERE (id = ANY (wanted) OR named IS NULL AND standing <> 'replicated' AND (
                        SELECT bool_or(pg_has_role(bq_cdc._caller(), r.oid, 'USAGE')) FROM pg_roles r WHERE r.oid = e.added_by::oid OR r.rolsuper))
-              AND (is_first_change OR NOT bq_cdc._is_foreign(former) OR bq_cdc._is_foreign(bq_cdc._place(t)))),
+              AND (NOT bq_cdc._is_foreign(former) OR bq_cdc._is_foreign(bq_cdc._place(t)) OR EXISTS (
+                       SELECT FROM bq_cdc.foreign_places f JOIN bq_cdc.destination d ON d.home = f.noted_by
+                       WHERE is_claimable AND (f.bq_name, f.dataset, f.project) = (former->>'bq_name', former->>'dataset', former->>'project')))),
         taken AS (
             DELETE FROM bq_cdc.foreign_places f USING places
             WHERE (f.bq_name, f.dataset, f.project) = (place->>'bq_name', place->>'dataset', place->>'project')),
