@@ -158,3 +158,15 @@ def test_reads_that_hang_in_every_copier_do_not_hold_a_quick_one_up(make_stack):
     wait_for_fault(stack)
     stack.sql("INSERT INTO quiet VALUES (4, 'new')")
     until(lambda: 4 in values(stack, "quiet", sync=False), "the quick table's next read")
+
+
+def test_tables_whose_reads_count_as_quick_do_not_starve_a_new_one(make_stack):
+    stack = make_stack({"bq_cdc.max_copiers": 1})
+    views = ["first", "second", "third"]
+    for view in views:
+        stack.sql(f"CREATE VIEW {view} AS SELECT 1 AS id FROM pg_sleep(2.5)")
+        add(stack, view, "full", sync=False, every="1 s")
+    until(lambda: all(stack.table(view)["generation"] for view in views), "each to be read twice")
+    create(stack, "fresh")
+    add(stack, "fresh", sync=False)
+    until(lambda: stack.table("fresh")["state"] == "streaming", "the new table's first read")

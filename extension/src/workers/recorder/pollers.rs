@@ -7,7 +7,6 @@
 //! They have an allowance of their own, so that a long copy delays no poll. While long reads take all of
 //! it, a table whose last read was quick may have one more.
 
-use std::cmp::Ordering;
 use std::collections::{HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
@@ -33,6 +32,8 @@ struct Poller {
     started_at: Instant,
     session: u64,
     child: Child,
+    /// It runs beside the allowance.
+    is_extra: bool,
     /// It has been told to end. One that is stuck in a foreign server's library may take its time.
     is_dismissed: bool,
 }
@@ -109,7 +110,7 @@ impl Pollers {
             }
         }
         let session = shared::read(self.database).session;
-        while let Some((position, table)) = self.next_turn() {
+        while let Some((position, table, is_extra)) = self.next_turn() {
             let Some(child) = Child::start(Role::Copier(table), self.database) else {
                 return !self.running.is_empty();
             };
@@ -118,6 +119,7 @@ impl Pollers {
                 started_at: Instant::now(),
                 session,
                 child,
+                is_extra,
                 is_dismissed: false,
             });
             self.waiting.remove(position);
@@ -126,17 +128,16 @@ impl Pollers {
         true
     }
 
-    /// The waiting table that may have a copier now, and its position in the queue.
-    fn next_turn(&self) -> Option<(usize, TableId)> {
+    /// The waiting table that may have a copier now, its position in the queue, and whether that is the extra one.
+    /// The allowance always goes to the head of the queue, so that quick tables cannot starve another.
+    fn next_turn(&self) -> Option<(usize, TableId, bool)> {
         let active = || self.running.iter().filter(|poller| !poller.is_dismissed);
-        let mut waiting = self.waiting.iter().copied().enumerate();
-        match active().count().cmp(&settings::max_copiers()) {
-            Ordering::Less => waiting.next(),
-            Ordering::Equal if active().all(|poller| poller.started_at.elapsed() >= PATIENCE) => {
-                waiting.find(|(_, table)| self.quick.contains(table))
-            }
-            _ => None,
+        if active().filter(|poller| !poller.is_extra).count() < settings::max_copiers() {
+            return Some((0, *self.waiting.front()?, false));
         }
+        let has_room = active().all(|poller| !poller.is_extra && poller.started_at.elapsed() >= PATIENCE);
+        let position = self.waiting.iter().position(|table| has_room && self.quick.contains(table))?;
+        Some((position, self.waiting[position], true))
     }
 
     pub fn forget_all_but(&mut self, is_replicated: impl Fn(&TableId) -> bool) {
