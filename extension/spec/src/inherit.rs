@@ -17,6 +17,9 @@ pub struct Inheritance {
     pub listed: Option<Vec<String>>,
     /// See [`Bound::names_of_listed`].
     pub names_of_listed: Vec<String>,
+    /// Each listed column that the heir generates from another as the relative did not, with that other. The
+    /// list names the relative's column, and so is no reason to send this one if its origin is hidden.
+    pub newly_generated: Vec<(String, String)>,
     pub hidden: BTreeMap<String, Treatment>,
     pub patterns: Patterns,
     pub filter: Option<Filter>,
@@ -77,7 +80,8 @@ impl Inheritance {
         let mut hidden = mask.unwrap_or_default();
         hidden.extend(exclude_columns.into_iter().flatten().map(|name| (name, Treatment::Exclude)));
         let (names_of_listed, patterns) = (bound.names_of_listed(), hide.unwrap_or_default());
-        let mut inheritance = Self { from, listed, names_of_listed, hidden, patterns, filter };
+        let mut inheritance =
+            Self { from, listed, names_of_listed, hidden, patterns, filter, ..Self::default() };
         // The table's own binding knows all that follows.
         if !is_own {
             inheritance.cover_missing_columns(&bound);
@@ -126,27 +130,46 @@ impl Inheritance {
                 self.hidden.insert(name.to_owned(), treatment);
             }
         }
-        // An origin can have origins of its own.
-        while let Some((_, column)) =
-            heir.present().find(|(_, column)| self.is_newly_generated(relative, heir, column))
+        for (_, column) in
+            heir.present().filter(|(_, column)| self.listed.is_some() && !relative.reveals(column.name()))
         {
-            self.hidden.insert(column.name().to_owned(), Treatment::Exclude);
+            let before = relative.binding.find(column.name()).into_iter().flat_map(|own| &own.origins);
+            let known = before.filter_map(|&id| relative.binding.column(id)).flat_map(Column::every_name);
+            let known: Vec<_> = known.collect();
+            let origins = column.origins.iter().filter_map(|&id| heir.column(id));
+            let new = origins.filter(|origin| known.iter().all(|had| !origin.names.contains(had)));
+            self.newly_generated.extend(new.map(|origin| (column.name().into(), origin.name().into())));
+        }
+        // An origin can have origins of its own.
+        while let Some(name) = self.telltale(|name| self.treatment(name)) {
+            self.hidden.insert(name.to_owned(), Treatment::Exclude);
         }
     }
 
-    /// Whether the heir generates a listed column from a hidden one, as the relative did not. The list
-    /// names the relative's column, and so is no reason to send that.
-    fn is_newly_generated(&self, relative: &Bound, heir: &Binding, column: &Column) -> bool {
-        let name = column.name();
-        let is_new = |origin: &Column| {
-            let before = relative.binding.find(name).into_iter().flat_map(|own| &own.origins);
-            let mut known = before.filter_map(|&id| relative.binding.column(id)).flat_map(Column::every_name);
-            self.treatment(origin.name()) != Treatment::Clear && known.all(|had| !origin.names.contains(had))
+    /// One of [`Self::newly_generated`] that would give its origin away.
+    fn telltale(&self, treatment: impl Fn(&str) -> Treatment) -> Option<&str> {
+        let tells = |(name, origin): &&(String, String)| {
+            treatment(origin) != Treatment::Clear && treatment(name) != Treatment::Exclude
         };
-        column.origins.iter().filter_map(|&id| heir.column(id)).any(is_new)
-            && self.listed.is_some()
-            && self.treatment(name) != Treatment::Exclude
-            && !relative.reveals(name)
+        self.newly_generated.iter().find(tells).map(|(name, _)| name.as_str())
+    }
+
+    /// For the origins that not the relative hides, but something else in the heir's final `spec`.
+    pub fn hide_telltales(&self, spec: &mut Spec, given: &Spec, heir: &Sighting) {
+        let mut open = self.clone();
+        open.newly_generated.retain(|(name, _)| {
+            !given.lists(name) && !spec.reveals(name) && given.named_treatment(name) == Treatment::Clear
+        });
+        while !open.newly_generated.is_empty() {
+            let hidden = Bound::new(heir).with(spec, |_, _| false).hidden();
+            let Some(name) = open.telltale(|name| hidden.get(name).copied().unwrap_or(Treatment::Clear))
+            else {
+                return;
+            };
+            let name = name.to_owned();
+            spec.hide_column(&name, Treatment::Exclude);
+            open.newly_generated.retain(|(other, _)| *other != name);
+        }
     }
 
     /// Adds what the relative would hide in a partition of the heir. That may have generated or renamed

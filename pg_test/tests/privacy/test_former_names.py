@@ -197,3 +197,23 @@ def test_the_heir_of_an_excluded_table_stays_out_after_a_restore(stack):
     stack.pg.run("psql", "--set=ON_ERROR_STOP=1", dbname="restored", input=stack.pg.run("pg_dump"))
     with stack.pg.connect("restored") as restored:
         assert restored.execute("SELECT result FROM bq_cdc.add_schema('public')").fetchall() == [("skipped",)]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        """add_table('t', mask => '{"ssn": "null"}')""",
+        "add_table('t', exclude_columns => '{ssn}')",
+        """add_schema('public', hide => '{"ssn": "exclude"}')""",
+    ],
+)
+def test_an_inherited_list_does_not_send_what_is_generated_from_a_column_that_the_call_hides(stack, call):
+    stack.sql(f"{TABLE}; SELECT bq_cdc.add_table('t', columns => '{{id, email, ssn, note}}')")
+    stack.sync()
+    stack.sql("""DROP TABLE t;
+                 CREATE TABLE t (id int PRIMARY KEY, email text, ssn text,
+                                 note text GENERATED ALWAYS AS (ssn || '') STORED);
+                 INSERT INTO t VALUES (1, 'plain', 'SECRET')""")
+    stack.sql(f"SELECT bq_cdc.{call}")
+    assert_no_secret(stack)
+    assert hidden(stack)["t"]["note"] == "exclude"

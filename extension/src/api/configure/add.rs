@@ -65,6 +65,9 @@ pub fn wish(
     let mut likewise = likewise.to_vec();
     likewise.iter_mut().for_each(|other| other.hidden.retain(|name, how| hidden.get(name) < Some(how)));
     wish.inherit(subject, given, &likewise);
+    inheritances
+        .iter()
+        .for_each(|relative| relative.hide_telltales(&mut wish.spec, given, &subject.sighting));
     Ok(wish)
 }
 
