@@ -7,7 +7,7 @@ import pytest
 from support import add_pair, assert_pair_in_step, events, on_pair
 from support.choosing import acting_as, paste, said, stopped
 from support.compaction import assert_compacts
-from support.faults import emulator, switch_to, wait_for_error
+from support.faults import HANG, emulator, switch_to, wait_for_error
 
 from harness import workspace
 from harness.wait import until
@@ -303,3 +303,45 @@ def test_a_history_uses_no_new_stream_in_a_table_that_has_become_anothers(stack)
     stack.sql("INSERT INTO t VALUES (1)")
     stopped(stack, "t", "another server has taken over")
     assert [row for row in stack.bq.list_rows("t") if row["id"] is not None] == []
+
+
+def test_a_copy_of_a_test_copy_takes_nothing_of_the_first_original(stack, make_copy):
+    add_pair(stack, TABLE)
+    switch_to(stack, make_copy())
+    stack.sql("SELECT bq_cdc.remove_table('history')")
+    stack.sql("SELECT bq_cdc.set_destination(%s, 'staging'), bq_cdc.resume()", [stack.bq.project])
+    stack.sync()
+    staging = stack.pg
+    switch_to(stack, make_copy())
+    staging.stop()
+    assert stack.sql("SELECT bq_name, dataset FROM bq_cdc.take_over()") == [("mirror", "staging")]
+    assert "replica.history stays" in said(stack, "SELECT bq_cdc.remove_table('history', drop_data => true)")
+    stack.sync()
+    assert values(stack, "history_current") == ["production"]
+
+
+@pytest.mark.parametrize("first", ["set_salt(repeat('s', 40))", "take_over('mirror')"])
+def test_the_steps_of_a_restore_in_any_order_take_a_removed_tables_place(stack, new_server, first):
+    add_pair(stack, TABLE)
+    stack.sql("SELECT bq_cdc.remove_table('history')")
+    stack.sync()
+    original, copy = stack.pg, new_server()
+    copy.run("psql", "--set=ON_ERROR_STOP=1", input=original.run("pg_dump"))
+    switch_to(stack, copy)
+    original.stop()
+    stack.sql(f"SELECT bq_cdc.{first}")
+    assert ("history",) in stack.sql("SELECT bq_name FROM bq_cdc.take_over()")
+    stack.sql("SELECT bq_cdc.remove_table('history', drop_data => true)")
+    stack.sync()
+    assert "history" not in stack.bq.tables()
+
+
+def test_a_view_is_still_watched_after_a_look_at_it_has_timed_out(stack):
+    stack.sql(TABLE.format(t="t") + "; SELECT bq_cdc.add_table('t')")
+    stack.sync()
+    emulator(stack).inject("tables.get", HANG)
+    stack.sql("INSERT INTO t VALUES (2, 'x')")
+    stack.sync()
+    assert emulator(stack).faults()[-1]["fired"]
+    stack.bq.delete("t")
+    until(lambda: "t" in stack.bq.tables(), "the view to be made again")

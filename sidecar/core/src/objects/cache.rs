@@ -39,6 +39,8 @@ pub struct Objects {
     /// By name, how often in a row an object has been written without coming to serve.
     writes: BTreeMap<String, usize>,
     lacks_dataset: bool,
+    /// The public object was there when it was last read. It stays watched while a new read is outstanding.
+    is_public: bool,
     /// It has been checked that the objects are this server's to write.
     pub(super) is_inspected: bool,
     /// What the view showed under an earlier state, once that has been dealt with.
@@ -53,6 +55,7 @@ impl Objects {
     pub fn new(table: &Arc<Table>, listed: Vec<(String, Object)>) -> Self {
         Self {
             table: Arc::clone(table),
+            is_public: listed.iter().any(|(name, _)| *name == table.choices.bq_name),
             listed: listed.iter().map(|(name, _)| name.clone()).collect(),
             known: listed.into_iter().map(|(name, object)| (name, Some(object))).collect(),
             writes: BTreeMap::new(),
@@ -70,7 +73,12 @@ impl Objects {
     }
 
     pub fn existing(&self) -> Vec<String> {
-        self.known.iter().filter(|(_, object)| object.is_some()).map(|(name, _)| name.clone()).collect()
+        let known = self.known.iter().filter(|(_, object)| object.is_some()).map(|(name, _)| name);
+        known.chain(self.unread()).cloned().collect()
+    }
+
+    fn unread(&self) -> Option<&String> {
+        Some(&self.table.choices.bq_name).filter(|&name| self.is_public && !self.known.contains_key(name))
     }
 
     pub fn forget(&mut self, name: &str) {
@@ -79,6 +87,9 @@ impl Objects {
     }
 
     pub fn handle_read(&mut self, name: TableRef, object: Option<Object>) {
+        if name.table == self.table.choices.bq_name {
+            self.is_public = object.is_some();
+        }
         self.known.insert(name.table, object);
     }
 
@@ -96,15 +107,17 @@ impl Objects {
     /// Takes in a periodic look at an object. No write would show that someone has deleted a view, or a
     /// table that is idle, or has changed one that was only listed, or that another server has taken over.
     pub fn handle_watched(&mut self, name: &str, actual: Option<Object>) -> Result<(), Failure> {
-        let Some(Some(assumed)) = self.known.get_mut(name) else { return Ok(()) };
+        if self.existing().iter().all(|watched| watched != name) {
+            return Ok(());
+        }
         let Some(actual) = actual else { return Err(deleted(name)) };
         definition::check(&self.table, &self.table.object(name), &actual)?;
         if self.table.state(|state| state.is_behind(Some(&actual))) {
             return Err(self.table.report_fork());
         }
-        if !self.listed.remove(name) {
+        let (true, Some(Some(assumed))) = (self.listed.remove(name), self.known.get_mut(name)) else {
             return Ok(());
-        }
+        };
         let patch = definition::patch(&self.table.object(name), &actual, assumed);
         *assumed = actual;
         let message = format!("the BigQuery table {name} is not as it was written");
