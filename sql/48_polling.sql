@@ -25,7 +25,9 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT attnums
     FROM pg_index,
     LATERAL (SELECT array_agg(k ORDER BY n) FROM unnest(indkey) WITH ORDINALITY u (k, n) WHERE n <= indnkeyatts) i (attnums),
-    LATERAL (SELECT bool_and(attnotnull) FROM pg_attribute WHERE attrelid = indrelid AND attnum = ANY (attnums)) a (not_null)
+    LATERAL (SELECT bool_and(attnotnull AND NOT EXISTS (
+                 SELECT FROM pg_constraint WHERE conrelid = attrelid AND contype = 'n' AND conkey = ARRAY[attnum] AND NOT convalidated))
+             FROM pg_attribute WHERE attrelid = indrelid AND attnum = ANY (attnums)) a (not_null)
     WHERE indrelid = relation AND indisunique AND indisvalid AND indpred IS NULL AND 0 < ALL (attnums)
       AND (not_null OR NOT never_null)
     ORDER BY indisprimary DESC, not_null DESC, indexrelid LIMIT 1

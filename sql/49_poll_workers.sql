@@ -1,23 +1,42 @@
 -- What the workers ask about sources without WAL.
 
+-- A worker has pinned these, and a user's session may have set them. So they are read where a new connection gets them from.
+CREATE FUNCTION bq_cdc._ordinary_display() RETURNS jsonb
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    WITH given (rank, place, name, value) AS MATERIALIZED (
+        SELECT 1, setdatabase::bigint, split_part(entry, '=', 1), substr(entry, strpos(entry, '=') + 1)
+        FROM pg_db_role_setting, unnest(setconfig) entry
+        WHERE setrole = 0 AND setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database()))
+        UNION ALL
+        SELECT 2, place, replace(argument[1], '-', '_'), argument[2]
+        FROM regexp_matches(encode(pg_read_binary_file('postmaster.opts', 0, 1000000, true), 'escape'),
+                            '"(?:-c|--)?([A-Za-z][A-Za-z_-]+)=([^"]*)"', 'g') WITH ORDINALITY command_line (argument, place)
+        UNION ALL
+        SELECT 3, seqno, name, setting FROM pg_file_settings WHERE error IS NULL)
+    SELECT jsonb_object_agg(s.name, coalesce(
+        (SELECT value FROM given WHERE lower(given.name COLLATE "C") = lower(s.name COLLATE "C") ORDER BY rank, place DESC LIMIT 1), boot_val))
+    FROM pg_settings s WHERE s.name IN ('DateStyle', 'IntervalStyle', 'TimeZone', 'extra_float_digits', 'bytea_output')
+$$;
+COMMENT ON FUNCTION bq_cdc._ordinary_display IS 'Internal: the settings that the query of a polled source runs under';
+
 CREATE FUNCTION bq_cdc._polled_source(table_id jsonb) RETURNS jsonb LANGUAGE sql STABLE
-SET search_path = pg_catalog, pg_temp AS $$
+SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    WITH part (id) AS (SELECT bq_cdc._parts(relation) FROM bq_cdc.sources WHERE id = table_id::bigint),
+    -- Each of these can change rows without moving their cursor. A refresh gives a materialized view a new file.
+    made (id, definition, functions) AS (
+        SELECT id, jsonb_build_array(
+            (SELECT relfilenode FROM pg_class WHERE oid = id AND relkind = 'r'),
+            (SELECT ev_action::text FROM pg_rewrite WHERE ev_class = id AND ev_type = '1'),
+            (SELECT (ftserver, ftoptions)::text FROM pg_foreign_table WHERE ftrelid = id))::text,
+            ARRAY(SELECT prosrc || coalesce(prosqlbody::text, '') FROM pg_rewrite r
+                  JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND objid = r.oid AND refclassid = 'pg_proc'::regclass
+                  JOIN pg_proc p ON p.oid = refobjid WHERE ev_class = id ORDER BY p.oid)
+        FROM part)
     SELECT coalesce((SELECT jsonb_build_object(
-        -- Each of these can change rows without moving their cursor. A refresh gives a materialized view a new file.
-        'definition', encode(sha256(textsend(jsonb_build_array(
-            (SELECT relfilenode FROM pg_class WHERE oid = relation AND relkind = 'r'),
-            (SELECT ev_action::text FROM pg_rewrite WHERE ev_class = relation AND ev_type = '1'),
-            (SELECT (ftserver, ftoptions)::text FROM pg_foreign_table WHERE ftrelid = relation))::text)), 'hex'),
+        'definition', (SELECT encode(sha256(textsend(definition)), 'hex') FROM made WHERE id = relation::oid),
+        'parts', (SELECT encode(sha256(string_agg(sha256(textsend(made::text)), '' ORDER BY id)), 'hex') FROM made),
+        'display', bq_cdc._ordinary_display(),
         'may_end_early', EXISTS (
-            WITH RECURSIVE part (id) AS (
-                SELECT relation::oid
-                UNION
-                SELECT below.id FROM part, LATERAL (
-                    SELECT inhrelid FROM pg_inherits WHERE inhparent = part.id
-                    UNION ALL
-                    SELECT refobjid FROM pg_class c JOIN pg_rewrite r ON ev_class = c.oid
-                    JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND objid = r.oid AND refclassid = 'pg_class'::regclass
-                    WHERE c.oid = part.id AND relkind = 'v') below (id))
             SELECT FROM part JOIN pg_foreign_table ON ftrelid = part.id
             JOIN pg_foreign_server s ON s.oid = ftserver JOIN pg_foreign_data_wrapper w ON w.oid = srvfdw
             JOIN pg_proc p ON p.oid = fdwhandler WHERE proname = 'mysql_fdw_handler'),

@@ -17,7 +17,10 @@ BEGIN RETURN (
             SELECT CASE WHEN is_raw THEN relation::oid::text ELSE relation::text END, 'new', NULL
             FROM bq_cdc._coming, server WHERE (question->'new_tables')::boolean
             UNION ALL
-            SELECT CASE WHEN is_raw THEN 'a removed table' ELSE subject END, problem, NULL FROM bq_cdc._undone, server)
+            SELECT CASE WHEN is_raw THEN 'a removed table' ELSE subject END, problem, NULL FROM bq_cdc._undone, server
+            UNION ALL
+            SELECT CASE WHEN is_raw THEN bq_name ELSE table_name END, CASE WHEN is_raw THEN 'its subscription' ELSE problem END, NULL
+            FROM bq_cdc._unfed() JOIN bq_cdc._named ON id = table_id, server)
     SELECT jsonb_build_object(
         'replicated', (SELECT count(*) FROM bq_cdc.sources WHERE polling IS NULL AND relation IS NOT NULL),
         'expected', count(*),

@@ -79,9 +79,13 @@ UNION ALL
 SELECT 9, CASE WHEN is_failing THEN 'error' ELSE 'warning' END, subject, problem, hint FROM bq_cdc._undone
 UNION ALL
 SELECT 10, 'warning', table_name,
-       format('BigQuery did not take whole rows as they were (%s): %s so far, the last at %s', reason, count, last_seen),
-       'See bq_cdc.flagged_values. Change those rows in the source so that they fit.'
-FROM bq_cdc.flagged_values WHERE column_name IS NULL AND last_seen > clock_timestamp() - interval '1 day'
+       format('BigQuery did not take %s as they were (%s): %s so far, the last at %s',
+              coalesce('values of column "' || nullif(column_name, '') || '"', 'whole rows'), reason, count, date_trunc('second', last_seen)),
+       'bq_cdc.verify names the rows. Change them in the source so that they fit. This shows for a day, and then until the next copy.'
+FROM bq_cdc.flag_counts f JOIN bq_cdc._named t ON t.id = f.table_id JOIN bq_cdc.table_state s USING (table_id)
+WHERE (column_name = '' OR reason = 'too_large')
+  AND last_seen > least(clock_timestamp() - interval '1 day',
+                        timestamptz '2000-01-01 00:00+00' + (s.state#>>'{run,handovers,-1,1,time}')::bigint * interval '1 microsecond')
 UNION ALL
 SELECT 11, 'warning', w.table_name,
        format('process %s waits for the snapshot of its copy, as CREATE INDEX CONCURRENTLY does', waiting.pid),
@@ -95,7 +99,17 @@ UNION ALL
 SELECT 12, 'warning', 'all tables', problem COLLATE "default", hint COLLATE "default" FROM bq_cdc._publications
 UNION ALL
 SELECT 13, 'warning', table_name, (e->>'problem') || ', as it was before the upgrade', e->>'hint'
-FROM bq_cdc._named, jsonb_array_elements(exposures) e WHERE NOT dropped;
+FROM bq_cdc._named, jsonb_array_elements(exposures) e WHERE NOT dropped
+UNION ALL
+SELECT 14, CASE WHEN is_failing THEN 'error' ELSE 'warning' END, table_name, problem, hint
+FROM bq_cdc._unfed() JOIN bq_cdc._named ON id = table_id
+UNION ALL
+SELECT 15, 'warning', t.table_name,
+       format('its last reconciliation found new or changed rows that the cursor "%s" had missed',
+              (SELECT cursor_column FROM bq_cdc.options o WHERE o.table_name = t.table_name LIMIT 1)),
+       'They have been sent. Have every change set the cursor to the present, or give a longer look_back or another cursor_column.'
+FROM bq_cdc._named t JOIN bq_cdc.table_state s ON s.table_id = t.id
+WHERE CASE WHEN t.polling IS NOT NULL THEN (s.state#>'{poll,has_missed}')::boolean END;
 COMMENT ON VIEW bq_cdc._problems IS 'Internal: the problems, each with its kind';
 
 CREATE VIEW bq_cdc.problems AS

@@ -39,7 +39,7 @@ BEGIN
     END IF;
     -- The library checks the caller's rights, against options that may be newer than this transaction's snapshot.
     answer := bq_cdc._json(bq_cdc._verify_bytes(convert_to(jsonb_build_object(
-        'relation', relation::oid::bigint, 'caller', bq_cdc._caller()::oid::bigint, 'preview', preview,
+        'relation', relation::oid::bigint, 'caller', bq_cdc._caller()::oid::bigint, 'preview', preview, 'display', bq_cdc._ordinary_display(),
         'timeout_ms', (extract(epoch FROM timeout) * 1000)::bigint)::text, 'UTF8')));
     IF answer ? 'refusal' THEN
         RAISE 'cannot % table "%"', verb, relation USING
@@ -87,7 +87,7 @@ BEGIN
     set_aside := verdict->>'set_aside';
     differing_rows := verdict->>'differing_rows';
     differing_keys := bq_cdc._storable(verdict->>'differing_keys');
-    IF repair AND NOT matches THEN
+    IF repair AND (verdict->'is_repairable')::boolean THEN
         PERFORM bq_cdc.resync(relation);
         RAISE NOTICE 'table "%" will be copied again', relation USING
             DETAIL = 'The result shows what differs now. The copy starts when this transaction commits.',

@@ -133,6 +133,17 @@ FROM bq_cdc_0_1.event_log;
 SELECT bq_cdc._convert_format_1();
 SELECT bq_cdc._follow_filter_names(relation) FROM bq_cdc.sources WHERE filter IS NOT NULL;
 
+-- 0.1.0 sent NULL for a whole JSON document if one of its numbers was too precise.
+WITH mended AS (
+    UPDATE bq_cdc.sources t SET resyncs = resyncs + 1
+    WHERE EXISTS (SELECT FROM bq_cdc.flag_counts f JOIN bq_cdc.table_state s USING (table_id)
+                  WHERE table_id = t.id AND reason = 'too_precise' AND s.state#>'{layout,shown}' @> '[{"bq_type": "JSON"}]'
+                    AND NOT EXISTS (SELECT FROM jsonb_array_elements(s.state#>'{layout,shown}') shown
+                                    WHERE shown->>'source_name' = f.column_name AND shown->>'bq_type' <> 'JSON'))
+    RETURNING id)
+SELECT bq_cdc._log(jsonb_build_object('table', id, 'event', 'recopy', 'detail', 'The upgrade mends JSON documents with long numbers.'))
+FROM mended;
+
 -- Grants. Postgres records those of this script as the extension's own, which pg_dump leaves out. So the record
 -- is put back to what a new installation has.
 

@@ -1,9 +1,10 @@
 """Upgrades from the commit that `--from` names to this checkout."""
 
 import pytest
-from support import changes, error_of, events, every_option, shown
+from support import changes, error_of, events, every_option, polled, shown
 from support.choosing import hidden, in_bigquery, paste
 from support.faults import switch_to, unacknowledged, wait_for_error
+from support.truth import assert_equal, query
 from support.upgrading import (
     ORDERS,
     assert_schema_is_fresh,
@@ -14,6 +15,7 @@ from support.upgrading import (
 )
 
 from harness.installation import Installation
+from harness.stack import MODES
 from harness.workspace import CHECKOUT
 
 # The first test builds the earlier commit.
@@ -158,3 +160,38 @@ def test_what_would_now_be_held_back_goes_on_and_is_listed(earlier, stack, make_
         paste(stack, hint)
     assert hidden(stack) == {name: {"ssn": "exclude", "digits": "exclude"} for name in ("child", "t")}
     assert stack.sql("TABLE bq_cdc.problems") == []
+
+
+MISSENT = {
+    "padded": ("code char(5) PRIMARY KEY, v int", "'ab', 1"),
+    "document": ("id int PRIMARY KEY, v jsonb", """1, '["ann", 0.50000000000000000001]'"""),
+    "rounded": ("id int PRIMARY KEY, v numeric, w jsonb", f"1, 0.{'0' * 40}1, '1'"),
+}
+
+
+def test_the_upgrade_mends_the_values_that_were_sent_wrong(earlier, stack):
+    install(stack, earlier)
+    if stack.value("SELECT extversion FROM pg_extension WHERE extname = 'bq_cdc'") != "0.1.0":
+        pytest.skip("only 0.1.0 sends these")
+    for name, (columns, row) in MISSENT.items():
+        for mode in MODES:
+            stack.sql(f"CREATE TABLE {name}_{mode} ({columns}); INSERT INTO {name}_{mode} VALUES ({row})")
+            stack.sql(f"SELECT bq_cdc.add_table('{name}_{mode}', '{mode}')")
+    stack.sql("""CREATE TABLE dated (id int PRIMARY KEY, born date); INSERT INTO dated VALUES (1, '1990-01-01');
+                 CREATE TABLE empty (id int PRIMARY KEY);
+                 SELECT bq_cdc.add_table('dated', partition_by => 'born'), bq_cdc.add_table('empty', 'append_only')""")
+    polled.create(stack, "polled")
+    polled.add(stack, "polled")
+    stack.sql("DELETE FROM polled WHERE id = 1")
+
+    use_extension(stack, CHECKOUT)
+    use_sidecar(stack, CHECKOUT)
+    stack.sql("ALTER EXTENSION bq_cdc UPDATE")
+    for name in ("dated", "empty", "polled"):
+        assert_equal(stack, name)
+    for mode in MODES:
+        assert_equal(stack, f"padded_{mode}", "SELECT code::text, v FROM {t}")
+    for name in ("document_current_state", "document_append_only_current"):
+        assert query(stack, name)[0]["v"] == ["ann", 0.5]
+    copied = stack.sql("SELECT table_name FROM bq_cdc.copies WHERE generation > 0")
+    assert {name.partition("_")[0] for (name,) in copied} == {"padded", "document", "polled"}

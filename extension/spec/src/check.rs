@@ -153,6 +153,7 @@ impl Spec {
         check_range("max_staleness", self.max_staleness, 0.0..=DAY, "zero and one day")?;
         check_range("compact_every", self.compact_every, 1.0..=31.0 * DAY, "one second and 31 days")?;
         check_range("every", self.every, 1.0..=31.0 * DAY, "one second and 31 days")?;
+        check_range("reconcile_every", self.reconcile_every, 1.0..=31.0 * DAY, "one second and 31 days")?;
         check_range("look_back", self.look_back, 0.0..=31.0 * DAY, "zero and 31 days")?;
         let is_history = self.mode() == WriteMode::AppendOnly;
         let (what, detail, hint): (_, String, _) = if self
@@ -197,17 +198,20 @@ impl Spec {
     }
 
     fn check_capture(&self) -> Result<(), Error> {
-        let for_poll =
-            [("cursor_column", self.cursor_column.is_some()), ("look_back", self.look_back.is_some())];
+        let for_poll = [
+            ("cursor_column", self.cursor_column.is_some()),
+            ("look_back", self.look_back.is_some()),
+            ("reconcile_every", self.reconcile_every.is_some()),
+        ];
         let for_both = [("key", self.key.is_some()), ("every", self.every.is_some())];
         let strays = match self.capture() {
             Capture::Poll => Vec::new(),
             Capture::Full => for_poll.into(),
-            Capture::Wal => [for_poll, for_both].concat(),
+            Capture::Wal => [&for_poll[..], &for_both].concat(),
         };
         let capture = self.capture().name();
         if let Some((stray, _)) = strays.into_iter().find(|(_, is_given)| *is_given) {
-            let detail = "cursor_column and look_back are for poll. key and every are for poll and full.";
+            let detail = "cursor_column, look_back and reconcile_every are for poll. key and every are for poll and full.";
             Err(Error::new(Error::INVALID_PARAMETER, detail, "Leave it out, or add capture => 'poll'.")
                 .saying(format!("{stray} does not go with capture => '{capture}'")))
         } else if self.is_polled() && self.mode() == WriteMode::AppendOnly {
@@ -233,9 +237,13 @@ impl Spec {
             Capture::Poll => {
                 self.every = self.every.or(Some(Interval(60.0)));
                 self.look_back = self.look_back.or(Some(Interval(300.0)));
+                self.reconcile_every = self.reconcile_every.or(Some(crate::polling::RECONCILE_EVERY));
             }
         }
-        for interval in [&mut self.compact_every, &mut self.every, &mut self.look_back].into_iter().flatten()
+        for interval in
+            [&mut self.compact_every, &mut self.every, &mut self.look_back, &mut self.reconcile_every]
+                .into_iter()
+                .flatten()
         {
             interval.0 = interval.0.ceil();
         }

@@ -4,6 +4,7 @@ use serde::Deserialize;
 
 use crate::binding::{Attribute, Column, ColumnId, State};
 use crate::bound::{Filter, Stored};
+use crate::polling::RECONCILE_EVERY;
 use crate::value::{self, Interval, PartitionBy};
 use crate::{Binding, Bound, Capture, Granularity, Spec, Treatment, Type, WriteMode};
 
@@ -87,6 +88,7 @@ impl Row {
         let Self { selection, placement, polling, .. } = self;
         let column = |(attnum, name)| Column { attnum, names: vec![name], ..Column::default() };
         let mut columns: Vec<_> = present.into_iter().map(column).collect();
+        let by_cursor = polling.as_ref().filter(|polling| polling.capture == Capture::Poll);
         let by_attnum = Spec {
             write_mode: Some(self.write_mode),
             bq_name: Some(self.bq_name),
@@ -105,9 +107,8 @@ impl Row {
             cursor_column: polling.as_ref().and_then(|polling| polling.cursor).map(value::Column),
             key: polling.as_ref().map(|polling| polling.key.clone()).filter(|key| !key.is_empty()),
             every: polling.as_ref().map(|polling| Interval(polling.every_s)),
-            look_back: polling
-                .filter(|polling| polling.capture == Capture::Poll)
-                .map(|polling| Interval(polling.look_back_s)),
+            look_back: by_cursor.map(|polling| Interval(polling.look_back_s)),
+            reconcile_every: by_cursor.map(|_| RECONCILE_EVERY),
             ..Spec::default()
         };
         let mut options = by_attnum.map_columns(|_, &attnum| Some(id(&mut columns, attnum)));

@@ -114,6 +114,7 @@ options! {
     hide: Patterns, can_change: true, suits_many: true;
     /// Columns that nothing hides but a mask or an exclusion of their own.
     reveal: Vec<C>, can_change: true, suits_many: false;
+    reconcile_every: Interval, can_change: true, suits_many: true;
 }
 
 /// The filter that says on purpose that every row is sent.

@@ -26,6 +26,8 @@ pub struct Polling {
     pub capture: Capture,
     pub every_s: u64,
     pub look_back_s: u64,
+    /// `None` if every read is whole.
+    pub reconcile_every_s: Option<u64>,
 }
 
 impl Spec<i16> {
@@ -46,6 +48,7 @@ impl Spec<i16> {
             capture: self.capture?,
             every_s: self.every?.whole_seconds(),
             look_back_s: self.look_back.map_or(0, |look_back| look_back.whole_seconds()),
+            reconcile_every_s: self.reconcile_every.map(|every| every.whole_seconds()),
         })
     }
 }

@@ -3,8 +3,11 @@
 use serde::Deserialize;
 
 use crate::expression::literal;
-use crate::value::Column;
+use crate::value::{Column, Interval};
 use crate::{Capture, Error, Spec, WriteMode};
+
+/// The default.
+pub(crate) const RECONCILE_EVERY: Interval = Interval(86_400.0);
 
 /// What the catalog says of a source, as `bq_cdc._polling_facts` gives it.
 #[derive(Deserialize)]
@@ -95,7 +98,13 @@ impl Facts {
 impl Spec {
     /// The same options for a source that is read whole each time.
     pub fn in_full(&self) -> Self {
-        let spec = Self { cursor_column: None, look_back: None, every: None, ..self.polled(None) };
+        let spec = Self {
+            cursor_column: None,
+            look_back: None,
+            every: None,
+            reconcile_every: None,
+            ..self.polled(None)
+        };
         Self { capture: Some(Capture::Full), ..spec }.with_defaults()
     }
 

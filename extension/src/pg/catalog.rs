@@ -158,6 +158,22 @@ pub fn attachments(root: u32) -> Vec<(u32, u32)> {
     found
 }
 
+/// The partitions of these tables that `DETACH CONCURRENTLY` has begun to detach.
+pub fn leaving(parents: impl Iterator<Item = u32>) -> Vec<u32> {
+    let pending = |row: &Inherits, _| row.detach_pending.then_some(row.child);
+    // SAFETY: the look-up is on pg_inherits.
+    let below = |parent| unsafe { scan(BY_PARENT, parent, When::Then, pending) };
+    parents.filter(|&parent| relation_kind(parent) == b'p').flat_map(below).flat_map(leaf_oids).collect()
+}
+
+/// Inside a command of DDL, whether it was an unlogged table before that.
+pub(super) fn is_unlogged(relation: u32) -> bool {
+    let read =
+        |row: &pg_sys::FormData_pg_class| (row.relkind as u8, row.relpersistence as u8) == (b'r', b'u');
+    // SAFETY: the cache is of pg_class.
+    unsafe { cached(Cache::RELOID, relation.into(), read) == Some(true) }
+}
+
 /// Zero for a relation that does not exist.
 pub(super) fn relation_kind(relation: u32) -> u8 {
     // SAFETY: a catalog look-up.

@@ -98,8 +98,8 @@ impl Method {
                 Self::Hash(Box::new(Hashing { text, padding, hasher: printing.salt.and_then(Hasher::new) }))
             }
             Kind::Uuid => Self::Uuid,
-            Kind::Text if !text::is_utf8() => Self::Text,
-            Kind::Text | Kind::Bytea | Kind::Numeric { .. } => Self::Bytes,
+            Kind::Text | Kind::Char if !text::is_utf8() => Self::Text,
+            Kind::Text | Kind::Char | Kind::Bytea | Kind::Numeric { .. } => Self::Bytes,
             kind => kind.width().map_or_else(
                 || Self::Output(Box::new(Output::new(type_oid(), printing.reader, functions))),
                 Self::Inline,

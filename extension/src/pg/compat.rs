@@ -160,6 +160,35 @@ pub unsafe fn attributes<'a>(descriptor: pg_sys::TupleDesc) -> &'a [pg_sys::Form
     }
 }
 
+/// From 18 on, a NOT NULL constraint can be NOT VALID.
+///
+/// # Safety
+/// The descriptor is alive, and has this attribute.
+pub unsafe fn is_never_null(
+    _descriptor: pg_sys::TupleDesc,
+    attribute: &pg_sys::FormData_pg_attribute,
+) -> bool {
+    cfg_select! {
+        feature = "pg18" => {
+            // SAFETY: the caller's promise.
+            let compact = unsafe { &*(*_descriptor).compact_attrs.as_ptr().add(attribute.attnum as usize - 1) };
+            compact.attnullability as u8 == b'v'
+        }
+        _ => attribute.attnotnull,
+    }
+}
+
+/// Vacuum may have removed rows that a snapshot from before this time sees. Only up to 16 can it be told to.
+pub fn old_snapshot_limit() -> Option<i64> {
+    cfg_select! {
+        // SAFETY: reads a setting, and shared memory under its lock.
+        any(feature = "pg14", feature = "pg15", feature = "pg16") => unsafe {
+            (pg_sys::old_snapshot_threshold >= 0).then(|| pg_sys::GetOldSnapshotThresholdTimestamp())
+        },
+        _ => None,
+    }
+}
+
 pub fn file_of(relation: &mut pg_sys::RelationData) -> &mut FileId {
     cfg_select! {
         any(feature = "pg14", feature = "pg15") => &mut relation.rd_node,

@@ -35,8 +35,7 @@ pub trait Output {
     /// The tuples are the old and the new row.
     fn change(&mut self, position: Lsn, relation: &Relation, action: Action, tuples: [Option<Tuple>; 2]);
     fn truncate(&mut self, position: Lsn, relations: &[u32]);
-    /// This transaction made the relation, or a table that it is part of, a partition.
-    fn attached(&mut self, relation: u32, was_empty: bool);
+    fn remark(&mut self, relation: u32, remark: Remark);
     fn commit(&mut self, altered: Altered);
     /// The rest of a record is not on disk yet. Should sleep a little.
     fn idle(&mut self);
@@ -55,9 +54,19 @@ pub enum Altered {
 
 const MESSAGE_PREFIX: &CStr = c"bq_cdc";
 
-/// Has [`Output::attached`] called when the current transaction is decoded.
-pub(super) fn log_attachment(relation: u32, is_empty: bool) {
-    compat::log_message(MESSAGE_PREFIX, &[&relation.to_le_bytes()[..], &[is_empty.into()]].concat());
+/// What a transaction says of a relation, because the catalog at its commit will not show it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Remark {
+    /// It, or a table that it is part of, has become a partition.
+    Attached = 0,
+    AttachedEmpty = 1,
+    /// It was altered while it was unlogged, perhaps to be logged again.
+    Unlogged = 2,
+}
+
+/// Has [`Output::remark`] called when the current transaction is decoded.
+pub(super) fn log_remark(relation: u32, remark: Remark) {
+    compat::log_message(MESSAGE_PREFIX, &[&relation.to_le_bytes()[..], &[remark as u8]].concat());
 }
 
 fn routine() -> pg_sys::XLogReaderRoutine {
@@ -344,8 +353,8 @@ unsafe fn commented(transaction: *mut Transaction) -> Option<Vec<u32>> {
     }
 }
 
-/// Any role can write such a message. A false one is about a partition that the same transaction
-/// attaches, so all that it can do is to keep its author's own rows out of BigQuery.
+/// Any role can write such a message. One counts only for a relation that the same transaction attaches
+/// or alters, so all that a false one can do is to keep its author's own rows out of BigQuery, or have them copied again.
 #[pg_guard]
 unsafe extern "C-unwind" fn on_message(
     context: *mut Context,
@@ -359,8 +368,11 @@ unsafe extern "C-unwind" fn on_message(
     // SAFETY: Postgres passes a C string and `size` bytes.
     unsafe {
         if transactional && size == 5 && CStr::from_ptr(prefix) == MESSAGE_PREFIX {
-            let [relation @ .., was_empty] = message.cast::<[u8; 5]>().read();
-            with_output(context, |output| output.attached(u32::from_le_bytes(relation), was_empty != 0));
+            let [relation @ .., code] = message.cast::<[u8; 5]>().read();
+            let remarks = [Remark::Attached, Remark::AttachedEmpty, Remark::Unlogged];
+            if let Some(remark) = remarks.into_iter().find(|&remark| remark as u8 == code) {
+                with_output(context, |output| output.remark(u32::from_le_bytes(relation), remark));
+            }
         }
     }
 }

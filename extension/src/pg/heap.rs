@@ -5,10 +5,10 @@ use std::ops::ControlFlow;
 use bq_cdc_protocol::position::Ctid;
 use pgrx::pg_sys;
 
-use super::memory;
 use super::relation::Relation;
 use super::row::Tuple;
 use super::transaction::Reading;
+use super::{compat, memory};
 
 const ROWS_AHEAD: usize = 4;
 
@@ -23,6 +23,14 @@ fn prefetch(tuple: &pg_sys::HeapTupleData) {
             std::arch::x86_64::_mm_prefetch(_line, std::arch::x86_64::_MM_HINT_T0)
         };
     }
+}
+
+/// Under `old_snapshot_threshold`, the block may have lost rows that the snapshot sees.
+pub struct TooOld;
+
+/// Whether this server can have that happen.
+pub fn ages_snapshots() -> bool {
+    compat::old_snapshot_limit().is_some()
 }
 
 pub struct Scanner {
@@ -51,7 +59,7 @@ impl Scanner {
         reading: &Reading,
         block: u32,
         mut visit: impl FnMut(Ctid, Option<Tuple>) -> ControlFlow<()>,
-    ) -> ControlFlow<()> {
+    ) -> Result<ControlFlow<()>, TooOld> {
         self.visible.clear();
         // SAFETY: as a sequential scan does it. Visibility is judged under the page's lock, and the
         // pin then keeps the visible tuples in place until the buffer is released.
@@ -61,6 +69,13 @@ impl Scanner {
             pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_SHARE as i32);
             let page = pg_sys::BufferGetPage(buffer);
             let header = &*page.cast::<pg_sys::PageHeaderData>();
+            let changed_at = u64::from(header.pd_lsn.xlogid) << 32 | u64::from(header.pd_lsn.xrecoff);
+            if changed_at > reading.snapshot.wal_end.0
+                && compat::old_snapshot_limit() > Some(reading.snapshot.time)
+            {
+                pg_sys::UnlockReleaseBuffer(buffer);
+                return Err(TooOld);
+            }
             let all_visible = u32::from(header.pd_flags) & pg_sys::PD_ALL_VISIBLE != 0;
             // Postgres's accessors for a page are inline functions, which pgrx cannot call.
             let item_bytes = usize::from(header.pd_lower).saturating_sub(size_of::<pg_sys::PageHeaderData>());
@@ -89,7 +104,7 @@ impl Scanner {
                 visit(Ctid::new(block, *offset), Tuple::new(tuple))
             });
             pg_sys::ReleaseBuffer(buffer);
-            flow
+            Ok(flow)
         }
     }
 }

@@ -1,5 +1,5 @@
 //! What bq_cdc does inside users' sessions: wake the workers after a commit, make way for DROP,
-//! note whether a new partition is empty, and note the [`changes`] that the catalog forgets.
+//! and note what the catalog forgets: [`changes`], and each [`Remark`] for the decoder.
 
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -10,6 +10,7 @@ use pgrx::pg_sys::panic::ErrorReport;
 use pgrx::pg_sys::{self, ObjectAccessType, Oid, XactEvent};
 use pgrx::{PgLogLevel, PgSqlErrorCode, pg_guard};
 
+use super::decoding::Remark;
 use super::relation::Relation;
 use super::{catalog, changes, decoding, error, gate, process, shared, slot, spi};
 
@@ -122,7 +123,10 @@ unsafe extern "C-unwind" fn on_object_access(
             }
         }
         (ObjectAccessType::OAT_POST_ALTER, pg_sys::RelationRelationId) => {
-            changes::note_rename(object.to_u32(), column as i16)
+            changes::note_rename(object.to_u32(), column as i16);
+            if column == 0 && catalog::is_unlogged(object.to_u32()) && spi::extension().is_some() {
+                decoding::log_remark(object.to_u32(), Remark::Unlogged);
+            }
         }
         (ObjectAccessType::OAT_POST_CREATE, catalog::PG_ATTRDEF) => {
             changes::note_expression(object.to_u32(), column as i16)
@@ -153,7 +157,8 @@ unsafe extern "C-unwind" fn on_object_access(
 fn note_attachment(child: u32) {
     for leaf in catalog::leaf_oids(child).into_iter().filter_map(Relation::open) {
         if leaf.kind() == b'r' && leaf.persistence() == b'p' && leaf.is_heap() {
-            decoding::log_attachment(leaf.oid(), leaf.is_locked_exclusively() && leaf.blocks() == 0);
+            let is_empty = leaf.is_locked_exclusively() && leaf.blocks() == 0;
+            decoding::log_remark(leaf.oid(), if is_empty { Remark::AttachedEmpty } else { Remark::Attached });
         }
     }
 }

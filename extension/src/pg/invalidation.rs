@@ -15,6 +15,8 @@ pub struct Stale {
     pub everything: bool,
     pub relations: FxHashSet<u32>,
     pub enums: bool,
+    /// A function or an operator has changed.
+    pub functions: bool,
     /// A role, a schema, a function or an operator has changed, and with it perhaps who may read or what a filter says.
     pub rights: bool,
 }
@@ -59,9 +61,12 @@ unsafe extern "C-unwind" fn on_enum(_argument: Datum, _cache: i32, hash: u32) {
 }
 
 #[pg_guard]
-unsafe extern "C-unwind" fn on_rights(_argument: Datum, _cache: i32, _hash: u32) {
+unsafe extern "C-unwind" fn on_rights(_argument: Datum, cache: i32, hash: u32) {
     ANY.set(true);
-    STALE.with_borrow_mut(|stale| stale.rights = true);
+    STALE.with_borrow_mut(|stale| {
+        stale.rights = true;
+        stale.functions |= (cache == Cache::PROCOID as i32 || cache == Cache::OPEROID as i32) && hash != 0;
+    });
 }
 
 /// Runs `work`, which reads today's catalog, between stretches of decoding, which read older ones.

@@ -10,7 +10,7 @@ use super::catalog::{self, When};
 use super::{text, tree};
 
 /// The parts of a name as SQL writes it, in the current memory context.
-fn split(name: &CStr) -> Vec<*mut c_char> {
+pub(super) fn split(name: &CStr) -> Vec<*mut c_char> {
     let mut parts = null_mut();
     // SAFETY: the list points into the copy of the text.
     unsafe {

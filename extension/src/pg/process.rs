@@ -11,7 +11,7 @@ use pgrx::bgworkers::{BackgroundWorker, BackgroundWorkerBuilder, BgWorkerStartTi
 use pgrx::pg_sys::{self, Datum};
 use pgrx::{PgMemoryContexts, pg_guard};
 
-use super::{compat, heartbeat, shared, watchdog};
+use super::{compat, display, heartbeat, shared, watchdog};
 
 const STOP_LIMIT: Duration = Duration::from_secs(5);
 
@@ -24,12 +24,7 @@ const PINNED: &[(&CStr, &CStr)] = &[
     (c"search_path", c"pg_catalog, pg_temp"),
     (c"row_security", c"on"),
     (c"restrict_nonsystem_relation_kind", c""),
-    // How values print.
-    (c"DateStyle", c"ISO, MDY"),
-    (c"IntervalStyle", c"postgres"),
-    (c"TimeZone", c"UTC"),
-    (c"extra_float_digits", c"1"),
-    (c"bytea_output", c"hex"),
+    // How names print. How values do is in `display`.
     (c"quote_all_identifiers", c"off"),
     // What our SQL means.
     (c"standard_conforming_strings", c"on"),
@@ -130,7 +125,9 @@ pub fn begin(role: Role, database: u32) {
         pg_sys::BackgroundWorkerInitializeConnectionByOid(database.into(), pg_sys::InvalidOid, 0);
         pg_sys::pgstat_report_appname((*pg_sys::MyBgworkerEntry).bgw_type.as_ptr());
     }
-    super::transaction::run(|| PINNED.iter().for_each(|(name, value)| pin(name, value)));
+    super::transaction::run(|| {
+        PINNED.iter().chain(&display::OURS).for_each(|(name, value)| pin(name, value))
+    });
 }
 
 /// Sets a setting for the rest of this process's life.

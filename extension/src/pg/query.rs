@@ -7,6 +7,7 @@ use std::ptr::null_mut;
 use pgrx::pg_sys::{self, Datum};
 use pgrx::{PgSqlErrorCode, pg_guard};
 
+use super::display::Display;
 use super::error::{self, Raised};
 use super::memory::Context;
 use super::relation::{Attribute, Relation};
@@ -29,6 +30,7 @@ struct Receiver<'a> {
     /// For each of the relation's attnums. Those that are not selected stay NULL.
     values: Vec<Datum>,
     nulls: Vec<bool>,
+    display: &'a Display,
     scratch: Context,
     visit: &'a mut dyn FnMut(Event) -> ControlFlow<()>,
 }
@@ -41,12 +43,13 @@ pub struct Failure {
 
 /// Runs `sql`, which selects a bigint or a timestamp, and then these columns of the relation. The
 /// caller has locked that. It is read with the rights and the user mapping of `reader`, and a row that
-/// a policy would hide is an error. The code in it goes through the [`gate`].
+/// a policy would hide is an error. The code in it goes through the [`gate`], and
+/// runs under `display`, but `visit` does not.
 pub fn each_row(
     reader: u32,
     relation: &Relation,
     columns: &[Attribute],
-    sql: &str,
+    (sql, display): (&str, &Display),
     visit: &mut dyn FnMut(Event) -> ControlFlow<()>,
 ) -> Result<(), Failure> {
     let mut receiver = Receiver {
@@ -61,6 +64,7 @@ pub fn each_row(
         columns,
         values: vec![Datum::null(); relation.last_attnum() as usize],
         nulls: vec![true; relation.last_attnum() as usize],
+        display,
         scratch: Context::new(),
         visit,
     };
@@ -70,6 +74,7 @@ pub fn each_row(
     // one query. The receiver outlives it, and the gate's rollback pops the snapshot.
     let run = || unsafe {
         gate::set(c"row_security", c"off");
+        display.apply();
         let sql = text::to_server(sql);
         let query = compat::analyze_as(tree::items(pg_sys::pg_parse_query(sql))[0], sql, reader);
         let rewrite = || tree::items(pg_sys::QueryRewrite(pg_sys::copyObjectImpl(query.cast()).cast()))[0];
@@ -130,7 +135,8 @@ unsafe extern "C-unwind" fn receive(
     // SAFETY: as in `start`, which has checked the number and the types of the slot's values. They
     // live until the next row. The lock keeps the relation's descriptor as long as the two arrays.
     unsafe {
-        let Receiver { relation, columns, values, nulls, scratch, visit, .. } = &mut *this.cast::<Receiver>();
+        let Receiver { relation, columns, values, nulls, display, scratch, visit, .. } =
+            &mut *this.cast::<Receiver>();
         if (*slot).tts_nvalid as usize <= columns.len() {
             pg_sys::slot_getsomeattrs_int(slot, columns.len() as c_int + 1);
         }
@@ -142,7 +148,8 @@ unsafe extern "C-unwind" fn receive(
         scratch.scoped(|| {
             let tuple =
                 pg_sys::heap_form_tuple(relation.descriptor(), values.as_mut_ptr(), nulls.as_mut_ptr());
-            visit(Event::Row((!*is_null).then(|| (*found).value() as i64), Tuple::new(tuple))).is_continue()
+            let row = Event::Row((!*is_null).then(|| (*found).value() as i64), Tuple::new(tuple));
+            display.set_aside(|| visit(row)).is_continue()
         })
     }
 }

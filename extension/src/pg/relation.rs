@@ -40,6 +40,7 @@ impl Drop for Lock {
 pub struct Attribute {
     pub attnum: i16,
     pub name: String,
+    /// By a constraint that has been validated.
     pub not_null: bool,
     /// Whether rows older than the column show a default for it.
     pub has_missing: bool,
@@ -52,6 +53,10 @@ pub struct Attribute {
 impl Attribute {
     pub fn kind(&self) -> Kind {
         types::kind_of(self.type_oid, self.modifier)
+    }
+
+    pub fn collation(&self) -> u32 {
+        self.collation.to_u32()
     }
 
     /// The kind that has the values travel as Postgres's own text.
@@ -187,7 +192,8 @@ impl Relation {
         let describe = |attribute: &pg_sys::FormData_pg_attribute| Attribute {
             attnum: attribute.attnum,
             name: text::name(&attribute.attname),
-            not_null: attribute.attnotnull,
+            // SAFETY: the entry is open, and has this attribute.
+            not_null: unsafe { compat::is_never_null(self.descriptor(), attribute) },
             has_missing: attribute.atthasmissing,
             type_oid: attribute.atttypid,
             modifier: attribute.atttypmod,

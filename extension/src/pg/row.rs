@@ -95,7 +95,7 @@ impl RowWriter {
             let attribute = unused.remove(unused.iter().position(|attribute| attribute.name == column.name)?);
             let (own, kind) = (attribute.kind(), column.kind);
             if ![own, attribute.as_text(), HASHED, NULLED].contains(&kind)
-                && (own, kind) != (Kind::Text, Kind::Bytea)
+                && !matches!((own, kind), (Kind::Text | Kind::Char, Kind::Bytea))
             {
                 return None;
             }

@@ -218,21 +218,33 @@ pub fn is_readable(relation: u32) -> bool {
     is_free(LockTagType::LOCKTAG_RELATION, [process::database(), relation, 0], pg_sys::AccessShareLock)
 }
 
+/// Whether an open transaction may have written to the relation. It takes no lock, and so delays nobody.
+pub fn has_writers(relation: u32) -> bool {
+    let (tag, mut count) = (lock_tag(LockTagType::LOCKTAG_RELATION, [process::database(), relation, 0]), 0);
+    // SAFETY: reads the lock table, into a list in the transaction's memory.
+    unsafe { pg_sys::GetLockConflicts(&tag, pg_sys::ShareLock as i32, &mut count) };
+    count > 0
+}
+
 /// How many transactions have begun since this one.
 pub fn age(xid: u32) -> u32 {
     // SAFETY: reads shared memory under its lock.
     (unsafe { pg_sys::ReadNextFullTransactionId().value } as u32).wrapping_sub(xid)
 }
 
-fn is_free(kind: LockTagType::Type, fields: [u32; 3], mode: u32) -> bool {
-    let tag = pg_sys::LOCKTAG {
+fn lock_tag(kind: LockTagType::Type, fields: [u32; 3]) -> pg_sys::LOCKTAG {
+    pg_sys::LOCKTAG {
         locktag_field1: fields[0],
         locktag_field2: fields[1],
         locktag_field3: fields[2],
         locktag_field4: 0,
         locktag_type: kind as u8,
         locktag_lockmethodid: pg_sys::DEFAULT_LOCKMETHOD as u8,
-    };
+    }
+}
+
+fn is_free(kind: LockTagType::Type, fields: [u32; 3], mode: u32) -> bool {
+    let tag = lock_tag(kind, fields);
     // SAFETY: a session lock needs no transaction. It is not waited for, and is released at once.
     unsafe {
         pg_sys::LockAcquire(&tag, mode as i32, true, true) != pg_sys::LockAcquireResult::LOCKACQUIRE_NOT_AVAIL

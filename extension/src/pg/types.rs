@@ -15,6 +15,14 @@ pub(super) fn base_type(type_oid: Oid, mut modifier: i32) -> (Oid, i32) {
     (unsafe { pg_sys::getBaseTypeAndTypmod(type_oid, &mut modifier) }, modifier)
 }
 
+/// The OID of the type that the column's values print and compare as.
+pub fn printed_as(attribute: &Attribute) -> u32 {
+    match base_type(attribute.type_oid, -1).0 {
+        pg_sys::VARCHAROID => pg_sys::TEXTOID.to_u32(),
+        base => base.to_u32(),
+    }
+}
+
 /// How values of a type travel.
 pub(super) fn kind_of(type_oid: Oid, modifier: i32) -> Kind {
     match scalar_kind(type_oid, modifier) {
@@ -39,7 +47,8 @@ fn scalar_kind(type_oid: Oid, modifier: i32) -> Kind {
                 bounds: (packed >= 0).then(|| (packed >> 16, ((packed & 0x7FF) ^ 0x400) - 0x400)),
             }
         }
-        pg_sys::TEXTOID | pg_sys::VARCHAROID | pg_sys::BPCHAROID => Kind::Text,
+        pg_sys::TEXTOID | pg_sys::VARCHAROID => Kind::Text,
+        pg_sys::BPCHAROID => Kind::Char,
         pg_sys::MONEYOID => Kind::Money { scale: money_scale() },
         pg_sys::BYTEAOID => Kind::Bytea,
         pg_sys::UUIDOID => Kind::Uuid,
@@ -83,6 +92,7 @@ fn array_kind(array: Oid) -> Option<Kind> {
         Kind::Bool => Element::Bool,
         Kind::Int2 | Kind::Int4 | Kind::Int8 | Kind::Float4 | Kind::Float8 => Element::Number,
         Kind::Json => Element::Json,
+        Kind::Char => Element::Char,
         _ => Element::Text,
     };
     Some(Kind::Array { element, delimiter: delimiter as u8 })

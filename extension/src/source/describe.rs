@@ -8,10 +8,10 @@ use bq_cdc_protocol::schema::{Column, HASHED, Kind, Leaf, NULLED, RelationInfo, 
 use bq_cdc_protocol::types::Type;
 use bq_cdc_spec::Treatment;
 
-use super::guard;
 use super::refusal::{NOT_IN_PREREQUISITE_STATE, Refusal};
+use super::{fingerprints, guard};
 use crate::pg::relation::{Attribute, Relation};
-use crate::pg::{catalog, row, text, types};
+use crate::pg::{catalog, row, text};
 use crate::store::Options;
 
 const WRONG_OBJECT_TYPE: &str = "42809";
@@ -52,9 +52,6 @@ impl Table {
     pub fn info(&self, options: &Options) -> RelationInfo {
         let mut attributes = self.root.attributes();
         let treatments = options.treatments(&self.root);
-        let type_fingerprints = types::fingerprints(
-            attributes.iter().filter(|a| treatments.of(a).is_read() || options.filters_by(a.attnum)),
-        );
         attributes.retain(|attribute| treatments.of(attribute) != Treatment::Exclude);
         let comment = |attnum| {
             // BigQuery's limits on a description.
@@ -68,7 +65,7 @@ impl Table {
             leaves,
             files: self.leaves.iter().map(Relation::file).collect(),
             last_attnum: self.root.last_attnum(),
-            type_fingerprints,
+            type_fingerprints: fingerprints::of(&self.root, options),
             attachments,
             comments: attnums.filter_map(comment).collect(),
         }
@@ -83,10 +80,17 @@ impl Table {
     }
 
     pub fn schema(&self, options: &Options) -> Schema {
+        self.schema_without(options, |_, _| false)
+    }
+
+    /// Passes over the defaults of which `is_idle` says, by their partition and attnum, that no row shows them.
+    pub fn schema_without(&self, options: &Options, is_idle: impl Fn(u32, i16) -> bool) -> Schema {
         let mut columns = columns(&self.root, options);
         // A partitioned table keeps no defaults for old rows itself. Its partitions do.
         for leaf in &self.leaves {
-            for attribute in leaf.attributes().iter().filter(|attribute| attribute.has_missing) {
+            for attribute in
+                leaf.attributes().iter().filter(|a| a.has_missing && !is_idle(leaf.oid(), a.attnum))
+            {
                 if let Some(column) =
                     columns.iter_mut().find(|c| c.name == attribute.name && c.missing.is_none())
                     // The default is a value of the partition's rows, and is held back with them.
@@ -175,17 +179,35 @@ impl Table {
         Err(Refusal { sqlstate: NOT_IN_PREREQUISITE_STATE, detail, hint })
     }
 
+    /// The name of a part whose updates and deletes a history could not apply.
+    fn unidentified_leaf(&self, options: &Options) -> Option<String> {
+        let leaf = self.leaves.iter().find(|leaf| !logs_whole_rows(leaf))?;
+        self.key(options).is_err().then(|| leaf.qualified_name())
+    }
+
+    /// For a history that has had such a change.
+    pub fn check_identity(&self, options: &Options) -> Result<(), Refusal> {
+        let Some(leaf) = self.unidentified_leaf(options) else { return Ok(()) };
+        Err(Refusal {
+            sqlstate: NOT_IN_PREREQUISITE_STATE,
+            detail: format!(
+                "It has no usable key, and the updates and deletes of {leaf} do not say which row they mean."
+            ),
+            hint: format!(
+                "If there will be no more of those, bq_cdc.resync copies it as it is. Otherwise add a primary key, \
+                 or run: ALTER TABLE {leaf} REPLICA IDENTITY FULL;"
+            ),
+        })
+    }
+
     /// What a user should know before relying on the table's copy in BigQuery.
     pub fn warnings(&self, options: &Options) -> Vec<Problem> {
         let name = self.root.qualified_name();
         let mut warnings = Vec::new();
-        if let Some(leaf) =
-            self.leaves.iter().find(|leaf| logged_columns(leaf).is_some_and(|logged| logged.is_empty()))
-        {
-            let leaf = leaf.qualified_name();
+        if let Some(leaf) = self.unidentified_leaf(options) {
             warnings.push(Problem::new(
-                format!("deletes from {leaf} will carry no values, and its updates no old row"),
-                format!("To have Postgres log whole rows, run: ALTER TABLE {leaf} REPLICA IDENTITY FULL;"),
+                format!("an update or a delete in {leaf} will stop the table, since it does not say which row it means"),
+                format!("Unless it only gets inserts, run: ALTER TABLE {leaf} REPLICA IDENTITY FULL;"),
             ));
         }
         if !options.table.spec.options.is_polled()
@@ -258,7 +280,7 @@ fn column(attribute: &Attribute, chosen: Option<Type>, treatment: Treatment) -> 
     // The column's type may have changed since the choice was made.
     let bq_type = chosen.filter(|chosen| own.bq_types().contains(chosen)).unwrap_or(own.bq_type());
     let kind = match (own, bq_type) {
-        (Kind::Text, Type::Bytes) => Kind::Bytea,
+        (Kind::Text | Kind::Char, Type::Bytes) => Kind::Bytea,
         (_, Type::String) if own.bq_type() != Type::String => attribute.as_text(),
         _ => own,
     };
@@ -277,6 +299,10 @@ fn names(attributes: &[Attribute], attnums: &[i16]) -> Vec<String> {
         .filter(|attribute| attnums.contains(&attribute.attnum))
         .map(|a| a.name.clone())
         .collect()
+}
+
+pub fn logs_whole_rows(leaf: &Relation) -> bool {
+    leaf.identity() == b'f'
 }
 
 /// Whether the relation's deletes log these columns.

@@ -27,6 +27,18 @@ pub fn current_text(filter: &Filter) -> Option<String> {
     is_clear.then(|| respell(&filter.expression, |kind, written| names(kind, written).pop_first()))
 }
 
+/// The present names of the functions and operators in it that are not Postgres's own, in order.
+pub fn routines(filter: &Filter) -> Vec<(ObjectKind, String)> {
+    let mut found = Vec::new();
+    respell(current_text(filter).as_deref().unwrap_or(&filter.expression), |kind, name| {
+        let is_call = matches!(kind, ObjectKind::Function | ObjectKind::Operator)
+            && !name.starts_with(|first: char| first.is_ascii_digit() || first == '\'');
+        found.extend(is_call.then(|| (kind, name.to_owned())));
+        None
+    });
+    found
+}
+
 /// An enum goes with its column, since migrations replace one by renaming it and making another.
 fn present_name(object: &Object) -> Option<String> {
     let successor = object.column.and_then(|(table, attnum)| types::enum_of_column(table, attnum));
@@ -34,7 +46,7 @@ fn present_name(object: &Object) -> Option<String> {
 }
 
 /// `rename` gives an object's new name, or a label's new constant.
-fn respell(expression: &str, rename: impl Fn(ObjectKind, &str) -> Option<String>) -> String {
+fn respell(expression: &str, mut rename: impl FnMut(ObjectKind, &str) -> Option<String>) -> String {
     let (mut text, mut rest) = (String::new(), expression);
     while !rest.is_empty() {
         let (token, after) = rest.split_at(token_length(rest));

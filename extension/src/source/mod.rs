@@ -3,6 +3,7 @@
 pub mod describe;
 pub mod filter;
 pub mod filter_names;
+pub mod fingerprints;
 pub mod guard;
 pub mod query;
 pub mod refusal;

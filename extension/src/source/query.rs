@@ -3,11 +3,12 @@
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use bq_cdc_protocol::poll::{Mark, NO_CURSOR, Scale};
+use bq_cdc_protocol::poll::{Mark, NO_CURSOR, Scale, is_due};
 use bq_cdc_protocol::rows::{Action, EntryWriter};
 use bq_cdc_protocol::schema::{Kind, RelationInfo, Schema};
 use pgrx::PgSqlErrorCode::{ERRCODE_INSUFFICIENT_PRIVILEGE, ERRCODE_UNDEFINED_OBJECT};
 
+use crate::pg::display::Display;
 use crate::pg::query::{self, Event, Failure};
 use crate::pg::relation::Attribute;
 use crate::pg::{process, role, text, wal};
@@ -29,10 +30,17 @@ pub struct Read {
     pub from: Option<i64>,
     /// BigQuery has earlier rows, so one that fails the row filter is sent as a delete.
     pub is_increment: bool,
+    /// The rows before `from` too. They are never sent as deletes, and do not count for the highest cursor.
+    pub with_earlier: bool,
 }
 
 impl Read {
-    pub const EVERYTHING: Self = Self { from: None, is_increment: false };
+    pub const EVERYTHING: Self = Self { from: None, is_increment: false, with_earlier: false };
+
+    /// What the query has to give.
+    fn bound(self) -> Option<i64> {
+        self.from.filter(|_| !self.with_earlier)
+    }
 }
 
 /// Why a scan ended early.
@@ -45,6 +53,7 @@ pub enum Halt<E> {
 /// It must not outlive the transaction, nor the caller's lock on the relation.
 pub struct Source<'a> {
     entry: &'a SourceTable,
+    display: &'a Display,
     table: Table,
     schema: Schema,
     selection: Selection,
@@ -52,7 +61,7 @@ pub struct Source<'a> {
 }
 
 impl<'a> Source<'a> {
-    pub fn open(entry: &'a SourceTable) -> Result<Self, Refusal> {
+    pub fn open(entry: &'a SourceTable, display: &'a Display) -> Result<Self, Refusal> {
         let table = Table::open_polled(entry.relation)?;
         let schema = table.schema(&entry.options);
         let selection = Selection::new(&table.root, &schema, &entry.options, &table.root)?;
@@ -69,7 +78,7 @@ impl<'a> Source<'a> {
             }
         };
         let cursor = entry.options.polled_cursor().map(find).transpose()?;
-        Ok(Self { entry, table, schema, selection, cursor })
+        Ok(Self { entry, display, table, schema, selection, cursor })
     }
 
     pub fn schema(&self) -> &Schema {
@@ -112,15 +121,21 @@ impl<'a> Source<'a> {
     }
 
     /// How many rows a scan would meet now.
-    pub fn count(&self, from: Option<i64>, on_start: impl Fn()) -> Result<u64, Failure> {
-        let (sql, mut count) = (format!("SELECT pg_catalog.count(*) {}", self.rows_from(from)), 0);
-        query::each_row(self.entry.options.added_by, &self.table.root, &[], &sql, &mut |event| {
-            match event {
-                Event::Started => on_start(),
-                Event::Row(value, _) => count = value.map_or(0, i64::unsigned_abs),
-            }
-            ControlFlow::Continue(())
-        })?;
+    pub fn count(&self, read: Read, on_start: impl Fn()) -> Result<u64, Failure> {
+        let (sql, mut count) = (format!("SELECT pg_catalog.count(*) {}", self.rows_from(read.bound())), 0);
+        query::each_row(
+            self.entry.options.added_by,
+            &self.table.root,
+            &[],
+            (&sql, self.display),
+            &mut |event| {
+                match event {
+                    Event::Started => on_start(),
+                    Event::Row(value, _) => count = value.map_or(0, i64::unsigned_abs),
+                }
+                ControlFlow::Continue(())
+            },
+        )?;
         Ok(count)
     }
 
@@ -139,7 +154,7 @@ impl<'a> Source<'a> {
         let treatments = options.treatments(&self.table.root);
         columns.retain(|column| treatments.of(column).is_read() || options.filters_by(column.attnum));
         let (sql, root, selection) =
-            (self.select(&columns, read.from), &self.table.root, &mut self.selection);
+            (self.select(&columns, read.bound()), &self.table.root, &mut self.selection);
         let (mut entries, mut sent_at) = (EntryWriter::default(), Instant::now());
         let (mut count, mut highest, mut first_row_at, mut outcome) = (0, None, None, Ok(()));
         let mut take = |event: Event| {
@@ -150,14 +165,16 @@ impl<'a> Source<'a> {
                 return Ok(());
             };
             let cursor = cursor.unwrap_or(NO_CURSOR);
-            highest = highest.max(Some(cursor).filter(|&cursor| cursor != NO_CURSOR && cursor <= ceiling));
+            let is_due = is_due(cursor, read.from);
+            highest = highest
+                .max(Some(cursor).filter(|&cursor| is_due && cursor != NO_CURSOR && cursor <= ceiling));
             count += 1;
             first_row_at.get_or_insert_with(process::now);
             if selection.passes(root, row).map_err(Halt::Refused)? {
                 selection
                     .write(&mut entries, root, (Action::Insert, cursor as u64), row)
                     .map_err(Halt::Refused)?;
-            } else if read.is_increment {
+            } else if read.is_increment && is_due {
                 selection
                     .write(&mut entries, root, (Action::Delete, cursor as u64), row)
                     .map_err(Halt::Refused)?;
@@ -169,7 +186,7 @@ impl<'a> Source<'a> {
             }
             Ok(())
         };
-        query::each_row(options.added_by, root, &columns, &sql, &mut |event| {
+        query::each_row(options.added_by, root, &columns, (&sql, self.display), &mut |event| {
             outcome = take(event);
             if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })

@@ -10,12 +10,13 @@ use std::time::{Duration, Instant};
 
 use bq_cdc_protocol::position::Ctid;
 use bq_cdc_protocol::rows::{Action, EntryWriter};
+use bq_cdc_protocol::scan::SNAPSHOT_TOO_OLD;
 use bq_cdc_protocol::schema::{Column, Leaf, Schema};
 
 use super::describe::{self, Table};
 use super::refusal::Refusal;
 use super::selection::{COLUMNS_CHANGED, Selection};
-use crate::pg::heap::Scanner;
+use crate::pg::heap::{Scanner, TooOld};
 use crate::pg::memory::Context;
 use crate::pg::relation::{Lock, Relation};
 use crate::pg::row::Tuple;
@@ -166,7 +167,7 @@ impl Chunk<'_> {
                 }
                 ControlFlow::Break(())
             });
-            if flow.is_break() {
+            if flow.map_err(|TooOld| Unreadable::Void(SNAPSHOT_TOO_OLD))?.is_break() {
                 return refusal.map_or(Ok(()), |refusal| Err(refusal.into()));
             }
             cursor.after = Ctid::new(block + 1, 0);

@@ -14,6 +14,7 @@ use serde::Deserialize;
 
 use super::connection::Connection;
 use crate::ipc::link::LinkError;
+use crate::pg::display::Display;
 use crate::pg::error::{self, Raised};
 use crate::pg::query::Failure;
 use crate::pg::relation::Lock;
@@ -29,6 +30,8 @@ use crate::store::{SourceTable, Store};
 #[derive(Deserialize)]
 struct Facts {
     definition: String,
+    parts: String,
+    display: Display,
     /// It reads through mysql_fdw, which takes a lost connection or a large BLOB for the end of the rows.
     may_end_early: bool,
     /// A statement that fails as a read does.
@@ -73,7 +76,7 @@ fn read(
     let (_transaction, time) = (Transaction::begin(), process::now());
     let Some(_lock) = Lock::attempt(table.relation) else { return Ok(Answer::Busy(None)) };
     filter::watch_copy(table).map_err(Halt::Refused)?;
-    let mut source = Source::open(table).map_err(Halt::Refused)?;
+    let mut source = Source::open(table, &facts.display).map_err(Halt::Refused)?;
     let began = Began {
         snapshot: Snapshot { xmax: 0, running: Vec::new(), wal_end: wal::flushed(), time },
         export: None,
@@ -84,6 +87,7 @@ fn read(
         resyncs: table.resyncs,
         polled: Some(Polled {
             definition: facts.definition,
+            parts: facts.parts + &facts.display.describe(),
             scale: source.scale(),
             max_stall_s: settings::max_copy_stall().as_secs(),
         }),
@@ -91,15 +95,14 @@ fn read(
     connection.send(&Answer::Began(Box::new(began)), &[]).map_err(Halt::Sink)?;
     let read = match connection.receive().map_err(Halt::Sink)? {
         Order::Read(Scope::Everything) => Read::EVERYTHING,
-        Order::Read(Scope::Since(from)) => Read { from, is_increment: true },
+        Order::Read(Scope::Since { from, with_earlier }) => Read { from, is_increment: true, with_earlier },
         _ => return Err(Halt::Sink(LinkError::Closed)),
     };
     let on_start = || has_started.set(true);
-    let expected =
-        if facts.may_end_early { source.count(read.from, on_start).map_err(Halt::Failed)? } else { 0 };
+    let expected = if facts.may_end_early { source.count(read, on_start).map_err(Halt::Failed)? } else { 0 };
     let (count, highest) = source.scan(read, on_start, |rows| connection.send(&Answer::Rows, rows))?;
     // The second count is for rows that were deleted between the first and the scan.
-    let is_short = count < expected && count < source.count(read.from, on_start).map_err(Halt::Failed)?;
+    let is_short = count < expected && count < source.count(read, on_start).map_err(Halt::Failed)?;
     let short = Problem::new(
         "it gives fewer rows than it counts",
         "mysql_fdw stops without an error at a BLOB that is too large for it. Give that column to exclude_columns.",

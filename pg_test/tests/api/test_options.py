@@ -47,7 +47,7 @@ def test_bad_options_and_layouts_that_bigquery_would_refuse_are_refused_at_the_c
     }.items():
         assert words in refusal(stack, f"SELECT bq_cdc.add_table('keyless', 'append_only', {arguments})")[1]
     assert stack.sql("SELECT * FROM bq_cdc.tables") == []
-    assert "ten years back" in said(stack, "SELECT bq_cdc.add_table('t', partition_by => 'DATE(at)')")
+    assert "10,000 partitions" in said(stack, "SELECT bq_cdc.add_table('t', partition_by => 'DATE(at)')")
 
 
 def test_names_clash_within_a_dataset_with_those_that_come_with_a_table_too(make_stack):

@@ -73,7 +73,7 @@ def test_a_mirror_is_partitioned_and_clustered_for_as_long_as_its_columns_allow(
     } < set(events(stack, "placement"))
 
 
-def test_a_value_outside_the_partitions_is_flagged_and_its_row_arrives(stack):
+def test_a_value_outside_the_partitions_is_flagged_and_the_view_has_it(stack):
     stack.sql(
         """CREATE TABLE t (id int, at timestamptz, v text, PRIMARY KEY (id, at));
         INSERT INTO t VALUES (1, '1999-12-31 23:00Z', 'old'), (1, 'infinity', 'never'), (1, now(), 'now');
@@ -84,7 +84,10 @@ def test_a_value_outside_the_partitions_is_flagged_and_its_row_arrives(stack):
     stack.sync()
     found = {row["v"]: (row["at"], row["_etl_exact"]) for row in stack.mirror("t")}
     assert found.pop("now")[0] <= datetime.now(UTC)
-    assert found == {"old": (None, {"at": "1999-12-31 23:00:00+00"}), "never": (None, {"at": "infinity"})}
+    assert found == {
+        "old": (datetime(1999, 12, 31, 23, tzinfo=UTC), {"at": "1999-12-31 23:00:00+00"}),
+        "never": (datetime.max.replace(tzinfo=UTC), {"at": "infinity"}),
+    }
     assert stack.sql("SELECT column_name, reason FROM bq_cdc.flagged_values") == [
         ("at", "outside_partitions")
     ]

@@ -44,7 +44,7 @@ def test_every_kind_of_relation_can_be_polled_or_replaced_without_a_slot(make_st
 
     stack.sql("DELETE FROM plain WHERE id = 2; DELETE FROM unlogged; DELETE FROM parted WHERE id = 2")
     stack.sql("REFRESH MATERIALIZED VIEW kept")
-    assert 2 in values(stack, "plain"), "polling cannot see deletes"
+    assert 2 in values(stack, "plain"), "only a reconciliation finds deletes"
     for source in sources:
         alter(stack, source, "capture => 'full'")
     stack.sync()
@@ -215,4 +215,4 @@ def test_options_that_cannot_work_are_refused_and_doubtful_cursors_draw_a_warnin
         stack.sql(f"BEGIN; SELECT bq_cdc.add_table('t', {poll} '{cursor}'); ROLLBACK")
         warnings = [notice.message_primary for notice in stack.notices if notice.severity == "WARNING"]
         assert [words in warning for warning in warnings] == ([True] if words else [])
-        assert sum("polling cannot see deletes" in notice.message_primary for notice in stack.notices) == 1
+        assert sum("no cursor finds deletes" in notice.message_primary for notice in stack.notices) == 1

@@ -80,10 +80,9 @@ def test_without_a_replica_identity_there_is_a_warning_and_the_application_still
     stack.sql("CREATE TABLE t (a int); INSERT INTO t VALUES (1)")
     add(stack, "t", "append_only")
     (warning,) = stack.notices
-    assert warning.severity == "WARNING" and "will carry no values" in warning.message_primary
+    assert warning.severity == "WARNING" and "will stop the table" in warning.message_primary
     assert warning.message_hint.endswith("ALTER TABLE public.t REPLICA IDENTITY FULL;")
-    stack.sql("UPDATE t SET a = 2; DELETE FROM t")
-    assert history(stack, "t", "a") == [("INSERT", 1), ("UPDATE-INSERT", 2), ("DELETE", None)]
+    assert stack.sql("UPDATE t SET a = 2; DELETE FROM t RETURNING a") == [(2,)]
 
 
 def test_changes_are_in_commit_order(stack):

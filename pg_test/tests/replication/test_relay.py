@@ -67,9 +67,15 @@ def test_a_new_column_waits_until_the_relay_has_it_too(relay):
     stack = relay.stack
     relay.upstream("ALTER TABLE {t} ADD extra int; INSERT INTO {t} VALUES (3, 'wider', NULL, 7)")
     until(lambda: "missing replicated column" in stack.pg.log(), "the subscription to stop")
-    # The relay's own WAL is all that bq_cdc knows of.
-    stack.sync()
-    assert stack.status()["state"] == "streaming" and len(current(stack, "mirror")) == 2
+    assert not stack.value("SELECT bq_cdc.wait_for_sync('1 s')")
+    assert "from_managed" in stack.notices[-1].message_detail
+    problems = stack.sql("SELECT severity, subject FROM bq_cdc.problems WHERE problem ~ 'from_managed'")
+    assert problems == [("error", "history"), ("error", "mirror")]
     for table in PAIR:
         stack.sql(f"ALTER TABLE {table} ADD extra int")
     relay.assert_in_step()
+    assert stack.sql("TABLE bq_cdc.problems") == []
+    stack.sql("CREATE VIEW seen AS TABLE mirror; SELECT bq_cdc.add_table('seen', capture => 'full')")
+    stack.sql("ALTER SUBSCRIPTION from_managed DISABLE")
+    assert stack.sql("SELECT subject FROM bq_cdc.problems") == [("history",), ("mirror",), ("seen",)]
+    assert "ALTER SUBSCRIPTION from_managed ENABLE" in stack.value("SELECT hint FROM bq_cdc.problems")

@@ -5,7 +5,18 @@ import subprocess
 import tomllib
 
 import pytest
-from support import PAIR, add_pair, assert_pair_in_step, bag, current, generations, on_pair
+from support import (
+    PAIR,
+    add_pair,
+    assert_in_step,
+    assert_pair_in_step,
+    bag,
+    current,
+    error_of,
+    generations,
+    on_pair,
+)
+from support.polled import add
 
 from harness.installation import major
 from harness.sidecar import BINARY
@@ -62,3 +73,15 @@ def test_a_virtual_column_is_left_out_with_a_warning_and_never_sent_as_null(stac
     for table in PAIR:
         assert bag(current(stack, table)) == bag(stack.rows(f"SELECT id, v FROM {table}"))
         assert stack.value("SELECT matches FROM bq_cdc.verify(%s)", [table])
+
+
+@since(18)
+def test_a_not_null_constraint_makes_a_key_only_once_it_is_valid(stack):
+    stack.sql("""CREATE TABLE t (id int UNIQUE); ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES (NULL), (NULL);
+                 ALTER TABLE t ADD CONSTRAINT has_id NOT NULL id NOT VALID""")
+    assert "no primary key" in error_of(stack, "SELECT bq_cdc.add_table('t')").message_detail
+    add(stack, "t", "full")
+    assert len(stack.mirror("t")) == 2
+    stack.sql("UPDATE t SET id = (ctid::text::point)[1]; ALTER TABLE t VALIDATE CONSTRAINT has_id")
+    stack.sql("SELECT bq_cdc.alter_table('t', capture => 'wal')")
+    assert_in_step(stack, "t")

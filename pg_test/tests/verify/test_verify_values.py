@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import PAIR, add, add_pair, both_ways, on_pair
+from support import PAIR, add, add_pair, both_ways, generations, on_pair
 from support.edge_values import EXACT, FLAGGED
 from support.literals import Literals
 from support.verifying import CLEAN, differences, tamper, verify
@@ -124,10 +124,10 @@ def test_keys_read_the_same_whichever_side_has_the_row(make_stack):
     assert stack.value("SELECT * FROM bq_cdc.preview('t') OFFSET 1")["größe"] == "漢"
 
 
-def test_renamed_added_dropped_omitted_and_refused_values_are_no_difference(stack):
+def test_renamed_added_and_dropped_columns_are_no_difference(stack):
     definition = """
-        CREATE TABLE {t} (id int PRIMARY KEY, due date, gone date, n numeric, body text);
-        INSERT INTO {t} VALUES (1, 'infinity', 'infinity', 2.5, repeat('x', 17 << 20))
+        CREATE TABLE {t} (id int PRIMARY KEY, due date, gone date, n numeric);
+        INSERT INTO {t} VALUES (1, 'infinity', 'infinity', 2.5)
     """
     add_pair(stack, definition, column_types=json.dumps({"n": "INT64"}))
     on_pair(
@@ -135,10 +135,30 @@ def test_renamed_added_dropped_omitted_and_refused_values_are_no_difference(stac
     )
     on_pair(stack, "INSERT INTO {t} VALUES (2, '-infinity')")
     assert_clean(stack, 2)
-    stack.emulator.inject("append", {"kind": "refuse_rows", "containing": "poison"}, times=None)
-    on_pair(stack, "INSERT INTO {t} (id, body) VALUES (3, 'poison')")
+
+
+def test_a_value_that_bigquery_has_in_no_form_is_a_difference_and_a_problem(stack):
+    add_pair(
+        stack,
+        "CREATE TABLE {t} (id int PRIMARY KEY, body text); INSERT INTO {t} VALUES (1, repeat('x', 17 << 20))",
+    )
     for table in PAIR:
-        assert verify(stack, table) == CLEAN | {"source_rows": 3, "bigquery_rows": 3, "set_aside": 1}
+        found = verify(stack, table, repair=True)
+        assert (found["matches"], found["differing_rows"], differences(found)) == (
+            False,
+            1,
+            {1: "incomplete"},
+        )
+    assert generations(stack) == [0, 0], "no copy would have it"
+    assert stack.sql("""SELECT subject FROM bq_cdc.problems WHERE problem ~ '"body"'""") == [
+        ("history",),
+        ("mirror",),
+    ]
+    stack.emulator.inject("append", {"kind": "refuse_rows", "containing": "poison"}, times=None)
+    on_pair(stack, "UPDATE {t} SET body = 'short'; INSERT INTO {t} VALUES (2, 'poison')")
+    for table in PAIR:
+        assert differences(verify(stack, table, repair=True)) == {2: "incomplete"}
+    assert generations(stack) == [0, 0]
 
 
 @pytest.mark.parametrize("column", ["date", "timestamptz"])

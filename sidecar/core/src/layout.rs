@@ -83,10 +83,12 @@ impl Mapped {
         Self { attnum: column.attnum, source_name: column.name.clone(), bq_type: column.bq_type, name }
     }
 
-    /// A rename that comes to the same name in BigQuery is none.
-    fn has_name(&self, column: &Column) -> bool {
+    /// A rename is none if both names come to this one in BigQuery, and no other column's does.
+    fn has_name(&self, column: &Column, schema: &Schema) -> bool {
+        let leads_here = |name: &str| names::column_name(name) == self.name;
         self.source_name == column.name
-            || names::column_name(&self.source_name) == names::column_name(&column.name)
+            || leads_here(&self.source_name)
+                && schema.columns.iter().filter(|other| leads_here(&other.name)).eq([column])
     }
 }
 
@@ -112,10 +114,10 @@ pub struct Fill {
 
 impl Layout {
     /// A renamed column stays where it is in a mirror, whose view renames it. A history gets a new one.
-    pub fn field(&self, column: &Column, mode: WriteMode) -> Option<&Mapped> {
+    pub fn field(&self, column: &Column, schema: &Schema, mode: WriteMode) -> Option<&Mapped> {
         self.fields.iter().find(|field| {
             (field.attnum, field.bq_type) == (column.attnum, column.bq_type)
-                && (mode == WriteMode::CurrentState || field.has_name(column))
+                && (mode == WriteMode::CurrentState || field.has_name(column, schema))
         })
     }
 
@@ -133,7 +135,7 @@ impl Layout {
 
     fn grow(&mut self, schema: &Schema, mode: WriteMode, existing: &[Field], is_taking_over: bool) {
         for column in in_naming_order(&schema.columns) {
-            if self.field(column, mode).is_some() {
+            if self.field(column, schema, mode).is_some() {
                 continue;
             }
             let clashes = |field: &&Field| field.type_name != column.bq_type.name();
@@ -143,7 +145,7 @@ impl Layout {
                 .map(|field| &field.name)
                 .chain(existing.iter().filter(clashes).map(|f| &f.name));
             let mut shown = self.shown.iter().filter(|_| mode == WriteMode::CurrentState);
-            let shown = shown.find(|shown| shown.attnum == column.attnum && shown.has_name(column));
+            let shown = shown.find(|shown| shown.attnum == column.attnum && shown.has_name(column, schema));
             let earlier = if is_taking_over && !existing.is_empty() {
                 predecessors(column, schema, existing)
             } else {
@@ -158,7 +160,8 @@ impl Layout {
     /// Notes the names that a history's columns have in Postgres now.
     pub fn follow_names(&mut self, schema: &Schema) {
         for field in &mut self.fields {
-            if let Some(column) = schema.column(field.attnum).filter(|column| field.has_name(column)) {
+            if let Some(column) = schema.column(field.attnum).filter(|column| field.has_name(column, schema))
+            {
                 field.source_name.clone_from(&column.name);
             }
         }
@@ -167,7 +170,7 @@ impl Layout {
     /// Makes the view's columns those of the schema.
     pub fn show(&mut self, schema: &Schema) {
         let is_current =
-            |shown: &Mapped| schema.column(shown.attnum).is_some_and(|column| shown.has_name(column));
+            |shown: &Mapped| schema.column(shown.attnum).is_some_and(|column| shown.has_name(column, schema));
         self.shown.retain(is_current);
         for column in in_naming_order(&schema.columns).into_iter().filter(|column| column.attnum != TABLEOID)
         {
@@ -192,7 +195,7 @@ impl Layout {
         schema
             .key
             .iter()
-            .filter_map(|&attnum| self.field(schema.column(attnum)?, WriteMode::CurrentState))
+            .filter_map(|&attnum| self.field(schema.column(attnum)?, schema, WriteMode::CurrentState))
             .collect()
     }
 }
@@ -204,7 +207,7 @@ pub fn has_plain_key(schema: &Schema) -> bool {
         Kind::Bool | Kind::Int2 | Kind::Int4 | Kind::Int8 | Kind::Uuid | Kind::Bytea => {
             column.bq_type != Type::Float64
         }
-        Kind::Text | Kind::Other { .. } => schema.utf8,
+        Kind::Text | Kind::Char | Kind::Other { .. } => schema.utf8,
         _ => false,
     };
     schema.key.len() <= MAX_KEY_COLUMNS

@@ -8,11 +8,11 @@
 //! A module uses only those that are listed after it here.
 #![forbid(unsafe_code)]
 
-pub mod verify;
-
 pub mod compaction;
 
 pub mod scan;
+
+pub mod verify;
 
 pub mod delivery;
 

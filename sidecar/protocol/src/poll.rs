@@ -11,6 +11,11 @@ use crate::TableId;
 /// Stands for NULL among a cursor's values.
 pub const NO_CURSOR: i64 = i64::MIN;
 
+/// Whether a read from this bound on has to send a row with this cursor.
+pub fn is_due(cursor: i64, from: Option<i64>) -> bool {
+    cursor == NO_CURSOR || Some(cursor) >= from
+}
+
 /// What a cursor's values are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Scale {

@@ -44,6 +44,8 @@ pub enum Note {
     Recopy(String),
     /// The table cannot go on from here until someone acts. Its rows in the rest of the transaction are left out.
     Stop(Problem),
+    /// A history without a key has an update or a delete that does not say which row it means. It is left out.
+    Unidentified,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -13,7 +13,7 @@ use crate::schema::{Leaf, RelationInfo, Schema};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Order {
     /// Take a snapshot in place of any earlier one. Answered by [`Answer::Began`].
-    Begin(KnownTypes),
+    Begin(Predecessor),
     /// Answered by any number of [`Answer::Rows`], then [`Answer::Done`].
     Read(Scope),
     /// Other copiers are making progress: keep the snapshot.
@@ -23,12 +23,19 @@ pub enum Order {
 
 /// Of the generation that a copy replaces, if there is one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct KnownTypes {
+pub struct Predecessor {
     /// Its [`RelationInfo::type_fingerprints`].
     pub fingerprints: Vec<(u32, u32)>,
     /// One of those has changed since, though it may have been changed back.
     pub have_changed: bool,
+    /// It ended at a [`crate::rows::Note::Unidentified`], so there is no copy until that cannot recur.
+    pub lacked_identity: bool,
+    /// Its copy ended with [`SNAPSHOT_TOO_OLD`], as the next would.
+    pub outlived_snapshot: bool,
 }
+
+/// The reason of an [`Answer::Void`].
+pub const SNAPSHOT_TOO_OLD: &str = "Its snapshot outlived old_snapshot_threshold.";
 
 /// Which rows to read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -47,9 +54,13 @@ pub enum Scope {
         leaves: Vec<Leaf>,
         under: Export,
     },
-    /// Those whose cursor is at least this, or NULL; all if there is no bound yet. BigQuery has earlier
+    /// Those whose cursor is at least `from`, or NULL; all if there is no bound yet. BigQuery has earlier
     /// rows, so one that fails the row filter is sent as a delete.
-    Since(Option<i64>),
+    Since {
+        from: Option<i64>,
+        /// Also the other rows that pass the filter, to be compared.
+        with_earlier: bool,
+    },
 }
 
 /// A snapshot that a copier keeps alive for the others.
@@ -96,6 +107,8 @@ pub struct Began {
 pub struct Polled {
     /// A digest of what else can change the rows while their cursor stands still, such as a view's query.
     pub definition: String,
+    /// The same for all that it is made of, such as partitions and further views. A change there may alter no row.
+    pub parts: String,
     /// `None` for `full`.
     pub scale: Option<Scale>,
     /// `bq_cdc.max_copy_stall`.

@@ -12,6 +12,9 @@ pub const TABLEOID: i16 = -6;
 pub const HASHED: Kind = Kind::Other { type_oid: 0 };
 pub const NULLED: Kind = Kind::Other { type_oid: 1 };
 
+/// The reason for a new copy when one of [`RelationInfo::type_fingerprints`] is another.
+pub const TYPES_CHANGED: &str = "A type or a function that its values or its row filter depend on changed.";
+
 /// How a column's values travel. Numbers are little-endian; times count from 2000, as in Postgres.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
@@ -31,6 +34,8 @@ pub enum Kind {
         scale: u8,
     },
     Text,
+    /// `char(n)`: text whose spaces at the end do not count.
+    Char,
     Bytea,
     Uuid,
     Date,
@@ -58,6 +63,7 @@ pub enum Element {
     Number,
     Json,
     Text,
+    Char,
 }
 
 impl Kind {
@@ -121,7 +127,8 @@ pub struct RelationInfo {
     /// Their files.
     pub files: Vec<u32>,
     pub last_attnum: i16,
-    /// By OID, a digest of each enum label and composite type that shows in the values' text.
+    /// By OID, a digest of each enum label and composite type that shows in the values' text. Under lower
+    /// numbers, one of each hashed column's type, and of the row filter's columns and functions.
     #[serde(rename = "renderings")]
     pub type_fingerprints: Vec<(u32, u32)>,
     /// Each partition at any level, and the transaction that attached it.

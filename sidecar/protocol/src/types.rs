@@ -17,7 +17,7 @@ impl Kind {
             Kind::Numeric { .. } => Type::BigNumeric,
             Kind::Money { scale: ..=9 } => Type::Numeric,
             Kind::Money { .. } => Type::BigNumeric,
-            Kind::Text | Kind::Uuid | Kind::Other { .. } => Type::String,
+            Kind::Text | Kind::Char | Kind::Uuid | Kind::Other { .. } => Type::String,
             Kind::Bytea => Type::Bytes,
             Kind::Date => Type::Date,
             Kind::Time => Type::Time,
@@ -34,7 +34,7 @@ impl Kind {
             Kind::Int2 | Kind::Int4 | Kind::Int8 | Kind::Numeric { .. } | Kind::Money { .. } => {
                 &[Type::Int64, Type::Numeric, Type::BigNumeric, Type::Float64]
             }
-            Kind::Text | Kind::Uuid => &[Type::Bytes],
+            Kind::Text | Kind::Char | Kind::Uuid => &[Type::Bytes],
             Kind::Timestamp | Kind::Timestamptz => &[Type::DateTime, Type::Timestamp],
             _ => &[],
         };

@@ -32,6 +32,8 @@ pub enum Order {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Verdict {
     pub matches: bool,
+    /// A new copy would mend some of the differences.
+    pub is_repairable: bool,
     pub source_rows: i64,
     pub bigquery_rows: i64,
     pub set_aside: u64,

@@ -7,6 +7,7 @@ pub mod objects;
 mod target;
 mod transport;
 pub mod views;
+pub mod watermark;
 pub mod writer;
 
 pub use self::context::Sink;

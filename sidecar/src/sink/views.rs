@@ -19,6 +19,8 @@ use crate::support::retry::retry;
 /// Longer than a view's rate limit can hold an update back.
 const SETTLE_LIMIT: Duration = Duration::from_secs(30);
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(15));
+/// A first copy that ends within this spares its history the views that fail meanwhile.
+const FIRST_COPY_GRACE: Duration = Duration::from_secs(1);
 const MAX_VIEW_CHARACTERS: usize = 256_000;
 
 pub(super) fn want(sink: &Sink, new: Wanted) {
@@ -39,6 +41,11 @@ pub async fn run(sink: &Sink) -> Infallible {
     let (mut wishes, mut backoff, mut done) = (sink.wanted_views.subscribe(), RETRIES, None);
     loop {
         let wish = wishes.borrow_and_update().clone();
+        let is_new =
+            sink.table.state(|state| state.views.pending && state.generation == Some(0) && !state.is_whole());
+        if is_new && timeout(FIRST_COPY_GRACE, wishes.changed()).await.is_ok() {
+            continue;
+        }
         let mut pause = sink.watch_period(3);
         if let Some(wanted) = wish.as_ref().filter(|_| !sink.table.orders().paused) {
             let outcome = match wanted {
@@ -109,8 +116,8 @@ async fn put_function(sink: &Sink, name: &str, wanted: &Routine) -> Result<(), F
 async fn set_staleness(sink: &Sink, name: &str, seconds: Option<u64>) -> Result<(), Failure> {
     let Some(statement) = views::begin_staleness(&sink.table, name, seconds) else { return Ok(()) };
     sink.stored().await;
-    let (_turn, project) = (sink.admit_update(name).await, &sink.table.destination.project);
-    if let Err(error) = retry(|| sink.services.client.query(project, &statement)).await {
+    let _turn = sink.admit_update(name).await;
+    if let Err(error) = sink.query(&statement).await {
         let hint = "The sidecar keeps trying. Its identity needs roles/bigquery.jobUser on the project.";
         return Err(Problem::new(error, hint).into());
     }

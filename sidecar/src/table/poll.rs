@@ -90,8 +90,9 @@ async fn await_turn(table: &Table) {
     loop {
         let changed = table.listen();
         let read_at = table.state(|state| state.poll.read_at.filter(|_| state.is_polled_up_to_date()));
-        let Some(read_at) = read_at.filter(|&read_at| table.demand() <= Some(read_at)) else { return };
-        let left = period(table).saturating_sub(Duration::from_micros(postgres_micros().abs_diff(read_at)));
+        let is_enough = read_at.is_some() && table.demand() <= read_at;
+        let Some(polling) = table.intent().polling.filter(|_| is_enough) else { return };
+        let left = table.state(|state| state.poll.time_to_next_read(&polling, postgres_micros()));
         if !left.is_zero() {
             // Whatever failed last was not a read, or that would still be due.
             table.set_problem(None);

@@ -4,19 +4,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bq_cdc_core::failure::Failure;
-use bq_cdc_core::scan::{Copier, Known, Read, Receiver, Setback};
+use bq_cdc_core::scan::{Copier, Finding, Known, Read, Receiver, Reconciliation, Setback};
 use bq_cdc_core::scheduler::Table;
 use bq_cdc_core::verify::tap::Taps;
 use bq_cdc_protocol::frame::FrameError;
 use bq_cdc_protocol::message::Problem;
-use bq_cdc_protocol::scan::{Began, KnownTypes, Order};
+use bq_cdc_protocol::scan::{Began, Order, Predecessor};
 use futures_util::FutureExt;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{sleep, timeout};
 
 use super::scan::{self, Scan};
-use crate::sink::Target;
 use crate::sink::writer::drive;
+use crate::sink::{Sink, Target, watermark};
 use crate::support::clock::now;
 use crate::support::link::Link;
 
@@ -103,7 +103,11 @@ impl<'a> Reader<'a> {
             read.complete();
             target.reconcile().await?;
         }
-        self.known = read.finish(rows, reached.highest);
+        let finding = match rows.reconciliation() {
+            Some(reconciliation) => Some(compare(&target.sink, reconciliation).await),
+            None => None,
+        };
+        self.known = read.finish(rows, reached.highest, finding);
         Ok(())
     }
 
@@ -111,11 +115,29 @@ impl<'a> Reader<'a> {
     async fn summon(&mut self) -> Result<(Link, Began), Setback> {
         self.table.want_copiers(1);
         let Copier { mut link, .. } = self.copiers.recv().await.ok_or(Setback::Interrupted)?;
-        let order = Order::Begin(KnownTypes::default());
+        let order = Order::Begin(Predecessor::default());
         let began = timeout(DESCRIPTION_LIMIT, scan::begin(&mut link, &order))
             .await
             .unwrap_or(Err(Setback::Interrupted))?;
         Ok((link, began))
+    }
+}
+
+async fn compare(sink: &Sink, reconciliation: &Reconciliation) -> Finding {
+    let Some(sql) = reconciliation.query(&sink.table) else { return Finding::Unknown };
+    let ask = async || match sink.query(&sql).await {
+        Ok(answer) => reconciliation.judge(&answer),
+        Err(error) => {
+            tracing::warn!(?error, "a reconciliation cannot query the table");
+            Finding::Unknown
+        }
+    };
+    match (ask().await, watermark::staleness(sink)) {
+        (Finding::Differs { .. }, Some(staleness)) => {
+            watermark::applied(sink, staleness).await;
+            ask().await
+        }
+        (finding, _) => finding,
     }
 }
 

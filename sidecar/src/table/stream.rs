@@ -76,7 +76,7 @@ impl Attempt {
         }
         let mut changes = Changes::new(&sink.table, &target.streams, delivery.orders());
         drive(&target, &mut changes, Changes::poll_open).await?;
-        let copy = Copy::new(&sink.table, now());
+        let copy = Copy::new(&sink.table, delivery.orders(), now());
         Ok(Self { target, changes, copy, jobs: JoinSet::new(), stop: CancellationToken::new() })
     }
 

@@ -103,8 +103,7 @@ impl Draft {
             table.warnings(&options).into_iter().map(|found| Notice::warning(found.message).hint(found.hint));
         let mut warnings: Vec<_> = warnings.collect();
         if spec.partition_by.is_some() && spec.mode() == WriteMode::CurrentState {
-            let limits = "BigQuery streams into a partitioned mirror only dates from ten years back to one year ahead, \
-                          and into 10,000 partitions at most";
+            let limits = "BigQuery allows a table 10,000 partitions at most";
             let hint = "Unless the column keeps within that, use cluster_by. Queries skip partitions only with max_staleness.";
             warnings.insert(0, Notice::warning(limits.into()).hint(hint));
         }
@@ -161,25 +160,25 @@ pub fn polling_facts(subject: &Subject) -> Facts {
 fn complete_polling(subject: &Subject, spec: &mut Spec) -> Result<Vec<Notice>, Error> {
     let facts = polling_facts(subject);
     let doubt = facts.complete(spec)?;
-    let (Capture::Poll, Some(cursor), Some(every), Some(look_back)) =
-        (spec.capture(), &spec.cursor_column, spec.every, spec.look_back)
+    let (Capture::Poll, Some(cursor), Some(every), Some(reconcile_every)) =
+        (spec.capture(), &spec.cursor_column, spec.every, spec.reconcile_every)
     else {
         return Ok(Vec::new());
     };
     let (table, cursor) = (&subject.name, &cursor.0);
     let warning = doubt.map(|doubt| match doubt {
         Doubt::DoesNotMove => Notice::warning(format!("cursor column \"{cursor}\" of \"{table}\" does not seem to move on UPDATE"))
-            .detail("Polling will find new rows, and miss every update that leaves the column as it is.")
+            .detail("An update that leaves the column as it is arrives only with the next reconciliation.")
             .hint(facts.instead()),
         Doubt::NoTrigger => Notice::warning(format!("no trigger moves cursor column \"{cursor}\" of \"{table}\" on UPDATE"))
-            .detail("Polling will miss every update that leaves the column as it is. A default applies only to INSERT.")
+            .detail("An update that leaves the column as it is arrives only with the next reconciliation. A default applies only to INSERT.")
             .hint("Set it in a BEFORE UPDATE trigger, unless every statement of the application sets it."),
     });
-    let deletes = Notice::new(format!("polling cannot see deletes: a row that leaves \"{table}\" stays in BigQuery"))
-        .detail(format!(
-            "It is read every {every}. A change that commits more than {look_back} (look_back) after it set \"{cursor}\" can be missed."
-        ))
-        .hint("bq_cdc.resync drops the deleted rows once, and capture => 'full' at every read.");
+    let deletes = Notice::new(format!(
+        "no cursor finds deletes: a row that leaves \"{table}\" leaves BigQuery at the next reconciliation"
+    ))
+    .detail(format!("It is read every {every}, and compared with BigQuery every {reconcile_every}."))
+    .hint("To have deletes sooner, give a shorter reconcile_every, or use capture => 'full'.");
     Ok(warning.into_iter().chain([deletes]).collect())
 }
 

@@ -70,7 +70,7 @@ fn propose(session: &mut Session, subject: &Subject, spec: &Spec) -> (Spec, Opti
     let key = if has_key { spec.key.clone() } else { Some(vec!["the columns that identify a row".into()]) };
     session.say(
         Notice::new(format!("\"{table}\" can be polled by the cursor \"{cursor}\""))
-            .detail(format!("To see deletes too, have it read whole each time: {in_full}"))
+            .detail(format!("To see deletes at every read, have it read whole each time: {in_full}"))
             .hint(format!("Run: {}", Spec { key, ..polled.clone() }.call("add_table", table))),
     );
     (if has_key { polled } else { spec.in_full() }, Some(cursor))
@@ -82,7 +82,7 @@ fn columns(draft: &Draft) -> Vec<Planned> {
         let bq_name = naming::free_name(name, planned.iter().map(|other| &other.bq_name));
         let mut may_flag = reasons(kind, bq_type);
         if !text::is_utf8()
-            && matches!(kind, Kind::Text | Kind::Json | Kind::Array { .. } | Kind::Other { .. })
+            && matches!(kind, Kind::Text | Kind::Char | Kind::Json | Kind::Array { .. } | Kind::Other { .. })
         {
             may_flag.push("invalid_utf8");
         }

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use self::connection::Connection;
 use self::source::Source;
+use crate::pg::display::Display;
 use crate::pg::spi::{self, Access};
 use crate::pg::{process, shared, text, transaction, wal};
 use crate::source::refusal::Refusal;
@@ -29,6 +30,7 @@ pub struct Call {
     caller: u32,
     timeout_ms: u64,
     preview: Option<u32>,
+    display: Display,
 }
 
 #[derive(Serialize)]

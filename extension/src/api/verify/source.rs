@@ -8,6 +8,7 @@ use super::connection::{reading, void};
 use super::heap::Heap;
 use super::{Call, Connection, Subject, removed};
 use crate::pg::catalog;
+use crate::pg::display::Display;
 use crate::pg::relation::Relation;
 use crate::pg::spi::{self, Access};
 use crate::pg::transaction::{self, Reading};
@@ -20,6 +21,7 @@ use crate::store::options::Options;
 pub struct Source {
     entry: SourceTable,
     schema: Schema,
+    display: Display,
     /// A polled source has none, and is read as it is at each scan.
     heap: Option<Heap>,
 }
@@ -44,7 +46,7 @@ impl Source {
         let reading = Reading::latest();
         let snapshot = reading.snapshot.clone();
         let (schema, heap) = match is_polled {
-            true => (Polled::open(&entry)?.schema().clone(), None),
+            true => (Polled::open(&entry, &call.display)?.schema().clone(), None),
             false => Heap::open(&entry, reading).map(|(schema, heap)| (schema, Some(heap)))?,
         };
         let (leaves, relation_info) =
@@ -59,7 +61,7 @@ impl Source {
             resyncs,
             polled: None,
         };
-        Ok((Self { entry, schema, heap }, began))
+        Ok((Self { entry, schema, display: call.display.clone(), heap }, began))
     }
 
     /// Sends the rows, and returns the message that ends them.
@@ -72,7 +74,7 @@ impl Source {
 
     fn query(&self, connection: &mut Connection) -> Result<Answer, Refusal> {
         let _locks = connection.lock(|| vec![self.entry.relation])?;
-        let (_reading, mut source) = (Reading::latest(), Polled::open(&self.entry)?);
+        let (_reading, mut source) = (Reading::latest(), Polled::open(&self.entry, &self.display)?);
         if *source.schema() != self.schema {
             return Ok(void());
         }

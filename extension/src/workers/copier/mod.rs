@@ -70,7 +70,7 @@ fn obey(connection: &Connection, reader: &mut Reader) -> Result<(), LinkError> {
                 reader.enter(generation);
                 reader.copy(leaf, after, end, under.as_ref(), connection)
             }
-            Order::Read(Scope::Everything | Scope::Since(_)) => {
+            Order::Read(Scope::Everything | Scope::Since { .. }) => {
                 return Err(FrameError::Malformed("a table with WAL is read by blocks").into());
             }
             Order::Stay => continue,

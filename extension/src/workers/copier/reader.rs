@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bq_cdc_protocol::message::{Problem, WriteMode};
 use bq_cdc_protocol::position::{Ctid, Lsn};
 use bq_cdc_protocol::rows::{EntryWriter, Note};
-use bq_cdc_protocol::scan::{Answer, Began, Export, KnownTypes, Reached};
+use bq_cdc_protocol::scan::{Answer, Began, Export, Predecessor, Reached};
 use bq_cdc_protocol::schema::{Leaf, has_altered};
 use serde::Deserialize;
 
@@ -14,7 +14,7 @@ use crate::ipc::link::LinkError;
 use crate::pg::relation::Lock;
 use crate::pg::spi::{self, Access};
 use crate::pg::transaction::{self, Reading, Transaction};
-use crate::pg::{catalog, process, settings, shared};
+use crate::pg::{catalog, heap, process, settings, shared};
 use crate::source::describe::Table;
 use crate::source::refusal::Refusal;
 use crate::source::scan::{Chunk, Cursor, Scan, Unreadable};
@@ -97,8 +97,10 @@ pub struct Reader {
     store: Store,
     latest: Latest,
     held: Option<Held>,
-    /// Those that were open when a generation was first asked for and still are, and when that was.
-    writers: Option<(Vec<Writer>, Instant)>,
+    /// Those that were open when a generation was first asked for, and still are.
+    writers: Option<Vec<Writer>>,
+    /// When a generation was first asked for that has yet to begin.
+    asked_at: Option<Instant>,
     scan: Scan,
     /// The one that `scan` last read for.
     generation: Option<u64>,
@@ -112,6 +114,7 @@ impl Reader {
             latest: Latest { epoch: None, table },
             held: None,
             writers: None,
+            asked_at: None,
             scan,
             generation: None,
         }
@@ -123,11 +126,24 @@ impl Reader {
     }
 
     /// Takes a generation's snapshot, and describes the table as that sees it.
-    pub fn begin(&mut self, known: &KnownTypes) -> Result<Answer, Stop> {
+    pub fn begin(&mut self, known: &Predecessor) -> Result<Answer, Stop> {
         const BUSY: Result<Answer, Stop> = Ok(Answer::Busy(None));
         self.held = None;
+        if known.outlived_snapshot && heap::ages_snapshots() {
+            let hint = "Set it to -1 and restart Postgres. Or raise it, restart, and call bq_cdc.resync.";
+            return Ok(Answer::Failed(Problem::new(
+                "its copy takes longer than old_snapshot_threshold",
+                hint,
+            )));
+        }
+        let is_late = self.asked_at.get_or_insert_with(Instant::now).elapsed() >= PATIENCE;
+        let wait_for = |who: &str| {
+            let problem =
+                Problem::new(format!("its new copy waits for {who}"), "Let that transaction end, or end it.");
+            Ok(Answer::Busy(is_late.then_some(problem)))
+        };
         let SourceTable { relation: root, write_mode, .. } = self.latest.table;
-        let waiting = if known.fingerprints.is_empty() { None } else { self.wait_for_writers() };
+        let writer = if known.fingerprints.is_empty() { None } else { self.earlier_writer() };
         transaction::run(|| self.latest.refresh())?;
         let transaction = Transaction::begin();
         let Some(root_lock) = Lock::attempt(root) else { return BUSY };
@@ -137,10 +153,17 @@ impl Reader {
         let Some(locks) = locks else { return BUSY };
 
         let before = Table::open(root)?.info(&self.latest.table.options);
-        if let Some(waiting) = waiting
+        if let Some(writer) = writer
             .filter(|_| known.have_changed || has_altered(&known.fingerprints, &before.type_fingerprints))
         {
-            return Ok(waiting);
+            return wait_for(&format!(
+                "{writer}, which wrote to it while one of its types or functions was changed"
+            ));
+        }
+        // Their rows would be decoded as the table's, after a copy that lacks the partition.
+        let parents = before.attachments.iter().map(|&(partition, _)| partition).chain([root]);
+        if catalog::leaving(parents).into_iter().any(transaction::has_writers) {
+            return wait_for("a transaction that wrote to a partition which is being detached");
         }
         let reading = transaction.snapshot();
         // From here on the locks must end before the transaction does.
@@ -158,6 +181,8 @@ impl Reader {
         selection::check_options(&table, options)?;
         if write_mode == WriteMode::CurrentState {
             table.key(options)?;
+        } else if known.lacked_identity {
+            table.check_identity(options)?;
         }
         let began = Began {
             snapshot: reading.snapshot.clone(),
@@ -170,27 +195,26 @@ impl Reader {
             polled: None,
         };
         drop((table, locks));
-        self.writers = None;
+        (self.writers, self.asked_at) = (None, None);
         self.held = began.export.clone().map(|name| Held { reading, name, is_exporter: true });
         Ok(Answer::Began(Box::new(began)))
     }
 
-    /// The answer to give if a type has changed, while the table has writers from before. A type changes
-    /// under no lock on its tables, and their rows would be decoded with the old labels after the new copy.
-    fn wait_for_writers(&mut self) -> Option<Answer> {
-        let (writers, since) = self.writers.get_or_insert_with(|| {
-            let writers = self.store.call("_writers", Access::Read, &self.latest.table.relation);
-            (writers.unwrap_or_else(|| process::exit()), Instant::now())
+    /// Whom to wait for if a type has changed. It does so under no lock on its tables, and the rows of
+    /// their writers would be decoded with the old labels after the new copy.
+    fn earlier_writer(&mut self) -> Option<String> {
+        let writers = self.writers.get_or_insert_with(|| {
+            self.store
+                .call("_writers", Access::Read, &self.latest.table.relation)
+                .unwrap_or_else(|| process::exit())
         });
         writers.retain(|writer| !transaction::has_finished(writer.xid));
-        let who = writers
-            .first()?
-            .pid
-            .map_or_else(|| "a prepared transaction".into(), |pid| format!("process {pid}"));
-        let message =
-            format!("its new copy waits for {who}, which wrote to it while one of its types was changed");
-        let problem = Problem::new(message, "Let that transaction end, or end it.");
-        Some(Answer::Busy((since.elapsed() >= PATIENCE).then_some(problem)))
+        Some(
+            writers
+                .first()?
+                .pid
+                .map_or_else(|| "a prepared transaction".into(), |pid| format!("process {pid}")),
+        )
     }
 
     /// The last row that the snapshot sees and the filter passes.
@@ -266,8 +290,11 @@ impl Reader {
                     return Err(Stop::Void(SNAPSHOT_LOST));
                 }
                 IMPORTING.set(true);
-                let reading = Transaction::begin().import(&export.name);
+                let mut reading = Transaction::begin().import(&export.name);
                 IMPORTING.set(false);
+                // It is as old as its original.
+                (reading.snapshot.time, reading.snapshot.wal_end) =
+                    (export.snapshot.time, export.snapshot.wal_end);
                 self.held = Some(Held { reading, name: export.name.clone(), is_exporter: false });
             }
         }

@@ -15,13 +15,14 @@ use crate::source::describe::{PartitionFacts, Table};
 pub struct Definitions {
     /// Invalidated since the last commit that changed the catalog.
     touched: FxHashSet<u32>,
-    enums_touched: bool,
-    /// The tables of which nothing is known yet.
+    /// The tables of which nothing is known yet, or whose fingerprints may have changed.
     undescribed: FxHashSet<u32>,
     /// By table and partition, as last described.
     partitions: FxHashMap<u32, FxHashMap<u32, PartitionFacts>>,
     /// By enum label, or by a composite type's relation, the tables whose values have shown it.
     type_users: FxHashMap<u32, FxHashSet<u32>>,
+    /// The tables whose row filter calls a function.
+    callers: FxHashSet<u32>,
 }
 
 impl Definitions {
@@ -32,6 +33,7 @@ impl Definitions {
 
     pub fn retain(&mut self, is_followed: impl Fn(&u32) -> bool) {
         self.undescribed.retain(&is_followed);
+        self.callers.retain(&is_followed);
         self.partitions.retain(|root, _| is_followed(root));
         self.type_users.retain(|_, roots| {
             roots.retain(&is_followed);
@@ -39,9 +41,24 @@ impl Definitions {
         });
     }
 
-    pub fn touch(&mut self, stale: Stale) {
-        self.enums_touched |= stale.enums;
-        self.touched.extend(stale.relations);
+    /// Returns the tables whose fingerprints may have changed.
+    pub fn touch(&mut self, stale: &Stale) -> FxHashSet<u32> {
+        let mut users = FxHashSet::default();
+        if stale.enums {
+            users.extend(self.type_users.values().flatten());
+        }
+        if stale.functions {
+            users.extend(&self.callers);
+        }
+        users.extend(stale.relations.iter().filter_map(|relation| self.type_users.get(relation)).flatten());
+        self.undescribed.extend(&users);
+        self.touched.extend(&stale.relations);
+        users
+    }
+
+    /// Whether the relation has been invalidated since the last call of [`Self::take_altered`].
+    pub fn is_touched(&self, relation: u32) -> bool {
+        self.touched.contains(&relation)
     }
 
     /// The tables to describe at this commit, in order.
@@ -52,11 +69,7 @@ impl Definitions {
             Altered::AnyComment => followed.keys().copied().collect::<FxHashSet<_>>(),
         };
         roots.extend(std::mem::take(&mut self.undescribed));
-        if std::mem::take(&mut self.enums_touched) {
-            roots.extend(self.type_users.values().flatten());
-        }
         for relation in std::mem::take(&mut self.touched) {
-            roots.extend(self.type_users.get(&relation).into_iter().flatten());
             for root in catalog::lineage(relation).into_iter().filter(|root| followed.contains_key(root)) {
                 if !roots.contains(&root) && !self.is_same_partition(root, relation) {
                     roots.insert(root);
@@ -75,13 +88,17 @@ impl Definitions {
             .is_some_and(|known| Relation::open(leaf).is_some_and(|leaf| PartitionFacts::of(&leaf) == *known))
     }
 
-    /// `types` are the fingerprints in the table's description.
-    pub fn described(&mut self, table: &Table, types: &[(u32, u32)]) {
+    pub fn described(&mut self, table: &Table) {
         let root = table.root.oid();
         let partitions = table.leaves.iter().filter(|leaf| leaf.oid() != root);
         self.partitions.insert(root, partitions.map(|leaf| (leaf.oid(), PartitionFacts::of(leaf))).collect());
-        for &(oid, _) in types {
+    }
+
+    /// Notes what the table's fingerprints were taken from.
+    pub fn fingerprinted(&mut self, root: u32, fingerprints: &[(u32, u32)], has_functions: bool) {
+        for &(oid, _) in fingerprints {
             self.type_users.entry(oid).or_default().insert(root);
         }
+        self.callers.extend(has_functions.then_some(root));
     }
 }

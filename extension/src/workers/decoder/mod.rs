@@ -12,6 +12,7 @@ mod followed;
 mod outbox;
 mod routes;
 mod tenure;
+mod traces;
 mod tracker;
 
 use std::cell::Cell;

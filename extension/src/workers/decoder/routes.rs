@@ -15,6 +15,8 @@ pub struct Route {
     pub root: u32,
     pub table: TableId,
     pub way: Way,
+    /// The table is a history without a key, and the relation logs no whole old rows.
+    pub takes_only_inserts: bool,
     /// The last commit with a row that could not be written. Its other rows need not be tried.
     pub failed_in: Lsn,
 }

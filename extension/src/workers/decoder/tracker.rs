@@ -13,6 +13,7 @@ use bq_cdc_protocol::frame::{FrameError, MAX_FRAME_BYTES};
 use bq_cdc_protocol::message::{FromDecoder, Problem};
 use bq_cdc_protocol::position::{Commit, Lsn};
 use bq_cdc_protocol::rows::{Action, EntryWriter, Note};
+use bq_cdc_protocol::schema::TYPES_CHANGED;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::definitions::Definitions;
@@ -21,8 +22,9 @@ use super::followed::Followed;
 use super::outbox::Outbox;
 use super::routes::{Route, Routes, Way};
 use super::tenure::Tenures;
+use super::traces::Traces;
 use crate::pg::cell::{Cause, Origin};
-use crate::pg::decoding::{Altered, Output};
+use crate::pg::decoding::{Altered, Output, Remark};
 use crate::pg::error::Raised;
 use crate::pg::memory::Context;
 use crate::pg::relation::Relation;
@@ -30,7 +32,7 @@ use crate::pg::row::{Fault, RowWriter, Tuple};
 use crate::pg::{catalog, invalidation, process, shared, text, toast, transaction};
 use crate::source::describe::{self, Table};
 use crate::source::refusal::{NOT_IN_PREREQUISITE_STATE, Refusal};
-use crate::source::{guard, selection};
+use crate::source::{fingerprints, guard, selection};
 use crate::store::Store;
 use crate::workers::failover;
 
@@ -60,10 +62,7 @@ pub struct Tracker {
     /// Where the transaction first wrote.
     began: Lsn,
     ordinal: u64,
-    /// The partitions that were empty when this transaction last attached them.
-    fresh: FxHashSet<u32>,
-    /// Those of them that it then wrote to, with the tables that got the rows.
-    filled: FxHashSet<(u32, u32)>,
+    traces: Traces,
 }
 
 impl Tracker {
@@ -85,8 +84,7 @@ impl Tracker {
             commit: Commit::default(),
             began: Lsn(0),
             ordinal: 0,
-            fresh: FxHashSet::default(),
-            filled: FxHashSet::default(),
+            traces: Traces::default(),
         }
     }
 
@@ -169,7 +167,9 @@ impl Tracker {
 
     #[inline]
     fn take_invalidations(&mut self) {
-        let Some(stale) = invalidation::take() else { return };
+        let Some(mut stale) = invalidation::take() else { return };
+        let users = self.definitions.touch(&stale);
+        stale.relations.extend(users);
         self.routes.invalidate(&stale);
         if stale.everything {
             self.followed.values_mut().for_each(|table| table.schema = None);
@@ -179,7 +179,6 @@ impl Tracker {
                 table.schema = None;
             }
         }
-        self.definitions.touch(stale);
     }
 
     /// The followed tables that the relation is, or is a partition of.
@@ -192,8 +191,8 @@ impl Tracker {
         match note {
             Note::Recopy(_) if table.recopied_in == self.commit.lsn => return,
             Note::Recopy(_) => table.recopied_in = self.commit.lsn,
-            Note::Stop(_) if table.stopped_in == self.commit.lsn => return,
-            Note::Stop(_) => table.stopped_in = self.commit.lsn,
+            Note::Stop(_) | Note::Unidentified if table.stopped_in == self.commit.lsn => return,
+            Note::Stop(_) | Note::Unidentified => table.stopped_in = self.commit.lsn,
             Note::Schema(schema) | Note::Altered { schema, .. } => table.schema = Some(schema.clone()),
         }
         let write = |entries: &mut EntryWriter| {
@@ -254,7 +253,10 @@ impl Tracker {
         let roots = self.roots(leaf.oid());
         let plan = |root| {
             let way = self.plan_way(leaf, root).unwrap_or_else(Way::Closed);
-            Some(Route { root, table: self.followed.get(&root)?.id, way, failed_in: Lsn(0) })
+            let table = self.followed.get(&root)?;
+            let is_keyless = table.schema.as_ref().is_some_and(|schema| schema.key.is_empty());
+            let takes_only_inserts = !table.is_mirror && is_keyless && !describe::logs_whole_rows(leaf);
+            Some(Route { root, table: table.id, way, takes_only_inserts, failed_in: Lsn(0) })
         };
         roots.into_iter().filter_map(plan).collect()
     }
@@ -264,9 +266,17 @@ impl Tracker {
         if table.schema.is_none() {
             // Even a table that has become unfit is described, so that which rows are sent
             // never depends on when this decoder started.
-            let schema =
-                look_up(&self.scratch, || Some(Table::open_unchecked(root)?.schema(&table.options)))?;
-            self.note(root, &Note::Schema(schema.ok_or_else(Refusal::dropped)?));
+            let describe = || {
+                let (found, is_idle) =
+                    (Table::open_unchecked(root)?, |leaf, attnum| self.traces.is_idle_default(leaf, attnum));
+                Some((
+                    found.schema_without(&table.options, is_idle),
+                    fingerprints::of(&found.root, &table.options),
+                ))
+            };
+            let (schema, fingerprints) = look_up(&self.scratch, describe)?.ok_or_else(Refusal::dropped)?;
+            self.check_fingerprints(root, &fingerprints);
+            self.note(root, &Note::Schema(schema));
         }
         if leaf.oid() != root {
             self.check_partition(leaf, root);
@@ -285,10 +295,19 @@ impl Tracker {
         look_up(&self.scratch, plan)?.ok_or_else(|| undescribable("a partition lacks one of its columns"))
     }
 
+    /// For a type that a transaction changes after it has written rows, and that no earlier description has.
+    fn check_fingerprints(&mut self, root: u32, found: &[(u32, u32)]) {
+        let calls = |table: &Followed| !fingerprints::routines(&table.options).is_empty();
+        self.definitions.fingerprinted(root, found, self.followed.get(&root).is_some_and(calls));
+        if self.traces.has_altered(root, found) {
+            self.note(root, &Note::Recopy(TYPES_CHANGED.into()));
+        }
+    }
+
     /// For what a transaction may do to a partition and undo before the table is next described.
     fn check_partition(&mut self, leaf: &Relation, root: u32) {
-        if self.fresh.contains(&leaf.oid()) {
-            self.filled.insert((leaf.oid(), root));
+        if self.traces.fresh.contains_key(&leaf.oid()) {
+            self.traces.filled.insert((leaf.oid(), root));
         }
         let schema = self.followed.get(&root).and_then(|table| table.schema.as_ref());
         let key = schema.map(|schema| schema.key.iter().filter_map(|&attnum| schema.column(attnum)));
@@ -356,19 +375,26 @@ impl Tracker {
         let describe = || match Table::open(root) {
             Ok(table) => {
                 let relation_info = table.info(options);
-                self.definitions.described(&table, &relation_info.type_fingerprints);
-                let fresh =
-                    relation_info.leaves.iter().copied().filter(|leaf| self.fresh.contains(leaf)).collect();
-                Some(Note::Altered { schema: table.schema(options), relation_info, fresh })
+                self.definitions.described(&table);
+                let is_fresh = |leaf: &u32| self.traces.fresh.contains_key(leaf);
+                let fresh = relation_info.leaves.iter().copied().filter(is_fresh).collect();
+                let schema =
+                    table.schema_without(options, |leaf, attnum| self.traces.is_idle_default(leaf, attnum));
+                Some(Note::Altered { schema, relation_info, fresh })
             }
             Err(refusal) => {
                 // No copy can follow a drop. It only ends the changes, which are still to be delivered.
-                self.definitions.described(&Table::open_unchecked(root)?, &[]);
+                self.definitions.described(&Table::open_unchecked(root)?);
                 Some(Note::Recopy(refusal.detail))
             }
         };
         match look_up(&self.scratch, describe) {
-            Ok(Some(note)) => self.note(root, &note),
+            Ok(Some(note)) => {
+                if let Note::Altered { relation_info, .. } = &note {
+                    self.check_fingerprints(root, &relation_info.type_fingerprints);
+                }
+                self.note(root, &note);
+            }
             Ok(None) => {}
             Err(refusal) => self.stop(root, refusal),
         }
@@ -406,8 +432,7 @@ impl Output for Tracker {
 
     fn begin(&mut self, began: Lsn) {
         (self.began, self.ordinal) = (began, 0);
-        self.fresh.clear();
-        self.filled.clear();
+        self.traces.clear();
     }
 
     #[inline]
@@ -421,8 +446,12 @@ impl Output for Tracker {
                 self.routes.insert(relation.oid(), routes)
             }
         };
-        let (mut are_direct, mut faults) = (true, Vec::new());
+        let (mut are_direct, mut faults, mut unidentified) = (true, Vec::new(), Vec::new());
         for route in routes {
+            if route.takes_only_inserts && action != Action::Insert {
+                unidentified.push(route.root);
+                continue;
+            }
             let Way::Direct(writer) = &mut route.way else {
                 are_direct = false;
                 continue;
@@ -438,6 +467,7 @@ impl Output for Tracker {
         for (root, fault) in faults {
             self.stop_at_value(root, &fault);
         }
+        unidentified.into_iter().for_each(|root| self.note(root, &Note::Unidentified));
         if !are_direct {
             self.change_filtered(relation, action, tuples);
         }
@@ -479,11 +509,15 @@ impl Output for Tracker {
         self.ordinal += 1;
     }
 
-    fn attached(&mut self, relation: u32, was_empty: bool) {
-        self.fresh.remove(&relation);
+    fn remark(&mut self, relation: u32, remark: Remark) {
         // Only a relation that exists, so that false messages cannot fill our memory.
-        if was_empty && Relation::open(relation).is_some() {
-            self.fresh.insert(relation);
+        let Some(last_attnum) = Relation::open(relation).map(|relation| relation.last_attnum()) else {
+            return;
+        };
+        match remark {
+            Remark::Attached => drop(self.traces.fresh.remove(&relation)),
+            Remark::AttachedEmpty => drop(self.traces.fresh.insert(relation, last_attnum)),
+            Remark::Unlogged => drop(self.traces.unlogged.insert(relation)),
         }
     }
 
@@ -501,10 +535,14 @@ impl Output for Tracker {
         if matches!(altered, Altered::Nothing) {
             return;
         }
-        for (leaf, root) in std::mem::take(&mut self.filled) {
+        for (leaf, root) in std::mem::take(&mut self.traces.filled) {
             if !self.roots(leaf).contains(&root) {
                 self.note(root, &Note::Recopy("A partition came and went in one transaction.".into()));
             }
+        }
+        let unlogged = self.traces.unlogged.iter().filter(|&&relation| self.definitions.is_touched(relation));
+        for root in unlogged.flat_map(|&relation| self.roots(relation)).collect::<Vec<_>>() {
+            self.note(root, &Note::Recopy("It was unlogged for a while.".into()));
         }
         for root in self.definitions.take_altered(&altered, &self.followed) {
             self.describe(root);

@@ -390,7 +390,8 @@ impl<T: Transport> Changes<T> {
                 self.revise(within, |_| Err(reason));
                 return Ok(());
             }
-            (Note::Stop(_) | Note::Recopy(_), None) => return Ok(()),
+            (Note::Unidentified, Some(within)) if self.is_newest(within) => return self.lose_identity(now),
+            (Note::Stop(_) | Note::Recopy(_) | Note::Unidentified, _) => return Ok(()),
         };
         if self.schema.as_ref() != Some(&schema) {
             self.send(now)?;
@@ -428,10 +429,24 @@ impl<T: Transport> Changes<T> {
         problem.into()
     }
 
+    /// Ends the run, since no later change could make its views right. The copier then says what to do.
+    fn lose_identity(&mut self, now: Time) -> Step<()> {
+        self.send(now)?;
+        self.drain()?;
+        let cause = "an update or a delete had no old row";
+        self.table.edit(TableState::lose_identity);
+        self.table.log("gap", format!("The changes up to the next copy are left out: {cause}."));
+        Err(Problem::new(cause, "It is copied again once it has a replica identity.").into())
+    }
+
+    fn is_newest(&self, within: Within) -> bool {
+        self.handovers.last().is_some_and(|&(newest, _)| newest == within.generation)
+    }
+
     /// Changes the state for something that happened in the newest generation, or calls for
     /// another if `change` gives a reason. What happened in an older one is in the newer copy.
     fn revise(&mut self, within: Within, change: impl FnOnce(&mut TableState) -> Result<(), String>) {
-        if self.handovers.last().is_none_or(|&(newest, _)| newest != within.generation) {
+        if !self.is_newest(within) {
             return;
         }
         match self.table.edit_and_compare(change) {

@@ -3,7 +3,7 @@
 use bq_cdc_protocol::schema::Element;
 
 use super::json;
-use super::value::{Converted, Flag, Value};
+use super::value::{Converted, Flag, Value, unpadded};
 use super::wire::Capped;
 
 pub fn convert<'a>(literal: &[u8], element: Element, delimiter: u8, out: &'a mut Vec<u8>) -> Converted<'a> {
@@ -30,13 +30,19 @@ pub fn convert<'a>(literal: &[u8], element: Element, delimiter: u8, out: &'a mut
                 lost = lost.or((document.trim_ascii() == b"null").then_some("json_null_element"));
                 out.extend_from_slice(document);
             }
-            _ => drop(serde_json::to_writer(Capped(out), &String::from_utf8_lossy(&item))),
+            (_, text) => {
+                let text = if element == Element::Char { unpadded(text) } else { text };
+                drop(serde_json::to_writer(Capped(out), &String::from_utf8_lossy(text)));
+            }
         }
     }
-    match (element == Element::Json).then(|| json::fault(out)).flatten() {
-        Some(reason) => (Value::Null, Flag::new(reason, literal)),
-        None => (Value::Text(out), lost.and_then(|reason| Flag::new(reason, literal))),
+    let mut rounded = Vec::new();
+    match if element == Element::Json { json::check(out, &mut rounded) } else { Ok(false) } {
+        Err(reason) => return (Value::Null, Flag::new(reason, literal)),
+        Ok(true) => (*out, lost) = (rounded, Some("too_precise")),
+        Ok(false) => {}
     }
+    (Value::Text(out), lost.and_then(|reason| Flag::new(reason, literal)))
 }
 
 /// Moves one element from `rest` to `item`, and says whether it was quoted.
@@ -82,6 +88,6 @@ mod tests {
     fn what_json_cannot_say_is_flagged() {
         assert_eq!(read("[0:1]={1,2}", Element::Number), ("[1,2]".into(), Some("array_bounds")));
         assert_eq!(read(r#"{"null"}"#, Element::Json), ("[null]".into(), Some("json_null_element")));
-        assert_eq!(read("{1e400}", Element::Json), ("NULL".into(), Some("too_precise")));
+        assert_eq!(read("{1e-400,2}", Element::Json), ("[0.0,2]".into(), Some("too_precise")));
     }
 }

@@ -3,7 +3,7 @@
 use bq_cdc_protocol::schema::Kind;
 use bq_cdc_protocol::types::Type;
 
-use super::value::{Converted, Flag, Value, fixed};
+use super::value::{Converted, Flag, Value, fixed, unpadded};
 use super::{array, hex, json, numeric, time};
 
 /// `cell` has the kind's width, if it has one. Text that has to be made goes into `scratch`.
@@ -43,9 +43,11 @@ pub fn convert<'a>(kind: Kind, bq_type: Type, cell: &'a [u8], scratch: &'a mut V
             invalid_text(kind, cell, &String::from_utf8_lossy(cell), scratch)
         }
         Kind::Text | Kind::Other { .. } => exact(Value::Text(cell)),
-        Kind::Json => match json::fault(cell) {
-            None => exact(Value::Text(cell)),
-            Some(reason) => (Value::Null, Flag::new(reason, cell)),
+        Kind::Char => exact(Value::Text(unpadded(cell))),
+        Kind::Json => match json::check(cell, scratch) {
+            Ok(false) => exact(Value::Text(cell)),
+            Ok(true) => (Value::Text(scratch), Flag::new("too_precise", cell)),
+            Err(reason) => (Value::Null, Flag::new(reason, cell)),
         },
         Kind::Array { element, delimiter } => array::convert(cell, element, delimiter, scratch),
     }
@@ -61,7 +63,7 @@ pub fn untranslatable<'a>(kind: Kind, cell: &[u8], scratch: &'a mut Vec<u8>) -> 
 
 #[cold]
 fn invalid_text<'a>(kind: Kind, cell: &[u8], readable: &str, scratch: &'a mut Vec<u8>) -> Converted<'a> {
-    readable.as_bytes().clone_into(scratch);
+    if kind == Kind::Char { unpadded(readable.as_bytes()) } else { readable.as_bytes() }.clone_into(scratch);
     let stand_in = if kind.bq_type() == Type::String { Value::Text(scratch) } else { Value::Null };
     (stand_in, Flag::new("invalid_utf8", format!("\\x{}", const_hex::encode(cell)).as_bytes()))
 }

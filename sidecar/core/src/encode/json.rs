@@ -5,16 +5,21 @@
 use std::borrow::Cow;
 
 const MAX_DEPTH: usize = 500;
+/// A rounded document is sent beside its exact text, and both have to fit a request.
+const MAX_ROUNDED_BYTES: usize = 4 << 20;
 
-/// Why BigQuery would not store the document as it is, if it would not.
-pub fn fault(mut text: &[u8]) -> Option<&'static str> {
+/// Gives the reason if BigQuery cannot store the document. True if it can once numbers are rounded, and then
+/// `rounded`, which is empty, gets that document.
+pub fn check(document: &[u8], rounded: &mut Vec<u8>) -> Result<bool, &'static str> {
     // The keys of the objects that are open, and for each open value where its keys begin.
     let (mut keys, mut open) = (Vec::new(), Vec::new());
+    // What is left to read, and how much of the document `rounded` stands for.
+    let (mut text, mut copied) = (document, 0);
     while let Some(&first) = text.first() {
         let length = match first {
             b'"' => {
                 let length = string_length(text);
-                let Some(string) = unescape(&text[..length]) else { return Some("invalid_utf8") };
+                let string = unescape(&text[..length]).ok_or("invalid_utf8")?;
                 if text[length..].trim_ascii_start().starts_with(b":") {
                     keys.push(string);
                 }
@@ -23,12 +28,21 @@ pub fn fault(mut text: &[u8]) -> Option<&'static str> {
             b'-' | b'0'..=b'9' => {
                 let is_part = |byte: &&u8| matches!(byte, b'0'..=b'9' | b'-' | b'+' | b'.' | b'e' | b'E');
                 let length = text.iter().take_while(is_part).count();
-                if !str::from_utf8(&text[..length]).is_ok_and(is_exact) {
-                    return Some("too_precise");
+                let number = str::from_utf8(&text[..length]).map_err(|_| "invalid_utf8")?;
+                if !is_exact(number) {
+                    if document.len() > MAX_ROUNDED_BYTES {
+                        return Err("too_precise");
+                    }
+                    let nearest =
+                        number.parse::<f64>().map_err(|_| "not_a_number")?.clamp(f64::MIN, f64::MAX);
+                    let start = document.len() - text.len();
+                    rounded.extend_from_slice(&document[copied..start]);
+                    rounded.extend_from_slice(format!("{nearest:?}").as_bytes());
+                    copied = start + length;
                 }
                 length
             }
-            b'{' | b'[' if open.len() == MAX_DEPTH => return Some("too_deep"),
+            b'{' | b'[' if open.len() == MAX_DEPTH => return Err("too_deep"),
             b'{' | b'[' => {
                 open.push(keys.len());
                 1
@@ -38,7 +52,7 @@ pub fn fault(mut text: &[u8]) -> Option<&'static str> {
                 let start = open.pop().unwrap_or_default();
                 keys[start..].sort_unstable();
                 if keys[start..].windows(2).any(|pair| pair[0] == pair[1]) {
-                    return Some("duplicate_key");
+                    return Err("duplicate_key");
                 }
                 keys.truncate(start);
                 1
@@ -47,7 +61,10 @@ pub fn fault(mut text: &[u8]) -> Option<&'static str> {
         };
         text = &text[length..];
     }
-    None
+    if copied > 0 {
+        rounded.extend_from_slice(&document[copied..]);
+    }
+    Ok(copied > 0)
 }
 
 /// With both quotes.
@@ -95,6 +112,24 @@ fn significant(number: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn fault(document: &[u8]) -> Option<&'static str> {
+        check(document, &mut Vec::new()).map_or_else(Some, |is_rounded| is_rounded.then_some("too_precise"))
+    }
+
+    #[test]
+    fn only_the_numbers_that_no_double_holds_are_rounded() {
+        let (document, mut rounded) = (
+            br#"{"1e999": [0.33333333333333333333, 1.50, -1e999, 1e-999], "n": 9007199254740993}"#,
+            Vec::new(),
+        );
+        assert_eq!(check(document, &mut rounded), Ok(true));
+        let expected =
+            r#"{"1e999": [0.3333333333333333, 1.50, -1.7976931348623157e308, 0.0], "n": 9007199254740993}"#;
+        assert_eq!(String::from_utf8(rounded).unwrap(), expected);
+        let large = format!("[1e999{}]", " ".repeat(MAX_ROUNDED_BYTES));
+        assert_eq!(check(large.as_bytes(), &mut Vec::new()), Err("too_precise"));
+    }
 
     #[test]
     fn documents_that_bigquery_keeps_pass() {

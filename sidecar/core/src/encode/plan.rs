@@ -54,7 +54,7 @@ impl Plan {
             fields.len() as u32
         };
         for column in &schema.columns {
-            let field = layout.field(column, mode)?;
+            let field = layout.field(column, schema, mode)?;
             add(&field.name, layout::wire(field.bq_type), false);
             let (kind, is_key) = (column.kind, schema.key.contains(&column.attnum));
             let partitions = layout.partition == Some(column.attnum);

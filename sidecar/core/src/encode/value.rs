@@ -32,6 +32,11 @@ pub fn fixed<const N: usize>(cell: &[u8]) -> [u8; N] {
     cell.first_chunk().copied().unwrap_or([0; N])
 }
 
+/// A `char(n)` as its cast to `text` gives it.
+pub fn unpadded(text: &[u8]) -> &[u8] {
+    &text[..text.iter().rposition(|&byte| byte != b' ').map_or(0, |last| last + 1)]
+}
+
 #[cfg(test)]
 pub mod tests {
     use super::*;

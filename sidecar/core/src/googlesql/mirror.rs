@@ -1,26 +1,48 @@
 //! The query of a mirror's view.
 //!
-//! It carries what a physical table cannot: renames, drops, the default of an added column, and
-//! the rows of partitions that only an archive still has.
+//! It carries what a physical table cannot: renames, drops, the default of an added column, dates
+//! outside its partitions, and the rows of partitions that only an archive still has.
 
-use bq_cdc_bigquery_types::{TableRef, quote_identifier};
+use bq_cdc_bigquery_types::{TableRef, quote_identifier, quote_string};
 use bq_cdc_protocol::schema::TABLEOID;
 use bq_cdc_protocol::types::Type;
 
+use super::gate;
 use crate::layout::{EXACT, LAST_ATTNUM, Layout, Mapped};
 use crate::state::Archive;
 
 // No source column can have these names, so they hide none.
 const ROW: &str = "_etl_row";
 const NEWER: &str = "_etl_newer";
+/// Matches Postgres's text of a date or a timestamp in the years 1 to 9999.
+pub const IN_RANGE: &str = "'^[0-9]{4}-[^B]*$'";
+
+/// While there is no complete copy to show.
+pub fn failing_query(layout: &Layout) -> String {
+    let columns = layout.shown.iter().map(|shown| (shown.name.as_str(), shown.bq_type));
+    gate::query(columns.chain([(EXACT, Type::Json)]), "UNNEST([FALSE]) AS _etl_whole")
+}
 
 /// `key` is the attnums of the table's key.
 pub fn query(physical: &TableRef, layout: &Layout, key: &[i16], archives: &[Archive]) -> String {
     let named = |name: &str| TableRef { table: name.into(), ..physical.clone() };
-    let mut parts = vec![select(physical, layout, &layout.shown)];
+    let mut parts = match layout.partition.and_then(|attnum| field(layout, attnum)) {
+        None => vec![select(physical, layout, &layout.shown, None)],
+        // A condition on the column prunes only where that is selected as it is stored.
+        Some(by) => [(None, "NOT NULL"), (layout.partition, "NULL")]
+            .map(|(restored, test)| {
+                format!(
+                    "{}\nWHERE {} IS {test}",
+                    select(physical, layout, &layout.shown, restored),
+                    cell(ROW, by)
+                )
+            })
+            .into(),
+    };
     for (age, archive) in archives.iter().enumerate() {
         let Some(is_kept) = is_kept(ROW, archive) else { continue };
-        let mut part = select(&named(&archive.name), &archive.layout, &layout.shown);
+        let mut part =
+            select(&named(&archive.name), &archive.layout, &layout.shown, archive.layout.partition);
         part += &format!("\nWHERE {is_kept}");
         // A row whose key has come back replaces the kept one.
         let later = archives[age + 1..]
@@ -51,7 +73,7 @@ fn is_kept(row: &str, archive: &Archive) -> Option<String> {
 fn is_same(attnum: i16, older: &Layout, newer: &Layout) -> Option<String> {
     let (old, new) = field(older, attnum).zip(field(newer, attnum))?;
     (old.bq_type == new.bq_type && new.bq_type != Type::Json)
-        .then(|| format!("{} = {}", cell(ROW, old), cell(NEWER, new)))
+        .then(|| format!("{} = {}", value(ROW, old, older.partition), value(NEWER, new, newer.partition)))
 }
 
 fn field(layout: &Layout, attnum: i16) -> Option<&Mapped> {
@@ -62,7 +84,29 @@ fn cell(row: &str, field: &Mapped) -> String {
     format!("{row}.{}", quote_identifier(&field.name))
 }
 
-fn select(table: &TableRef, layout: &Layout, columns: &[Mapped]) -> String {
+/// The cell. In the column `restored`, one that is NULL since BigQuery had no partition for it is made from its exact text.
+fn value(row: &str, field: &Mapped, restored: Option<i16>) -> String {
+    let stored = cell(row, field);
+    if restored != Some(field.attnum) {
+        return stored;
+    }
+    let exact = format!("JSON_VALUE({row}.{EXACT}[{}])", quote_string(&field.name));
+    let (first, last) = match field.bq_type {
+        Type::Date => ("0001-01-01", "9999-12-31"),
+        _ => ("0001-01-01 00:00:00", "9999-12-31 23:59:59.999999"),
+    };
+    let zone = if field.bq_type == Type::Timestamp { "+00" } else { "" };
+    format!(
+        "IFNULL({stored}, SAFE_CAST(CASE
+    WHEN REGEXP_CONTAINS({exact}, {IN_RANGE}) THEN REPLACE({exact}, '+00', '')
+    WHEN REGEXP_CONTAINS({exact}, '^-|BC$') THEN '{first}'
+    WHEN {exact} IS NOT NULL THEN '{last}' END || '{zone}' AS {}))",
+        field.bq_type.name()
+    )
+}
+
+fn select(table: &TableRef, layout: &Layout, columns: &[Mapped], restored: Option<i16>) -> String {
+    let cell = |row, field| value(row, field, restored);
     let item = |shown: &Mapped| {
         let (attnum, wanted) = (shown.attnum, shown.bq_type);
         let has_text = |bq_type| !matches!(bq_type, Type::Json | Type::Bytes);

@@ -2,5 +2,6 @@
 
 pub mod archives;
 mod comment;
+mod gate;
 pub mod history;
 pub mod mirror;

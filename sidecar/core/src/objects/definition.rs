@@ -148,7 +148,10 @@ impl<'a> Owner<'a> {
         object
             .labels
             .insert(SHOWS.into(), physical.table.strip_prefix(&name.table).unwrap_or_default().into());
-        let query = mirror::query(physical, &state.layout, &run.schema.key, &state.predecessors.archives);
+        let query = match state.is_whole() {
+            true => mirror::query(physical, &state.layout, &run.schema.key, &state.predecessors.archives),
+            false => mirror::failing_query(&state.layout),
+        };
         object.view = Some(Archives::annotate(query, state, run));
         with_shape(object)
     }

@@ -102,7 +102,7 @@ impl Objects {
     }
 
     /// Creates or patches the physical table and the views. While a copy runs, a mirror's view
-    /// stays on what it showed before, if anything.
+    /// stays on what it showed before, or else fails.
     pub fn reconcile(&mut self) -> Step<()> {
         if self.table.state(|state| state.sound_run().is_none()) {
             return Ok(());

@@ -21,12 +21,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bq_cdc_protocol::position::Lsn;
-use bq_cdc_protocol::scan::{Began, KnownTypes, Order};
+use bq_cdc_protocol::scan::{Began, Order};
 
 use super::answer::Setback;
 use super::range::Assignment;
-use crate::scheduler::Table;
-use crate::state::{Beginning, Job, Run, TableState, drift};
+use crate::scheduler::{Orders, Table};
+use crate::state::{Beginning, Job, Run, TableState};
 use crate::time::{Backoff, Time};
 
 /// Before asking again for a snapshot that another transaction was in the way of.
@@ -85,7 +85,7 @@ pub struct Copy<L> {
     state: State,
     /// The decoder sends this table's changes, so a generation may begin.
     is_followed: bool,
-    /// [`crate::scheduler::Orders::claims`] when the attempt began.
+    /// [`Orders::claims`] when the attempt began.
     claims: u64,
     idle: Vec<Copier<L>>,
     running: Vec<Job>,
@@ -97,12 +97,13 @@ pub struct Copy<L> {
 }
 
 impl<L> Copy<L> {
-    pub fn new(table: &Arc<Table>, now: Time) -> Self {
+    /// The table's objects have been looked at under these orders.
+    pub fn new(table: &Arc<Table>, orders: Orders, now: Time) -> Self {
         Self {
             table: Arc::clone(table),
             state: State::Steady,
             is_followed: false,
-            claims: table.orders().claims,
+            claims: orders.claims,
             idle: Vec::new(),
             running: Vec::new(),
             not_before: now,
@@ -225,11 +226,7 @@ impl<L> Copy<L> {
             self.table.want_copiers((may_begin && (is_due || !self.idle.is_empty())).into());
             return None;
         };
-        let known = |run: &Run| KnownTypes {
-            fingerprints: run.relation_info.type_fingerprints.clone(),
-            have_changed: run.stale.as_deref() == Some(drift::TYPES_CHANGED),
-        };
-        let order = Order::Begin(self.table.state(|state| state.run.as_ref().map(known)).unwrap_or_default());
+        let order = Order::Begin(self.table.state(TableState::predecessor));
         Some(Instruction::Begin(Copier { export: None, ..copier }, order))
     }
 

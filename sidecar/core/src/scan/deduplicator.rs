@@ -12,7 +12,7 @@ use bq_cdc_protocol::poll::NO_CURSOR;
 /// Digests kept from one read to the next, of the rows with the highest cursors.
 const MAX_DIGESTS: usize = 250_000;
 /// Keys that a read remembers, to notice one that comes twice.
-const MAX_KEYS: usize = 900_000;
+pub(super) const MAX_KEYS: usize = 900_000;
 
 /// Rows that BigQuery has.
 #[derive(Default)]

@@ -6,6 +6,7 @@ mod deduplicator;
 mod poll;
 mod polled_rows;
 mod range;
+mod reconciliation;
 
 pub use self::answer::{Part, Receiver, Setback, began};
 pub use self::copy::{Copier, Copy, Instruction};
@@ -13,3 +14,4 @@ pub use self::deduplicator::Known;
 pub use self::poll::Read;
 pub use self::polled_rows::PolledRows;
 pub use self::range::{Assignment, RangeCopy};
+pub use self::reconciliation::{Finding, Reconciliation};

@@ -12,6 +12,7 @@ use bq_cdc_protocol::scan::{self, Began, Scope};
 
 use super::deduplicator::{Deduplicator, Known};
 use super::polled_rows::{PolledRows, with_key};
+use super::reconciliation::{Finding, Reconciliation};
 use crate::delivery::{Streams, Transport};
 use crate::failure::Failure;
 use crate::scheduler::Table;
@@ -29,6 +30,8 @@ pub struct Read {
     cursor: Cursor,
     /// It upserts into the present generation.
     pub is_increment: bool,
+    /// It is an increment that also compares every row.
+    reconciles: bool,
     /// It replaces a whole table that nothing was wrong with, which is not worth an event.
     is_routine: bool,
 }
@@ -36,7 +39,12 @@ pub struct Read {
 impl Read {
     pub fn new(table: &Arc<Table>, began: Began, source: scan::Polled, resyncs: i64) -> Self {
         let is_increment = source.scale.is_some() && follow(table, &began, &source);
-        let look_back_s = table.intent().polling.map_or(0, |polling| polling.look_back_s);
+        let polling = table.intent().polling;
+        let look_back_s = polling.map_or(0, |polling| polling.look_back_s);
+        let is_in_doubt = |TableState { poll, .. }: &TableState| {
+            poll.parts != source.parts
+                || polling.is_some_and(|polling| poll.is_reconciliation_due(&polling, began.snapshot.time))
+        };
         Self {
             table: Arc::clone(table),
             resyncs,
@@ -47,6 +55,7 @@ impl Read {
                 Cursor::default()
             },
             is_increment,
+            reconciles: is_increment && table.state(is_in_doubt),
             is_routine: source.scale.is_none() && table.state(TableState::is_polled_up_to_date),
             began,
             source,
@@ -58,7 +67,10 @@ impl Read {
     }
 
     pub fn scope(&self) -> Scope {
-        if self.is_increment { Scope::Since(self.start()) } else { Scope::Everything }
+        match self.is_increment {
+            true => Scope::Since { from: self.start(), with_earlier: self.reconciles },
+            false => Scope::Everything,
+        }
     }
 
     /// Begins the generation of a read that is no increment. `seen` is the highest that BigQuery has.
@@ -85,7 +97,11 @@ impl Read {
         now: Time,
     ) -> Result<PolledRows<T>, Failure> {
         let deduplicator = Deduplicator::new(if self.is_increment { known } else { Known::default() });
-        PolledRows::new(&self.table, streams, &self.began, self.is_increment, deduplicator, now)
+        let mut rows =
+            PolledRows::new(&self.table, streams, &self.began, self.is_increment, deduplicator, now)?;
+        rows.reconciliation =
+            self.reconciles.then(|| (Reconciliation::new(&self.began.schema), self.start()));
+        Ok(rows)
     }
 
     /// BigQuery has all the rows. The table's objects have to be reconciled before [`Self::finish`].
@@ -93,8 +109,14 @@ impl Read {
         self.table.edit(TableState::complete_physical);
     }
 
-    /// Stores the cursor, and returns the rows that the next read need not send.
-    pub fn finish<T: Transport>(mut self, rows: PolledRows<T>, highest: Option<Mark>) -> Known {
+    /// Stores the cursor, and returns the rows that the next read need not send. `finding` is that
+    /// of [`PolledRows::reconciliation`].
+    pub fn finish<T: Transport>(
+        mut self,
+        rows: PolledRows<T>,
+        highest: Option<Mark>,
+        finding: Option<Finding>,
+    ) -> Known {
         let ((deduplicator, count), scale, time) =
             (rows.finish(), self.source.scale, self.began.snapshot.time);
         if !self.is_increment && !self.is_routine {
@@ -102,16 +124,34 @@ impl Read {
         }
         let is_enough = scale.is_none_or(|scale| self.cursor.advance(scale, self.look_back, time, highest));
         let known = if scale.is_some() { deduplicator.finish(self.start()) } else { Known::default() };
+        let reason = finding.and_then(Finding::reason);
+        reason.iter().for_each(|reason| self.table.recopy(reason));
         self.table.edit(|state| {
+            let before = &state.poll;
+            let has_missed = match finding {
+                // The cursor is not to blame for what DDL has done.
+                Some(Finding::Differs { were_missed, .. }) => {
+                    were_missed && before.parts == self.source.parts
+                }
+                Some(Finding::Equal) => false,
+                Some(Finding::Unknown) | None => before.has_missed && before.resyncs == self.resyncs,
+            };
             if !self.is_increment {
                 state.finish_copy(count);
             }
             state.poll = Polled {
-                read_at: is_enough.then_some(time),
+                read_at: (is_enough && reason.is_none()).then_some(time),
                 resyncs: self.resyncs,
                 definition: self.source.definition.clone(),
                 cursor: self.cursor.clone(),
                 sequence: state.poll.sequence,
+                parts: self.source.parts.clone(),
+                reconciled_at: if self.is_increment && !self.reconciles {
+                    state.poll.reconciled_at
+                } else {
+                    Some(time)
+                },
+                has_missed,
             };
         });
         known

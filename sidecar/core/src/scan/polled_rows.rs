@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use bq_cdc_protocol::frame::FrameError;
 use bq_cdc_protocol::message::Flagged;
+use bq_cdc_protocol::poll::is_due;
 use bq_cdc_protocol::position::Position;
 use bq_cdc_protocol::rows::{Action, Entry, EntryWriter, Reader};
 use bq_cdc_protocol::scan::Began;
@@ -17,6 +18,7 @@ use bytes::Bytes;
 
 use super::answer::Receiver;
 use super::deduplicator::{Deduplicator, Novelty};
+use super::reconciliation::Reconciliation;
 use crate::delivery::{Action as Needed, Scope, Step, Streams, Transport, Writer, Writes};
 use crate::encode::{Change, Stamp, Tally, keys_of};
 use crate::failure::{Failure, Pending};
@@ -49,6 +51,8 @@ pub struct PolledRows<T: Transport> {
     /// Of the last row.
     stamp: Stamp,
     is_increment: bool,
+    /// With the cursor before which rows are only compared.
+    pub(super) reconciliation: Option<(Reconciliation, Option<i64>)>,
     null_keys: u64,
     duplicate_keys: u64,
 }
@@ -91,6 +95,7 @@ impl<T: Transport> PolledRows<T> {
                 time: source.snapshot.time,
             },
             is_increment,
+            reconciliation: None,
             null_keys: 0,
             duplicate_keys: 0,
         })
@@ -103,18 +108,29 @@ impl<T: Transport> PolledRows<T> {
         }
     }
 
+    /// Once BigQuery has all the rows, this says whether it equals the source.
+    pub fn reconciliation(&self) -> Option<&Reconciliation> {
+        self.reconciliation.as_ref().map(|(reconciliation, _)| reconciliation)
+    }
+
     fn push(&mut self, change: Change, frame: &Bytes, cells: &[u8]) {
         self.stamp.position.ordinal += 1;
         self.writer.push(Stamp { change, ..self.stamp }, frame, cells);
     }
 
     fn push_keyed(&mut self, entries: &Bytes) -> Result<(), FrameError> {
-        let mut reader = Reader(entries);
+        let (mut reader, mut compared) = (Reader(entries), Vec::new());
         while let Some((is_delete, cursor, cells)) = next_row(&mut reader)? {
             let Some(key) = keys_of(&self.schema, cells) else {
                 self.null_keys += u64::from(!is_delete);
                 continue;
             };
+            if let Some((_, from)) = self.reconciliation {
+                compared.extend((!is_delete).then_some((cursor, cells)));
+                if !is_due(cursor, from) {
+                    continue;
+                }
+            }
             let novelty = self.deduplicator.judge(&key, cursor, is_delete, cells);
             self.duplicate_keys += u64::from(matches!(novelty, Novelty::Duplicate { .. }));
             let change = match novelty {
@@ -125,7 +141,7 @@ impl<T: Transport> PolledRows<T> {
             };
             self.push(change, entries, cells);
         }
-        Ok(())
+        self.reconciliation.as_mut().map_or(Ok(()), |(reconciliation, _)| reconciliation.subtract(&compared))
     }
 
     fn push_numbered(&mut self, entries: &Bytes) -> Result<(), FrameError> {

@@ -194,8 +194,9 @@ impl Scheduler {
             table.log("gap", "bq_cdc.take_over gave up any changes that BigQuery did not have yet.");
         }
         if table.state(|state| state.resyncs < wanted.resyncs) {
-            table.recopy("bq_cdc.resync was called.");
-            table.edit(|state| state.resyncs = wanted.resyncs);
+            let reason = "bq_cdc.resync was called.";
+            table.recopy(reason);
+            table.edit(|state| state.take_resyncs(wanted.resyncs, reason));
         }
         table.signal(|record| {
             record.orders.claims += u64::from(is_claimed);

@@ -27,7 +27,7 @@ impl Scene {
     }
 
     fn attempt(&self) -> Copy<()> {
-        let mut copy = Copy::new(&self.table, Time::default());
+        let mut copy = Copy::new(&self.table, self.table.orders(), Time::default());
         copy.handle_following();
         copy.handle_copier(Copier { link: (), export: None });
         copy

@@ -11,14 +11,14 @@ use bq_cdc_protocol::scan::{Began, Reached, Scope};
 use bytes::Bytes;
 
 use super::bigquery::Client;
-use super::postgres::{self, KEYS, LEAF, Postgres};
+use super::postgres::{self, LEAF, Postgres};
 use super::runtime::{Handle, Runtime, pause, until};
 use crate::delivery::{self, Action, Changes, Connection, Delivery, Next, Streams, Writer, Writes};
 use crate::failure::{Failure, Pending, Probe};
 use crate::lanes::Allowance;
 use crate::objects::{self, Call, Objects, views};
 use crate::scan::{Assignment, Copier, Copy, Instruction, RangeCopy, Receiver, Setback};
-use crate::scheduler::{Feed, Item, Table};
+use crate::scheduler::{Feed, Item, Orders, Table};
 use crate::state::Job;
 
 pub const WATCH_EVERY: Duration = Duration::from_secs(6);
@@ -73,7 +73,9 @@ pub async fn run(host: Rc<Host>, table: Arc<Table>, feed: Option<Feed>) {
                     continue;
                 };
                 let outcome = match prepared {
-                    Ok(changes) => target.work(changes, delivery.handle_prepared(runtime.now())).await,
+                    Ok(changes) => {
+                        target.work(changes, delivery.orders(), delivery.handle_prepared(runtime.now())).await
+                    }
                     Err(failure) => Err(failure),
                 };
                 runtime.drop_ended();
@@ -114,10 +116,15 @@ impl Target {
         probe.judge(line.answers.take().remove(0).expect("it has come").flatten())
     }
 
-    async fn work(self: &Rc<Self>, mut changes: Changes<Client>, feed: Feed) -> Result<(), Failure> {
+    async fn work(
+        self: &Rc<Self>,
+        mut changes: Changes<Client>,
+        orders: Orders,
+        feed: Feed,
+    ) -> Result<(), Failure> {
         let (runtime, table) = (&self.host.runtime, &self.table);
         let (mut copy, mut jobs, finished) =
-            (Copy::new(table, runtime.now()), Vec::new(), Finished::default());
+            (Copy::new(table, orders, runtime.now()), Vec::new(), Finished::default());
         let mut watched_at = runtime.now();
         loop {
             self.drive(&mut changes, |changes, now| changes.poll(&feed, now)).await?;
@@ -235,7 +242,7 @@ impl Target {
         let (under, wanted) = match scope {
             Scope::Blocks { after, end, under, .. } => (under.as_ref(), Some((*after, *end))),
             Scope::LastRow { under, .. } => (Some(under), None),
-            Scope::Everything | Scope::Since(_) => unreachable!("no table is polled"),
+            Scope::Everything | Scope::Since { .. } => unreachable!("no table is polled"),
         };
         let end_lsn = under.map_or(postgres.end(), |export| export.snapshot.wal_end);
         let (mut entries, mut last_row) = (EntryWriter::default(), None);

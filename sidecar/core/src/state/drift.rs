@@ -2,11 +2,9 @@
 //!
 //! Each check gives the reason if rows that were written before no longer say what the source holds.
 
-use bq_cdc_protocol::schema::{Column, Kind, RelationInfo, Schema, has_altered};
+use bq_cdc_protocol::schema::{Column, Kind, RelationInfo, Schema, TYPES_CHANGED, has_altered};
 
 use crate::encode::literal;
-
-pub const TYPES_CHANGED: &str = "An enum label or a composite type that it uses changed.";
 
 pub fn check_schema(old: &Schema, new: &Schema) -> Result<(), String> {
     if old.key != new.key {

@@ -11,10 +11,12 @@ pub mod drift;
 mod fencing;
 pub mod kept;
 mod physical;
+mod polled;
 mod table;
 
 pub use self::copy_plan::{CopyPlan, Job, Range};
 pub use self::cursor::Cursor;
 pub use self::fencing::FencingEpoch;
 pub use self::physical::{Archive, Physical};
-pub use self::table::{Beginning, Choices, Kinds, Polled, Run, TableState, Views, generation_of};
+pub use self::polled::Polled;
+pub use self::table::{Beginning, Choices, Kinds, Run, TableState, Views, generation_of};

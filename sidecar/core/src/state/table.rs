@@ -9,15 +9,15 @@ use std::collections::BTreeMap;
 use bq_cdc_bigquery_types::Table as Object;
 use bq_cdc_protocol::message::{LaneState, Phase, Problem, TableStatus, WriteMode};
 use bq_cdc_protocol::position::{Commit, Ctid, Lsn, Position, Snapshot};
-use bq_cdc_protocol::scan::Began;
-use bq_cdc_protocol::schema::{RelationInfo, Schema, TABLEOID};
+use bq_cdc_protocol::scan::{Began, Predecessor, SNAPSHOT_TOO_OLD};
+use bq_cdc_protocol::schema::{RelationInfo, Schema, TABLEOID, TYPES_CHANGED};
 use serde::{Deserialize, Serialize};
 
 use super::copy_plan::CopyPlan;
-use super::cursor::Cursor;
 use super::fencing::FencingEpoch;
 use super::kept::{self, Kept};
 use super::physical::{Archive, Physical, Predecessors};
+use super::polled::Polled;
 use super::{compaction, drift};
 use crate::encode::literal;
 use crate::lanes::lane_set::LaneSetId;
@@ -46,6 +46,9 @@ pub struct TableState {
     pub kept: Kept,
     pub layout: Layout,
     pub run: Option<Run>,
+    /// The last run ended at a change that did not say which row it meant.
+    #[serde(default)]
+    pub lacks_identity: bool,
     /// Of the last complete copy.
     pub copied_rows: u64,
     /// The last start of the server after which changes were sent, by its WAL position.
@@ -78,20 +81,6 @@ pub struct Views {
     /// A new history's queries have yet to be made.
     pub pending: bool,
     pub problem: Option<Problem>,
-}
-
-/// How far a polled source has been read. `bq_cdc._is_read` reads some of it by name.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Polled {
-    /// When the last complete read began, in microseconds since 2000.
-    pub read_at: Option<i64>,
-    /// The calls of `bq_cdc.resync` that came before it.
-    pub resyncs: i64,
-    /// What the source's definition was in that read.
-    pub definition: String,
-    pub cursor: Cursor,
-    /// The first section of the highest sequence number that BigQuery may have.
-    pub sequence: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -186,6 +175,11 @@ impl TableState {
         self.generation.filter(|_| self.sound_run().is_some_and(|run| run.copy.is_none()))
     }
 
+    /// Whether the table that rows are appended to has a complete copy.
+    pub fn is_whole(&self) -> bool {
+        self.physical.as_ref().is_some_and(|physical| physical.complete)
+    }
+
     /// Whether a polled table's newest generation is complete, and nobody has called for another.
     pub fn is_polled_up_to_date(&self) -> bool {
         self.complete_generation().is_some() && self.poll.resyncs >= self.resyncs
@@ -200,6 +194,18 @@ impl TableState {
     pub fn has_detached_rows(&self) -> bool {
         let tables = self.physical.as_ref().zip(self.run.as_ref());
         tables.is_some_and(|(now, run)| !kept::without(&now.leaves, &run.relation_info.leaves).is_empty())
+    }
+
+    /// What a copier has to know before it begins the next generation.
+    pub fn predecessor(&self) -> Predecessor {
+        let run = self.run.as_ref();
+        let reason = run.and_then(|run| run.stale.as_deref());
+        Predecessor {
+            fingerprints: run.map(|run| run.relation_info.type_fingerprints.clone()).unwrap_or_default(),
+            have_changed: reason == Some(TYPES_CHANGED),
+            outlived_snapshot: reason == Some(SNAPSHOT_TOO_OLD),
+            lacked_identity: self.lacks_identity,
+        }
     }
 
     pub fn has_set(&self, set: LaneSetId) -> bool {
@@ -240,6 +246,19 @@ impl TableState {
     /// The stream has a gap, so the next generation begins a new run. False if there was none.
     pub fn end_run(&mut self) -> bool {
         self.run.take().is_some()
+    }
+
+    /// A history has met a change that it cannot apply to any row. A copy that is due already goes ahead.
+    pub fn lose_identity(&mut self) {
+        self.lacks_identity = self.run.take().is_some_and(|run| run.stale.is_none());
+    }
+
+    /// Takes up a call of `bq_cdc.resync`, which also asks for another try at a copy that is being refused.
+    pub fn take_resyncs(&mut self, resyncs: i64, reason: &str) {
+        (self.resyncs, self.lacks_identity) = (resyncs, false);
+        if let Some(run) = self.run.as_mut().filter(|run| run.stale.as_deref() == Some(SNAPSHOT_TOO_OLD)) {
+            run.stale = Some(reason.into());
+        }
     }
 
     /// Someone has deleted the table that rows were appended to.
@@ -348,6 +367,7 @@ impl TableState {
             copy: Some(copy),
         });
         (self.generation, self.takes_over, self.owner) = (Some(generation), false, at.owner.into());
+        self.lacks_identity = false;
         self.follow_run(choices);
         generation
     }

@@ -93,7 +93,7 @@ fn each_value(
     let (mut reader, mut is_whole) = (Reader(image), true);
     for column in &schema.columns {
         let cell = reader.cell(column.kind.width())?;
-        is_whole &= cell != Cell::Unchanged;
+        is_whole &= !matches!(cell, Cell::Unchanged | Cell::Oversize(_));
         let (value, flag) = match cell {
             _ if column.attnum == TABLEOID => continue,
             Cell::Null | Cell::Unchanged => (Value::Null, None),

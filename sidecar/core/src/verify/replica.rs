@@ -7,15 +7,13 @@ use bq_cdc_protocol::schema::TABLEOID;
 use bq_cdc_protocol::types::Type;
 
 use crate::googlesql::history::{AsOf, Model};
-use crate::googlesql::mirror;
+use crate::googlesql::mirror::{self, IN_RANGE};
 use crate::layout::{EXACT, Layout, Mapped};
 use crate::scheduler::Table;
 use crate::state::TableState;
 
 /// No source column can have this name, so it hides none.
 pub const ROW: &str = "_etl_row";
-/// Matches Postgres's text of a date or a timestamp in the years 1 to 9999.
-const IN_RANGE: &str = "'^[0-9]{4}-[^B]*$'";
 
 pub struct Replica {
     /// Gives each row as [`ROW`].
@@ -59,27 +57,15 @@ impl Replica {
         Some(replica)
     }
 
-    /// A value of the partitioning column is flagged by how old it was when it was sent. So it is
-    /// compared as it would be in any other column, where only years outside 1 to 9999 are flagged.
     pub fn value(&self, attnum: i16) -> String {
-        let Some(shown) = self.shown.iter().find(|shown| shown.attnum == attnum) else {
-            return "NULL".into();
-        };
-        let stored = format!("{ROW}.{}", quote_identifier(&shown.name));
-        if self.partition != Some(attnum) {
-            return stored;
-        }
-        let (exact, bq_type) = (self.stored_exact(attnum), shown.bq_type.name());
-        let last = if shown.bq_type == Type::Date { "9999-12-31" } else { "9999-12-31 23:59:59.999999" };
-        format!(
-            "IFNULL({stored}, SAFE_CAST(CASE
-  WHEN REGEXP_CONTAINS({exact}, {IN_RANGE}) THEN REPLACE({exact}, '+00', '')
-  WHEN REGEXP_CONTAINS({exact}, '^-|BC$') THEN '0001-01-01'
-  WHEN {exact} IS NOT NULL THEN '{last}' END AS {bq_type}))"
-        )
+        let shown = self.shown.iter().find(|shown| shown.attnum == attnum);
+        shown.map_or_else(|| "NULL".into(), |shown| format!("{ROW}.{}", quote_identifier(&shown.name)))
     }
 
     /// The exact text of a flagged value, or the size of an omitted one.
+    ///
+    /// A value of the partitioning column is flagged by how old it was when it was sent. So it is
+    /// compared as it would be in any other column, where only years outside 1 to 9999 are flagged.
     pub fn exact(&self, attnum: i16) -> String {
         let exact = self.stored_exact(attnum);
         match self.partition == Some(attnum) {

@@ -57,6 +57,7 @@ pub struct Contents {
 }
 
 /// A bag of rows, whose counts can be negative.
+#[derive(Clone)]
 pub struct Sketch {
     width: usize,
     strata: Vec<Vec<Bucket>>,

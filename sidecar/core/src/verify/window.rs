@@ -23,7 +23,7 @@ const MAX_CHANGES: usize = 1_000_000;
 enum Version {
     Row(u64),
     Gone,
-    /// The change lacks a large value that it left alone.
+    /// The change lacks a large value.
     Partial,
 }
 
@@ -33,6 +33,8 @@ pub enum Difference {
     Changed,
     Missing,
     Extra,
+    /// BigQuery could not take one of its values, or any but its key.
+    Incomplete,
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -43,6 +45,17 @@ pub struct Findings {
     pub set_aside: u64,
     /// How many more rows BigQuery had only because of later changes.
     pub surplus: i64,
+}
+
+impl Findings {
+    /// Adds those of these keys that do not differ otherwise. The differences stay in order.
+    pub fn add_incomplete(&mut self, mut keys: Vec<u64>) {
+        keys.retain(|key| self.differences.binary_search_by_key(key, |found| found.0).is_err());
+        self.differing_rows += keys.len() as u64;
+        self.differences.extend(keys.into_iter().map(|key| (key, Difference::Incomplete)));
+        self.differences.sort_unstable();
+        self.differences.dedup();
+    }
 }
 
 pub struct Window {
@@ -152,7 +165,7 @@ impl Window {
                 _ if self.schema.key.is_empty() => false,
                 [] => later.contains(&Version::Gone),
                 // A placeholder, which is flagged and has no values to compare.
-                [(Digest { row, .. }, 1)] if row == key => !(lacked.is_empty() && later.is_empty()),
+                [(Digest { row, .. }, 1)] if row == key => !later.is_empty(),
                 [(Digest { row, .. }, 1)] => {
                     later.contains(&Version::Row(row)) || later.contains(&Version::Partial)
                 }
@@ -166,6 +179,7 @@ impl Window {
             let difference = match (found.is_empty(), lacked.is_empty()) {
                 (true, _) => Difference::Missing,
                 (_, true) => Difference::Extra,
+                _ if matches!(found[..], [(Digest { row, .. }, 1)] if row == key) => Difference::Incomplete,
                 _ => Difference::Changed,
             };
             findings.differences.push((key, difference));

@@ -11,7 +11,6 @@ use tokio::time::timeout;
 
 use crate::sink::Sink;
 use crate::support::link::{Link, LinkError};
-use crate::support::retry::retry;
 
 /// How often a wait finds out whether the user is still there.
 pub const TICK: Duration = Duration::from_millis(25);
@@ -57,8 +56,7 @@ pub async fn attend<T>(
 }
 
 pub async fn query(sink: &Sink, sql: &str) -> Result<Rows, Stop> {
-    let (client, project) = (&sink.services.client, &sink.table.destination.project);
-    retry(|| client.query(project, sql)).await.map_err(|error| {
+    sink.query(sql).await.map_err(|error| {
         let hint = match error.kind {
             ErrorKind::Denied => "Grant the sidecar's identity roles/bigquery.jobUser on the project.",
             ErrorKind::NotFound | ErrorKind::Invalid => {

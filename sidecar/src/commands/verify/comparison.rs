@@ -9,13 +9,12 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
-use bq_cdc_core::verify::digest;
+use bq_cdc_core::verify::digest::{self, Digest};
 use bq_cdc_core::verify::replica::Replica;
 use bq_cdc_core::verify::sketch::{self, Sketch};
 use bq_cdc_core::verify::tap::{Tap, Taps};
-use bq_cdc_core::verify::window::{self, ALTERED, Window};
+use bq_cdc_core::verify::window::{self, ALTERED, Difference, Window};
 use bq_cdc_protocol::message::{Problem, WriteMode};
 use bq_cdc_protocol::scan::Began;
 use bq_cdc_protocol::verify::Verdict;
@@ -25,7 +24,7 @@ use tokio::time::sleep;
 
 use super::call::{Stop, TICK, ask, attend, unreadable_answer};
 use super::{naming, readiness, scan};
-use crate::sink::Sink;
+use crate::sink::{Sink, watermark};
 use crate::support::link::Link;
 
 /// Each can cost a query over the whole table.
@@ -49,6 +48,8 @@ struct Sums {
     sketch: Sketch,
     source_rows: i64,
     bigquery_rows: i64,
+    /// The keys of the source's rows that have a value too large to be sent. Each row takes megabytes, so they are few.
+    incomplete: Vec<u64>,
 }
 
 pub async fn run(sink: &Sink, taps: &Taps, link: &mut Link) -> Result<Verdict, Stop> {
@@ -75,7 +76,8 @@ impl Comparison<'_> {
         let window = Arc::new(Mutex::new(Window::new(began.schema.clone(), began.snapshot.clone(), cut)));
         let width = sketch::width_for(began.leaves.iter().map(|leaf| u64::from(leaf.blocks)).sum())
             .max(self.min_width);
-        let mut sums = Sums { sketch: Sketch::new(width), source_rows: 0, bigquery_rows: 0 };
+        let mut sums =
+            Sums { sketch: Sketch::new(width), source_rows: 0, bigquery_rows: 0, incomplete: Vec::new() };
 
         // Polled rows without a key say nothing about each other.
         let tap = Some(tap).filter(|_| !self.is_polled || !began.schema.key.is_empty());
@@ -90,7 +92,7 @@ impl Comparison<'_> {
             self.subtract_source(&began, &mut sums).await?;
         }
 
-        let (is_complete, findings, has_overflowed) = {
+        let (is_complete, mut findings, has_overflowed) = {
             let window = window.lock();
             window.counted().for_each(|(digest, count)| sums.sketch.add(digest, -count));
             let contents = sums.sketch.read();
@@ -100,20 +102,22 @@ impl Comparison<'_> {
                 window.has_overflowed,
             )
         };
-        let matches = findings.differences.is_empty();
-        if if matches { !is_complete } else { has_overflowed } {
+        let is_intact = findings.differences.iter().all(|found| found.1 == Difference::Incomplete);
+        if if is_intact { !is_complete } else { has_overflowed } {
             (self.min_width, self.suspects) = ((width * 8).min(sketch::MAX_WIDTH), None);
             return Err(Stop::Again("Too many of its rows changed while BigQuery was being read.".into()));
-        } else if !matches && !self.waits_for_apply && self.staleness().is_some() {
+        } else if !is_intact && !self.waits_for_apply && watermark::staleness(sink).is_some() {
             self.waits_for_apply = true;
             return Err(Stop::Again("BigQuery may not have applied its latest changes.".into()));
-        } else if !matches && self.is_polled && self.suspects.is_none() {
+        } else if !is_intact && self.is_polled && self.suspects.is_none() {
             self.suspects = Some(findings.differences.iter().map(|&(key, _)| key).collect());
             return Err(Stop::Again("Rows that differ may have been deleted just now.".into()));
         }
+        findings.add_incomplete(sums.incomplete);
         let sample = &findings.differences[..findings.differences.len().min(MAX_KEYS)];
         Ok(Verdict {
-            matches,
+            matches: findings.differences.is_empty(),
+            is_repairable: !is_intact,
             source_rows: sums.source_rows,
             bigquery_rows: sums.bigquery_rows - findings.surplus,
             set_aside: findings.set_aside,
@@ -122,24 +126,14 @@ impl Comparison<'_> {
         })
     }
 
-    fn staleness(&self) -> Option<Duration> {
-        let seconds = self.sink.table.intent().placement.max_staleness_s.filter(|&seconds| seconds > 0);
-        seconds.filter(|_| self.sink.table.choices.mode == WriteMode::CurrentState).map(Duration::from_secs)
-    }
-
     async fn subtract_source(&mut self, began: &Began, sums: &mut Sums) -> Result<(), Stop> {
-        let subtract = |digest| {
+        let subtract = |(digest, is_whole): (Digest, bool)| {
             sums.sketch.add(digest, -1);
+            sums.incomplete.extend((!is_whole).then_some(digest.key));
             sums.source_rows += 1;
         };
-        scan::rows(
-            self.sink,
-            self.link,
-            &began.schema,
-            |digester, image| Ok(digester.digest(image)?.0),
-            subtract,
-        )
-        .await
+        scan::rows(self.sink, self.link, &began.schema, |digester, image| digester.digest(image), subtract)
+            .await
     }
 
     /// Has BigQuery sum its rows, once it has all that the source had when the check began.
@@ -156,12 +150,12 @@ impl Comparison<'_> {
             self.subtract_source(began, sums).await?;
             readiness::polled(sink, self.link, began).await?;
         }
-        if let Some(staleness) = self.staleness().filter(|_| self.waits_for_apply) {
+        if let Some(staleness) = watermark::staleness(sink).filter(|_| self.waits_for_apply) {
             let stale = Problem::new(
                 "BigQuery to apply the latest changes, which may be all that differs",
                 format!("Give a timeout longer than the table's max_staleness of {} s.", staleness.as_secs()),
             );
-            attend(self.link, stale, readiness::applied(sink, staleness)).await?;
+            attend(self.link, stale, watermark::applied(sink, staleness)).await?;
         }
         let state = table.state(Clone::clone);
         let replica = Replica::of(table, &state, &began.relation_info.leaves, began.snapshot.wal_end)

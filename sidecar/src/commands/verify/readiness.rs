@@ -1,22 +1,15 @@
 //! The waits before BigQuery can be expected to have what a snapshot has.
 
-use std::time::Duration;
-
-use bq_cdc_bigquery::{quote_identifier, quote_string};
 use bq_cdc_core::scheduler::Table;
 use bq_cdc_core::state::TableState;
-use bq_cdc_core::time::Backoff;
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::scan::Began;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
-use super::call::{GRACE, SEE_TABLES, Stop, attend, query};
+use super::call::{GRACE, SEE_TABLES, Stop, attend};
 use crate::sink::Sink;
 use crate::support::clock::postgres_micros;
 use crate::support::link::Link;
-
-/// Each look at the watermark is a query, which is billed.
-const WATERMARK_POLLS: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(30));
 
 fn generation(table: &Table) -> Option<u64> {
     table.state(TableState::complete_generation)
@@ -97,33 +90,4 @@ pub async fn polled(Sink { table, .. }: &Sink, link: &mut Link, began: &Began) -
         table.until(|| table.state(|state| state.poll.read_at >= Some(since)).then_some(())).await;
     };
     unless_stopped(table, link, "the source to be polled", read).await
-}
-
-/// Waits until queries show all that a mirror has been sent so far: until BigQuery says that it has
-/// applied that, or else for as long as it may put that off.
-pub async fn applied(sink: &Sink, staleness: Duration) {
-    let table = &sink.table;
-    let name = table.state(|state| state.physical.as_ref().map(|physical| physical.name.clone()));
-    let physical = table.object(&name.unwrap_or_default());
-    let sql = format!(
-        "SELECT UNIX_MICROS(CURRENT_TIMESTAMP()), UNIX_MICROS(upsert_stream_apply_watermark) \
-         FROM {}.{}.INFORMATION_SCHEMA.TABLES WHERE table_name = {}",
-        quote_identifier(&physical.project),
-        quote_identifier(&physical.dataset),
-        quote_string(&physical.table)
-    );
-    let watch = async {
-        // By BigQuery's clock, as the watermark is.
-        let (mut sent_by, mut polls) = (None, WATERMARK_POLLS);
-        loop {
-            let rows = query(sink, &sql).await.unwrap_or_default();
-            let time = |place: usize| rows.first()?.get(place)?.as_ref()?.parse::<i64>().ok();
-            sent_by = sent_by.or(time(0));
-            if sent_by.is_some() && time(1) >= sent_by {
-                return;
-            }
-            sleep(polls.delay()).await;
-        }
-    };
-    let _ = timeout(staleness, watch).await;
 }

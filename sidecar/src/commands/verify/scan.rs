@@ -6,7 +6,7 @@ use bq_cdc_core::scan::{Part, Setback};
 use bq_cdc_core::verify::digest::Digester;
 use bq_cdc_protocol::frame::FrameError;
 use bq_cdc_protocol::rows::{Entry, Reader};
-use bq_cdc_protocol::scan::{self, Began, KnownTypes, Scope};
+use bq_cdc_protocol::scan::{self, Began, Predecessor, Scope};
 use bq_cdc_protocol::schema::Schema;
 use bq_cdc_protocol::verify::Order;
 
@@ -27,7 +27,7 @@ impl From<Setback> for Stop {
 }
 
 pub async fn begin(link: &mut Link) -> Result<Began, Stop> {
-    Ok(table::scan::begin(link, &Order::Scan(scan::Order::Begin(KnownTypes::default()))).await?)
+    Ok(table::scan::begin(link, &Order::Scan(scan::Order::Begin(Predecessor::default()))).await?)
 }
 
 /// Gives `take` what `read` makes of each of the snapshot's rows. `read` runs on an encoder thread.

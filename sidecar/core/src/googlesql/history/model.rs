@@ -34,6 +34,8 @@ pub struct Model {
     /// By attnum. Empty if there is none today.
     pub key: Vec<i16>,
     pub(super) kinds: Kinds,
+    /// It is known to have a complete copy, which its rows do not show if that was empty.
+    pub(super) is_whole: bool,
     pub(super) kept: Kept,
     /// The partitions that it has now, if it keeps any.
     pub(super) leaves: Vec<u32>,
@@ -50,6 +52,7 @@ impl Model {
             columns: state.layout.shown.iter().map(|shown| Column::new(shown, &state.layout)).collect(),
             key: run.schema.key.clone(),
             kinds: state.kinds,
+            is_whole: state.is_whole(),
         })
     }
 

@@ -15,7 +15,7 @@ use bq_cdc_protocol::types::Type;
 
 use super::model::PLACE;
 use super::{AsOf, Column, Lineage, Model, moves};
-use crate::googlesql::comment;
+use crate::googlesql::{comment, gate};
 use crate::layout::{self, EXACT, KEY, KEY_PREFIX_DIGITS, SEQUENCE_NUMBER};
 use crate::state::Kinds;
 use crate::state::kept::{Leaves, Sealed};
@@ -65,7 +65,20 @@ impl Model {
 
     /// The query of `<name>_current`.
     pub fn current_view(&self) -> String {
-        self.live_rows(None, IS_SOUND, EXACT)
+        self.gated(self.live_rows(None, IS_SOUND, EXACT), &self.names(), &[(EXACT, Type::Json)])
+    }
+
+    /// Has a view with these columns fail while the history has no complete copy.
+    fn gated(&self, query: String, names: &[String], own: &[(&str, Type)]) -> String {
+        if self.is_whole {
+            return query;
+        }
+        let columns = names.iter().map(String::as_str).zip(self.columns.iter().map(|column| column.bq_type));
+        let is_whole = format!(
+            "(SELECT LOGICAL_OR(h._etl_copy_complete) AS _etl_whole FROM {} AS h)",
+            self.table.quoted()
+        );
+        format!("{query}\nUNION ALL\n{}", gate::query(columns.chain(own.iter().copied()), &is_whole))
     }
 
     fn live_rows(&self, condition: Option<&str>, counts: &str, own: &str) -> String {
@@ -83,7 +96,13 @@ impl Model {
         );
         let steps = [self.segments(None, IS_SOUND, true), self.threads()].concat();
         let query = self.finish(&steps, &self.version_names(), &own, "replayed WHERE NOT gone");
-        comment::write(&Lineage::of(self), &query)
+        let own = [
+            (VALID_FROM, Type::Timestamp),
+            (VALID_TO, Type::Timestamp),
+            (SEQUENCE_NUMBER, Type::String),
+            (EXACT, Type::Json),
+        ];
+        comment::write(&Lineage::of(self), &self.gated(query, &self.version_names(), &own))
     }
 
     /// The body of `<name>_as_of`. It names no column unless it must, and so follows the view by itself.

@@ -1,0 +1,37 @@
+//! What the transaction being decoded has done that its commit may no longer show.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+#[derive(Default)]
+pub struct Traces {
+    /// The partitions that were empty when it last attached them, each with its last attnum then.
+    pub fresh: FxHashMap<u32, i16>,
+    /// Those of them that it then wrote to, with the tables that got the rows.
+    pub filled: FxHashSet<(u32, u32)>,
+    /// The relations that it has altered while they were unlogged.
+    pub unlogged: FxHashSet<u32>,
+    /// By table, the fingerprints under which it has had rows sent.
+    fingerprints: FxHashMap<(u32, u32), u32>,
+}
+
+impl Traces {
+    pub fn clear(&mut self) {
+        self.fresh.clear();
+        self.filled.clear();
+        self.unlogged.clear();
+        self.fingerprints.clear();
+    }
+
+    /// Whether a partition's default for this column is older than all its rows, and so shows in none.
+    pub fn is_idle_default(&self, leaf: u32, attnum: i16) -> bool {
+        self.fresh.get(&leaf).is_some_and(|&last| attnum <= last)
+    }
+
+    /// Notes a table's fingerprints. True if one of them was another earlier in the transaction.
+    pub fn has_altered(&mut self, root: u32, fingerprints: &[(u32, u32)]) -> bool {
+        let differs = |&&(oid, digest): &&(u32, u32)| {
+            self.fingerprints.insert((root, oid), digest).is_some_and(|earlier| earlier != digest)
+        };
+        fingerprints.iter().filter(differs).count() > 0
+    }
+}

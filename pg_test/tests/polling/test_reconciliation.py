@@ -1,0 +1,154 @@
+"""A polled mirror comes to equal its source, whatever its cursor misses."""
+
+import pytest
+from support import bag, events
+from support.choosing import refusal
+from support.polled import add, alter, create, values
+from support.truth import assert_equal
+from support.verifying import verify
+
+from harness.wait import until
+
+RECONCILED_AT = "SELECT min((state#>>'{poll,reconciled_at}')::bigint) FROM bq_cdc.table_state"
+
+
+def reconcile(stack, table="t"):
+    """Waits for one that nothing but its interval brings about."""
+    stack.sync()
+    before = stack.value(RECONCILED_AT)
+    alter(stack, table, "reconcile_every => '1 s'")
+    until(lambda: stack.value(RECONCILED_AT) > before, "a reconciliation")
+    alter(stack, table, "reset => '{reconcile_every}'")
+    stack.sync()
+
+
+def problems(stack):
+    return [problem for (problem,) in stack.sql("SELECT problem FROM bq_cdc.problems")]
+
+
+def test_a_table_that_is_equal_is_not_sent_again(stack):
+    create(stack)
+    stack.sql("ALTER TABLE t ADD secret text DEFAULT 'x', ADD born date DEFAULT '1990-01-01'")
+    options = {"row_filter": "v <> 'v2'", "mask": '{"secret": "sha256"}', "partition_by": "born"}
+    add(stack, "t", look_back="0", **options)
+    assert stack.value("SELECT reconcile_every::text FROM bq_cdc.options") == "1 day"
+    stack.sql("UPDATE t SET v = 'v2', updated_at = now() WHERE id = 3; INSERT INTO t VALUES (4, 'new')")
+    stack.sync()
+    before = stack.sql("TABLE bq_cdc.traffic")
+    reconcile(stack)
+    assert values(stack, "t") == {1: "v1", 4: "new"}
+    assert (stack.table("t")["generation"], stack.sql("TABLE bq_cdc.traffic")) == (0, before)
+
+
+def test_deleted_rows_and_keys_that_are_spelled_anew_leave(stack):
+    stack.sql("CREATE EXTENSION citext")
+    stack.sql("CREATE TABLE t (k citext PRIMARY KEY, updated_at timestamptz DEFAULT now())")
+    stack.sql("INSERT INTO t VALUES ('Fig'), ('Plum')")
+    add(stack, "t")
+    stack.sql("UPDATE t SET k = 'fig', updated_at = now() WHERE k = 'Fig'; DELETE FROM t WHERE k = 'Plum'")
+    reconcile(stack)
+    assert_equal(stack, "t")
+    assert events(stack, "recopy") == ["A reconciliation found 2 rows that differ."]
+
+
+@pytest.mark.parametrize(
+    ("column", "first", "missed"),
+    [
+        ("timestamptz", "now()", "UPDATE t SET v = 'new' WHERE id = 1"),
+        ("timestamptz", "now()", "INSERT INTO t VALUES (3, 'late', now() - interval '6 min')"),
+        ("timestamp", "localtimestamp", "INSERT INTO t VALUES (3, 'west', localtimestamp - interval '3 h')"),
+        ("bigint", "1800000000000", "INSERT INTO t VALUES (3, 'seconds', 1800000000)"),
+    ],
+    ids=["unmoved", "late", "local_time", "outlier"],
+)
+def test_rows_that_the_cursor_misses_arrive_and_put_its_name_in_problems(stack, column, first, missed):
+    stack.sql(f"CREATE TABLE t (id int PRIMARY KEY, v text, updated_at {column})")
+    stack.sql(f"INSERT INTO t VALUES (1, 'old', '20240101'), (2, 'highest', {first})")
+    add(stack, "t", look_back="0")
+    stack.sql(missed)
+    expected = bag(stack.rows("TABLE t"))
+    stack.sync()
+    assert bag(stack.mirror("t")) != expected
+    with stack.pg.connect() as connection:
+        # Exactly one, since the next would find nothing and clear the problem.
+        stack.sidecar.stop()
+        connection.execute("UPDATE bq_cdc.table_state SET state = state #- '{poll,reconciled_at}'")
+        stack.sidecar.start()
+    stack.sync()
+    assert bag(stack.mirror("t")) == expected
+    (problem,) = problems(stack)
+    assert '"updated_at"' in problem
+    reconcile(stack)
+    assert problems(stack) == []
+
+
+def test_a_key_that_a_view_has_twice_is_no_difference(stack):
+    create(stack)
+    stack.sql(
+        "CREATE VIEW twice AS TABLE t UNION ALL SELECT 1, 'newer', '2025-01-01' UNION ALL SELECT 2, 'older', '2023-01-01'"
+    )
+    add(stack, "twice", key="{id}")
+    reconcile(stack, "twice")
+    assert values(stack, "twice") == {1: "newer", 2: "v2", 3: "v3"}
+    assert events(stack, "recopy") == []
+
+
+def test_without_the_right_to_query_the_table_is_read_again(stack):
+    create(stack)
+    add(stack, "t")
+    stack.emulator.deny("bigquery.jobs.create")
+    stack.sql("DELETE FROM t WHERE id = 1")
+    reconcile(stack)
+    assert sorted(row["id"] for row in stack.physical("t")) == [2, 3]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "ALTER TABLE parted ALTER v TYPE text USING v || '!'",
+        "DROP TABLE parted_1",
+        "CREATE OR REPLACE VIEW inner_view AS SELECT id, 'redacted' AS v, updated_at FROM parted",
+        "CREATE OR REPLACE FUNCTION shown(text) RETURNS text LANGUAGE sql AS 'SELECT upper($1)'",
+    ],
+    ids=["rewrite", "partition", "view", "function"],
+)
+def test_ddl_below_the_source_shows_at_the_next_read(stack, change):
+    stack.sql("""CREATE TABLE parted (id int PRIMARY KEY, v text, updated_at timestamptz) PARTITION BY LIST (id);
+                 CREATE TABLE parted_1 PARTITION OF parted FOR VALUES IN (1);
+                 CREATE TABLE parted_2 PARTITION OF parted FOR VALUES IN (2);
+                 INSERT INTO parted VALUES (1, 'old', '2024-01-01'), (2, 'new', now())""")
+    source = "parted"
+    if not change.startswith("ALTER"):
+        source = "outer_view"
+        stack.sql("""CREATE FUNCTION shown(text) RETURNS text LANGUAGE sql AS 'SELECT $1';
+                     CREATE VIEW inner_view AS SELECT id, shown(v) AS v, updated_at FROM parted;
+                     CREATE VIEW outer_view AS TABLE inner_view""")
+    add(stack, source, key="{id}")
+    stack.sql("CREATE TABLE parted_3 PARTITION OF parted DEFAULT")
+    stack.sync()
+    assert stack.table(source)["generation"] == 0
+    stack.sql(change)
+    assert_equal(stack, source)
+
+
+def test_a_view_is_evaluated_under_the_databases_settings_and_printed_under_ours(stack):
+    stack.sql("ALTER DATABASE postgres SET timezone = 'Asia/Tokyo'")
+    stack.sql("ALTER ROLE postgres SET timezone = 'America/Lima'")
+    stack.pg.configure(datestyle="German")
+    stack.sql("""CREATE TABLE till (at timestamptz, amount int);
+                 INSERT INTO till VALUES ('2026-03-01 08:00+09', 10), ('2026-03-01 12:00+09', 20);
+                 CREATE VIEW takings AS
+                 SELECT at::date::text AS day, sum(amount) AS total, ARRAY[min(at)] AS first FROM till GROUP BY 1""")
+    add(stack, "takings", "full")
+    expected = {"day": "01.03.2026", "total": 30, "first": ["2026-02-28 23:00:00+00"]}
+    assert bag(stack.mirror("takings")) == bag([expected])
+    stack.sql("SET timezone = 'America/Denver'")
+    found = verify(stack, "takings")
+    assert (found["matches"], found["source_rows"]) == (True, 1)
+
+
+def test_reconcile_every_is_for_a_cursor_and_has_limits(stack):
+    create(stack)
+    call = "SELECT bq_cdc.add_table('t', capture => %s, cursor_column => %s, reconcile_every => %s)"
+    assert "does not go with" in refusal(stack, call, ["full", None, "1 day"])[1]
+    assert "between one second and 31 days" in refusal(stack, call, ["poll", "updated_at", "32 days"])[1]
