@@ -23,7 +23,7 @@ LIBRARY_DIRECTORY = $(DESTDIR)$(shell "$(PG_CONFIG)" --pkglibdir)
 EXTENSION_DIRECTORY = $(DESTDIR)$(shell "$(PG_CONFIG)" --sharedir)/extension
 
 .PHONY: all help tools setup extension install uninstall package dist build demo demo-clean sandbox sandbox-stop \
-	test lint lint-containers unit e2e smoke test-install test-upgrade test-pg-upgrade test-bqemulator test-live simulate chaos canary bench
+	test lint lint-containers unit e2e smoke test-install test-upgrade test-pg-upgrade test-bqemulator test-live simulate chaos canary equality bench
 .NOTPARALLEL:
 
 all: extension
@@ -124,6 +124,9 @@ chaos: build ## Kill everything under load and check that nothing is lost or rep
 
 canary: build ## Check that nothing hidden leaks under random DDL, calls and restores; ARGS="--steps 20000 --seed 1"
 	@cd pg_test && ../$(BIN)/python -m canary $(ARGS)
+
+equality: build ## Check that BigQuery equals the source under random writes, DDL and kills; ARGS="--steps 20000 --seed 1"
+	@cd pg_test && ../$(BIN)/python -m equality $(ARGS)
 
 bench: build ## Measure speed, cost and memory into target/bench.json; ARGS="--help" lists the options
 	@PYTHONPATH=pg_test $(BIN)/python -m bench $(ARGS)

@@ -1,0 +1,142 @@
+"""One seed's rounds, on a fresh stack."""
+
+import random
+import shutil
+from collections import Counter
+
+import psycopg
+
+from equality import oracle
+from equality.oracle import Difference
+from equality.steps import WEIGHTS, Turn
+from equality.subjects import FILTER_FUNCTION, SUBJECTS, Subject
+from harness import workspace
+from harness.stack import Stack
+from harness.wait import until
+
+STEPS_IN_A_ROUND = 50
+SETTINGS = {"fsync": "off", "max_worker_processes": 16}
+# BigQuery allows five changes to a table in ten seconds.
+PATIENCE = 180
+
+
+class Episode:
+    def __init__(self, stack: Stack, seed: int) -> None:
+        self.stack, self.numbers = stack, random.Random(seed)
+        self.tally: Counter[str] = Counter()
+        self.script: list[str] = []
+
+    def transaction(self) -> None:
+        subject = self.numbers.choice(SUBJECTS)
+        steps = self.numbers.choices(
+            list(WEIGHTS), list(WEIGHTS.values()), k=self.numbers.choice([1, 1, 2, 5])
+        )
+        with self.stack.pg.connect() as connection, connection.transaction():
+            for step in steps:
+                statement = step(Turn(connection, subject, self.numbers))
+                self.tally["steps"] += 1
+                try:
+                    with connection.transaction():
+                        connection.execute(statement.encode())
+                except (
+                    psycopg.DataError,
+                    psycopg.IntegrityError,
+                    psycopg.ProgrammingError,
+                    psycopg.InternalError,
+                ):
+                    continue
+                self.tally[f"{step.__name__} done"] += 1
+                self.script.append(statement)
+        self.script.append("COMMIT")
+
+    def kill(self) -> None:
+        self.tally["kills"] += 1
+        self.script.append("-- a kill")
+        if self.numbers.random() < 0.5:
+            self.stack.sidecar.kill()
+            self.stack.sidecar.start()
+        else:
+            self.stack.pg.crash()
+            self.stack.pg.start()
+
+    def settle(self) -> None:
+        """Waits for every table. The one stop that is expected is mended as its hint says."""
+        self.stack.sql("SELECT bq_cdc.resume()")
+
+        def is_in_step() -> bool:
+            row = self.stack.table("keyless")
+            if "which row" in (row["last_error"] or ""):
+                self.tally["stops"] += 1
+                self.stack.sql(row["hint"].rpartition("run: ")[2])
+            return bool(self.stack.value("SELECT bq_cdc.wait_for_sync('3 s')"))
+
+        try:
+            until(is_in_step, "every table", PATIENCE)
+        except TimeoutError as error:
+            raise Difference(f"not in step: {self.stack.sql('TABLE bq_cdc.problems')}") from error
+
+    def matches(self, subject: Subject, repair: bool = False) -> bool:
+        return bool(self.stack.value("SELECT matches FROM bq_cdc.verify(%s, %s)", [subject.name, repair]))
+
+    def check(self, subject: Subject) -> None:
+        if subject.is_polled:
+            try:
+                until(lambda: not oracle.describe(self.stack, subject, ""), "a reconciliation", PATIENCE)
+            except TimeoutError:
+                oracle.check(self.stack, subject, "")
+            return
+        oracle.check(self.stack, subject, "_current" if subject.is_history else "")
+        if subject.is_history and subject.has_key:
+            self.stack.sql("SELECT bq_cdc.compact(%s)", [subject.name])
+            oracle.check(self.stack, subject, "_compacted")
+
+    def check_verify(self, subject: Subject) -> None:
+        """It agrees with the oracle, also once a mirror has been tampered with."""
+        if not self.matches(subject):
+            raise Difference(f"verify finds a difference in {subject.name}, and the oracle none")
+        if subject.is_history or subject.is_polled or self.stack.emulator is None:
+            return
+        physical = (
+            f"`{self.stack.bq.project}.{self.stack.bq.dataset}.{self.stack.table(subject.name)['bq_table']}`"
+        )
+        self.stack.emulator.tamper(f"DELETE FROM {physical} WHERE MOD(id, 7) = {self.numbers.randrange(7)}")
+        differs = oracle.describe(self.stack, subject, "") is not None
+        self.tally["tamperings"] += differs
+        if self.matches(subject, repair=True) == differs:
+            raise Difference(f"verify and the oracle disagree on {subject.name} after tampering")
+
+    def round(self) -> None:
+        end = self.tally["steps"] + STEPS_IN_A_ROUND
+        while self.tally["steps"] < end:
+            self.transaction()
+            if self.numbers.random() < 0.02:
+                self.kill()
+        self.settle()
+        for subject in SUBJECTS:
+            self.check(subject)
+        self.check_verify(self.numbers.choice(SUBJECTS))
+        self.script.append("-- all were equal")
+
+
+def run(seed: int, rounds: int = 8) -> Counter[str]:
+    """Raises `Difference`, and then keeps the logs and the statements."""
+    directory = workspace.new_directory("equality")
+    stack = Stack(directory, SETTINGS)
+    episode = Episode(stack, seed)
+    try:
+        stack.start()
+        stack.sql(FILTER_FUNCTION.format(4))
+        for subject in SUBJECTS:
+            subject.create(stack)
+        stack.sync()
+        for _ in range(rounds):
+            episode.round()
+        if crashes := stack.crashes():
+            raise Difference("\n".join(crashes))
+    except Difference as difference:
+        (directory / "script.sql").write_text(";\n".join(episode.script))
+        raise Difference(f"{difference}\nThe logs and script.sql are in {directory}.") from difference
+    finally:
+        stack.close()
+    shutil.rmtree(directory)
+    return episode.tally

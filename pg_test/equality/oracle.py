@@ -1,0 +1,54 @@
+"""`SELECT *` on both sides. It knows nothing of bq_cdc but the names of its objects."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from equality.subjects import Subject
+from harness.stack import Stack
+
+BPCHAR = 1042
+
+Bag = Counter[frozenset[tuple[str, Any]]]
+
+
+class Difference(Exception):
+    pass
+
+
+def _bag(rows: Iterable[Mapping[str, Any]]) -> Bag:
+    def cell(value: Any) -> Any:
+        return json.dumps(value, sort_keys=True) if isinstance(value, dict) else value
+
+    return Counter(
+        frozenset((name, cell(value)) for name, value in row.items() if not name.startswith("_etl_"))
+        for row in rows
+    )
+
+
+def source(stack: Stack, subject: Subject) -> Bag:
+    with stack.pg.connect() as connection:
+        cursor = connection.execute(f"SELECT * FROM {subject.name} WHERE {subject.row_filter}")
+        columns = cursor.description or []
+        return _bag(
+            {
+                column.name: value.rstrip(" ") if value and column.type_code == BPCHAR else value
+                for column, value in zip(columns, row, strict=True)
+            }
+            for row in cursor
+        )
+
+
+def describe(stack: Stack, subject: Subject, suffix: str) -> str | None:
+    """How the object with this suffix differs from its source, if it does."""
+    name = subject.name + suffix
+    expected = source(stack, subject)
+    found = _bag(stack.bq.query(f"SELECT * FROM `{stack.bq.project}.{stack.bq.dataset}.{name}`"))
+    missing, extra = ([sorted(row) for row in rows][:3] for rows in (expected - found, found - expected))
+    return None if found == expected else f"{name} lacks {missing} and has {extra}"
+
+
+def check(stack: Stack, subject: Subject, suffix: str) -> None:
+    if difference := describe(stack, subject, suffix):
+        raise Difference(difference)
