@@ -8,6 +8,7 @@ import psycopg
 import pytest
 from support import add, assert_in_step, workers
 from support.faults import PATIENT, SMALL_RANGES, fill, held_copy, waits_for, worker
+from support.verifying import verify
 
 from harness.processes import MB, peak_memory
 from harness.relay import overheard
@@ -84,7 +85,7 @@ def test_a_small_value_with_a_huge_text_is_flagged_before_that_is_made(stack, co
     assert [(row["v"], "omitted_bytes" in json.dumps(row["_etl_exact"])) for row in stack.physical("t")] == [
         (None, True)
     ] * 2
-    assert stack.value("SELECT matches FROM bq_cdc.verify('t')")
+    assert [key["difference"] for key in verify(stack, "t")["differing_keys"]] == ["incomplete"] * 2
 
 
 @pytest.mark.parametrize(

@@ -134,7 +134,8 @@ def test_ddl_below_the_source_shows_at_the_next_read(stack, change):
 def test_a_view_is_evaluated_under_the_databases_settings_and_printed_under_ours(stack):
     stack.sql("ALTER DATABASE postgres SET timezone = 'Asia/Tokyo'")
     stack.sql("ALTER ROLE postgres SET timezone = 'America/Lima'")
-    stack.pg.configure(datestyle="German")
+    stack.sql("ALTER SYSTEM SET datestyle = 'German'")
+    stack.sql("SELECT pg_reload_conf()")
     stack.sql("""CREATE TABLE till (at timestamptz, amount int);
                  INSERT INTO till VALUES ('2026-03-01 08:00+09', 10), ('2026-03-01 12:00+09', 20);
                  CREATE VIEW takings AS

@@ -33,6 +33,7 @@ def test_a_table_whose_role_is_missing_stays_stopped_and_keeps_its_options(stack
     with acting_as(stack, "dba"):
         stack.sql("SELECT bq_cdc.add_table('t', exclude_columns => '{ssn}')")
     stack.sql("SELECT bq_cdc.add_schema('public')")
+    stack.sync()
     restore(stack, target, stack.pg.run("pg_dump", "--no-owner", "--no-privileges"))
     paste(stack, stopped(stack, "t", "was not restored")["hint"])
     assert_no_secret(stack)
@@ -40,6 +41,7 @@ def test_a_table_whose_role_is_missing_stays_stopped_and_keeps_its_options(stack
 
 def test_a_restore_without_triggers_finds_the_columns(stack, target):
     stack.sql(f"{SHOP}; SELECT bq_cdc.add_table('t', columns => '{{id, name}}')")
+    stack.sync()
     parts = (["--schema-only"], ["--data-only", "--disable-triggers"])
     restore(stack, target, *(stack.pg.run("pg_dump", *part) for part in parts))
     assert shown(stack, "t") == [{"id": 1, "name": "plain"}]
@@ -65,6 +67,8 @@ def test_options_that_do_not_resolve_stop_their_table_until_a_call(stack, target
     stack.sql(
         "SELECT bq_cdc.add_table(name, exclude_columns => '{ssn}') FROM unnest('{t, absent}'::regclass[]) name"
     )
+    # An object that the original is still making would come after the takeover.
+    stack.sync()
     schema, data = (
         stack.pg.run("pg_dump", "--schema-only"),
         stack.pg.run("pg_dump", "--data-only", "--exclude-table=public.*"),

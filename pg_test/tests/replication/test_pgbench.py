@@ -35,7 +35,7 @@ def test_bigquery_equals_postgres_after_pgbench(stack, mode, kills):
     until(lambda: stack.value(clients) == 0, "pgbench's last commits")
 
     for table, key in KEYS.items():
-        assert_in_step(stack, table, [key])
+        assert_in_step(stack, table, [key], "*, filler::text")
     history = stack.history("pgbench_history")
     assert bag(history) == bag(stack.rows("SELECT * FROM pgbench_history"))
     assert {is_copied(row) for row in history} == {True, False}

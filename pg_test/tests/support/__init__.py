@@ -69,9 +69,9 @@ def current(stack, table, key=("id",)):
     return stack.physical(table)
 
 
-def assert_in_step(stack, table, key=("id",)):
+def assert_in_step(stack, table, key=("id",), columns="*"):
     stack.sync()
-    expected, found = bag(stack.rows(f"SELECT * FROM {table}")), bag(current(stack, table, key))
+    expected, found = bag(stack.rows(f"SELECT {columns} FROM {table}")), bag(current(stack, table, key))
     missing, extra = list(expected - found), list(found - expected)
     assert not missing and not extra, f"{len(missing)} missing, {len(extra)} extra: {missing[:3]} {extra[:3]}"
 

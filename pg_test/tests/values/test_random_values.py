@@ -82,6 +82,8 @@ def test_random_values_are_exact_or_flagged_with_postgres_own_text(stack, as_arr
             if exact is not None:
                 flagged += 1
                 assert exact == text, name
+            elif name == "char(10)" and not as_arrays:
+                assert value == text.rstrip(" ")
             elif not as_arrays:
                 assert SAME[bq_types[column]](value, text), f"{name} {text!r} arrived as {value!r}"
             elif name in ("json", "jsonb"):
