@@ -146,7 +146,8 @@ CROSS JOIN jsonb_to_recordset(s.state->'layout'->CASE t.write_mode WHEN 'append_
     AS m (attnum int, source_name text, name text, bq_type text)
 LEFT JOIN pg_catalog.pg_attribute a ON a.attrelid = t.relation AND a.attnum = m.attnum AND NOT a.attisdropped
     AND (t.write_mode = 'current_state' OR s.state#>'{run,schema,columns}'
-         @> jsonb_build_array(jsonb_build_object('attnum', m.attnum, 'name', m.source_name, 'bq_type', m.bq_type)));
+         @> jsonb_build_array(jsonb_build_object('attnum', m.attnum, 'name', m.source_name, 'bq_type', m.bq_type)))
+WHERE m.name <> '_etl_partition';
 COMMENT ON VIEW bq_cdc._columns IS 'Internal: all that the views say of a column';
 
 CREATE VIEW bq_cdc.columns AS

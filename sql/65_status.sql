@@ -109,7 +109,13 @@ SELECT 15, 'warning', t.table_name,
               (SELECT cursor_column FROM bq_cdc.options o WHERE o.table_name = t.table_name LIMIT 1)),
        'They have been sent. Have every change set the cursor to the present, or give a longer look_back or another cursor_column.'
 FROM bq_cdc._named t JOIN bq_cdc.table_state s ON s.table_id = t.id
-WHERE CASE WHEN t.polling IS NOT NULL THEN (s.state#>'{poll,has_missed}')::boolean END;
+WHERE CASE WHEN t.polling IS NOT NULL THEN (s.state#>'{poll,has_missed}')::boolean END
+UNION ALL
+SELECT 16, 'warning', t.table_name, format('its history lacks the changes of a time that ended at %s', date_trunc('second', ended)),
+       'bq_cdc.events says why. It is whole again from then on, and its _as_of fails for that time. This shows for a week.'
+FROM bq_cdc._named t JOIN bq_cdc.table_state s ON s.table_id = t.id,
+LATERAL (SELECT timestamptz '2000-01-01 00:00+00' + (s.state->>'gap_ended')::bigint * interval '1 microsecond') AS gap (ended)
+WHERE ended > clock_timestamp() - interval '7 days';
 COMMENT ON VIEW bq_cdc._problems IS 'Internal: the problems, each with its kind';
 
 CREATE VIEW bq_cdc.problems AS

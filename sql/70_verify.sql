@@ -22,7 +22,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
 $$;
 COMMENT ON FUNCTION bq_cdc._verify_subject IS 'Internal: whether a table can be verified in this transaction';
 
-CREATE FUNCTION bq_cdc._verify(verb text, relation regclass, timeout interval, preview int) RETURNS jsonb
+CREATE FUNCTION bq_cdc._verify(verb text, relation regclass, timeout interval, preview int, repair boolean) RETURNS jsonb
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     answer jsonb;
@@ -39,7 +39,8 @@ BEGIN
     END IF;
     -- The library checks the caller's rights, against options that may be newer than this transaction's snapshot.
     answer := bq_cdc._json(bq_cdc._verify_bytes(convert_to(jsonb_build_object(
-        'relation', relation::oid::bigint, 'caller', bq_cdc._caller()::oid::bigint, 'preview', preview, 'display', bq_cdc._ordinary_display(),
+        'relation', relation::oid::bigint, 'caller', bq_cdc._caller()::oid::bigint, 'preview', preview, 'repair', repair IS TRUE,
+        'display', bq_cdc._ordinary_display(),
         'timeout_ms', (extract(epoch FROM timeout) * 1000)::bigint)::text, 'UTF8')));
     IF answer ? 'refusal' THEN
         RAISE 'cannot % table "%"', verb, relation USING
@@ -79,7 +80,7 @@ CREATE FUNCTION bq_cdc.verify(
     OUT differing_keys jsonb
 ) LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    verdict jsonb := bq_cdc._verify('verify', relation, timeout, NULL) -> 'verdict';
+    verdict jsonb := bq_cdc._verify('verify', relation, timeout, NULL, repair) -> 'verdict';
 BEGIN
     matches := verdict->>'matches';
     source_rows := verdict->>'source_rows';
@@ -87,14 +88,16 @@ BEGIN
     set_aside := verdict->>'set_aside';
     differing_rows := verdict->>'differing_rows';
     differing_keys := bq_cdc._storable(verdict->>'differing_keys');
-    IF repair AND (verdict->'is_repairable')::boolean THEN
+    IF verdict->'remedy' = '"copy"' THEN
         PERFORM bq_cdc.resync(relation);
-        RAISE NOTICE 'table "%" will be copied again', relation USING
-            DETAIL = 'The result shows what differs now. The copy starts when this transaction commits.',
-            HINT = format('This waits for the copy, and checks it: SELECT * FROM bq_cdc.verify(%L);', relation);
+    END IF;
+    IF verdict->'remedy' <> 'null' THEN
+        RAISE NOTICE 'table "%" will be %', relation, CASE verdict->'remedy' WHEN '"copy"' THEN 'copied again' ELSE 'repaired' END USING
+            DETAIL = 'The result shows what differs now. That is mended once this transaction commits.',
+            HINT = format('This waits for it, and checks it: SELECT * FROM bq_cdc.verify(%L);', relation);
     END IF;
 END $$;
-COMMENT ON FUNCTION bq_cdc.verify IS 'Compares a table''s values in BigQuery with the source, and on request mends them by a new copy';
+COMMENT ON FUNCTION bq_cdc.verify IS 'Compares a table''s values in BigQuery with the source, and on request mends them';
 
 CREATE FUNCTION bq_cdc.preview(relation regclass, rows int DEFAULT 10, timeout interval DEFAULT '1 min')
 RETURNS SETOF json LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
@@ -105,6 +108,6 @@ BEGIN
             DETAIL = 'A preview has 1 to 1,000 rows.',
             HINT = 'For more, query the table in BigQuery.';
     END IF;
-    RETURN QUERY SELECT json_array_elements((bq_cdc._verify('preview', relation, timeout, preview.rows) ->> 'rows')::json);
+    RETURN QUERY SELECT json_array_elements((bq_cdc._verify('preview', relation, timeout, preview.rows, false) ->> 'rows')::json);
 END $$;
 COMMENT ON FUNCTION bq_cdc.preview IS 'The first rows of a table as BigQuery has them, in JSON';

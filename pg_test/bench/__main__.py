@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from time import monotonic
 
-from bench import cliffs, live, neighbours, partitions, scale, throughput
+from bench import cliffs, live, neighbours, partitions, repair, scale, throughput
 from bench.report import TARGETS, Report
 from bench.rig import Plan
 from harness import command, workload, workspace
@@ -19,6 +19,7 @@ SUITES = [
     (scale.KEYS, scale.measure),
     (partitions.KEYS, partitions.measure),
     (neighbours.KEYS, neighbours.measure),
+    (repair.KEYS, repair.measure),
     (cliffs.KEYS, cliffs.measure),
 ]
 KEYS = [*TARGETS, *cliffs.KEYS]

@@ -110,6 +110,6 @@ def _tps(rig: Rig, replicated: bool, seconds: int) -> float:
     if replicated:
         for table, (_, columns) in PGBENCH_TABLES.items():
             found = rig.emulator.digest(rig.destination(table), columns)
-            check(table, found, workload.source_digest(rig.stack, table, columns))
+            check(table, found, workload.source_digest(rig.stack, table, columns), len(columns))
             rig.remove(table)
     return transactions / (transactions / rate + catching_up)

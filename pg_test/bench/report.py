@@ -37,6 +37,7 @@ TARGETS = {
     "ten_times": Target(0.9, 1.0),
     "many_partitions": Target(12, 10),
     "neighbour_latency_ms": Target(1000, 250),
+    "repair_rows": Target(2000, 1000),
 }
 
 

@@ -190,8 +190,8 @@ class Rig:
         return timing
 
 
-def check(what: str, found: Digest, expected: Digest) -> None:
-    if found != expected:
+def check(what: str, found: Digest, expected: Digest, width: int = len(COLUMNS)) -> None:
+    if not workload.is_equal(found, expected, width):
         raise Mismatch(f"BigQuery has the count and checksum {found} for {what}, but Postgres has {expected}")
 
 

@@ -83,7 +83,7 @@ def check_history(
         after = [each for each in transactions if generations.get(each.xid, -1) >= generation]
         copy = copies[generation]
         complete = generation == newest or any(row["_etl_copy_complete"] for row in copy)
-        differences = [*_check_cut(before, after), *_check_copy(table, generation, before, copy, complete)]
+        differences = [*_check_cut(before, after), *_check_copy(table, before, copy, complete)]
         verdict.differences += [f"generation {generation}: {difference}" for difference in differences]
         verdict.compared["complete copies" if complete else "abandoned copies"] += 1
         verdict.compared["copied rows"] += sum(row["_etl_change_type"] != "RESYNC" for row in copy)
@@ -147,16 +147,14 @@ def _check_cut(before: Sequence[Transaction], after: Sequence[Transaction]) -> I
 
 
 def _check_copy(
-    table: Table, generation: int, before: Sequence[Transaction], rows: Sequence[Row], complete: bool
+    table: Table, before: Sequence[Transaction], rows: Sequence[Row], complete: bool
 ) -> Iterator[str]:
     copied = [row for row in rows if row["_etl_change_type"] == "INSERT"]
-    openers = sum(row["_etl_change_type"] == "RESYNC" for row in rows)
-    marks = sum(bool(row["_etl_copy_complete"]) for row in rows)
-    if len(copied) + openers != len(rows):
+    markers = [row for row in rows if row["_etl_change_type"] == "RESYNC"]
+    marked = [row for row in rows if row["_etl_copy_complete"]]
+    if len(copied) + len(markers) != len(rows):
         yield "its copy has rows that are neither INSERT nor RESYNC"
-    if openers > (generation > 0) or (complete and openers < (generation > 0)):
-        yield f"its copy has {openers} RESYNC rows"
-    if complete and marks != bool(rows):
-        yield f"its copy has {marks} rows that mark it as complete"
+    if len(markers) != complete or marked != markers:
+        yield f"its copy has {len(markers)} RESYNC rows, and {len(marked)} that mark it as complete"
     for difference in check_rows(table, replay(before), copied, partial=not complete):
         yield f"in its {'complete' if complete else 'abandoned'} copy, {difference}"

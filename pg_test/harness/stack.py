@@ -180,10 +180,22 @@ class Stack:
         )
 
     def physical(self, name: str) -> list[Row]:
-        return self.bq.list_rows(self.table(name)["bq_table"])
+        """The stored rows, but for the marker of a history's first copy, which every history has."""
+        rows = self.bq.list_rows(self.table(name)["bq_table"])
+        return [row for row in rows if _completed(row) != 0]
+
+    def complete_generations(self, name: str) -> list[int]:
+        """Those of a history's markers."""
+        found = map(_completed, self.bq.list_rows(self.table(name)["bq_table"]))
+        return sorted(generation for generation in found if generation is not None)
 
     def history(self, name: str) -> list[Row]:
         return sorted(self.physical(name), key=lambda row: row["_etl_sort_keys"])
+
+
+def _completed(row: Row) -> int | None:
+    is_marker = row.get("_etl_change_type") == "RESYNC" and row["_etl_copy_complete"]
+    return int(row["_etl_sort_keys"][0], 16) if is_marker else None
 
 
 def _usable(connection: Connection) -> bool:

@@ -1,5 +1,6 @@
 """The benchmark's table, and the check that all of it has arrived."""
 
+import hashlib
 from collections.abc import Collection
 
 from harness.stack import Stack
@@ -52,11 +53,17 @@ def source_digest(stack: Stack, source: str = "orders", cells: Collection[str] =
     return count, int(total)
 
 
+def is_equal(found: Digest, expected: Digest, width: int = len(DIGESTED)) -> bool:
+    """Of digests over so many columns. A history also has the marker of its copy, in which all are NULL."""
+    marker = hashlib.md5("|".join([r"\N"] * width).encode()).digest()[:8]
+    return found in (expected, (expected[0] + 1, expected[1] + int.from_bytes(marker, signed=True)))
+
+
 def verify(stack: Stack, source: Digest) -> None:
     if stack.emulator is None:
         raise RuntimeError("only the emulator has a digest")
     table = stack.table("orders")
     name = f"{stack.bq.project}.{stack.bq.dataset}.{table['bq_table']}"
     found = stack.emulator.digest(name, list(DIGESTED))
-    if found != source:
+    if not is_equal(found, source):
         raise Mismatch(f"{name} has the count and checksum {found}, but its source has {source}")

@@ -7,6 +7,7 @@ use std::ptr::null_mut;
 
 use bq_cdc_protocol::position::{Commit, Lsn};
 use bq_cdc_protocol::rows::Action;
+use bq_cdc_protocol::verify::MAX_REPAIRED_KEYS;
 use pgrx::pg_sys::{self, LogicalDecodingContext as Context, ReorderBufferChangeType as ChangeType};
 use pgrx::pg_sys::{ReorderBufferChange as Change, ReorderBufferTXN as Transaction};
 use pgrx::{PgLogLevel, PgSqlErrorCode, pg_guard};
@@ -36,6 +37,8 @@ pub trait Output {
     fn change(&mut self, position: Lsn, relation: &Relation, action: Action, tuples: [Option<Tuple>; 2]);
     fn truncate(&mut self, position: Lsn, relations: &[u32]);
     fn remark(&mut self, relation: u32, remark: Remark);
+    /// See [`log_differing`].
+    fn differing(&mut self, relation: u32, keys: Vec<u64>);
     fn commit(&mut self, altered: Altered);
     /// The rest of a record is not on disk yet. Should sleep a little.
     fn idle(&mut self);
@@ -67,6 +70,17 @@ pub enum Remark {
 /// Has [`Output::remark`] called when the current transaction is decoded.
 pub(super) fn log_remark(relation: u32, remark: Remark) {
     compat::log_message(MESSAGE_PREFIX, &[&relation.to_le_bytes()[..], &[remark as u8]].concat());
+}
+
+const DIFFERING_PREFIX: &CStr = c"bq_cdc_repair";
+
+/// Has [`Output::differing`] called with these hashes of keys when the current transaction is decoded.
+/// It also invalidates the table, which no message of just any role's can.
+pub fn log_differing(relation: u32, keys: &[u64]) {
+    let words = std::iter::once(relation.into()).chain(keys.iter().copied());
+    compat::log_message(DIFFERING_PREFIX, &Vec::from_iter(words.flat_map(u64::to_le_bytes)));
+    // SAFETY: in a transaction. It raises an error if the table has been dropped.
+    unsafe { pg_sys::CacheInvalidateRelcacheByRelid(relation.into()) };
 }
 
 fn routine() -> pg_sys::XLogReaderRoutine {
@@ -372,6 +386,15 @@ unsafe extern "C-unwind" fn on_message(
             let remarks = [Remark::Attached, Remark::AttachedEmpty, Remark::Unlogged];
             if let Some(remark) = remarks.into_iter().find(|&remark| remark as u8 == code) {
                 with_output(context, |output| output.remark(u32::from_le_bytes(relation), remark));
+            }
+        } else if transactional
+            && size / 8 <= 1 + MAX_REPAIRED_KEYS
+            && CStr::from_ptr(prefix) == DIFFERING_PREFIX
+        {
+            let (words, _) = std::slice::from_raw_parts(message.cast::<u8>(), size).as_chunks();
+            let mut words = words.iter().map(|&word| u64::from_le_bytes(word));
+            if let Some(relation) = words.next().and_then(|word| word.try_into().ok()) {
+                with_output(context, |output| output.differing(relation, words.collect()));
             }
         }
     }

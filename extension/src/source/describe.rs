@@ -4,7 +4,9 @@
 
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::names;
-use bq_cdc_protocol::schema::{Column, HASHED, Kind, Leaf, NULLED, RelationInfo, Schema, TABLEOID};
+use bq_cdc_protocol::schema::{
+    Column, HASHED, Kind, Leaf, NULLED, PARTITION, RelationInfo, Schema, TABLEOID,
+};
 use bq_cdc_protocol::types::Type;
 use bq_cdc_spec::Treatment;
 
@@ -100,9 +102,10 @@ impl Table {
                 }
             }
         }
-        if options.table.spec.options.keeps_detached() {
-            // No user's column can have this name.
-            let name = "tableoid".into();
+        let chosen = &options.table.spec.options;
+        if chosen.keeps_detached() || self.root.kind() == b'p' && !chosen.is_polled() {
+            // No user's column can have either name in BigQuery.
+            let name = if chosen.keeps_detached() { "tableoid" } else { PARTITION }.into();
             columns.push(Column {
                 attnum: TABLEOID,
                 name,

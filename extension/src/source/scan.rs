@@ -19,7 +19,6 @@ use super::selection::{COLUMNS_CHANGED, Selection};
 use crate::pg::heap::{Scanner, TooOld};
 use crate::pg::memory::Context;
 use crate::pg::relation::{Lock, Relation};
-use crate::pg::row::Tuple;
 use crate::pg::transaction::Reading;
 use crate::pg::{catalog, process};
 use crate::store::Options;
@@ -123,29 +122,7 @@ pub struct Chunk<'a> {
 
 impl Chunk<'_> {
     /// Writes some of the rows that pass the filter as inserts, and moves the cursor past them.
-    pub fn write(self, cursor: &mut Cursor, entries: &mut EntryWriter) -> Result<(), Unreadable> {
-        let relation = self.relation;
-        self.read(cursor, |selection, ctid, tuple| {
-            selection.write(entries, relation, (Action::Insert, ctid.0), tuple)?;
-            Ok(entries.bytes().len() >= CHUNK_BYTES)
-        })
-    }
-
-    /// Moves the cursor past some rows, and notes the last of them that passes the filter.
-    pub fn find_last(self, cursor: &mut Cursor, last: &mut Option<Ctid>) -> Result<(), Unreadable> {
-        self.read(cursor, |_, ctid, _| {
-            *last = Some(ctid);
-            Ok(false)
-        })
-    }
-
-    /// `take` gets each row that passes the filter, and says whether the chunk is full.
-    #[inline]
-    fn read(
-        mut self,
-        cursor: &mut Cursor,
-        mut take: impl FnMut(&mut Selection, Ctid, Option<Tuple>) -> Result<bool, Refusal>,
-    ) -> Result<(), Unreadable> {
+    pub fn write(mut self, cursor: &mut Cursor, entries: &mut EntryWriter) -> Result<(), Unreadable> {
         let (deadline, is_costly) = (Instant::now() + CHUNK_TIME, self.selection.is_costly());
         // Vacuum may have cut off empty blocks.
         cursor.end = cursor.end.min(self.relation.blocks());
@@ -158,9 +135,11 @@ impl Chunk<'_> {
                 }
                 cursor.after = ctid;
                 let passes = self.selection.passes(self.relation, tuple);
-                match passes.and_then(
-                    |passes| if passes { take(&mut self.selection, ctid, tuple) } else { Ok(false) },
-                ) {
+                let write = |passes| match passes {
+                    true => self.selection.write(entries, self.relation, (Action::Insert, ctid.0), tuple),
+                    false => Ok(()),
+                };
+                match passes.and_then(write).map(|()| entries.bytes().len() >= CHUNK_BYTES) {
                     Ok(false) if !is_costly || Instant::now() < deadline => return ControlFlow::Continue(()),
                     Ok(_) => {}
                     Err(failure) => refusal = Some(failure),

@@ -25,7 +25,7 @@ def test_rows_enter_and_leave_in_the_copy_and_in_the_stream(stack):
     rows = f"(1, 'eu', 'a'), (2, 'us', {BIG}), (3, 'eu', 'c'), (4, NULL, 'd'), (5, 'us', 'OUTSIDE')"
     add_pair(stack, f"{TABLE}; INSERT INTO {{t}} VALUES {rows}", row_filter="region = 'eu' -- only Europe")
     assert_pair_holds(stack, "region = 'eu'")
-    assert [row["id"] for row in stack.history("history") if row["_etl_copy_complete"]] == [3]
+    assert stack.complete_generations("history") == [0]
     on_pair(
         stack,
         """INSERT INTO {t} VALUES (6, 'eu'), (7, 'us');
@@ -161,7 +161,7 @@ def test_a_filter_that_loses_what_it_needs_or_never_ends_stops_its_table(stack):
     stack.sync(120)
     for table in cases:
         assert streamed(stack, table) == [("INSERT", 1), ("INSERT", 2), ("DELETE", 1)], table
-    assert [row["id"] for row in stack.history("c") if row["_etl_copy_complete"]] == [2]
+    assert stack.complete_generations("c") == [0]
     assert events(stack, "gap") == []
 
 

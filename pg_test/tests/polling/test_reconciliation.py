@@ -3,6 +3,7 @@
 import pytest
 from support import bag, events
 from support.choosing import refusal
+from support.faults import appended
 from support.polled import add, alter, create, values
 from support.truth import assert_equal
 from support.verifying import verify
@@ -17,7 +18,7 @@ def reconcile(stack, table="t"):
     stack.sync()
     before = stack.value(RECONCILED_AT)
     alter(stack, table, "reconcile_every => '1 s'")
-    until(lambda: stack.value(RECONCILED_AT) > before, "a reconciliation")
+    until(lambda: (stack.value(RECONCILED_AT) or 0) > before, "a reconciliation")
     alter(stack, table, "reset => '{reconcile_every}'")
     stack.sync()
 
@@ -48,7 +49,21 @@ def test_deleted_rows_and_keys_that_are_spelled_anew_leave(stack):
     stack.sql("UPDATE t SET k = 'fig', updated_at = now() WHERE k = 'Fig'; DELETE FROM t WHERE k = 'Plum'")
     reconcile(stack)
     assert_equal(stack, "t")
-    assert events(stack, "recopy") == ["A reconciliation found 2 rows that differ."]
+    assert events(stack, "repair") == ["A reconciliation has removed 2 rows, and found 0 to send again."]
+    assert stack.table("t")["generation"] == 0
+
+
+def test_a_reconciliation_sends_only_the_rows_that_differ(stack):
+    stack.sql("""CREATE TABLE t (id int PRIMARY KEY, v text, updated_at timestamptz);
+                 INSERT INTO t SELECT g, 'old', '2024-01-01'::date + g FROM generate_series(1, 300) g""")
+    add(stack, "t", look_back="0")
+    before = appended(stack)
+    stack.sql("""DELETE FROM t WHERE id < 4; UPDATE t SET v = 'new' WHERE id IN (7, 8);
+                 INSERT INTO t VALUES (0, 'late', '2023-01-01')""")
+    reconcile(stack)
+    assert bag(stack.mirror("t")) == bag(stack.rows("TABLE t"))
+    # The row with the highest cursor is read every time, and sent again after a repair or new options.
+    assert (6 <= appended(stack) - before <= 9, stack.table("t")["generation"]) == (True, 0)
 
 
 @pytest.mark.parametrize(

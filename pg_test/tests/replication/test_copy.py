@@ -50,7 +50,7 @@ def hold_at_a_third(stack, mode):
 
 
 def complete_generations(stack):
-    return [generation(row) for row in stack.history("t") if row["_etl_copy_complete"]]
+    return stack.complete_generations("t")
 
 
 @pytest.mark.parametrize("mode", MODES)

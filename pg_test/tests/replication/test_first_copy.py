@@ -33,9 +33,12 @@ def test_the_views_fail_until_the_first_copy_is_complete(make_stack, mode, views
         assert len(query(stack, view, "WHERE id = 1")) == 1
 
 
-def test_a_history_that_is_added_again_shows_its_last_complete_copy_meanwhile(stack):
-    stack.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_history_that_is_added_again_shows_its_last_complete_copy_meanwhile(stack, is_streamed):
+    stack.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    stack.sql("INSERT INTO t SELECT 1 WHERE NOT %s", [is_streamed])
     add(stack, "t", "append_only")
+    stack.sql("INSERT INTO t SELECT 1 WHERE %s", [is_streamed])
     stack.sql("SELECT bq_cdc.remove_table('t'); ALTER TABLE t ADD v int; INSERT INTO t VALUES (2)")
     stack.sync()
     stack.emulator.inject("append", HANG, times=None)

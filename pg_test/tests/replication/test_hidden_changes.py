@@ -145,7 +145,7 @@ def test_a_copy_whose_snapshot_has_become_too_old_stops(make_stack):
     stack.sql("VACUUM t")
     stack.emulator.clear_faults()
     assert "bq_cdc.resync" in stopped(stack, "t", "old_snapshot_threshold")["hint"]
-    assert not any(row["_etl_copy_complete"] for row in stack.history("t"))
+    assert stack.complete_generations("t") == []
     stack.sql("SELECT bq_cdc.resync('t')")
     stack.sync()
     assert verify(stack, "t")["matches"]

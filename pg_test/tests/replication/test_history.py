@@ -45,7 +45,8 @@ def test_the_own_columns_have_their_documented_form(make_stack):
     assert copied["_etl_sort_keys"][:2] == [ZERO, copied["_etl_change_sequence_number"]]
     assert copied["_etl_sort_keys"][2].startswith("copy/")
     assert timedelta(0) < copied["_etl_source_timestamp"] - added_at < timedelta(minutes=1)
-    assert [row["_etl_copy_complete"] for row in (copied, old, new)] == [True, None, None]
+    assert [row["_etl_copy_complete"] for row in (copied, old, new)] == [None, None, None]
+    assert stack.complete_generations("t") == [0]
 
     commit = new["_etl_change_sequence_number"][:16]
     committed_at = stack.value("SELECT pg_xact_commit_timestamp(xmin) FROM t")

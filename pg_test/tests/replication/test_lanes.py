@@ -87,7 +87,7 @@ def test_a_copy_hands_its_streams_on_and_marks_its_end_last(make_stack):
     stack.emulator.inject("append", HANG)
     add(stack, "small", "append_only", sync=False)
     until(lambda: appended(stack) >= before + 29, "the other three lanes to store their rows")
-    assert not any(row["_etl_copy_complete"] for row in stack.history("small"))
+    assert stack.complete_generations("small") == []
     stack.emulator.clear_faults()
     assert_in_step(stack, "small")
 

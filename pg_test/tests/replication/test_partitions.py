@@ -50,26 +50,16 @@ def test_new_and_empty_partitions_and_moving_rows_copy_nothing(stack):
 @pytest.mark.parametrize(
     "change",
     [
-        """CREATE TABLE {t}_2b (LIKE {t}); INSERT INTO {t}_2b VALUES (25, 2);
-        ALTER TABLE {t}_2 ATTACH PARTITION {t}_2b FOR VALUES FROM (20) TO (30)""",
-        "ALTER TABLE {t} DETACH PARTITION {t}_2; INSERT INTO {t}_2 VALUES (16)",
-        "ALTER TABLE {t} DETACH PARTITION {t}_1 CONCURRENTLY",
-        """CREATE TABLE {t}_3 (LIKE {t}) PARTITION BY RANGE (id);
-        CREATE TABLE {t}_3a PARTITION OF {t}_3 DEFAULT;
-        INSERT INTO {t}_3 VALUES (35, 2);
-        ALTER TABLE {t} ATTACH PARTITION {t}_3 FOR VALUES FROM (30) TO (40)""",
-        """CREATE TABLE {t}_3 PARTITION OF {t} DEFAULT; INSERT INTO {t} VALUES (35, 2);
-        ALTER TABLE {t} DETACH PARTITION {t}_3""",
         """ALTER TABLE {t}_1 REPLICA IDENTITY NOTHING; UPDATE {t} SET id = 6 WHERE id = 5;
         ALTER TABLE {t}_1 REPLICA IDENTITY DEFAULT""",
-        "DROP TABLE {t}_2a",
-        "TRUNCATE {t}_1",
-        "TRUNCATE {t}_2",
-        """ALTER TABLE {t} DETACH PARTITION {t}_1; UPDATE {t}_1 SET v = 2;
-        ALTER TABLE {t} ATTACH PARTITION {t}_1 FOR VALUES FROM (0) TO (10)""",
+        """ALTER TABLE {t} DETACH PARTITION {t}_2; UPDATE {t}_2 SET v = 2;
+        ALTER TABLE {t} ATTACH PARTITION {t}_2 FOR VALUES FROM (10) TO (30)""",
+        """CREATE TABLE {t}_3 (LIKE {t}); INSERT INTO {t}_3 VALUES (35, 2);
+        ALTER TABLE {t}_3 ADD w int DEFAULT 7; ALTER TABLE {t} ADD w int;
+        ALTER TABLE {t} ATTACH PARTITION {t}_3 DEFAULT""",
     ],
 )
-def test_rows_that_come_or_go_with_a_partition_do_so_in_bigquery(stack, change):
+def test_what_no_repair_can_mend_takes_a_new_copy(stack, change):
     add_pair(stack, TREE)
     on_pair(stack, change)
     assert generations(stack) == [1, 1]
@@ -112,6 +102,6 @@ def test_keep_detached_keeps_pruned_rows_through_later_copies_and_truncates(stac
 
 def test_a_partition_that_leaves_while_a_copy_is_due_is_recorded_as_a_gap(stack):
     add_pair(stack, TREE, keep_detached=True)
-    stack.sql("TRUNCATE mirror_2; INSERT INTO mirror VALUES (6, 1); DROP TABLE mirror_1")
+    stack.sql("ALTER TABLE mirror ALTER v TYPE int USING v + 1; INSERT INTO mirror VALUES (6, 1); DROP TABLE mirror_1")
     assert 5 in ids(stack)
     assert len(events(stack, "gap")) == 1

@@ -35,6 +35,10 @@ def is_copied(row):
     return row["_etl_sort_keys"][2].startswith("copy/")
 
 
+def is_repair(row):
+    return row["_etl_sort_keys"][2].startswith("repair/")
+
+
 def changes(history, *columns):
     """Each row's change type and the given columns."""
     return [(row["_etl_change_type"], *(row[column] for column in columns)) for row in history]
@@ -45,18 +49,22 @@ def replay(history, key=("id",)):
     assert len({row["_etl_uuid"] for row in history}) == len(history), "a row was written twice"
     start = max((generation(row) for row in history if row["_etl_copy_complete"]), default=0)
     rows = {}
+    # A repair's rows may be newer than the changes that follow them.
+    is_strict = not any(is_repair(row) and row["_etl_change_type"] == "INSERT" for row in history)
     for row in history:
         if generation(row) < start or (generation(row) > start and is_copied(row)):
             continue
         identity = tuple(row[column] for column in key)
         match row["_etl_change_type"]:
             case "INSERT":
-                assert identity not in rows, f"{identity} was inserted while it existed"
+                # Its transaction may have dropped the partition that had the key.
+                is_new = identity not in rows or rows[identity].get("_etl_partition") != row.get("_etl_partition")
+                assert is_new or not is_strict, f"{identity} was inserted while it existed"
                 rows[identity] = row
             case "UPDATE-INSERT":
                 rows[identity] = row
             case "DELETE" | "UPDATE-DELETE":
-                del rows[identity]
+                assert rows.pop(identity, None) or not is_strict, f"{identity} was deleted while it was absent"
             case "TRUNCATE":
                 rows.clear()
     return list(rows.values())

@@ -59,7 +59,8 @@ def history():
     """Generation 1 begins between 3 and 2 and is abandoned. Generation 2 begins before 5."""
     return {
         "first copied": copied(0, 1, cells(1)),
-        "last copied": copied(0, 2, cells(2), complete=True),
+        "last copied": copied(0, 2, cells(2)),
+        "marker": copied(0, 0, {}, kind="RESYNC", complete=True),
         "invisible": change(1, 32, 0, "INSERT", cells(3)),
         "update": change(0, 48, 0, "UPDATE-INSERT", cells(1, "b")),
         "old key": change(0, 48, 1, "UPDATE-DELETE", {"id": 2}),
@@ -67,10 +68,10 @@ def history():
         "abandoned": copied(1, 1, cells(1, "b")),
         "refusable": change(1, 64, 0, "INSERT", cells(5, REFUSABLE)),
         "undone": change(1, 64, 1, "DELETE", {"id": 5}),
-        "resync": copied(2, 0, {}, kind="RESYNC"),
+        "resync": copied(2, 0, {}, kind="RESYNC", complete=True),
         "copied again": copied(2, 1, cells(1, "b")),
         "copied late": copied(2, 2, cells(3)),
-        "closing": copied(2, 3, cells(4), complete=True),
+        "closing": copied(2, 3, cells(4)),
         "delete": change(2, 80, 0, "DELETE", {"id": 3}),
     }
 

@@ -66,55 +66,39 @@ impl Client {
             .map_err(|error| error.during(format_args!("jobs.query in project {project}")))
     }
 
-    async fn run_query(&self, project: &str, sql: &str, limit: Duration) -> Result<Rows, Error> {
-        // The server must stop waiting before we do, or we would never learn the job's name.
-        let wait_ms = (self.transport.timeout / 2).min(MAX_SERVER_WAIT).as_millis();
+    /// Starts a query whose rows may be too many to hold. BigQuery ends it after `limit`.
+    pub async fn query_pages(&self, project: &str, sql: &str, limit: Duration) -> Result<Pages<'_>, Error> {
         let body = json!({
             "query": sql,
             "useLegacySql": false,
-            "timeoutMs": wait_ms,
+            "timeoutMs": self.wait_ms(),
             "jobTimeoutMs": limit.as_millis().to_string(),
             "formatOptions": { "useInt64Timestamp": true },
         });
-        let mut page: Page = self
-            .transport
-            .rest(Method::POST, &["projects", project, "queries"], |post| post.json(&body))
-            .await?;
-        let job = page.job_reference.take();
-        let job = || job.as_ref().ok_or_else(|| malformed("it names no job"));
+        let path = ["projects", project, "queries"];
+        let mut page: Page = self.transport.rest(Method::POST, &path, |post| post.json(&body)).await?;
+        Ok(Pages {
+            client: self,
+            project: project.into(),
+            job: page.job_reference.take(),
+            next: Next::Read(page),
+        })
+    }
 
-        let mut rows = Rows::new();
-        loop {
-            let token = page.page_token.filter(|token| !token.is_empty());
-            if page.job_complete {
-                for row in page.rows.into_iter().flatten() {
-                    rows.push(row.f.into_iter().map(scalar).collect::<Result<_, _>>()?);
-                }
-                if rows.len() > MAX_ROWS {
-                    return Err(Error::new(
-                        ErrorKind::Invalid,
-                        format!("the result has over {MAX_ROWS} rows"),
-                    ));
-                }
-                if token.is_none() {
-                    if page.errors.is_some_and(|errors| !errors.is_empty()) {
-                        self.check_job(project, job()?).await?;
-                    }
-                    return Ok(rows);
-                }
-            } else {
-                tokio::time::sleep(POLL_PAUSE).await;
+    /// The server must stop waiting before we do, or we would never learn the job's name.
+    fn wait_ms(&self) -> u128 {
+        (self.transport.timeout / 2).min(MAX_SERVER_WAIT).as_millis()
+    }
+
+    async fn run_query(&self, project: &str, sql: &str, limit: Duration) -> Result<Rows, Error> {
+        let (mut pages, mut rows) = (self.query_pages(project, sql, limit).await?, Rows::new());
+        while let Some(page) = pages.next().await? {
+            rows.extend(page);
+            if rows.len() > MAX_ROWS {
+                return Err(Error::new(ErrorKind::Invalid, format!("the result has over {MAX_ROWS} rows")));
             }
-            let job = job()?;
-            let parameters = [
-                ("location", job.location.clone()),
-                ("pageToken", token),
-                ("timeoutMs", Some(wait_ms.to_string())),
-                ("formatOptions.useInt64Timestamp", Some("true".to_owned())),
-            ];
-            let path = ["projects", project, "queries", &job.job_id];
-            page = self.transport.rest(Method::GET, &path, |get| get.query(&parameters)).await?;
         }
+        Ok(rows)
     }
 
     /// The errors listed with a result may be mere warnings. Only the job says whether it failed.
@@ -123,6 +107,62 @@ impl Client {
         let body: Value =
             self.transport.rest(Method::GET, &path, |get| get.query(&[("location", &job.location)])).await?;
         jobs::check(&job.job_id, &body)
+    }
+}
+
+/// The rows of a query, as BigQuery hands them out.
+pub struct Pages<'a> {
+    client: &'a Client,
+    project: String,
+    job: Option<Job>,
+    next: Next,
+}
+
+enum Next {
+    Read(Page),
+    /// With the page's token, once the job is complete.
+    Fetch(Option<String>),
+    End,
+}
+
+impl Pages<'_> {
+    /// Waits for the next page. `None` after the last, and after an error.
+    pub async fn next(&mut self) -> Result<Option<Rows>, Error> {
+        loop {
+            let page = match std::mem::replace(&mut self.next, Next::End) {
+                Next::Read(page) => page,
+                Next::Fetch(token) => self.fetch(token).await?,
+                Next::End => return Ok(None),
+            };
+            let token = page.page_token.filter(|token| !token.is_empty());
+            if !page.job_complete {
+                self.next = Next::Fetch(token);
+                tokio::time::sleep(POLL_PAUSE).await;
+                continue;
+            } else if token.is_none() && page.errors.is_some_and(|errors| !errors.is_empty()) {
+                self.client.check_job(&self.project, self.job()?).await?;
+            }
+            let rows = page.rows.into_iter().flatten().map(|row| row.f.into_iter().map(scalar).collect());
+            let rows = rows.collect::<Result<_, _>>()?;
+            self.next = if token.is_some() { Next::Fetch(token) } else { Next::End };
+            return Ok(Some(rows));
+        }
+    }
+
+    fn job(&self) -> Result<&Job, Error> {
+        self.job.as_ref().ok_or_else(|| malformed("it names no job"))
+    }
+
+    async fn fetch(&self, token: Option<String>) -> Result<Page, Error> {
+        let job = self.job()?;
+        let parameters = [
+            ("location", job.location.clone()),
+            ("pageToken", token),
+            ("timeoutMs", Some(self.client.wait_ms().to_string())),
+            ("formatOptions.useInt64Timestamp", Some("true".to_owned())),
+        ];
+        let path = ["projects", &self.project, "queries", &job.job_id];
+        self.client.transport.rest(Method::GET, &path, |get| get.query(&parameters)).await
     }
 }
 

@@ -10,7 +10,7 @@ use bq_cdc_protocol::message::WriteMode;
 use bq_cdc_protocol::names;
 use bq_cdc_protocol::naming::{candidates, in_naming_order};
 pub use bq_cdc_protocol::naming::{folded, free_name};
-use bq_cdc_protocol::schema::{Column, Kind, Schema, TABLEOID};
+use bq_cdc_protocol::schema::{Column, Kind, PARTITION, Schema, TABLEOID};
 use bq_cdc_protocol::types::Type;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -136,6 +136,9 @@ impl Layout {
     fn grow(&mut self, schema: &Schema, mode: WriteMode, existing: &[Field], is_taking_over: bool) {
         for column in in_naming_order(&schema.columns) {
             if self.field(column, schema, mode).is_some() {
+                continue;
+            } else if column.attnum == TABLEOID && column.name == PARTITION {
+                self.fields.push(Mapped::new(column, PARTITION.into()));
                 continue;
             }
             let clashes = |field: &&Field| field.type_name != column.bq_type.name();

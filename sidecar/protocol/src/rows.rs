@@ -42,6 +42,10 @@ pub enum Note {
     Altered { schema: Schema, relation_info: RelationInfo, fresh: Vec<u32> },
     /// The contents changed without row events, for the reason given.
     Recopy(String),
+    /// The rows of these partitions are gone, which no description will show: they were truncated, or came and went.
+    Emptied(Vec<u32>),
+    /// `bq_cdc.verify` has found that the rows differ whose keys have these hashes.
+    Differing(Vec<u64>),
     /// The table cannot go on from here until someone acts. Its rows in the rest of the transaction are left out.
     Stop(Problem),
     /// A history without a key has an update or a delete that does not say which row it means. It is left out.

@@ -49,11 +49,6 @@ pub enum Scope {
         end: u32,
         under: Option<Export>,
     },
-    /// None. Only find where the last one is.
-    LastRow {
-        leaves: Vec<Leaf>,
-        under: Export,
-    },
     /// Those whose cursor is at least `from`, or NULL; all if there is no bound yet. BigQuery has earlier
     /// rows, so one that fails the row filter is sent as a delete.
     Since {
@@ -120,8 +115,6 @@ pub struct Polled {
 pub struct Reached {
     /// No row sent is newer than this.
     pub end_lsn: Lsn,
-    /// Its partition and its place.
-    pub last_row: Option<(u32, Ctid)>,
     /// `None` if no row had a cursor that can be gone on from.
     pub highest: Option<Mark>,
 }

@@ -4,8 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::types::Type;
 
-/// The attnum of `tableoid`, which a mirror that keeps detached partitions has as a column.
+/// The attnum of `tableoid`. A table with partitions has it as its last column, so that their rows can be found.
 pub const TABLEOID: i16 = -6;
+/// The name of that column, unless the table keeps detached partitions.
+pub const PARTITION: &str = "_etl_partition";
 
 /// The kinds of masked columns. No type has these OIDs, so a mask that comes or goes is a change of type.
 /// A hash travels as its hex digits.

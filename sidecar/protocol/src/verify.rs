@@ -14,6 +14,8 @@ pub struct Request {
     pub table: TableId,
     /// How many rows to show. `None` asks for a comparison.
     pub preview: Option<u32>,
+    /// What differs is to be mended.
+    pub repair: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,11 +31,25 @@ pub enum Order {
     Failed(Problem),
 }
 
+/// A repair is for so many keys at most, since they are stored with the table's state.
+pub const MAX_REPAIRED_KEYS: usize = 10_000;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Remedy {
+    /// The session has to ask for a new copy.
+    Copy,
+    /// The session has to write these hashes of keys to the WAL, for a [`crate::rows::Note::Differing`].
+    Rows(Vec<u64>),
+    /// The polled table's next read is one.
+    Reconciliation,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Verdict {
     pub matches: bool,
-    /// A new copy would mend some of the differences.
-    pub is_repairable: bool,
+    /// Set if that was asked for, and some of the differences can be mended.
+    pub remedy: Option<Remedy>,
     pub source_rows: i64,
     pub bigquery_rows: i64,
     pub set_aside: u64,

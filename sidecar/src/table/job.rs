@@ -1,50 +1,59 @@
-//! One job of a copy, on one copier.
+//! One job of a copy or of a repair.
 
 use bq_cdc_core::failure::Failure;
-use bq_cdc_core::scan::{Assignment, Part, RangeCopy, Receiver, Setback};
+use bq_cdc_core::scan::{Assignment, RangeCopy, Receiver, Setback, Work};
 use futures_util::FutureExt;
 use tokio_util::sync::CancellationToken;
 
+use super::removal;
 use super::scan::Scan;
-use crate::sink::Target;
 use crate::sink::writer::drive;
+use crate::sink::{Appends, Target};
 use crate::support::clock::now;
 use crate::support::link::Link;
 
-/// `stop` is cancelled when the job should stop cleanly.
+/// `link` is the job's copier, if it takes one. `stop` is cancelled when the job should stop soon.
 pub async fn run(
     target: &Target,
     assignment: &Assignment,
-    link: &mut Link,
+    link: Option<&mut Link>,
     stop: &CancellationToken,
 ) -> Result<Result<(), Setback>, Failure> {
-    let stopped = || stop.cancelled().map(|()| Setback::Interrupted);
-    let mut range = assignment.open(&target.streams, now())?;
-    if let Some(range) = &mut range {
-        drive(target, range, RangeCopy::poll_open).await?;
+    match assignment.open(&target.streams, now())? {
+        None => Ok(Err(Setback::Interrupted)),
+        Some(Work::Range(mut range)) => copy(target, assignment, &mut range, link, stop).await,
+        Some(Work::CutShort(mut earlier)) => {
+            drive(target, earlier.lanes(), |writer, _| writer.poll_recover()).await?;
+            assignment.handle_closed(earlier.lanes().row_count());
+            Ok(Ok(()))
+        }
+        Some(Work::Removal(mut removal)) => tokio::select! {
+            removed = removal::run(target, &mut removal) => Ok(removed?.map(|rows| assignment.handle_removed(rows))),
+            () = stop.cancelled() => Ok(Err(Setback::Interrupted)),
+        },
     }
-    let mut scan = match assignment.scope() {
-        Some(scope) => Some(Scan::open(target, link, scope).await),
+}
+
+async fn copy(
+    target: &Target,
+    assignment: &Assignment,
+    range: &mut RangeCopy<Appends>,
+    link: Option<&mut Link>,
+    stop: &CancellationToken,
+) -> Result<Result<(), Setback>, Failure> {
+    drive(target, range, RangeCopy::poll_open).await?;
+    let mut scan = match assignment.scope().zip(link) {
+        Some((scope, link)) => Some(Scan::open(target, link, scope).await),
         None => None,
     };
-    let reached = match (&mut scan, &mut range) {
-        (None, _) => Ok(None),
-        (Some(Err(_)), _) => Err(Setback::Interrupted),
-        (Some(Ok(scan)), Some(range)) => scan.write(range, None, |_| {}, stopped).await?.map(Some),
-        (Some(Ok(scan)), None) => tokio::select! {
-            part = scan.next() => part.and_then(|part| match part {
-                Part::End(reached) => Ok(Some(reached)),
-                Part::Rows(_) => Err(Setback::Interrupted),
-            }),
-            setback = stopped() => Err(setback),
-        },
+    let stopped = || stop.cancelled().map(|()| Setback::Interrupted);
+    let ending = match &mut scan {
+        None => Ok(()),
+        Some(Err(_)) => Err(Setback::Interrupted),
+        Some(Ok(scan)) => {
+            scan.write(range, None, |_| {}, stopped).await?.map(|reached| assignment.handle_end(reached))
+        }
     };
-    if let Ok(Some(reached)) = reached {
-        assignment.handle_end(reached);
-    }
-    if let Some(range) = &mut range {
-        let is_done = reached.is_ok();
-        drive(target, range.lanes(), |writer, now| writer.poll_finish(is_done, now)).await?;
-    }
-    Ok(reached.map(drop))
+    drive(target, range.lanes(), |writer, now| writer.poll_finish(ending.is_ok(), now)).await?;
+    Ok(ending)
 }

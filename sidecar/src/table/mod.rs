@@ -5,6 +5,7 @@ mod database;
 mod job;
 mod poll;
 mod read;
+mod removal;
 mod router;
 pub mod scan;
 mod stream;

@@ -14,6 +14,7 @@ use futures_util::FutureExt;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{sleep, timeout};
 
+use super::removal;
 use super::scan::{self, Scan};
 use crate::sink::writer::drive;
 use crate::sink::{Sink, Target, watermark};
@@ -103,10 +104,17 @@ impl<'a> Reader<'a> {
             read.complete();
             target.reconcile().await?;
         }
-        let finding = match rows.reconciliation() {
+        let mut finding = match rows.reconciliation() {
             Some(reconciliation) => Some(compare(&target.sink, reconciliation).await),
             None => None,
         };
+        if let Some(Finding::Differs { extra, .. }) = &finding
+            && !extra.is_empty()
+            && let Some(mut removal) = rows.removal(&target.streams, extra, now())?
+            && removal::run(target, &mut removal).await?.is_err()
+        {
+            finding = Some(Finding::Unknown);
+        }
         self.known = read.finish(rows, reached.highest, finding);
         Ok(())
     }
@@ -133,7 +141,7 @@ async fn compare(sink: &Sink, reconciliation: &Reconciliation) -> Finding {
         }
     };
     match (ask().await, watermark::staleness(sink)) {
-        (Finding::Differs { .. }, Some(staleness)) => {
+        (Finding::Differs { .. } | Finding::Many { .. }, Some(staleness)) => {
             watermark::applied(sink, staleness).await;
             ask().await
         }

@@ -28,7 +28,7 @@ use crate::support::link::Link;
 const SNAPSHOT_LIMIT: Duration = Duration::from_secs(10);
 
 type Copiers = UnboundedReceiver<Copier<Link>>;
-type Finished = (Copier<Link>, Job, Result<Result<(), Setback>, Failure>);
+type Finished = (Option<Copier<Link>>, Job, Result<Result<(), Setback>, Failure>);
 
 pub async fn run(sink: &Arc<Sink>, taps: &Taps, feed: Option<Feed>, mut copiers: Copiers) {
     let mut delivery = Delivery::new(&sink.table, feed, now());
@@ -137,7 +137,8 @@ impl Attempt {
             Instruction::Run(mut copier, assignment) => {
                 let (target, stop) = (Arc::clone(&self.target), self.stop.clone());
                 let work = async move {
-                    let ending = job::run(&target, &assignment, &mut copier.link, &stop).await;
+                    let link = copier.as_mut().map(|copier| &mut copier.link);
+                    let ending = job::run(&target, &assignment, link, &stop).await;
                     (copier, assignment.job, ending)
                 };
                 self.jobs.spawn(work.in_current_span());

@@ -10,14 +10,14 @@ use std::time::{Duration, Instant};
 use bq_cdc_protocol::TableId;
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::scan;
-use bq_cdc_protocol::verify::{Order, Request, Verdict};
+use bq_cdc_protocol::verify::{Order, Remedy, Request, Verdict};
 use serde::{Deserialize, Serialize};
 
 use self::connection::Connection;
 use self::source::Source;
 use crate::pg::display::Display;
 use crate::pg::spi::{self, Access};
-use crate::pg::{process, shared, text, transaction, wal};
+use crate::pg::{decoding, process, shared, text, transaction, wal};
 use crate::source::refusal::Refusal;
 
 const RECONNECT_PAUSES_MS: [u64; 4] = [20, 100, 500, 1000];
@@ -30,6 +30,7 @@ pub struct Call {
     caller: u32,
     timeout_ms: u64,
     preview: Option<u32>,
+    repair: bool,
     display: Display,
 }
 
@@ -95,7 +96,7 @@ fn persist(call: &Call) -> Result<Answer, Refusal> {
 
 fn converse(call: &Call, subject: &Subject, connection: &mut Connection) -> Result<Answer, Refusal> {
     source::readable(call, subject.id, connection)?;
-    connection.send(&Request { table: subject.id, preview: call.preview }, &[])?;
+    connection.send(&Request { table: subject.id, preview: call.preview, repair: call.repair }, &[])?;
     let (mut source, mut rows) = (None, Vec::new());
     loop {
         match connection.receive()? {
@@ -117,6 +118,9 @@ fn converse(call: &Call, subject: &Subject, connection: &mut Connection) -> Resu
             }
             Order::Row(row) => rows.push(portable(row)),
             Order::Done(Some(verdict)) => {
+                if let Some(Remedy::Rows(keys)) = &verdict.remedy {
+                    decoding::log_differing(call.relation, keys);
+                }
                 return Ok(Answer::Verdict(Verdict {
                     differing_keys: portable(verdict.differing_keys),
                     ..verdict

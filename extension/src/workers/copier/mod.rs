@@ -62,9 +62,6 @@ fn obey(connection: &Connection, reader: &mut Reader) -> Result<(), LinkError> {
                 return Ok(());
             }
             Order::Begin(known) => reader.begin(&known),
-            Order::Read(Scope::LastRow { leaves, under }) => {
-                reader.find_last_row(&leaves, &under, connection)
-            }
             Order::Read(_) if reader.export().is_none() && connection.is_crowding() => return Ok(()),
             Order::Read(Scope::Blocks { generation, leaf, after, end, under }) => {
                 reader.enter(generation);

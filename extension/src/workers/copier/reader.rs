@@ -217,35 +217,6 @@ impl Reader {
         )
     }
 
-    /// The last row that the snapshot sees and the filter passes.
-    pub fn find_last_row(
-        &mut self,
-        leaves: &[Leaf],
-        under: &Export,
-        connection: &Connection,
-    ) -> Result<Answer, Stop> {
-        self.adopt(Some(under))?;
-        for &leaf in leaves.iter().rev() {
-            // From the end, in ever larger steps.
-            let (mut end, mut step, mut last) = (leaf.blocks, 1_u32, None);
-            while end > 0 {
-                let start = end.saturating_sub(step);
-                let mut cursor = Cursor { after: Ctid::new(start, 0), end };
-                while !cursor.is_done() {
-                    self.chunk(leaf, connection, |chunk| chunk.find_last(&mut cursor, &mut last))?;
-                }
-                if let Some(ctid) = last {
-                    return Ok(Answer::Done(Reached {
-                        last_row: Some((leaf.oid, ctid)),
-                        ..Reached::default()
-                    }));
-                }
-                (end, step) = (start, (step * 2).min(1024));
-            }
-        }
-        Ok(Answer::Done(Reached::default()))
-    }
-
     /// Forgets what was learnt of the table for another generation.
     pub fn enter(&mut self, generation: u64) {
         if self.generation.replace(generation) != Some(generation) {

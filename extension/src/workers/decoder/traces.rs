@@ -10,6 +10,8 @@ pub struct Traces {
     pub filled: FxHashSet<(u32, u32)>,
     /// The relations that it has altered while they were unlogged.
     pub unlogged: FxHashSet<u32>,
+    /// By table, the hashes of the keys that it has asked to be repaired.
+    pub differing: FxHashMap<u32, Vec<u64>>,
     /// By table, the fingerprints under which it has had rows sent.
     fingerprints: FxHashMap<(u32, u32), u32>,
 }
@@ -19,6 +21,7 @@ impl Traces {
         self.fresh.clear();
         self.filled.clear();
         self.unlogged.clear();
+        self.differing.clear();
         self.fingerprints.clear();
     }
 

@@ -194,6 +194,7 @@ impl Tracker {
             Note::Stop(_) | Note::Unidentified if table.stopped_in == self.commit.lsn => return,
             Note::Stop(_) | Note::Unidentified => table.stopped_in = self.commit.lsn,
             Note::Schema(schema) | Note::Altered { schema, .. } => table.schema = Some(schema.clone()),
+            Note::Emptied(_) | Note::Differing(_) => {}
         }
         let write = |entries: &mut EntryWriter| {
             let before = entries.bytes().len();
@@ -503,7 +504,12 @@ impl Output for Tracker {
                         Ok::<_, Infallible>(())
                     });
                 }
-                _ => self.note(root, &Note::Recopy("One of its partitions was truncated.".into())),
+                _ => {
+                    let is_its = |&relation: &u32| catalog::lineage(relation).contains(&root);
+                    let mut leaves: Vec<_> = relations.iter().copied().filter(is_its).collect();
+                    leaves.sort_unstable();
+                    self.note(root, &Note::Emptied(leaves));
+                }
             }
         }
         self.ordinal += 1;
@@ -518,6 +524,12 @@ impl Output for Tracker {
             Remark::Attached => drop(self.traces.fresh.remove(&relation)),
             Remark::AttachedEmpty => drop(self.traces.fresh.insert(relation, last_attnum)),
             Remark::Unlogged => drop(self.traces.unlogged.insert(relation)),
+        }
+    }
+
+    fn differing(&mut self, relation: u32, keys: Vec<u64>) {
+        if self.followed.contains_key(&relation) {
+            self.traces.differing.insert(relation, keys);
         }
     }
 
@@ -537,12 +549,17 @@ impl Output for Tracker {
         }
         for (leaf, root) in std::mem::take(&mut self.traces.filled) {
             if !self.roots(leaf).contains(&root) {
-                self.note(root, &Note::Recopy("A partition came and went in one transaction.".into()));
+                self.note(root, &Note::Emptied(vec![leaf]));
             }
         }
         let unlogged = self.traces.unlogged.iter().filter(|&&relation| self.definitions.is_touched(relation));
         for root in unlogged.flat_map(|&relation| self.roots(relation)).collect::<Vec<_>>() {
             self.note(root, &Note::Recopy("It was unlogged for a while.".into()));
+        }
+        for (root, keys) in std::mem::take(&mut self.traces.differing) {
+            if self.definitions.is_touched(root) {
+                self.note(root, &Note::Differing(keys));
+            }
         }
         for root in self.definitions.take_altered(&altered, &self.followed) {
             self.describe(root);

@@ -57,11 +57,12 @@ pub fn check_running(table: &Table) -> Result<(), Problem> {
 
 /// The generation to compact, and the time of its copy.
 fn complete_generation(state: &TableState) -> Result<(u64, i64), Problem> {
-    let run = state.sound_run().filter(|run| run.copy.is_none());
+    let run = state.complete_generation().and(state.sound_run());
     match run.and_then(|run| Some((run.handovers.last()?, &run.schema.key))) {
-        None => {
-            Err(Problem::new("the table is being copied again", "Call bq_cdc.compact, which waits for that."))
-        }
+        None => Err(Problem::new(
+            "the table is being copied again or repaired",
+            "Call bq_cdc.compact, which waits for that.",
+        )),
         Some((_, key)) if key.is_empty() => Err(Problem::new(
             "the table has no key that its replica identity covers",
             "Give it a primary key, and REPLICA IDENTITY DEFAULT or FULL.",

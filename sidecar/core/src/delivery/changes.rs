@@ -8,17 +8,17 @@ use bq_cdc_protocol::message::{Problem, Totals};
 use bq_cdc_protocol::names;
 use bq_cdc_protocol::position::{Commit, Lsn, Position, Snapshot};
 use bq_cdc_protocol::rows::{Action as RowAction, Entry, Note, Reader};
-use bq_cdc_protocol::schema::Schema;
+use bq_cdc_protocol::schema::{RelationInfo, Schema};
 use bytes::Bytes;
 
 use super::recovery::Scope;
 use super::streams::{Streams, Transport};
 use super::writer::{Action, Step, Writer, Writes};
-use crate::encode::{Change, Stamp, Tally, changes_key};
+use crate::encode::{Change, Stamp, Tally, changes_key, leaf_of};
 use crate::failure::{Failure, Pending};
 use crate::scheduler::{Feed, Item, Memory, Orders, Parcel, Table};
 use crate::state::backlog::Written;
-use crate::state::{TableState, generation_of};
+use crate::state::{Damage, Run, TableState, generation_of};
 use crate::time::Time;
 
 /// Segments that are done once so many requests are acknowledged.
@@ -45,6 +45,10 @@ pub struct Changes<T: Transport> {
     handovers: Vec<(u64, Snapshot)>,
     /// A mirror's last TRUNCATE.
     since: Position,
+    /// The partitions that rows are expected from, in order. `None` if they may be from any.
+    leaves: Option<Vec<u32>>,
+    /// Those include one that is expected only of the commit being read.
+    has_doubted: bool,
     /// Of the rows that come next.
     schema: Option<Schema>,
     /// The schemas in the segments being applied that BigQuery may not have seen.
@@ -78,6 +82,8 @@ impl<T: Transport> Changes<T> {
             generation: None,
             handovers: Vec::new(),
             since: Position::default(),
+            leaves: None,
+            has_doubted: false,
             schema: None,
             upcoming: Vec::new(),
             batch: Vec::new(),
@@ -112,6 +118,11 @@ impl<T: Transport> Changes<T> {
             let handovers = state.written_run(self.table.choices.mode).map(|run| run.handovers.clone());
             let since = state.physical.as_ref().map(|physical| physical.since);
             (handovers.unwrap_or_default(), since.unwrap_or_default())
+        });
+        self.leaves = self.table.state(|state| {
+            let run =
+                state.sound_run().filter(|run| run.names_partitions && !self.table.choices.keep_detached)?;
+            Some(run.relation_info.leaves.clone())
         });
     }
 
@@ -259,6 +270,9 @@ impl<T: Transport> Changes<T> {
                     continue;
                 }
                 (Entry::Begin(commit), _) => {
+                    if std::mem::take(&mut self.has_doubted) {
+                        self.read_handovers();
+                    }
                     let generation = generation_of(&self.handovers, &commit);
                     self.within = generation.map(|generation| Within { commit, generation });
                     continue;
@@ -284,6 +298,7 @@ impl<T: Transport> Changes<T> {
         [old, new]: [&[u8]; 2],
     ) -> Result<(), FrameError> {
         let schema = self.schema.as_ref().ok_or(FrameError::Malformed("a row comes before its schema"))?;
+        let leaf = leaf_of(schema, if new.is_empty() { old } else { new });
         let mut has_old = action == RowAction::Delete || !old.is_empty();
         if has_old && self.table.is_mirror() {
             let Some(differs) = changes_key(schema, old, new) else {
@@ -294,6 +309,11 @@ impl<T: Transport> Changes<T> {
             };
             // An upsert replaces the row, so the old one matters only if it had another key.
             has_old = differs;
+        }
+        if let Some((leaf, leaves)) = leaf.zip(self.leaves.as_ref())
+            && let Err(place) = leaves.binary_search(&leaf)
+        {
+            self.doubt_partition(within, ordinal, (leaf, place));
         }
         let is_update = action == RowAction::Update;
         if has_old {
@@ -315,6 +335,37 @@ impl<T: Transport> Changes<T> {
             );
         }
         Ok(())
+    }
+
+    /// The partition is then expected at `place` among the others, until the end of these entries of the commit.
+    #[cold]
+    fn doubt_partition(&mut self, within: Within, ordinal: u64, (leaf, place): (u32, usize)) {
+        if self.is_newest(within)
+            && let Err(reason) = self.table.edit(|state| state.doubt_partition(&within.commit, ordinal, leaf))
+        {
+            self.revise(within, |_| Err(reason));
+        } else if let Some(leaves) = &mut self.leaves {
+            leaves.insert(place, leaf);
+            self.has_doubted = true;
+        }
+    }
+
+    /// Calls for a repair of what `find` gives, in one step with what that does to the state.
+    fn repair(
+        &mut self,
+        within: Within,
+        ordinal: u64,
+        find: impl FnOnce(&mut TableState) -> Result<Damage, String>,
+    ) {
+        self.revise(within, |state| {
+            let damage = find(state)?;
+            state.call_for_repair(&within.commit, Some(ordinal), damage)
+        });
+        // To compaction, its rows are this commit's. After a crash they are due although `find` gives nothing.
+        let is_due = |run: &Run| run.repairs.iter().any(|repair| repair.at.major == within.commit.lsn.0);
+        if !self.table.is_mirror() && self.table.state(|state| state.run.as_ref().is_some_and(is_due)) {
+            self.written.add(within.generation, &within.commit, false);
+        }
     }
 
     #[inline]
@@ -390,8 +441,21 @@ impl<T: Transport> Changes<T> {
                 self.revise(within, |_| Err(reason));
                 return Ok(());
             }
+            (Note::Emptied(left), Some(within)) => {
+                self.repair(within, ordinal, |_| Ok(Damage { left, ..Damage::default() }));
+                return Ok(());
+            }
+            (Note::Differing(keys), Some(within)) => {
+                self.repair(within, ordinal, |_| Ok(Damage { keys, ..Damage::default() }));
+                return Ok(());
+            }
             (Note::Unidentified, Some(within)) if self.is_newest(within) => return self.lose_identity(now),
-            (Note::Stop(_) | Note::Recopy(_) | Note::Unidentified, _) => return Ok(()),
+            (
+                Note::Stop(_) | Note::Recopy(_) | Note::Emptied(_) | Note::Differing(_) | Note::Unidentified,
+                _,
+            ) => {
+                return Ok(());
+            }
         };
         if self.schema.as_ref() != Some(&schema) {
             self.send(now)?;
@@ -403,7 +467,12 @@ impl<T: Transport> Changes<T> {
             let (table, before) = (Arc::clone(&self.table), self.stored_schema());
             let at = Position::change(within.commit.lsn, ordinal, Position::OLD);
             let settled = relation_info.map(|relation_info| (relation_info, &fresh[..]));
-            self.revise(within, |state| state.describe(&table.choices, at, &schema, settled));
+            self.repair(within, ordinal, |state| {
+                if let Some((RelationInfo { leaves, .. }, _)) = &settled {
+                    state.trust_partitions(&within.commit, leaves);
+                }
+                state.describe(&table.choices, at, &schema, settled)
+            });
             if let Some((old, new)) = before.zip(self.stored_schema()) {
                 warn_of_look_alikes(&table, &old, &new);
             }
@@ -451,7 +520,10 @@ impl<T: Transport> Changes<T> {
         }
         match self.table.edit_and_compare(change) {
             (Ok(()), differs) => self.must_reconcile |= differs,
-            (Err(reason), _) => self.table.recopy(&reason),
+            (Err(reason), _) => {
+                self.table.edit(|state| state.diverge(within.commit.time));
+                self.table.recopy(&reason);
+            }
         }
         self.read_handovers();
     }

@@ -4,7 +4,7 @@ use bq_cdc_bigquery_types::{Error, TableRef, quote_identifier};
 use bq_cdc_protocol::message::{LaneState, Problem};
 use bq_cdc_protocol::position::Position;
 
-use crate::encode::Tally;
+use crate::encode::{Anchor, Tally};
 use crate::failure::{Failure, is_closed};
 use crate::lanes::{Lane, lane_set};
 use crate::layout::{SEQUENCE_NUMBER, SORT_KEYS};
@@ -24,8 +24,8 @@ pub struct Recovery {
 pub enum Scope {
     /// The changes of this generation and all later ones.
     Changes { first_generation: u64 },
-    /// A generation's copied rows from `first` on and before `end`.
-    Copy { generation: u64, first: Position, end: Position },
+    /// The rows of a generation's copy, or of one pass of a repair, from `first` on and before `end`.
+    Copy { generation: u64, anchor: Option<Anchor>, first: Position, end: Position },
 }
 
 impl Scope {
@@ -33,24 +33,33 @@ impl Scope {
         matches!(self, Scope::Copy { .. })
     }
 
+    pub(super) fn anchor(self) -> Option<Anchor> {
+        match self {
+            Scope::Copy { anchor, .. } => anchor,
+            Scope::Changes { .. } => None,
+        }
+    }
+
     /// Counts the lane's rows after its watermark.
     pub(super) fn count(self, table: &TableRef, lane: &LaneState) -> String {
         let key = |index| format!("{}[OFFSET({index})]", quote_identifier(SORT_KEYS));
         let (generation_key, part_key) = (key(0), key(2));
         let after = lane.watermark.map(|watermark| watermark.to_string()).unwrap_or_default();
+        let class = self.anchor().map_or_else(|| "copy/".into(), Anchor::prefix);
+        let place = format!("SUBSTR({part_key}, {}, 50)", class.len() + 1);
         let condition = match self {
             Scope::Changes { first_generation } => format!(
-                "{generation_key} >= '{first_generation:016x}' AND NOT STARTS_WITH({part_key}, 'copy/') \
+                "{generation_key} >= '{first_generation:016x}' AND STRPOS({part_key}, '/') = 0 \
                  AND {SEQUENCE_NUMBER} > '{after}'"
             ),
-            Scope::Copy { generation, first, end } => format!(
-                "{generation_key} = '{generation:016x}' AND {part_key} >= 'copy/{first}' AND {part_key} < 'copy/{end}' \
-                 AND {part_key} > 'copy/{after}'"
+            Scope::Copy { generation, first, end, .. } => format!(
+                "{generation_key} = '{generation:016x}' AND {part_key} >= '{class}{first}' AND {part_key} < '{class}{end}' \
+                 AND {place} > '{after}'"
             ),
         };
         let position = match self {
             Scope::Changes { .. } => SEQUENCE_NUMBER.into(),
-            Scope::Copy { .. } => format!("SUBSTR({part_key}, 6)"),
+            Scope::Copy { .. } => place,
         };
         // IF, because only the set's own rows have a position there.
         let is_in_lane = lane_set::condition(&position, lane);

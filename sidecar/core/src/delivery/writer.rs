@@ -221,7 +221,13 @@ impl<T: Transport> Writer<T> {
     }
 
     pub fn handle_plan(&mut self, plan: Arc<Plan>) {
-        self.plan = Some(plan);
+        self.plan = Some(
+            self.scope.anchor().map_or_else(|| Arc::clone(&plan), |anchor| plan.anchored(anchor).into()),
+        );
+    }
+
+    pub fn plan(&self) -> Option<&Arc<Plan>> {
+        self.plan.as_ref()
     }
 
     pub fn has_plan(&self) -> bool {
@@ -233,9 +239,9 @@ impl<T: Transport> Writer<T> {
         self.plan = None;
     }
 
-    /// Whether rows can overtake each other.
-    pub fn is_wide(&self) -> bool {
-        self.slots.len() > 1
+    /// How many rows BigQuery is known to have from this set.
+    pub fn row_count(&self) -> u64 {
+        self.slots.iter().map(|slot| slot.state().row_count + slot.state().skip).sum()
     }
 
     pub fn has_rows(&self) -> bool {

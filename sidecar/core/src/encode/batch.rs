@@ -7,14 +7,14 @@ use bytes::Bytes;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
-    /// A row of a copy. `last` marks the one that completes it.
-    Copied {
-        last: bool,
-    },
-    /// Opens a history's later generation. `last` if its copy has no rows.
-    Resync {
-        last: bool,
-    },
+    /// A row of a copy.
+    Copied,
+    /// Says that a history has all of a copy. It is written last, and sorts first.
+    Resync,
+    /// A row that a repair has read from the source.
+    Repaired,
+    /// A row that a repair takes out. Its cells are made by [`super::Plan::removal`].
+    Removed,
     Insert,
     UpdateDelete,
     UpdateInsert,

@@ -1,7 +1,7 @@
 //! The key of a row: its cells, and the text that stands in for one that BigQuery cannot take.
 
 use bq_cdc_protocol::rows::{Cell, Reader};
-use bq_cdc_protocol::schema::Schema;
+use bq_cdc_protocol::schema::{Schema, TABLEOID};
 
 use super::{hex, wire};
 
@@ -26,6 +26,13 @@ pub fn keys_of<'a>(schema: &Schema, image: &'a [u8]) -> Option<Vec<&'a [u8]>> {
 pub fn changes_key(schema: &Schema, old: &[u8], new: &[u8]) -> Option<bool> {
     (key_cells(schema, old).count() == schema.key.len().max(1))
         .then(|| !key_cells(schema, old).eq(key_cells(schema, new)))
+}
+
+/// The partition that an image is from, if it says so.
+#[inline]
+pub fn leaf_of(schema: &Schema, image: &[u8]) -> Option<u32> {
+    schema.columns.last().filter(|column| column.attnum == TABLEOID)?;
+    u64::from_le_bytes(*image.last_chunk()?).try_into().ok()
 }
 
 /// Adds a cell's bytes in hex, and a slash.

@@ -2,13 +2,14 @@
 
 use bq_cdc_bigquery_types::{Descriptor, TableRef, Wire, WireField};
 use bq_cdc_protocol::message::WriteMode;
-use bq_cdc_protocol::schema::{Kind, Schema};
+use bq_cdc_protocol::schema::{Kind, Schema, TABLEOID};
 use bq_cdc_protocol::types::Type;
 
-use super::own::{self, History, Mirror};
+use super::own::{self, Anchor, History, Mirror};
 use super::shortcut::Shortcut;
 use crate::layout::{self, Layout};
 
+#[derive(Clone)]
 pub(super) struct Planned {
     pub kind: Kind,
     pub bq_type: Type,
@@ -16,15 +17,18 @@ pub(super) struct Planned {
     pub source_name: String,
     pub name: String,
     pub is_key: bool,
+    pub is_tableoid: bool,
     pub partitions: bool,
     pub shortcut: Shortcut,
 }
 
+#[derive(Clone)]
 pub(super) enum Own {
     History(History),
     Mirror(Mirror),
 }
 
+#[derive(Clone)]
 pub struct Plan {
     pub table: TableRef,
     pub descriptor: Descriptor,
@@ -37,6 +41,8 @@ pub struct Plan {
     pub(super) last_attnum: (u32, i16),
     pub(super) surrogate_key: Option<u32>,
     pub(super) key_prefix: String,
+    /// Only the rows of a repair have one.
+    pub(super) anchor: Anchor,
 }
 
 impl Plan {
@@ -65,6 +71,7 @@ impl Plan {
                 source_name: column.name.clone(),
                 name: field.name.clone(),
                 is_key,
+                is_tableoid: column.attnum == TABLEOID,
                 partitions,
                 shortcut: if partitions { Shortcut::None } else { Shortcut::of(kind, column.bq_type) },
             });
@@ -102,7 +109,13 @@ impl Plan {
             last_attnum: (number(layout::LAST_ATTNUM)?, schema.last_attnum),
             surrogate_key,
             key_prefix: key_prefix.unwrap_or_default(),
+            anchor: Anchor::default(),
         })
+    }
+
+    /// The same plan, for the rows of a repair.
+    pub fn anchored(&self, anchor: Anchor) -> Self {
+        Self { anchor, ..self.clone() }
     }
 
     pub(super) fn is_mirror(&self) -> bool {

@@ -33,7 +33,9 @@ impl Tally {
     #[inline]
     pub fn count(&mut self, stamp: &Stamp) {
         match stamp.change {
-            Change::Copied { .. } | Change::Resync { .. } | Change::UpdateDelete => return,
+            Change::Copied | Change::Resync | Change::Repaired | Change::Removed | Change::UpdateDelete => {
+                return;
+            }
             Change::Insert => self.totals.inserts += 1,
             Change::UpdateInsert => self.totals.updates += 1,
             Change::Delete => self.totals.deletes += 1,
@@ -81,7 +83,7 @@ impl Request {
     }
 }
 
-/// Keeps the row's place with its key and our own columns. If that is all it has already,
+/// Keeps the row's place with its key, its partition and our own columns. If that is all it has already,
 /// the key goes too; a mirror has no place for a row without one, and no offsets to keep.
 #[cold]
 pub(super) fn placeholder(rows: &mut Vec<u8>, plan: &Plan, row: &[u8], reason: &str, tally: &mut Tally) {
@@ -89,7 +91,7 @@ pub(super) fn placeholder(rows: &mut Vec<u8>, plan: &Plan, row: &[u8], reason: &
     let was_placeholder = wire::fields(row)
         .any(|field| field.number == plan.exact && field.contents.starts_with(br#"{"_etl_row""#));
     let is_kept = |field: &wire::Written| match plan.columns.get(field.number as usize - 1) {
-        Some(column) => column.is_key && !was_placeholder,
+        Some(column) => column.is_tableoid || column.is_key && !was_placeholder,
         None => field.number != plan.exact,
     };
     let mut placeholder: Vec<u8> =

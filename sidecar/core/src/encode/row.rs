@@ -85,6 +85,11 @@ impl Plan {
 
     #[inline]
     fn row(&self, stamp: &Stamp, cells: &[u8], scratch: &mut Scratch) -> Result<(), FrameError> {
+        if stamp.change == Change::Removed {
+            scratch.rows.extend_from_slice(cells);
+            self.finish_row(stamp, cells, &mut scratch.rows);
+            return Ok(());
+        }
         scratch.key.clear();
         scratch.exact_bytes = 0;
         // A mirror finds the row to delete by its key alone.
@@ -118,12 +123,17 @@ impl Plan {
             row.extend_from_slice(self.key_prefix.as_bytes());
             row.extend_from_slice(key);
         }
+        self.finish_row(stamp, cells, row);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn finish_row(&self, stamp: &Stamp, cells: &[u8], row: &mut Vec<u8>) {
         wire::integer(row, self.last_attnum.0, self.last_attnum.1.into());
         match &self.own {
-            Own::History(history) => history.write(row, stamp, cells),
-            Own::Mirror(mirror) => mirror.write(row, stamp),
+            Own::History(history) => history.write(row, stamp, &self.anchor, cells),
+            Own::Mirror(mirror) => mirror.write(row, stamp, &self.anchor),
         }
-        Ok(())
     }
 
     /// Writes any cell, and gives its bytes if it has a value.
@@ -137,7 +147,7 @@ impl Plan {
     ) -> Option<&'a [u8]> {
         let Scratch { rows: row, text, exact, exact_bytes, flags, now, limit, .. } = scratch;
         // At most its key will be sent, and its other values could grow without bound.
-        if row.len() + *exact_bytes >= *limit && !column.is_key {
+        if row.len() + *exact_bytes >= *limit && !column.is_key && !column.is_tableoid {
             return None;
         }
         let (cell, (value, flag)) = match cell {

@@ -3,17 +3,19 @@
 use bq_cdc_bigquery_types::quote_identifier;
 use bq_cdc_protocol::types::Type;
 
+pub const NO_COPY: &str = "'bq_cdc has not finished the first copy of this table'";
+
 /// A query with these columns that has no rows if `is_whole` gives TRUE, and otherwise fails. `is_whole` is a FROM
-/// item with one row, and a column `_etl_whole`.
+/// item with one row, and a column `_etl_whole`. `message` is GoogleSQL for the error.
 ///
 /// Each column depends on it too, so that a condition on one cannot rule the query out unevaluated.
-pub fn query<'a>(columns: impl Iterator<Item = (&'a str, Type)>, is_whole: &str) -> String {
+pub fn query<'a>(columns: impl Iterator<Item = (&'a str, Type)>, is_whole: &str, message: &str) -> String {
     let item = |(name, bq_type): (&str, Type)| {
         format!("IF(_etl_gate, CAST(NULL AS {}), NULL) AS {}", bq_type.name(), quote_identifier(name))
     };
     format!(
         "SELECT {}
-FROM (SELECT IF(_etl_whole, FALSE, ERROR('bq_cdc has not finished the first copy of this table')) AS _etl_gate
+FROM (SELECT IF(_etl_whole, FALSE, ERROR({message})) AS _etl_gate
   FROM {is_whole})
 WHERE _etl_gate",
         columns.map(item).collect::<Vec<_>>().join(", ")

@@ -20,7 +20,7 @@ pub const IN_RANGE: &str = "'^[0-9]{4}-[^B]*$'";
 /// While there is no complete copy to show.
 pub fn failing_query(layout: &Layout) -> String {
     let columns = layout.shown.iter().map(|shown| (shown.name.as_str(), shown.bq_type));
-    gate::query(columns.chain([(EXACT, Type::Json)]), "UNNEST([FALSE]) AS _etl_whole")
+    gate::query(columns.chain([(EXACT, Type::Json)]), "UNNEST([FALSE]) AS _etl_whole", gate::NO_COPY)
 }
 
 /// `key` is the attnums of the table's key.

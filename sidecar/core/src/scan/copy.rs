@@ -1,32 +1,34 @@
-//! Begins a table's generations, and shares each copy among the copiers that the recorder sends.
+//! Begins a table's generations and its repairs, and shares each among the copiers that the recorder sends.
 //!
 //! ```text
 //! due ─ Begin ─► Snapshotted ─ InspectGeneration ─► Begun ─ Reconcile ─► copying ─ Run, Run, … ─┐
 //!  ▲                                                                                            ▼
-//!  └─ a repair is called for ─ complete ◄─ Reconcile ─ Completing ◄─ the stream is past ─ catching up
+//!  └─ a new copy is called for  complete ◄─ Reconcile ─ Completing ◄─ the stream is past ─ catching up
 //! ```
 //!
 //! The states in lower case are read from the table's stored state, so a new attempt goes on in them.
 //! Say that a history of two ranges is added.
 //!
 //! 1. Once the decoder follows the table, it asks for a copier, which takes a snapshot. Generation 0 begins.
-//! 2. That copier finds the last row, which gives the ranges. It keeps the snapshot for any others.
-//! 3. The first range is read, and then the one with the last row. The table's changes stream all the while.
+//! 2. That copier keeps the snapshot for any others, and the ranges are read. The table's changes stream all the while.
+//! 3. The marker is written.
 //! 4. When those have passed the newest row of the copy, the copy is complete.
 //!
 //! The table applies none of its changes between `Begin` and `Reconcile`, and that is the whole handover:
 //! what it has applied was visible before the snapshot, and the rest is judged by the snapshot.
+//!
+//! Once the copy is complete, the generation's [repairs](crate::state::Repair) take their turns.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bq_cdc_protocol::position::Lsn;
-use bq_cdc_protocol::scan::{Began, Order};
+use bq_cdc_protocol::scan::{Began, Order, SNAPSHOT_TOO_OLD};
 
 use super::answer::Setback;
 use super::range::Assignment;
 use crate::scheduler::{Orders, Table};
-use crate::state::{Beginning, Job, Run, TableState};
+use crate::state::{Beginning, Job, Repair, Run, Stage, TableState};
 use crate::time::{Backoff, Time};
 
 /// Before asking again for a snapshot that another transaction was in the way of.
@@ -50,7 +52,7 @@ pub enum Instruction<L> {
     /// Run [`crate::objects::Objects::reconcile`].
     Reconcile,
     /// Run the job beside everything else, for [`Copy::handle_job`].
-    Run(Copier<L>, Box<Assignment>),
+    Run(Option<Copier<L>>, Box<Assignment>),
     /// Send [`Order::Leave`].
     Dismiss(Copier<L>),
     /// Send [`Order::Stay`] to the [`Copy::snapshot_exporter`].
@@ -73,9 +75,15 @@ enum State {
 /// What the stored state calls for.
 enum Need {
     Generation,
+    /// The first repair begins once the stream has reached this.
+    Repair(Lsn),
+    /// The first repair needs one.
+    Snapshot,
+    /// One that takes no copier.
+    Job(Job),
     /// With the snapshot that they are read under, if they share one.
     Jobs(Vec<Job>, Option<String>),
-    /// Every row is in BigQuery. The copy is complete once the stream has reached this.
+    /// Every row is in BigQuery. The copy or the repair is complete once the stream has reached this.
     CatchUp(Lsn),
     Nothing,
 }
@@ -92,8 +100,8 @@ pub struct Copy<L> {
     /// Nothing is tried before this.
     not_before: Time,
     backoff: Backoff,
-    /// The copy's rows when a keepalive was last considered, and when that was.
-    kept_alive: (u64, Time),
+    /// The copy's progress when a keepalive was last considered, and when that was.
+    kept_alive: ((u64, f64), Time),
 }
 
 impl<L> Copy<L> {
@@ -108,7 +116,7 @@ impl<L> Copy<L> {
             running: Vec::new(),
             not_before: now,
             backoff: RETRIES,
-            kept_alive: (0, now),
+            kept_alive: ((0, 0.0), now),
         }
     }
 
@@ -123,17 +131,31 @@ impl<L> Copy<L> {
     fn need(&self) -> Need {
         self.table.read(|state, lanes| match (state.sound_run(), state.copy()) {
             (None, _) => Need::Generation,
-            (_, None) => Need::Nothing,
+            (_, None) => state.repair().map_or(Need::Nothing, |repair| match repair.stage {
+                Stage::Due => Need::Repair(Lsn(repair.at.major + 1)),
+                Stage::Removing(set) => Need::Job(Job::Remove(set)),
+                Stage::Removed if repair.damage.needs_source() => Need::Snapshot,
+                Stage::Removed => Need::CatchUp(Lsn(0)),
+            }),
             (_, Some(copy)) => match copy.jobs(lanes) {
-                jobs if jobs.is_empty() => Need::CatchUp(copy.end_lsn),
+                jobs if jobs.is_empty() => {
+                    copy.last_job(lanes).map_or(Need::CatchUp(copy.end_lsn), Need::Job)
+                }
                 jobs => Need::Jobs(jobs, copy.export.clone()),
             },
         })
     }
 
-    /// The rows of the running copy that BigQuery has.
-    fn copied_rows(&self) -> u64 {
-        self.table.read(|state, lanes| state.copy().map_or(0, |copy| copy.progress(lanes).0))
+    /// The rows of the running copy that BigQuery has, and their share.
+    fn progress(&self) -> (u64, f64) {
+        self.table.read(|state, lanes| state.copy().map_or((0, 0.0), |copy| copy.progress(lanes)))
+    }
+
+    /// The repair that is under way, and not waiting for its generation's copy.
+    fn repair(&self) -> Option<Repair> {
+        self.table.state(|state| {
+            state.repair().filter(|_| state.copy().is_none_or(|copy| copy.anchor.is_some())).cloned()
+        })
     }
 
     /// What can be done now. Call it until there is nothing, before applying any more changes.
@@ -150,7 +172,7 @@ impl<L> Copy<L> {
                 return Some(Instruction::Reconcile);
             }
             State::Completing { is_reconciled: true } => {
-                let rows = self.copied_rows();
+                let (rows, _) = self.progress();
                 self.table.edit(|state| state.finish_copy(rows));
                 self.table.log("copy_complete", format!("{rows} rows were copied."));
                 self.state = State::Steady;
@@ -158,18 +180,37 @@ impl<L> Copy<L> {
         }
         let is_due = self.not_before <= now;
         let (wanted, export) = match self.need() {
-            Need::Generation => return self.begin(is_due),
+            Need::Generation | Need::Snapshot => return self.begin(is_due),
+            Need::Repair(lsn) if self.table.acknowledged_lsn() >= lsn => {
+                self.table.log("repair_started", self.repair()?.damage.describe());
+                self.table.edit(|state| state.begin_removal(0));
+                return self.poll(now);
+            }
+            Need::Job(job) if is_due && self.running.is_empty() => {
+                let assignment = Assignment::new(&self.table, job)?;
+                self.running.push(job);
+                return Some(Instruction::Run(None, Box::new(assignment)));
+            }
             Need::Jobs(jobs, export) if is_due => match self.assign(&jobs) {
                 None => (jobs.len(), export),
                 run => return run,
             },
             Need::Jobs(_, export) => (0, export),
             Need::CatchUp(lsn) if self.running.is_empty() && self.table.acknowledged_lsn() >= lsn => {
-                self.table.edit(TableState::complete_physical);
-                self.state = State::Completing { is_reconciled: false };
+                if let Some(Repair { removed_rows, .. }) = self.repair() {
+                    let (rows, _) = self.progress();
+                    self.table.edit(TableState::finish_repair);
+                    self.table.log(
+                        "repair_complete",
+                        format!("{removed_rows} rows were removed, and {rows} were sent."),
+                    );
+                } else {
+                    self.table.edit(TableState::complete_physical);
+                    self.state = State::Completing { is_reconciled: false };
+                }
                 return Some(Instruction::HangUp);
             }
-            Need::CatchUp(_) | Need::Nothing => (0, None),
+            Need::Repair(_) | Need::Job(_) | Need::CatchUp(_) | Need::Nothing => (0, None),
         };
         self.table.want_copiers(wanted);
         match self.idle.iter().position(|copier| export.is_none() || copier.export != export) {
@@ -188,7 +229,7 @@ impl<L> Copy<L> {
     /// It also wants to be called once the table's acknowledged LSN is here.
     pub fn awaited_lsn(&self) -> Option<Lsn> {
         match self.running.is_empty().then(|| self.need())? {
-            Need::CatchUp(lsn) => Some(lsn),
+            Need::Repair(lsn) | Need::CatchUp(lsn) => Some(lsn),
             _ => None,
         }
     }
@@ -199,8 +240,9 @@ impl<L> Copy<L> {
         if self.idle.is_empty() || now.since(self.kept_alive.1) < KEEPALIVE_EVERY {
             return None;
         }
-        let rows = self.copied_rows();
-        (std::mem::replace(&mut self.kept_alive, (rows, now)).0 != rows).then_some(Instruction::Keepalive)
+        let progress = self.progress();
+        (std::mem::replace(&mut self.kept_alive, (progress, now)).0 != progress)
+            .then_some(Instruction::Keepalive)
     }
 
     pub fn snapshot_exporter(&mut self) -> Option<&mut L> {
@@ -234,10 +276,14 @@ impl<L> Copy<L> {
     pub fn handle_began(&mut self, copier: Copier<L>, answer: Result<Began, Setback>, now: Time) {
         match answer {
             Ok(began) => {
-                self.conclude(Copier { export: began.export.clone(), ..copier }, Ok(()), now);
-                self.state = State::Snapshotted(Box::new(began));
+                self.conclude(Some(Copier { export: began.export.clone(), ..copier }), Ok(()), now);
+                if self.repair().is_none() {
+                    self.state = State::Snapshotted(Box::new(began));
+                } else if let Err(reason) = self.table.edit(|state| state.begin_reading(began)) {
+                    self.table.recopy(&reason);
+                }
             }
-            Err(setback) => self.conclude(copier, Err(setback), now),
+            Err(setback) => self.conclude(Some(copier), Err(setback), now),
         }
     }
 
@@ -267,6 +313,9 @@ impl<L> Copy<L> {
                 "A partition left while a new copy was due, so its last changes may not be kept.",
             );
         }
+        if !table.is_mirror() && seen.is_some() && table.state(|state| state.generation.is_none()) {
+            table.log("gap", "Its history goes on after a time in which this server did not replicate it.");
+        }
         let at =
             Beginning { owner: &table.server().owner, slot_incarnation, seen, delivered: table.slot_lsn() };
         let generation = table.edit(|state| state.begin(&table.choices, *began, &at));
@@ -275,26 +324,32 @@ impl<L> Copy<L> {
 
     fn assign(&mut self, jobs: &[Job]) -> Option<Instruction<L>> {
         let job = *jobs.iter().find(|job| !self.running.contains(job)).filter(|_| !self.idle.is_empty())?;
-        let (generation, copy, schema) = self.table.state(|state| {
-            Some((state.generation?, state.copy()?.clone(), state.run.as_ref()?.schema.clone()))
-        })?;
+        let (assignment, export) =
+            (Assignment::new(&self.table, job)?, self.table.state(|state| state.copy()?.export.clone()));
         // The exporter first, since a newcomer would have to import its snapshot.
-        self.idle.sort_by_key(|copier| copier.export == copy.export);
-        let copier = self.idle.pop()?;
+        self.idle.sort_by_key(|copier| copier.export == export);
         self.running.push(job);
-        let table = Arc::clone(&self.table);
-        Some(Instruction::Run(copier, Box::new(Assignment { table, job, generation, copy, schema })))
+        Some(Instruction::Run(self.idle.pop(), Box::new(assignment)))
     }
 
-    pub fn handle_job(&mut self, copier: Copier<L>, job: Job, ending: Result<(), Setback>, now: Time) {
+    pub fn handle_job(
+        &mut self,
+        copier: Option<Copier<L>>,
+        job: Job,
+        ending: Result<(), Setback>,
+        now: Time,
+    ) {
         self.running.retain(|running| *running != job);
-        self.conclude(copier, ending, now);
+        match ending {
+            Err(Setback::Void(reason)) if matches!(job, Job::Remove(_)) => self.table.recopy(&reason),
+            ending => self.conclude(copier, ending, now),
+        }
     }
 
-    fn conclude(&mut self, copier: Copier<L>, ending: Result<(), Setback>, now: Time) {
+    fn conclude(&mut self, copier: Option<Copier<L>>, ending: Result<(), Setback>, now: Time) {
         match ending {
             Ok(()) => {
-                self.idle.push(copier);
+                self.idle.extend(copier);
                 self.backoff.reset();
                 self.table.set_problem(None);
             }
@@ -303,13 +358,24 @@ impl<L> Copy<L> {
                     self.table.set_problem(problem);
                 }
                 self.not_before = now + BUSY_RETRY;
-                self.idle.push(copier);
+                self.idle.extend(copier);
             }
             // Another copier can go on from the lanes' watermarks.
             Err(Setback::Interrupted) => {}
+            Err(Setback::Void(reason)) if reason != SNAPSHOT_TOO_OLD && self.repair().is_some() => {
+                self.table.edit(TableState::abandon_reading);
+                self.not_before = now + self.backoff.delay();
+            }
             Err(Setback::Void(reason)) => self.table.recopy(&reason),
             Err(Setback::Failed(mut problem)) => {
-                problem.message.insert_str(0, "cannot copy the table: ");
+                problem.message.insert_str(
+                    0,
+                    if self.repair().is_some() {
+                        "cannot repair the table: "
+                    } else {
+                        "cannot copy the table: "
+                    },
+                );
                 self.table.set_problem(Some(problem));
                 self.not_before = now + self.backoff.delay();
             }

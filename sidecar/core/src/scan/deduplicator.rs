@@ -20,6 +20,15 @@ pub struct Known {
     hasher: RandomState,
     /// Sorted.
     digests: Vec<u64>,
+    /// What it lacks, by a reconciliation that has just ended.
+    pub(super) missed: Option<Missed>,
+}
+
+pub(super) struct Missed {
+    /// Hashes of keys, in order.
+    pub keys: Vec<u64>,
+    /// See [`bq_cdc_protocol::scan::Polled::parts`].
+    pub parts: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,7 +55,7 @@ impl Deduplicator {
     }
 
     pub fn judge(&mut self, key: &[&[u8]], cursor: i64, is_delete: bool, cells: &[u8]) -> Novelty {
-        let Known { hasher, digests } = &self.known;
+        let Known { hasher, digests, .. } = &self.known;
         let (key, digest) = (hasher.hash_one(key), hasher.hash_one((is_delete, cells)));
         if self.seen.len() == 2 * MAX_DIGESTS {
             keep_highest(&mut self.seen);

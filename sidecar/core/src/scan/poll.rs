@@ -2,7 +2,8 @@
 //!
 //! A read either begins a generation, which the view moves to once BigQuery has all of it, or
 //! upserts into the present one. Its cursor is stored only after the last acknowledgement, so a
-//! read that ends early, for whatever reason, is repeated as a whole.
+//! read that ends early, for whatever reason, is repeated as a whole. So is a reconciliation, until the read after it
+//! has sent the rows that it found missing.
 
 use std::sync::Arc;
 
@@ -10,8 +11,8 @@ use bq_cdc_protocol::poll::Mark;
 use bq_cdc_protocol::position::Position;
 use bq_cdc_protocol::scan::{self, Began, Scope};
 
-use super::deduplicator::{Deduplicator, Known};
-use super::polled_rows::{PolledRows, with_key};
+use super::deduplicator::{Deduplicator, Known, Missed};
+use super::polled_rows::{Earlier, PolledRows, with_key};
 use super::reconciliation::{Finding, Reconciliation};
 use crate::delivery::{Streams, Transport};
 use crate::failure::Failure;
@@ -30,7 +31,7 @@ pub struct Read {
     cursor: Cursor,
     /// It upserts into the present generation.
     pub is_increment: bool,
-    /// It is an increment that also compares every row.
+    /// It is an increment that gets every row.
     reconciles: bool,
     /// It replaces a whole table that nothing was wrong with, which is not worth an event.
     is_routine: bool,
@@ -93,14 +94,23 @@ impl Read {
     pub fn open<T: Transport>(
         &self,
         streams: &Arc<Streams<T>>,
-        known: Known,
+        mut known: Known,
         now: Time,
     ) -> Result<PolledRows<T>, Failure> {
-        let deduplicator = Deduplicator::new(if self.is_increment { known } else { Known::default() });
+        let missed = known.missed.take().filter(|missed| missed.parts == self.source.parts);
+        let is_true = self.is_increment && missed.is_none();
+        let deduplicator = Deduplicator::new(if is_true { known } else { Known::default() });
         let mut rows =
             PolledRows::new(&self.table, streams, &self.began, self.is_increment, deduplicator, now)?;
-        rows.reconciliation =
-            self.reconciles.then(|| (Reconciliation::new(&self.began.schema), self.start()));
+        let compare = || {
+            Earlier::Compare(Reconciliation::new(
+                &self.began.schema,
+                self.table.state(|state| state.copied_rows),
+            ))
+        };
+        rows.earlier = self
+            .reconciles
+            .then(|| (missed.map_or_else(compare, |missed| Earlier::Send(missed.keys)), self.start()));
         Ok(rows)
     }
 
@@ -123,16 +133,26 @@ impl Read {
             self.table.log("copy_complete", format!("{count} rows were copied."));
         }
         let is_enough = scale.is_none_or(|scale| self.cursor.advance(scale, self.look_back, time, highest));
-        let known = if scale.is_some() { deduplicator.finish(self.start()) } else { Known::default() };
-        let reason = finding.and_then(Finding::reason);
+        let mut known = if scale.is_some() { deduplicator.finish(self.start()) } else { Known::default() };
+        let reason = finding.as_ref().and_then(Finding::reason);
         reason.iter().for_each(|reason| self.table.recopy(reason));
+        if let Some(Finding::Differs { extra, missed }) = &finding {
+            let (removed, sent) = (extra.len(), missed.len());
+            let detail =
+                format!("A reconciliation has removed {removed} rows, and found {sent} to send again.");
+            self.table.log("repair", detail);
+            known.missed =
+                (sent > 0).then(|| Missed { keys: missed.clone(), parts: self.source.parts.clone() });
+        }
+        let is_mended = reason.is_none() && known.missed.is_none();
         self.table.edit(|state| {
             let before = &state.poll;
-            let has_missed = match finding {
-                // The cursor is not to blame for what DDL has done.
-                Some(Finding::Differs { were_missed, .. }) => {
-                    were_missed && before.parts == self.source.parts
+            // The cursor is not to blame for what DDL has done.
+            let has_missed = match &finding {
+                Some(Finding::Differs { missed, .. }) => {
+                    !missed.is_empty() && before.parts == self.source.parts
                 }
+                Some(Finding::Many { were_missed }) => *were_missed && before.parts == self.source.parts,
                 Some(Finding::Equal) => false,
                 Some(Finding::Unknown) | None => before.has_missed && before.resyncs == self.resyncs,
             };
@@ -140,7 +160,7 @@ impl Read {
                 state.finish_copy(count);
             }
             state.poll = Polled {
-                read_at: (is_enough && reason.is_none()).then_some(time),
+                read_at: (is_enough && is_mended).then_some(time),
                 resyncs: self.resyncs,
                 definition: self.source.definition.clone(),
                 cursor: self.cursor.clone(),
@@ -149,7 +169,7 @@ impl Read {
                 reconciled_at: if self.is_increment && !self.reconciles {
                     state.poll.reconciled_at
                 } else {
-                    Some(time)
+                    known.missed.is_none().then_some(time)
                 },
                 has_missed,
             };

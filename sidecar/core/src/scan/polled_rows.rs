@@ -19,12 +19,15 @@ use bytes::Bytes;
 use super::answer::Receiver;
 use super::deduplicator::{Deduplicator, Novelty};
 use super::reconciliation::Reconciliation;
+use super::removal::Removal;
 use crate::delivery::{Action as Needed, Scope, Step, Streams, Transport, Writer, Writes};
-use crate::encode::{Change, Stamp, Tally, keys_of};
+use crate::encode::{Anchor, Change, Stamp, Tally, keys_of};
 use crate::failure::{Failure, Pending};
 use crate::lanes::lane_set::LaneSetId;
 use crate::scheduler::Table;
+use crate::state::Damage;
 use crate::time::Time;
+use crate::verify::digest::Digester;
 
 /// No state refers to it, so it is not stored: a read is never resumed.
 const LANE_SET: LaneSetId = LaneSetId(-1);
@@ -41,6 +44,13 @@ pub fn with_key(schema: &Schema) -> Schema {
     schema
 }
 
+/// What a read that gets every row does with those before its cursor.
+pub(super) enum Earlier {
+    Compare(Reconciliation),
+    /// Send those whose keys have these hashes.
+    Send(Vec<u64>),
+}
+
 pub struct PolledRows<T: Transport> {
     table: Arc<Table>,
     writer: Writer<T>,
@@ -51,8 +61,8 @@ pub struct PolledRows<T: Transport> {
     /// Of the last row.
     stamp: Stamp,
     is_increment: bool,
-    /// With the cursor before which rows are only compared.
-    pub(super) reconciliation: Option<(Reconciliation, Option<i64>)>,
+    /// With the cursor from which on rows are sent as in any read.
+    pub(super) earlier: Option<(Earlier, Option<i64>)>,
     null_keys: u64,
     duplicate_keys: u64,
 }
@@ -80,22 +90,21 @@ impl<T: Transport> PolledRows<T> {
             )
         });
         let position = Position { major, ordinal: 0, part: Position::NEW };
-        let scope =
-            Scope::Copy { generation, first: position, end: Position { major: major + 1, ..position } };
+        let scope = Scope::Copy {
+            generation,
+            anchor: None,
+            first: position,
+            end: Position { major: major + 1, ..position },
+        };
         Ok(Self {
             table: Arc::clone(table),
             writer: Writer::new(table, streams, LANE_SET, scope, now)?,
             unread: Bytes::new(),
             schema: source.schema.clone(),
             deduplicator,
-            stamp: Stamp {
-                change: Change::Copied { last: false },
-                position,
-                generation,
-                time: source.snapshot.time,
-            },
+            stamp: Stamp { change: Change::Copied, position, generation, time: source.snapshot.time },
             is_increment,
-            reconciliation: None,
+            earlier: None,
             null_keys: 0,
             duplicate_keys: 0,
         })
@@ -110,7 +119,24 @@ impl<T: Transport> PolledRows<T> {
 
     /// Once BigQuery has all the rows, this says whether it equals the source.
     pub fn reconciliation(&self) -> Option<&Reconciliation> {
-        self.reconciliation.as_ref().map(|(reconciliation, _)| reconciliation)
+        match &self.earlier {
+            Some((Earlier::Compare(reconciliation), _)) => Some(reconciliation),
+            _ => None,
+        }
+    }
+
+    /// The machine that deletes the rows with these hashes of keys, after all that this read has sent.
+    pub fn removal(
+        &self,
+        streams: &Arc<Streams<T>>,
+        keys: &[u64],
+        now: Time,
+    ) -> Result<Option<Removal<T>>, Failure> {
+        let at = Position { ordinal: u64::MAX, ..self.stamp.position };
+        self.table.edit(|state| state.poll.sequence = state.poll.sequence.max(at.major));
+        let (anchor, damage) =
+            (Anchor { at, ..Anchor::default() }, Damage { keys: keys.to_vec(), ..Damage::default() });
+        Removal::new(&self.table, streams, (LANE_SET, anchor), &damage, now)
     }
 
     fn push(&mut self, change: Change, frame: &Bytes, cells: &[u8]) {
@@ -125,23 +151,34 @@ impl<T: Transport> PolledRows<T> {
                 self.null_keys += u64::from(!is_delete);
                 continue;
             };
-            if let Some((_, from)) = self.reconciliation {
-                compared.extend((!is_delete).then_some((cursor, cells)));
-                if !is_due(cursor, from) {
-                    continue;
+            let is_wanted = match &self.earlier {
+                None => true,
+                Some((Earlier::Compare(_), from)) => {
+                    compared.extend((!is_delete).then_some((cursor, cells)));
+                    is_due(cursor, *from)
                 }
+                Some((Earlier::Send(keys), from)) => {
+                    is_due(cursor, *from)
+                        || keys.binary_search(&Digester::new(&self.schema).digest(cells)?.0.key).is_ok()
+                }
+            };
+            if !is_wanted {
+                continue;
             }
             let novelty = self.deduplicator.judge(&key, cursor, is_delete, cells);
             self.duplicate_keys += u64::from(matches!(novelty, Novelty::Duplicate { .. }));
             let change = match novelty {
                 Novelty::Known | Novelty::Duplicate { wins: false } => continue,
                 _ if is_delete => Change::Delete,
-                Novelty::New if !self.is_increment => Change::Copied { last: false },
+                Novelty::New if !self.is_increment => Change::Copied,
                 _ => Change::UpdateInsert,
             };
             self.push(change, entries, cells);
         }
-        self.reconciliation.as_mut().map_or(Ok(()), |(reconciliation, _)| reconciliation.subtract(&compared))
+        match &mut self.earlier {
+            Some((Earlier::Compare(reconciliation), _)) => reconciliation.subtract(&compared),
+            _ => Ok(()),
+        }
     }
 
     fn push_numbered(&mut self, entries: &Bytes) -> Result<(), FrameError> {
@@ -156,7 +193,7 @@ impl<T: Transport> PolledRows<T> {
             places.push(start..numbered.len());
         }
         let frame = Bytes::from(numbered);
-        places.into_iter().for_each(|place| self.push(Change::Copied { last: false }, &frame, &frame[place]));
+        places.into_iter().for_each(|place| self.push(Change::Copied, &frame, &frame[place]));
         Ok(())
     }
 

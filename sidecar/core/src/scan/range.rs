@@ -1,4 +1,4 @@
-//! One job of a copy, on one copier.
+//! One job of a copy or of a repair.
 
 use std::sync::Arc;
 
@@ -10,79 +10,134 @@ use bq_cdc_protocol::schema::Schema;
 use bytes::Bytes;
 
 use super::answer::Receiver;
+use super::removal::Removal;
 use crate::delivery::{Action, Scope, Step, Streams, Transport, Writer, Writes};
 use crate::encode::{Change, Stamp};
 use crate::failure::{Failure, Pending};
+use crate::lanes::lane_set;
 use crate::scheduler::Table;
-use crate::state::{CopyPlan, Job, drift};
+use crate::state::{CopyPlan, Job, Repair, drift};
 use crate::time::Time;
+use crate::verify::digest::Digester;
 
 /// A job, and what it needs to know of its generation.
 pub struct Assignment {
-    pub(super) table: Arc<Table>,
+    table: Arc<Table>,
     pub job: Job,
-    pub(super) generation: u64,
-    pub(super) copy: CopyPlan,
-    pub(super) schema: Schema,
+    generation: u64,
+    schema: Schema,
+    copy: Option<CopyPlan>,
+    /// The one that it is a part of.
+    repair: Option<Repair>,
+}
+
+/// The machine for a job's rows.
+pub enum Work<T: Transport> {
+    /// Run [`RangeCopy::poll_open`], and give it the rows of [`Assignment::scope`].
+    Range(RangeCopy<T>),
+    /// Give it the rows of its query. Then [`Assignment::handle_removed`].
+    Removal(Removal<T>),
+    /// An earlier pass was cut short. Recover its lanes, for [`Assignment::handle_closed`].
+    CutShort(Removal<T>),
 }
 
 impl Assignment {
-    /// What the copier is to read. `None` if there is nothing.
+    pub(super) fn new(table: &Arc<Table>, job: Job) -> Option<Self> {
+        table.state(|state| {
+            let copy = state.copy().cloned();
+            let is_repair = copy.as_ref().is_none_or(|copy| copy.anchor.is_some());
+            Some(Self {
+                table: Arc::clone(table),
+                job,
+                generation: state.generation?,
+                schema: state.sound_run()?.schema.clone(),
+                repair: state.repair().filter(|_| is_repair).cloned(),
+                copy,
+            })
+        })
+    }
+
+    /// What the copier is to read. `None` for a job that has none.
     pub fn scope(&self) -> Option<scan::Scope> {
-        let under = self.copy.under();
-        let Job::Copy { set, range, .. } = self.job else {
-            return Some(scan::Scope::LastRow { leaves: self.copy.leaves.clone(), under: under? });
-        };
-        let after = self.table.read(|_, lanes| range.resume(lanes, set));
+        let Job::Copy { set, range } = self.job else { return None };
         Some(scan::Scope::Blocks {
             generation: self.generation,
-            leaf: range.leaf?,
-            after,
+            leaf: range.leaf,
+            after: self.table.read(|_, lanes| range.resume(lanes, set)),
             end: range.end,
-            under,
+            under: self.copy.as_ref()?.under(),
         })
     }
 
     /// The copier has read all of it.
-    pub fn handle_end(&self, Reached { end_lsn, last_row, .. }: Reached) {
-        match self.job {
-            Job::FindLastRow => self.table.edit(|state| state.end_copy_at(last_row)),
-            Job::Copy { .. } => self.table.note_progress(|state| state.extend_copy_to(end_lsn)),
-        }
+    pub fn handle_end(&self, Reached { end_lsn, .. }: Reached) {
+        self.table.note_progress(|state| state.extend_copy_to(end_lsn));
     }
 
-    /// The machine for the job's rows, if it has any.
+    /// The earlier pass has ended for good, with so many rows.
+    pub fn handle_closed(&self, rows: u64) {
+        self.table.edit(|state| state.begin_removal(rows));
+    }
+
+    /// BigQuery has the deletes of all the query's rows.
+    pub fn handle_removed(&self, rows: u64) {
+        self.table.edit(|state| state.finish_removal(rows));
+    }
+
+    /// `None` if the table has lost its generation.
     pub fn open<T: Transport>(
         &self,
         streams: &Arc<Streams<T>>,
         now: Time,
-    ) -> Result<Option<RangeCopy<T>>, Failure> {
-        let Job::Copy { set, range, with_marker } = self.job else { return Ok(None) };
-        let first = if with_marker { Position::default() } else { range.position(range.start) };
-        let scope = Scope::Copy { generation: self.generation, first, end: range.position(range.end) };
-        Ok(Some(RangeCopy {
+    ) -> Result<Option<Work<T>>, Failure> {
+        let (set, change, first, end) = match (self.job, &self.copy, &self.repair) {
+            (Job::Remove(set), _, Some(repair)) => {
+                let was_opened = self.table.read(|_, lanes| lane_set::lanes(lanes, set).next().is_some());
+                let removal =
+                    Removal::new(&self.table, streams, (set, repair.anchor(set)), &repair.damage, now)?;
+                return Ok(removal.map(if was_opened { Work::CutShort } else { Work::Removal }));
+            }
+            (Job::Mark(set), Some(CopyPlan { marker: Some(time), .. }), _) => {
+                let first = Position { ordinal: time.unsigned_abs(), ..Position::default() };
+                (set, Change::Resync, first, Position { major: 1, ..Position::default() })
+            }
+            (Job::Copy { set, range }, _, repair) => {
+                let change = if repair.is_some() { Change::Repaired } else { Change::Copied };
+                (set, change, range.position(range.start), range.position(range.end))
+            }
+            _ => return Ok(None),
+        };
+        let Some(CopyPlan { anchor, snapshot, .. }) = &self.copy else { return Ok(None) };
+        let scope = Scope::Copy { generation: self.generation, anchor: *anchor, first, end };
+        // Compaction looks for a repair's rows from the time of its commit on.
+        let time = anchor.map_or(snapshot.time, |anchor| anchor.time.max(snapshot.time));
+        let is_whole_leaf =
+            |repair: &&Repair| repair.damage.came.iter().any(|&leaf| u64::from(leaf) == first.major);
+        Ok(Some(Work::Range(RangeCopy {
             writer: Writer::new(&self.table, streams, set, scope, now)?,
             schema: self.schema.clone(),
-            leaf: range.leaf.map_or(0, |leaf| leaf.oid),
-            last_row: self.copy.last_row,
-            generation: self.generation,
-            time: self.copy.snapshot.time,
-            needs_marker: with_marker,
+            stamp: Stamp { change, position: first, generation: self.generation, time },
+            keys: self
+                .repair
+                .as_ref()
+                .filter(|repair| !is_whole_leaf(repair))
+                .map(|repair| repair.damage.keys.clone()),
+            sent_schema: None,
             unread: Bytes::new(),
-        }))
+        })))
     }
 }
 
-/// Writes the rows of one range.
+/// Writes the rows of one range, or a copy's marker.
 pub struct RangeCopy<T: Transport> {
     writer: Writer<T>,
-    /// As the generation began.
+    /// As the job began, and as the copier's rows have it.
     schema: Schema,
-    leaf: u32,
-    last_row: Option<Position>,
-    generation: u64,
-    time: i64,
-    needs_marker: bool,
+    sent_schema: Option<Schema>,
+    /// Of the marker, or of the range's start.
+    stamp: Stamp,
+    /// The hashes of the only keys to write, in order.
+    keys: Option<Vec<u64>>,
     unread: Bytes,
 }
 
@@ -93,16 +148,11 @@ impl<T: Transport> Writes<T> for RangeCopy<T> {
 }
 
 impl<T: Transport> RangeCopy<T> {
-    fn stamp(&self, change: Change, position: Position) -> Stamp {
-        Stamp { change, position, generation: self.generation, time: self.time }
-    }
-
-    /// Recovers the lanes, and sends the row that opens a history's later generation.
+    /// Recovers the lanes, and sends the marker if that is the job.
     pub fn poll_open(&mut self, now: Time) -> Step<()> {
         self.writer.poll_recover()?;
-        if std::mem::take(&mut self.needs_marker) {
-            let change = Change::Resync { last: self.last_row.is_none() };
-            self.writer.push(self.stamp(change, Position::default()), &Bytes::new(), &[]);
+        if self.stamp.change == Change::Resync && !self.writer.has_plan() {
+            self.writer.push(self.stamp, &Bytes::new(), &[]);
             return Err(Pending::Action(Action::Plan(Box::new(self.schema.clone()), Vec::new())));
         }
         self.writer.poll_send(now)
@@ -126,18 +176,13 @@ impl<T: Transport> Receiver<T> for RangeCopy<T> {
             match reader.entry()? {
                 None => return Ok(Ok(())),
                 Some(Entry::Row { ordinal, new, .. }) if self.writer.has_plan() => {
-                    let position = Position { major: self.leaf.into(), ordinal, part: Position::NEW };
-                    let last = self.last_row == Some(position);
-                    // Its mark says that the others are there, on whichever lanes they went.
-                    if last {
-                        self.unread = entries.slice(entries.len() - left..);
-                        self.writer.poll_send(now)?;
-                        if self.writer.is_wide() {
-                            self.writer.poll_drain()?;
-                        }
-                        self.unread.clear();
+                    if let (Some(keys), Some(schema)) = (&self.keys, &self.sent_schema)
+                        && keys.binary_search(&Digester::new(schema).digest(new)?.0.key).is_err()
+                    {
+                        continue;
                     }
-                    self.writer.push(self.stamp(Change::Copied { last }, position), &entries, new);
+                    let position = Position { ordinal, ..self.stamp.position };
+                    self.writer.push(Stamp { position, ..self.stamp }, &entries, new);
                 }
                 Some(Entry::Note { note: Note::Schema(schema), .. }) => {
                     self.unread = entries.slice(entries.len() - left..);
@@ -146,6 +191,7 @@ impl<T: Transport> Receiver<T> for RangeCopy<T> {
                         return Ok(Err(reason));
                     }
                     self.unread = entries.slice(entries.len() - reader.0.len()..);
+                    self.sent_schema = Some(schema.clone());
                     return Err(Pending::Action(Action::Plan(Box::new(schema), Vec::new())));
                 }
                 Some(_) => {

@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use bq_cdc_protocol::frame::FrameError;
 use bq_cdc_protocol::position::Lsn;
 use bq_cdc_protocol::schema::Schema;
+use bq_cdc_protocol::verify::MAX_REPAIRED_KEYS;
 
 use super::deduplicator::MAX_KEYS;
 use crate::scheduler::Table;
@@ -24,13 +25,20 @@ pub struct Reconciliation {
     winners: HashMap<u64, (i64, u64)>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A query has room for the hashes of so many keys.
+const MAX_MENDED_KEYS: usize = 4 * MAX_REPAIRED_KEYS;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Finding {
     Equal,
+    /// By the hashes of their keys, in order: the rows that the source does not have, and those that the
+    /// cursor should have found.
     Differs {
-        /// `None` if they are too many to count.
-        rows: Option<u64>,
-        /// Whether some of them are in the source, so that the cursor should have found them.
+        extra: Vec<u64>,
+        missed: Vec<u64>,
+    },
+    /// Too many differ to mend them one by one.
+    Many {
         were_missed: bool,
     },
     /// BigQuery could not be asked.
@@ -38,8 +46,13 @@ pub enum Finding {
 }
 
 impl Reconciliation {
-    pub(super) fn new(schema: &Schema) -> Self {
-        Self { schema: schema.clone(), sketch: Sketch::new(sketch::width_for(0)), winners: HashMap::new() }
+    /// It can name some 4% of `rows`, and at least a thousand.
+    pub(super) fn new(schema: &Schema, rows: u64) -> Self {
+        Self {
+            schema: schema.clone(),
+            sketch: Sketch::new(sketch::width_for(rows / 4)),
+            winners: HashMap::new(),
+        }
     }
 
     /// Takes in rows of the source, each with its cursor.
@@ -74,31 +87,30 @@ impl Reconciliation {
         let mut contents = sketch.read();
         contents.rows.sort_unstable();
         // BigQuery would refuse the row behind a placeholder again.
-        let is_placeholder = |&(Digest { key, row }, count): &(Digest, i64)| key == row && count > 0;
-        let keys = contents.rows.chunk_by(|one, other| one.0.key == other.0.key);
-        let differing: Vec<_> =
-            keys.filter(|rows| rows.len() == 1 || !rows.iter().any(is_placeholder)).collect();
-        match differing.is_empty() && contents.is_complete {
-            true => Finding::Equal,
-            false => Finding::Differs {
-                rows: contents.is_complete.then_some(differing.len() as u64),
-                were_missed: differing.iter().copied().flatten().any(|&(_, count)| count < 0),
-            },
+        let is_placeholder = |&(digest, count): &(Digest, i64)| digest.is_placeholder() && count > 0;
+        let (mut extra, mut missed) = (Vec::new(), Vec::new());
+        for rows in contents.rows.chunk_by(|one, other| one.0.key == other.0.key) {
+            match rows.iter().any(|&(_, count)| count < 0) {
+                true if rows.iter().any(is_placeholder) => {}
+                true => missed.push(rows[0].0.key),
+                false => extra.push(rows[0].0.key),
+            }
+        }
+        match extra.len() + missed.len() {
+            0 if contents.is_complete => Finding::Equal,
+            ..=MAX_MENDED_KEYS if contents.is_complete => Finding::Differs { extra, missed },
+            _ => Finding::Many { were_missed: !missed.is_empty() },
         }
     }
 }
 
 impl Finding {
-    /// Why the table has to be read again, if it has.
-    pub(super) fn reason(self) -> Option<String> {
-        Some(match self {
-            Self::Equal => return None,
-            Self::Differs { rows: Some(1), .. } => "A reconciliation found a row that differs.".into(),
-            Self::Differs { rows: Some(rows), .. } => {
-                format!("A reconciliation found {rows} rows that differ.")
-            }
-            Self::Differs { rows: None, .. } => "A reconciliation found many rows that differ.".into(),
-            Self::Unknown => "A reconciliation was due, and BigQuery could not be queried.".into(),
-        })
+    /// Why the table has to be copied again, if it has.
+    pub(super) fn reason(&self) -> Option<&'static str> {
+        match self {
+            Self::Equal | Self::Differs { .. } => None,
+            Self::Many { .. } => Some("A reconciliation found many rows that differ."),
+            Self::Unknown => Some("A reconciliation was due, and BigQuery could not be queried."),
+        }
     }
 }

@@ -349,9 +349,8 @@ impl Table {
         // In this order: a commit that calls for a new copy has done so before it is acknowledged.
         let is_delivered = self.router.routes.lock().has_departed(self.id);
         let (has_run, lacks_rows, is_copying) = self.read(|state, lanes| {
-            let lacks_rows =
-                state.sound_run().is_none() || state.copy().is_some_and(|copy| !copy.jobs(lanes).is_empty());
-            (state.run.is_some(), lacks_rows, state.copy().is_some())
+            let lacks_rows = state.sound_run().is_none_or(|run| run.lacks_source_rows(lanes));
+            (state.run.is_some(), lacks_rows, state.complete_generation().is_none())
         });
         let is_done = match lacks_rows {
             true => is_delivered || !has_run || self.is_mirror(),

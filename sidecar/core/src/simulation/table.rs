@@ -11,13 +11,13 @@ use bq_cdc_protocol::scan::{Began, Reached, Scope};
 use bytes::Bytes;
 
 use super::bigquery::Client;
-use super::postgres::{self, LEAF, Postgres};
+use super::postgres::{self, Postgres};
 use super::runtime::{Handle, Runtime, pause, until};
 use crate::delivery::{self, Action, Changes, Connection, Delivery, Next, Streams, Writer, Writes};
 use crate::failure::{Failure, Pending, Probe};
 use crate::lanes::Allowance;
 use crate::objects::{self, Call, Objects, views};
-use crate::scan::{Assignment, Copier, Copy, Instruction, RangeCopy, Receiver, Setback};
+use crate::scan::{Assignment, Copier, Copy, Instruction, RangeCopy, Receiver, Setback, Work};
 use crate::scheduler::{Feed, Item, Orders, Table};
 use crate::state::Job;
 
@@ -49,7 +49,7 @@ impl Drop for Turn<'_> {
     }
 }
 
-type Finished = Rc<RefCell<Vec<(Copier<()>, Job, Result<Result<(), Setback>, Failure>)>>>;
+type Finished = Rc<RefCell<Vec<(Option<Copier<()>>, Job, Result<Result<(), Setback>, Failure>)>>>;
 
 pub async fn run(host: Rc<Host>, table: Arc<Table>, feed: Option<Feed>) {
     let runtime = &host.runtime;
@@ -239,42 +239,33 @@ impl Target {
         if runtime.strikes("snapshots lost", 40) {
             return Err(Setback::Void("Its snapshot was lost.".into()));
         }
-        let (under, wanted) = match scope {
-            Scope::Blocks { after, end, under, .. } => (under.as_ref(), Some((*after, *end))),
-            Scope::LastRow { under, .. } => (Some(under), None),
-            Scope::Everything | Scope::Since { .. } => unreachable!("no table is polled"),
-        };
-        let end_lsn = under.map_or(postgres.end(), |export| export.snapshot.wal_end);
-        let (mut entries, mut last_row) = (EntryWriter::default(), None);
+        let Scope::Blocks { after, end, under, .. } = scope else { unreachable!("no table is polled") };
+        let end_lsn = under.as_ref().map_or(postgres.end(), |export| export.snapshot.wal_end);
+        let mut entries = EntryWriter::default();
         entries.note(0, &Note::Schema(postgres::schema())).expect("it is small");
         for (key, value) in postgres.rows(relation, postgres::number(end_lsn)) {
             let ctid = Ctid::new(key as u32, 1);
-            last_row = Some((LEAF.oid, ctid));
-            if wanted.is_some_and(|(after, end)| ctid > after && ctid.block() < end) {
+            if ctid > *after && ctid.block() < *end {
                 postgres::write_row(&mut entries, (rows::Action::Insert, key, value), ctid.0);
             }
         }
-        Ok((Bytes::copy_from_slice(entries.bytes()), Reached { end_lsn, last_row, highest: None }))
+        Ok((Bytes::copy_from_slice(entries.bytes()), Reached { end_lsn, highest: None }))
     }
 
     async fn copy(&self, assignment: &Assignment) -> Result<Result<(), Setback>, Failure> {
-        let mut range = assignment.open(&self.streams, self.host.runtime.now())?;
-        if let Some(range) = &mut range {
-            self.drive(range, RangeCopy::poll_open).await?;
-        }
+        let Some(Work::Range(mut range)) = assignment.open(&self.streams, self.host.runtime.now())? else {
+            return Ok(Err(Setback::Interrupted));
+        };
+        self.drive(&mut range, RangeCopy::poll_open).await?;
         pause().await;
         let read = assignment.scope().map(|scope| self.read(&scope)).transpose();
-        if let (Ok(Some((entries, _))), Some(range)) = (&read, &mut range) {
+        if let Ok(Some((entries, reached))) = &read {
             range.receive(entries.clone());
-            self.drive(range, RangeCopy::poll_read).await?.expect("no schema changes");
+            self.drive(&mut range, RangeCopy::poll_read).await?.expect("no schema changes");
             self.drive(range.lanes(), Writer::poll_send).await?;
+            assignment.handle_end(*reached);
         }
-        if let Ok(Some((_, reached))) = read {
-            assignment.handle_end(reached);
-        }
-        if let Some(range) = &mut range {
-            self.drive(range.lanes(), |writer, now| writer.poll_finish(read.is_ok(), now)).await?;
-        }
+        self.drive(range.lanes(), |writer, now| writer.poll_finish(read.is_ok(), now)).await?;
         Ok(read.map(drop))
     }
 

@@ -4,6 +4,8 @@
 
 use bq_cdc_protocol::schema::{Column, Kind, RelationInfo, Schema, TYPES_CHANGED, has_altered};
 
+use super::kept::without;
+use super::repairs::Damage;
 use crate::encode::literal;
 
 pub fn check_schema(old: &Schema, new: &Schema) -> Result<(), String> {
@@ -31,29 +33,29 @@ pub fn check_schema(old: &Schema, new: &Schema) -> Result<(), String> {
     }
 }
 
-/// `fresh` are the partitions that were empty when they were attached.
+/// Gives the partitions whose rows have come or gone. `fresh` are those that were empty when they were attached.
 pub fn check_relation(
     old: &RelationInfo,
     new: &RelationInfo,
     fresh: &[u32],
     keep_detached: bool,
-) -> Result<(), String> {
+) -> Result<Damage, String> {
+    let damage = Damage::between(old, new, fresh, keep_detached);
     let files = |relation_info: &RelationInfo| {
         relation_info.leaves.iter().copied().zip(relation_info.files.iter().copied()).collect::<Vec<_>>()
     };
     if has_altered(&old.type_fingerprints, &new.type_fingerprints) {
         Err(TYPES_CHANGED.into())
-    } else if has_altered(&old.attachments, &new.attachments) {
-        Err("A partition was detached and attached again.".into())
-    } else if new.leaves.iter().any(|leaf| old.leaves.binary_search(leaf).is_err() && !fresh.contains(leaf)) {
-        Err("A partition with rows was attached.".into())
-    } else if !keep_detached && old.leaves.iter().any(|leaf| new.leaves.binary_search(leaf).is_err()) {
-        Err("A partition was detached or dropped.".into())
+    } else if !without(&damage.came, &new.leaves).is_empty() {
+        Err("A partition with partitions of its own was detached and attached again.".into())
+    } else if old.last_attnum != new.last_attnum && !damage.came.is_empty() {
+        // That partition's default for the column would pass for the table's.
+        Err("It gained a column and a partition with rows in one transaction.".into())
     } else if old.last_attnum != new.last_attnum && has_altered(&files(old), &files(new)) {
         // CLUSTER writes an added column's default into the rows, and forgets that there was one.
         Err("It gained a column and a new file in one transaction.".into())
     } else {
-        Ok(())
+        Ok(damage)
     }
 }
 

@@ -39,13 +39,23 @@ pub fn without(leaves: &[u32], present: &[u32]) -> Vec<u32> {
     leaves.iter().copied().filter(|leaf| present.binary_search(leaf).is_err()).collect()
 }
 
-pub(super) fn merge(leaves: &mut Vec<u32>, more: &[u32]) {
+pub(super) fn merge<T: Copy + Ord>(leaves: &mut Vec<T>, more: &[T]) {
     leaves.extend(more);
     leaves.sort_unstable();
     leaves.dedup();
 }
 
 impl Kept {
+    /// Whether the views may show rows of this partition. A mirror's have none.
+    pub(super) fn may_have(&self, leaf: u32) -> bool {
+        let has = |sealed: &Sealed| match &sealed.leaves {
+            Leaves::Only(leaves) => leaves.contains(&leaf),
+            Leaves::AllBut(leaves) => !leaves.contains(&leaf),
+            Leaves::Foreign(_) => false,
+        };
+        self.leaves.iter().flatten().any(|&known| known == leaf) || self.sealed.iter().any(has)
+    }
+
     /// The segment that has this position ends, and the next begins with the `present` partitions.
     pub(super) fn seal(&mut self, at: (u64, Lsn, u64), field: Option<&str>, present: &[u32]) {
         let leaves = match self.leaves.replace(present.to_vec()) {

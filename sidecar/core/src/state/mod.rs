@@ -9,9 +9,12 @@ mod copy_plan;
 mod cursor;
 pub mod drift;
 mod fencing;
+mod format_1;
 pub mod kept;
 mod physical;
 mod polled;
+mod repairing;
+mod repairs;
 mod table;
 
 pub use self::copy_plan::{CopyPlan, Job, Range};
@@ -19,4 +22,5 @@ pub use self::cursor::Cursor;
 pub use self::fencing::FencingEpoch;
 pub use self::physical::{Archive, Physical};
 pub use self::polled::Polled;
+pub use self::repairs::{Damage, Repair, Stage};
 pub use self::table::{Beginning, Choices, Kinds, Run, TableState, Views, generation_of};

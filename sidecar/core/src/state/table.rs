@@ -1,14 +1,14 @@
 //! What is stored about a table, and how it may change.
 //!
 //! A *generation* is one copy of the table and the commits that its snapshot does not contain.
-//! Beginning one is the only repair there is. A *run* is a stretch of the stream without a gap,
+//! Beginning one mends whatever a [repair](super::repairs) cannot. A *run* is a stretch of the stream without a gap,
 //! and may span generations.
 
 use std::collections::BTreeMap;
 
 use bq_cdc_bigquery_types::Table as Object;
 use bq_cdc_protocol::message::{LaneState, Phase, Problem, TableStatus, WriteMode};
-use bq_cdc_protocol::position::{Commit, Ctid, Lsn, Position, Snapshot};
+use bq_cdc_protocol::position::{Commit, Lsn, Position, Snapshot};
 use bq_cdc_protocol::scan::{Began, Predecessor, SNAPSHOT_TOO_OLD};
 use bq_cdc_protocol::schema::{RelationInfo, Schema, TABLEOID, TYPES_CHANGED};
 use serde::{Deserialize, Serialize};
@@ -18,13 +18,14 @@ use super::fencing::FencingEpoch;
 use super::kept::{self, Kept};
 use super::physical::{Archive, Physical, Predecessors};
 use super::polled::Polled;
-use super::{compaction, drift};
+use super::repairs::{Damage, Repairs, Stage};
+use super::{compaction, drift, format_1};
 use crate::encode::literal;
 use crate::lanes::lane_set::LaneSetId;
 use crate::layout::{Fill, Layout};
 
 /// Raised when a release stores what an earlier one would misread.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 /// A view's whole query may have 256K characters.
 const MAX_DEFAULTS_BYTES: usize = 16 << 10;
 
@@ -49,6 +50,19 @@ pub struct TableState {
     /// The last run ended at a change that did not say which row it meant.
     #[serde(default)]
     pub lacks_identity: bool,
+    /// Set from when a history's source changed in ways that its rows do not show, until its next complete copy.
+    /// See [`CopyPlan::marker`].
+    #[serde(default)]
+    pub unknown_since: Option<i64>,
+    /// When a history last began a new run, having missed changes. `bq_cdc.problems` reads it.
+    #[serde(default)]
+    pub gap_ended: Option<i64>,
+    /// A history's generation that is complete although it has no marker, since release 0.1.0 copied it.
+    #[serde(default)]
+    pub unmarked_generation: Option<u64>,
+    /// A digest of the keys that `bq_cdc.verify` last had repaired.
+    #[serde(default)]
+    pub repaired_keys: u64,
     /// Of the last complete copy.
     pub copied_rows: u64,
     /// The last start of the server after which changes were sent, by its WAL position.
@@ -56,7 +70,7 @@ pub struct TableState {
     #[serde(rename = "term")]
     pub epoch: FencingEpoch,
     #[serde(rename = "next_lane")]
-    next_set: i64,
+    pub(super) next_set: i64,
     /// Of all a history's generations.
     pub kinds: Kinds,
     #[serde(rename = "upkeep")]
@@ -104,11 +118,16 @@ pub struct Run {
     pub schema: Schema,
     #[serde(rename = "makeup")]
     pub relation_info: RelationInfo,
-    described_at: Position,
+    pub(super) described_at: Position,
     /// Why the newest generation no longer matches the source.
     pub stale: Option<String>,
-    /// Until the newest generation's copy is complete.
+    /// Until the newest generation's copy is complete, and while a repair reads the source.
     pub copy: Option<CopyPlan>,
+    /// Every row of the newest generation says which partition it is from.
+    #[serde(default)]
+    pub names_partitions: bool,
+    #[serde(default)]
+    pub repairs: Repairs,
 }
 
 /// What a user has chosen for a table.
@@ -140,14 +159,15 @@ impl TableState {
 
     /// State that cannot be read is an error. Starting afresh instead could write rows twice.
     pub fn from_json(json: Option<&str>, lanes: &[LaneState]) -> Result<Self, Problem> {
-        let cause = match json.map(serde_json::from_str::<Document<Self>>) {
+        let read = |json| serde_json::from_str(json).map(format_1::upgrade).and_then(serde_json::from_value);
+        let cause = match json.map(read) {
             None if lanes.is_empty() => return Ok(Self::default()),
             Some(Ok(Document { format: FORMAT, state })) => return Ok(state),
             None => "it is missing, though the table has lanes".into(),
             Some(Ok(Document { format, .. })) => {
                 format!("it has format {format}, and this sidecar knows {FORMAT}")
             }
-            Some(Err(error)) => format!("it is malformed at column {}", error.column()),
+            Some(Err(_)) => "it is malformed".into(),
         };
         let hint = "Run a sidecar of the release that wrote it. Or remove the table with force => true, and add it again for a new copy.";
         Err(Problem::new(format!("cannot read the table's row of bq_cdc.table_state: {cause}"), hint))
@@ -170,9 +190,10 @@ impl TableState {
         self.sound_run()?.copy.as_ref()
     }
 
-    /// The newest generation, if its copy is complete and no other is due.
+    /// The newest generation, if its copy is complete, and neither another nor a repair is due.
     pub fn complete_generation(&self) -> Option<u64> {
-        self.generation.filter(|_| self.sound_run().is_some_and(|run| run.copy.is_none()))
+        self.generation
+            .filter(|_| self.sound_run().is_some_and(|run| run.copy.is_none()) && self.repair().is_none())
     }
 
     /// Whether the table that rows are appended to has a complete copy.
@@ -210,13 +231,16 @@ impl TableState {
 
     pub fn has_set(&self, set: LaneSetId) -> bool {
         let has = |run: &Run| run.lane_set == set || run.copy.as_ref().is_some_and(|copy| copy.has_set(set));
-        self.run.as_ref().is_some_and(has)
+        let removes =
+            |run: &Run| run.repairs.first().is_some_and(|repair| repair.stage == Stage::Removing(set));
+        self.run.as_ref().is_some_and(|run| has(run) || removes(run))
     }
 
     pub fn status(&self, lanes: &BTreeMap<i64, LaneState>, problem: Option<Problem>) -> TableStatus {
         let (phase, (copied_rows, copied_share)) = match (self.sound_run(), self.copy()) {
             (None, _) => (Phase::Pending, (0, 0.0)),
             (_, Some(copy)) => (Phase::Copying, copy.progress(lanes)),
+            (_, None) if self.repair().is_some() => (Phase::Copying, (0, 0.0)),
             (_, None) if self.views.pending => (Phase::Copying, (self.copied_rows, 1.0)),
             (_, None) => (Phase::Streaming, (self.copied_rows, 1.0)),
         };
@@ -235,6 +259,11 @@ impl TableState {
             .filter(|run| run.stale.is_none())
             .map(|run| run.stale = Some(reason.into()))
             .is_some()
+    }
+
+    /// The source has changed at this time in a way that no row shows.
+    pub fn diverge(&mut self, time: i64) {
+        self.unknown_since = Some(self.unknown_since.map_or(time, |earlier| earlier.min(time)));
     }
 
     /// The objects are being taken from another server, which may have written anything. True if that ends a run.
@@ -273,13 +302,6 @@ impl TableState {
         self.kept.catalog = catalog.into();
     }
 
-    /// A copier has found a history's last row.
-    pub fn end_copy_at(&mut self, last_row: Option<(u32, Ctid)>) {
-        if let Some(copy) = self.run.as_mut().and_then(|run| run.copy.as_mut()) {
-            copy.end_at(last_row);
-        }
-    }
-
     /// The copy has rows that are as new as this.
     pub fn extend_copy_to(&mut self, end_lsn: Lsn) {
         if let Some(copy) = self.run.as_mut().and_then(|run| run.copy.as_mut()) {
@@ -289,7 +311,7 @@ impl TableState {
 
     /// Readers see the whole copy.
     pub fn finish_copy(&mut self, rows: u64) {
-        self.copied_rows = rows;
+        (self.copied_rows, self.unknown_since) = (rows, None);
         if let Some(run) = &mut self.run {
             run.copy = None;
         }
@@ -316,10 +338,14 @@ impl TableState {
             Some(run) => (run.lane_set, run.first_generation),
             None => (LaneSetId(self.next_set), generation),
         };
-        let copy = CopyPlan::new(&began, generation, self.next_set + 1);
+        let mut copy = CopyPlan::new(&began, self.next_set + 1);
         self.next_set = copy.sets_end();
-        if let Some(run) = &earlier {
-            blank_removed_comments(&run.relation_info, &mut began.relation_info);
+        match &earlier {
+            Some(run) => {
+                blank_removed_comments(&run.relation_info, &mut began.relation_info);
+                run.repairs.iter().for_each(|repair| self.diverge(repair.time));
+            }
+            None => self.diverge(0),
         }
 
         let mut handovers = earlier.map(|run| run.handovers).unwrap_or_default();
@@ -327,6 +353,10 @@ impl TableState {
             WriteMode::AppendOnly => {
                 let behind_us = handovers.iter().rposition(|(_, snapshot)| snapshot.wal_end <= at.delivered);
                 handovers.drain(..behind_us.unwrap_or_default());
+                if first_generation == generation && generation > 0 {
+                    self.gap_ended = Some(began.snapshot.time);
+                }
+                copy.marker = Some(self.unknown_since.unwrap_or(began.snapshot.time));
                 self.views.pending |= self.physical.is_none();
                 let present = if choices.keep_detached { &began.relation_info.leaves[..] } else { &[] };
                 match self.generation.filter(|_| choices.keep_detached && self.physical.is_some()) {
@@ -360,6 +390,8 @@ impl TableState {
             lane_set,
             first_generation,
             handovers,
+            names_partitions: began.schema.column(TABLEOID).is_some(),
+            repairs: Repairs::default(),
             schema: began.schema,
             relation_info: began.relation_info,
             described_at: Position::default(),
@@ -434,8 +466,8 @@ impl TableState {
     pub fn truncate(&mut self, choices: &Choices, at: Position) -> Result<(), String> {
         let is_new = self.physical.as_ref().is_some_and(|now| now.since < at);
         let Some(generation) = self.generation.filter(|_| is_new) else { return Ok(()) };
-        if self.copy().is_some() {
-            return Err("It was truncated during the copy.".into());
+        if self.complete_generation().is_none() {
+            return Err("It was truncated during a copy or a repair.".into());
         }
         let name =
             Physical::mirror_name(&choices.bq_name, generation, &self.owner, at.major, Some(at.ordinal));
@@ -446,23 +478,32 @@ impl TableState {
     }
 
     /// The source looked like this at a position of the newest generation. Gives the reason if it
-    /// needs another. `settled` is known only at a commit: its description, and its fresh partitions.
+    /// needs another, and otherwise the partitions whose rows have come or gone.
+    /// `settled` is known only at a commit: its description, and its fresh partitions.
     pub fn describe(
         &mut self,
         choices: &Choices,
         at: Position,
         schema: &Schema,
         settled: Option<(RelationInfo, &[u32])>,
-    ) -> Result<(), String> {
+    ) -> Result<Damage, String> {
         let Some(run) = self.run.as_mut().filter(|run| run.stale.is_none() && run.described_at <= at) else {
-            return Ok(());
+            return Ok(Damage::default());
         };
         let (mut relation_info, fresh) = settled.unwrap_or_else(|| (run.relation_info.clone(), &[]));
         drift::check_schema(&run.schema, schema)?;
-        drift::check_relation(&run.relation_info, &relation_info, fresh, choices.keep_detached)?;
+        let damage = drift::check_relation(&run.relation_info, &relation_info, fresh, choices.keep_detached)?;
+        let has_had = |leaf: &u32| {
+            self.physical.as_ref().is_some_and(|physical| physical.leaves.contains(leaf))
+                || self.predecessors.archives.iter().any(|archive| archive.leaves.contains(leaf))
+                || self.kept.may_have(*leaf)
+        };
+        if choices.keep_detached && damage.came.iter().any(has_had) {
+            return Err("A partition was attached again, and replaces its kept rows.".into());
+        }
         blank_removed_comments(&run.relation_info, &mut relation_info);
         if (&run.schema, &run.relation_info) == (schema, &relation_info) {
-            return Ok(());
+            return Ok(damage);
         }
         for (column, literal) in drift::new_defaults(&run.schema, schema) {
             let literal = literal.filter(|_| has_room_for_default(&self.layout)).ok_or_else(|| {
@@ -474,7 +515,7 @@ impl TableState {
         }
         (run.schema, run.relation_info, run.described_at) = (schema.clone(), relation_info, at);
         self.follow_run(choices);
-        Ok(())
+        Ok(damage)
     }
 }
 

@@ -22,6 +22,13 @@ pub struct Digest {
     pub row: u64,
 }
 
+impl Digest {
+    /// Only a row with a key can be told from one.
+    pub fn is_placeholder(self) -> bool {
+        self.key == self.row
+    }
+}
+
 /// The plain texts of a row's [`naming_columns`].
 pub type Name = Vec<Option<String>>;
 
@@ -139,6 +146,12 @@ pub fn query(schema: &Schema, replica: &Replica) -> String {
          FROM (SELECT {key} AS key_text, {rest} AS rest, {is_own_key} AS is_own_key FROM {})",
         replica.from
     )
+}
+
+/// A condition on the replica's row: its key has one of these hashes.
+pub fn has_key_among(schema: &Schema, replica: &Replica, keys: &[u64]) -> String {
+    let keys: Vec<_> = keys.iter().map(u64::to_string).collect();
+    format!("{} IN UNNEST([{}])", hash_sql(&text_sql(schema, replica, true)), keys.join(", "))
 }
 
 /// A query with the hash and the [`Name`] of each of these keys.

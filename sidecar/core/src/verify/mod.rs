@@ -2,6 +2,7 @@
 
 pub mod canonical;
 pub mod digest;
+pub mod remedy;
 pub mod replica;
 pub mod sketch;
 pub mod tap;

@@ -2,13 +2,13 @@
 
 use bq_cdc_bigquery_types::{quote_identifier, quote_string};
 use bq_cdc_protocol::message::WriteMode;
-use bq_cdc_protocol::position::Lsn;
-use bq_cdc_protocol::schema::TABLEOID;
+use bq_cdc_protocol::position::{Lsn, Position};
+use bq_cdc_protocol::schema::{PARTITION, TABLEOID};
 use bq_cdc_protocol::types::Type;
 
 use crate::googlesql::history::{AsOf, Model};
 use crate::googlesql::mirror::{self, IN_RANGE};
-use crate::layout::{EXACT, Layout, Mapped};
+use crate::layout::{self, CHANGE_TYPE, EXACT, KEY, Layout, Mapped, SORT_KEYS};
 use crate::scheduler::Table;
 use crate::state::TableState;
 
@@ -55,6 +55,52 @@ impl Replica {
             replica.from += &format!(" WHERE IFNULL({}, 0) IN (0{leaves})", replica.value(TABLEOID));
         }
         Some(replica)
+    }
+
+    /// The rows of the newest generation with `_etl_key`, and with their partition if they say it. Of a history, they are those
+    /// that its changes up to `at` leave. `among` are the only partitions whose rows are wanted, if any.
+    pub fn stored(table: &Table, state: &TableState, at: Position, among: &[u32]) -> Option<Self> {
+        let (fields, run) = (state.layout.fields.clone(), state.run.as_ref()?);
+        let partition = fields.iter().find(|field| field.attnum == TABLEOID).cloned();
+        let leaves = among.iter().map(u32::to_string).collect::<Vec<_>>().join(", ");
+        let (rows, shown) = match table.choices.mode {
+            WriteMode::AppendOnly => {
+                let (history, generation) = (table.public_table().quoted(), state.generation?);
+                let mut condition = format!(
+                    "h.{SORT_KEYS}[OFFSET(0)] = '{generation:016x}' AND h.{SORT_KEYS}[OFFSET(1)] <= '{:016x}/{:016x}'",
+                    at.major, at.ordinal
+                );
+                if let Some(field) = partition.filter(|_| !among.is_empty()) {
+                    let is_among = format!("h.{} IN ({leaves})", quote_identifier(&field.name));
+                    // A key may have gone on to another partition.
+                    let bears_on_them = match run.schema.key.is_empty() {
+                        true => is_among,
+                        false => format!("h.{KEY} IN (SELECT h.{KEY} FROM {history} AS h WHERE {is_among})"),
+                    };
+                    condition += &format!(" AND (h.{CHANGE_TYPE} = 'TRUNCATE' OR {bears_on_them})");
+                }
+                let model = Model::new(table.public_table(), state)?.for_comparison(&state.layout);
+                (model.replay(&condition), model.shown())
+            }
+            WriteMode::CurrentState => {
+                let mut layout = state.layout.clone();
+                layout.shown.extend(partition.map(|field| Mapped { name: PARTITION.into(), ..field }));
+                if !layout::has_plain_key(&run.schema) {
+                    let key = Mapped {
+                        attnum: 0,
+                        source_name: String::new(),
+                        bq_type: Type::String,
+                        name: KEY.into(),
+                    };
+                    [&mut layout.fields, &mut layout.shown]
+                        .into_iter()
+                        .for_each(|list| list.push(key.clone()));
+                }
+                let physical = table.object(&state.physical.as_ref()?.name);
+                (mirror::query(&physical, &layout, &[], &[]), layout.shown)
+            }
+        };
+        Some(Self { from: format!("({rows}) AS {ROW}"), shown, fields, partition: state.layout.partition })
     }
 
     pub fn value(&self, attnum: i16) -> String {

@@ -165,7 +165,7 @@ impl Window {
                 _ if self.schema.key.is_empty() => false,
                 [] => later.contains(&Version::Gone),
                 // A placeholder, which is flagged and has no values to compare.
-                [(Digest { row, .. }, 1)] if row == key => !later.is_empty(),
+                [(digest, 1)] if digest.is_placeholder() => !later.is_empty(),
                 [(Digest { row, .. }, 1)] => {
                     later.contains(&Version::Row(row)) || later.contains(&Version::Partial)
                 }
@@ -179,7 +179,7 @@ impl Window {
             let difference = match (found.is_empty(), lacked.is_empty()) {
                 (true, _) => Difference::Missing,
                 (_, true) => Difference::Extra,
-                _ if matches!(found[..], [(Digest { row, .. }, 1)] if row == key) => Difference::Incomplete,
+                _ if matches!(found[..], [(digest, 1)] if digest.is_placeholder()) => Difference::Incomplete,
                 _ => Difference::Changed,
             };
             findings.differences.push((key, difference));

@@ -11,6 +11,7 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use bq_cdc_core::verify::digest::{self, Digest};
+use bq_cdc_core::verify::remedy;
 use bq_cdc_core::verify::replica::Replica;
 use bq_cdc_core::verify::sketch::{self, Sketch};
 use bq_cdc_core::verify::tap::{Tap, Taps};
@@ -23,6 +24,7 @@ use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use super::call::{Stop, TICK, ask, attend, unreadable_answer};
+use super::readiness::Edition;
 use super::{naming, readiness, scan};
 use crate::sink::{Sink, watermark};
 use crate::support::link::Link;
@@ -36,6 +38,7 @@ struct Comparison<'a> {
     taps: &'a Taps,
     link: &'a mut Link,
     is_polled: bool,
+    repairs: bool,
     min_width: usize,
     /// A difference has been seen that `max_staleness` may explain.
     waits_for_apply: bool,
@@ -52,10 +55,18 @@ struct Sums {
     incomplete: Vec<u64>,
 }
 
-pub async fn run(sink: &Sink, taps: &Taps, link: &mut Link) -> Result<Verdict, Stop> {
+pub async fn run(sink: &Sink, taps: &Taps, link: &mut Link, repairs: bool) -> Result<Verdict, Stop> {
     let is_polled = sink.table.intent().polling.is_some();
-    let mut comparison =
-        Comparison { sink, taps, link, is_polled, min_width: 0, waits_for_apply: false, suspects: None };
+    let mut comparison = Comparison {
+        sink,
+        taps,
+        link,
+        is_polled,
+        repairs,
+        min_width: 0,
+        waits_for_apply: false,
+        suspects: None,
+    };
     for _ in 1..MAX_ATTEMPTS {
         match comparison.attempt().await {
             Err(Stop::Again(reason)) => tracing::info!(?reason, "a comparison starts over"),
@@ -113,16 +124,20 @@ impl Comparison<'_> {
             self.suspects = Some(findings.differences.iter().map(|&(key, _)| key).collect());
             return Err(Stop::Again("Rows that differ may have been deleted just now.".into()));
         }
+        let mendable = findings.differences.iter().filter(|found| found.1 != Difference::Incomplete);
+        let mendable = is_complete.then(|| mendable.map(|&(key, _)| key).collect());
         findings.add_incomplete(sums.incomplete);
         let sample = &findings.differences[..findings.differences.len().min(MAX_KEYS)];
+        let differing_keys =
+            naming::keys(sink, self.link, &began.schema, &replica, sample).await?.to_string();
         Ok(Verdict {
             matches: findings.differences.is_empty(),
-            is_repairable: !is_intact,
+            remedy: (self.repairs && !is_intact).then(|| remedy::choose(table, mendable)),
             source_rows: sums.source_rows,
             bigquery_rows: sums.bigquery_rows - findings.surplus,
             set_aside: findings.set_aside,
             differing_rows: is_complete.then_some(findings.differing_rows),
-            differing_keys: naming::keys(sink, self.link, &began.schema, &replica, sample).await?.to_string(),
+            differing_keys,
         })
     }
 
@@ -140,7 +155,7 @@ impl Comparison<'_> {
     async fn add_replica(
         &mut self,
         began: &Began,
-        generation: Option<u64>,
+        generation: Option<Edition>,
         sums: &mut Sums,
     ) -> Result<Replica, Stop> {
         let (sink, table) = (self.sink, &self.sink.table);

@@ -39,6 +39,6 @@ async fn answer(database: &Database, link: &mut Link) -> Result<Option<Verdict>,
     };
     match request.preview {
         Some(rows) => preview::send(&task.sink, link, rows).await.map(|()| None),
-        None => comparison::run(&task.sink, &task.taps, link).await.map(Some),
+        None => comparison::run(&task.sink, &task.taps, link, request.repair).await.map(Some),
     }
 }

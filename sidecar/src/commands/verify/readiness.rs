@@ -1,7 +1,6 @@
 //! The waits before BigQuery can be expected to have what a snapshot has.
 
 use bq_cdc_core::scheduler::Table;
-use bq_cdc_core::state::TableState;
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::scan::Began;
 use tokio::time::timeout;
@@ -11,14 +10,17 @@ use crate::sink::Sink;
 use crate::support::clock::postgres_micros;
 use crate::support::link::Link;
 
-fn generation(table: &Table) -> Option<u64> {
-    table.state(TableState::complete_generation)
+/// A complete generation, and how many repairs it has had.
+pub type Edition = (u64, u64);
+
+fn generation(table: &Table) -> Option<Edition> {
+    table.state(|state| Some((state.complete_generation()?, state.run.as_ref()?.repairs.finished)))
 }
 
-pub fn require_generation(table: &Table, wanted: u64) -> Result<(), Stop> {
+pub fn require_generation(table: &Table, wanted: Edition) -> Result<(), Stop> {
     match generation(table) == Some(wanted) {
         true => Ok(()),
-        false => Err(Stop::Again("It had to be copied again.".into())),
+        false => Err(Stop::Again("It had to be copied again or repaired.".into())),
     }
 }
 
@@ -58,8 +60,7 @@ async fn until_known(table: &Table, began: &Began) {
     table.until(|| table.state(|state| state.resyncs >= began.resyncs).then_some(())).await;
 }
 
-/// Returns the generation.
-pub async fn copied(Sink { table, .. }: &Sink, link: &mut Link) -> Result<u64, Stop> {
+pub async fn copied(Sink { table, .. }: &Sink, link: &mut Link) -> Result<Edition, Stop> {
     unless_stopped(table, link, "the table's copy", table.until(|| generation(table))).await
 }
 
@@ -68,7 +69,7 @@ pub async fn caught_up(
     Sink { table, .. }: &Sink,
     link: &mut Link,
     began: &Began,
-    wanted: u64,
+    wanted: Edition,
 ) -> Result<(), Stop> {
     let settled = async {
         until_known(table, began).await;

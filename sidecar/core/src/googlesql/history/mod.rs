@@ -4,6 +4,7 @@
 //! today's columns are stored. It stays right while copies begin, end and are abandoned.
 
 mod column;
+mod gaps;
 mod lineage;
 mod model;
 mod moves;
@@ -13,8 +14,7 @@ use sha2::{Digest, Sha256};
 
 pub use self::column::Column;
 pub use self::lineage::Lineage;
-pub use self::model::{AsOf, Model};
-pub use self::query::AS_OF_ARGUMENT;
+pub use self::model::{AS_OF_ARGUMENT, AsOf, Model};
 
 /// What follows a history's name in the names of its other objects.
 pub const CURRENT: &str = "_current";

@@ -9,6 +9,7 @@ use crate::layout::{Layout, Mapped};
 use crate::state::kept::Kept;
 use crate::state::{Kinds, TableState};
 
+pub const AS_OF_ARGUMENT: &str = "_etl_at";
 /// Of the history's row `h`. It sorts as a replay goes.
 pub const PLACE: &str = "ARRAY_TO_STRING(h._etl_sort_keys, '/')";
 
@@ -34,8 +35,10 @@ pub struct Model {
     /// By attnum. Empty if there is none today.
     pub key: Vec<i16>,
     pub(super) kinds: Kinds,
-    /// It is known to have a complete copy, which its rows do not show if that was empty.
+    /// It is known to have a complete copy, so its views need not ask.
     pub(super) is_whole: bool,
+    /// See [`TableState::unmarked_generation`].
+    pub(super) unmarked_generation: Option<u64>,
     pub(super) kept: Kept,
     /// The partitions that it has now, if it keeps any.
     pub(super) leaves: Vec<u32>,
@@ -53,6 +56,7 @@ impl Model {
             key: run.schema.key.clone(),
             kinds: state.kinds,
             is_whole: state.is_whole(),
+            unmarked_generation: state.unmarked_generation,
         })
     }
 
@@ -67,6 +71,15 @@ impl Model {
         let field = layout.fields.iter().find(|field| field.attnum == TABLEOID);
         self.columns.extend(field.map(|field| Column::new(field, layout)));
         self
+    }
+
+    /// Whether the history's row `h` shows that its generation's copy is complete.
+    pub(super) fn completes(&self) -> String {
+        let unmarked = |generation| format!(" OR h._etl_sort_keys[OFFSET(0)] = '{generation:016x}'");
+        format!(
+            "(h._etl_copy_complete IS TRUE{})",
+            self.unmarked_generation.map(unmarked).unwrap_or_default()
+        )
     }
 
     pub fn shown(&self) -> Vec<Mapped> {

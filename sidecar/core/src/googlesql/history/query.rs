@@ -13,14 +13,13 @@
 use bq_cdc_bigquery_types::{TableRef, quote_identifier, quote_string};
 use bq_cdc_protocol::types::Type;
 
-use super::model::PLACE;
+use super::model::{AS_OF_ARGUMENT, PLACE};
 use super::{AsOf, Column, Lineage, Model, moves};
 use crate::googlesql::{comment, gate};
 use crate::layout::{self, EXACT, KEY, KEY_PREFIX_DIGITS, SEQUENCE_NUMBER};
 use crate::state::Kinds;
 use crate::state::kept::{Leaves, Sealed};
 
-pub const AS_OF_ARGUMENT: &str = "_etl_at";
 const VALID_FROM: &str = "valid_from";
 const VALID_TO: &str = "valid_to";
 
@@ -32,8 +31,8 @@ const MARKS: &str = "marks AS (
     SPLIT(MIN(CONCAT(place, ' ', shape)), ' ')[OFFSET(1)] AS first_shape
   FROM stored GROUP BY since)";
 
-/// Which marks start a segment. The first generation does so without a complete copy if it had no
-/// row to copy, or while it is all there is.
+/// Which marks start a segment. The first generation does so without a complete copy while it is all
+/// there is, or if it had no row to copy, for which release 0.1.0 wrote no marker.
 const IS_SOUND: &str = "is_complete
         OR (since = MIN(since) OVER () AND NOT (has_copy AND LOGICAL_OR(is_complete) OVER ()))";
 const IS_FIRST: &str = "since = MIN(since) OVER ()";
@@ -78,7 +77,10 @@ impl Model {
             "(SELECT LOGICAL_OR(h._etl_copy_complete) AS _etl_whole FROM {} AS h)",
             self.table.quoted()
         );
-        format!("{query}\nUNION ALL\n{}", gate::query(columns.chain(own.iter().copied()), &is_whole))
+        format!(
+            "{query}\nUNION ALL\n{}",
+            gate::query(columns.chain(own.iter().copied()), &is_whole, gate::NO_COPY)
+        )
     }
 
     fn live_rows(&self, condition: Option<&str>, counts: &str, own: &str) -> String {
@@ -105,21 +107,21 @@ impl Model {
         comment::write(&Lineage::of(self), &self.gated(query, &self.version_names(), &own))
     }
 
-    /// The body of `<name>_as_of`. It names no column unless it must, and so follows the view by itself.
+    /// The body of `<name>_as_of`, which fails for a time that the history does not know.
     pub fn as_of(&self, versions: &TableRef) -> String {
         let (names, stored) = (self.names(), self.version_names());
-        let items = if names == stored {
-            format!("* EXCEPT ({VALID_FROM}, {VALID_TO}, {SEQUENCE_NUMBER})")
-        } else {
-            let item = |(stored, name): (&String, &String)| {
-                format!("{} AS {}, ", quote_identifier(stored), quote_identifier(name))
-            };
-            stored.iter().zip(&names).map(item).collect::<String>() + EXACT
+        let item = |(stored, name): (&String, &String)| {
+            format!("{} AS {}, ", quote_identifier(stored), quote_identifier(name))
         };
+        let items: String = stored.iter().zip(&names).map(item).collect();
+        let columns = self.columns.iter().map(|column| (column.name.as_str(), column.bq_type));
         format!(
-            "SELECT {items} FROM {} AS _etl_row
-WHERE {VALID_FROM} <= {AS_OF_ARGUMENT} AND ({VALID_TO} IS NULL OR {VALID_TO} > {AS_OF_ARGUMENT})",
-            versions.quoted()
+            "SELECT {items}{EXACT} FROM {} AS _etl_row
+WHERE {VALID_FROM} <= {AS_OF_ARGUMENT} AND ({VALID_TO} IS NULL OR {VALID_TO} > {AS_OF_ARGUMENT})
+UNION ALL
+{}",
+            versions.quoted(),
+            gate::query(columns.chain([(EXACT, Type::Json)]), &self.knowledge(), "_etl_fault")
         )
     }
 
@@ -190,10 +192,11 @@ WHERE {VALID_FROM} <= {AS_OF_ARGUMENT} AND ({VALID_TO} IS NULL OR {VALID_TO} > {
         let has_leaf =
             |(number, sealed): (usize, &Sealed)| format!(",\n    {} AS sealed{number}", is_sealed(sealed));
         let leaves: String = self.kept.sealed.iter().enumerate().map(has_leaf).collect();
+        let completes = self.completes();
         format!(
             "stored AS (
   SELECT {PLACE} AS place, h._etl_sort_keys[OFFSET(0)] AS generation,
-    STARTS_WITH(h._etl_sort_keys[OFFSET(2)], 'copy/') AS copied, h._etl_copy_complete IS TRUE AS completes,
+    STARTS_WITH(h._etl_sort_keys[OFFSET(2)], 'copy/') AS copied, {completes} AS completes,
     h._etl_change_type AS change, h._etl_change_type IN ('DELETE', 'UPDATE-DELETE') AS gone,
     h.{KEY} AS row_key, IFNULL(LEFT(h.{KEY}, {KEY_PREFIX_DIGITS}), '') AS shape,
     IF(h._etl_change_type = 'UPDATE-INSERT', h._etl_unchanged, []) AS kept,
