@@ -8,7 +8,7 @@ use bq_cdc_protocol::types::Type;
 
 use crate::googlesql::history::{AsOf, Model};
 use crate::googlesql::mirror::{self, IN_RANGE};
-use crate::layout::{self, CHANGE_TYPE, EXACT, KEY, Layout, Mapped, SORT_KEYS};
+use crate::layout::{self, EXACT, KEY, Layout, Mapped, SORT_KEYS};
 use crate::scheduler::Table;
 use crate::state::TableState;
 
@@ -65,21 +65,15 @@ impl Replica {
         let leaves = among.iter().map(u32::to_string).collect::<Vec<_>>().join(", ");
         let (rows, shown) = match table.choices.mode {
             WriteMode::AppendOnly => {
-                let (history, generation) = (table.public_table().quoted(), state.generation?);
-                let mut condition = format!(
+                let generation = state.generation?;
+                let condition = format!(
                     "h.{SORT_KEYS}[OFFSET(0)] = '{generation:016x}' AND h.{SORT_KEYS}[OFFSET(1)] <= '{:016x}/{:016x}'",
                     at.major, at.ordinal
                 );
+                let mut model = Model::new(table.public_table(), state)?.for_comparison(&state.layout);
                 if let Some(field) = partition.filter(|_| !among.is_empty()) {
-                    let is_among = format!("h.{} IN ({leaves})", quote_identifier(&field.name));
-                    // A key may have gone on to another partition.
-                    let bears_on_them = match run.schema.key.is_empty() {
-                        true => is_among,
-                        false => format!("h.{KEY} IN (SELECT h.{KEY} FROM {history} AS h WHERE {is_among})"),
-                    };
-                    condition += &format!(" AND (h.{CHANGE_TYPE} = 'TRUNCATE' OR {bears_on_them})");
+                    model = model.among(&format!("h.{} IN ({leaves})", quote_identifier(&field.name)));
                 }
-                let model = Model::new(table.public_table(), state)?.for_comparison(&state.layout);
                 (model.replay(&condition), model.shown())
             }
             WriteMode::CurrentState => {

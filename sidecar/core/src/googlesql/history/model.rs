@@ -5,7 +5,7 @@ use bq_cdc_protocol::position::Lsn;
 use bq_cdc_protocol::schema::TABLEOID;
 
 use super::column::Column;
-use crate::layout::{Layout, Mapped};
+use crate::layout::{CHANGE_TYPE, KEY, Layout, Mapped};
 use crate::state::kept::Kept;
 use crate::state::{Kinds, TableState};
 
@@ -30,6 +30,8 @@ impl AsOf {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Model {
     pub(super) table: TableRef,
+    /// A FROM item with those of the table's rows that are read.
+    pub(super) rows: String,
     /// The source's, as they are today.
     pub columns: Vec<Column>,
     /// By attnum. Empty if there is none today.
@@ -49,6 +51,7 @@ impl Model {
     pub fn new(table: TableRef, state: &TableState) -> Option<Self> {
         let (run, keeps) = (state.run.as_ref()?, !state.kept.catalog.is_empty());
         Some(Self {
+            rows: table.quoted(),
             table,
             kept: state.kept.clone(),
             leaves: if keeps { run.relation_info.leaves.clone() } else { Vec::new() },
@@ -70,6 +73,21 @@ impl Model {
         self.kept.sealed.clear();
         let field = layout.fields.iter().find(|field| field.attnum == TABLEOID);
         self.columns.extend(field.map(|field| Column::new(field, layout)));
+        self
+    }
+
+    /// Reads only the rows that bear on what the partitions have that `is_among` picks by the row `h`.
+    pub fn among(mut self, is_among: &str) -> Self {
+        let (table, truncates) = (self.table.quoted(), format!("h.{CHANGE_TYPE} = 'TRUNCATE'"));
+        self.rows = match self.key.is_empty() {
+            true => format!("(SELECT * FROM {table} AS h WHERE {truncates} OR {is_among})"),
+            // A key may have gone on to another partition.
+            false => format!(
+                "(SELECT h.* FROM {table} AS h
+    LEFT JOIN (SELECT DISTINCT h.{KEY} AS _etl_wanted FROM {table} AS h WHERE {is_among}) ON h.{KEY} = _etl_wanted
+    WHERE {truncates} OR _etl_wanted IS NOT NULL)"
+            ),
+        };
         self
     }
 

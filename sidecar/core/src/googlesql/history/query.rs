@@ -203,7 +203,7 @@ UNION ALL
     h._etl_source_timestamp AS committed, h.{SEQUENCE_NUMBER}, h.{EXACT}{leaves}{}
   FROM {} AS h{})",
             self.columns.iter().map(item).collect::<String>(),
-            self.table.quoted(),
+            self.rows,
             condition.map(|condition| format!(" WHERE {condition}")).unwrap_or_default()
         )
     }
