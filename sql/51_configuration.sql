@@ -371,7 +371,6 @@ CREATE FUNCTION bq_cdc._remove(removing jsonb) RETURNS jsonb
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     target bigint := removing->'id';
-    spared text;
     t bq_cdc.sources;
 BEGIN
     IF NOT EXISTS (SELECT FROM bq_cdc.left_out WHERE id = target) THEN
@@ -389,13 +388,6 @@ BEGIN
         PERFORM bq_cdc._give_up_deletions(target);
     END IF;
     IF (removing->'drop_data')::boolean THEN
-        SELECT string_agg(concat_ws('.', p->>'project', p->>'dataset', p->>'bq_name'), ', ') INTO spared
-        FROM bq_cdc.left_out, jsonb_array_elements(places) p WHERE id = target AND bq_cdc._is_foreign(p);
-        IF spared IS NOT NULL THEN
-            RAISE WARNING 'what another server wrote to % stays', spared USING
-                DETAIL = 'This database is a copy, and has not taken that over.',
-                HINT = 'To delete it from here, add the table there, call bq_cdc.take_over for it, and remove it with drop_data.';
-        END IF;
         PERFORM bq_cdc._delete_places(relation, places) FROM bq_cdc.left_out WHERE id = target;
         UPDATE bq_cdc.left_out SET places = '[]' WHERE id = target;
     END IF;

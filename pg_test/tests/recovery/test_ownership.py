@@ -5,7 +5,7 @@ import shutil
 import psycopg
 import pytest
 from support import add_pair, assert_pair_in_step, events, on_pair
-from support.choosing import acting_as, paste, said, stopped
+from support.choosing import acting_as, paste, refusal, said, stopped
 from support.compaction import assert_compacts
 from support.faults import HANG, emulator, switch_to, wait_for_error
 
@@ -58,9 +58,11 @@ def test_resume_on_a_copy_writes_nothing_of_the_originals_and_names_both_ways(st
     for table in ["mirror", "history"]:
         hint = stopped(stack, table, NOT_OURS)["hint"]
         assert "another dataset" in hint and "bq_cdc.take_over()" in hint
-    on_pair(stack, "SELECT bq_cdc.remove_table('{t}', drop_data => true)")
+        _, refused = refusal(stack, f"SELECT bq_cdc.remove_table('{table}', drop_data => true)")
+        assert f"replica.{table}" in refused and f"bq_cdc.take_over('public.{table}')" in refused
+    on_pair(stack, "SELECT bq_cdc.remove_table('{t}', force => true)")
     stack.sync()
-    assert objects(stack) == before and "is not this table's" in events(stack, "data_dropped")[0]
+    assert objects(stack) == before
     assert stack.bq.query("SELECT v FROM replica.history_as_of(CURRENT_TIMESTAMP())") == [{"v": "production"}]
 
     switch_to(stack, original)
@@ -117,7 +119,8 @@ def test_a_test_copy_does_not_take_the_places_of_tables_that_were_removed(stack,
     switch_to(stack, make_copy())
     stack.sql("SELECT bq_cdc.add_table('history', 'append_only', dataset => 'staging')")
     assert [row[2:] for row in stack.sql("SELECT * FROM bq_cdc.take_over()")] == [("staging", "history")]
-    on_pair(stack, "SELECT bq_cdc.remove_table('{t}', drop_data => true)")
+    stack.sql("SELECT bq_cdc.remove_table('history', drop_data => true)")
+    assert "cannot delete data" in refusal(stack, "SELECT bq_cdc.remove_table('mirror', drop_data => true)")[1]
     stack.sync()
     assert objects(stack) == before
 
@@ -315,9 +318,18 @@ def test_a_copy_of_a_test_copy_takes_nothing_of_the_first_original(stack, make_c
     switch_to(stack, make_copy())
     staging.stop()
     assert stack.sql("SELECT bq_name, dataset FROM bq_cdc.take_over()") == [("mirror", "staging")]
-    assert "replica.history stays" in said(stack, "SELECT bq_cdc.remove_table('history', drop_data => true)")
+    drop = "SELECT bq_cdc.remove_table('history', drop_data => true)"
+    assert "replica.history" in refusal(stack, drop)[1]
     stack.sync()
     assert values(stack, "history_current") == ["production"]
+
+    # As the hint says.
+    stack.sql("SELECT bq_cdc.add_table('history', 'append_only', dataset => 'replica')")
+    stack.sql("SELECT bq_cdc.take_over('history')")
+    stack.sync()
+    stack.sql(drop)
+    stack.sync()
+    assert "history" not in stack.bq.tables()
 
 
 @pytest.mark.parametrize("first", ["set_salt(repeat('s', 40))", "take_over('mirror')"])

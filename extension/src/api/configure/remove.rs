@@ -1,6 +1,7 @@
 //! Removing a table. What it hid, and where it was written, are remembered.
 
-use bq_cdc_spec::Error;
+use bq_cdc_spec::placement::Place;
+use bq_cdc_spec::{Error, Spec};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -66,6 +67,21 @@ pub fn by_name(
     remove(session, entry, standing, ending)
 }
 
+fn not_taken_over(entry: &Entry) -> Error {
+    let name = |place: &Place| format!("{}.{}.{}", place.project, place.dataset, place.bq_name);
+    let names: Vec<_> = entry.foreign_places.iter().map(name).collect();
+    let detail = format!(
+        "This database is a copy, and has not taken over what another server wrote to {}.",
+        names.join(", ")
+    );
+    let fix = match entry.standing == Standing::Replicated && !entry.is_gone {
+        true => format!("first run: {}", Spec::default().call("take_over", &entry.name)),
+        false => "first add the table there, and call bq_cdc.take_over for it.".into(),
+    };
+    let hint = format!("Keep the data by leaving drop_data out. To delete it from here, {fix}");
+    Error { detail, hint, ..old_rows::not_ours() }
+}
+
 pub fn remove(session: &mut Session, entry: &Entry, standing: Standing, ending: Ending) -> Result<(), Error> {
     let drop_data = ending == Ending::DropData;
     let is_about_data = drop_data || entry.is_deleting && entry.standing != Standing::Replicated;
@@ -83,6 +99,8 @@ pub fn remove(session: &mut Session, entry: &Entry, standing: Standing, ending: 
     }
     if drop_data && session.destination.is_away {
         return Err(old_rows::not_ours());
+    } else if drop_data && !entry.foreign_places.is_empty() {
+        return Err(not_taken_over(entry));
     }
     configuration::write::<()>(
         "_remove",
