@@ -14,7 +14,9 @@ CREATE TABLE bq_cdc.destination (
     -- Empty if release 0.1.0 set it up.
     owner     text NOT NULL DEFAULT '',
     -- The last server that filled bq_cdc.foreign_places.
-    noted_by  text NOT NULL DEFAULT ''
+    noted_by  text NOT NULL DEFAULT '',
+    -- The encoding of the names that the labels are made from, if that is not the database's.
+    label_encoding name
 );
 COMMENT ON TABLE bq_cdc.destination IS 'Where tables go; set by bq_cdc.set_destination';
 

@@ -164,9 +164,20 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
 $$;
 COMMENT ON FUNCTION bq_cdc._options IS 'Internal: what decides the rows and columns that a table sends';
 
+CREATE FUNCTION bq_cdc._encoded(words text, wanted name) RETURNS bytea
+LANGUAGE plpgsql STABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN convert_to(words, wanted);
+EXCEPTION WHEN untranslatable_character OR character_not_in_repertoire OR undefined_function THEN
+    RETURN NULL;
+END $$;
+COMMENT ON FUNCTION bq_cdc._encoded IS 'Internal: text in another encoding, or NULL if it has no form there';
+
 CREATE FUNCTION bq_cdc._source_label(added_as text) RETURNS text
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT left(encode(sha256(textsend(source_id || added_as)), 'hex'), 32) FROM bq_cdc.destination
+    SELECT left(encode(sha256(coalesce(bq_cdc._encoded(source_id || added_as, label_encoding),
+                                       convert_to(source_id || added_as, getdatabaseencoding()))), 'hex'), 32)
+    FROM bq_cdc.destination
 $$;
 COMMENT ON FUNCTION bq_cdc._source_label IS 'Internal: names a source table in the labels of its BigQuery tables';
 

@@ -9,7 +9,7 @@ SELECT a.attrelid AS relation, a.attnum, a.attname::text AS name, base.type,
        -- A BEFORE UPDATE row trigger that is enabled, and has the column in its arguments or its code.
        EXISTS (SELECT FROM pg_catalog.pg_trigger g JOIN pg_catalog.pg_proc p ON p.oid = g.tgfoid
                WHERE g.tgrelid = a.attrelid AND g.tgtype & 19 = 19 AND g.tgenabled IN ('O', 'A')
-                 AND (position(textsend(a.attname) || decode('00', 'hex') IN g.tgargs) > 0
+                 AND (position(convert_to(a.attname, getdatabaseencoding()) || decode('00', 'hex') IN g.tgargs) > 0
                       OR p.prosrc ~* ('new[.]"?' || regexp_replace(a.attname, E'(\\W)', E'\\\\\\1', 'g') || '"?[[:space:]]*:?='))
        ) AS has_trigger
 FROM pg_catalog.pg_attribute a,

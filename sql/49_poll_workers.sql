@@ -33,8 +33,8 @@ SET search_path = pg_catalog, pg_temp SET jit = off AS $$
                   JOIN pg_proc p ON p.oid = refobjid WHERE ev_class = id ORDER BY p.oid)
         FROM part)
     SELECT coalesce((SELECT jsonb_build_object(
-        'definition', (SELECT encode(sha256(textsend(definition)), 'hex') FROM made WHERE id = relation::oid),
-        'parts', (SELECT encode(sha256(string_agg(sha256(textsend(made::text)), '' ORDER BY id)), 'hex') FROM made),
+        'definition', (SELECT encode(sha256(convert_to(definition, getdatabaseencoding())), 'hex') FROM made WHERE id = relation::oid),
+        'parts', (SELECT encode(sha256(string_agg(sha256(convert_to(made::text, getdatabaseencoding())), '' ORDER BY id)), 'hex') FROM made),
         'display', bq_cdc._ordinary_display(),
         'may_end_early', EXISTS (
             SELECT FROM part JOIN pg_foreign_table ON ftrelid = part.id

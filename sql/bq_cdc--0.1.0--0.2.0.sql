@@ -104,6 +104,16 @@ COMMENT ON TABLE bq_cdc.source_tables IS 'Takes the tables of a dump of release 
 -- What is stored.
 
 INSERT INTO bq_cdc.destination TABLE bq_cdc_0_1.destination;
+-- The workers of 0.1.0 made the labels in their client_encoding, and ran as the role that initdb made.
+UPDATE bq_cdc.destination SET label_encoding = nullif(pg_encoding_to_char(pg_char_to_encoding((
+    SELECT value
+    FROM (SELECT 1, 2 * (setrole <> 0)::int + (setdatabase <> 0)::int, split_part(entry, '=', 2)
+          FROM pg_db_role_setting, unnest(setconfig) entry
+          WHERE starts_with(entry, 'client_encoding=') AND setrole IN (0, 10)
+            AND setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database()))
+          UNION ALL
+          SELECT 2, seqno, setting FROM pg_file_settings WHERE lower(name) = 'client_encoding' AND error IS NULL) given (rank, place, value)
+    ORDER BY rank, place DESC LIMIT 1))), getdatabaseencoding());
 SELECT setval('bq_cdc.source_tables_id_seq', last_value, is_called) FROM bq_cdc_0_1.source_tables_id_seq;
 SELECT setval('bq_cdc.watched_schemas_id_seq', last_value, is_called) FROM bq_cdc_0_1.watched_schemas_id_seq;
 SELECT setval('bq_cdc.event_log_id_seq', last_value, is_called) FROM bq_cdc_0_1.event_log_id_seq;

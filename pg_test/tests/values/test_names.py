@@ -102,3 +102,17 @@ def test_comments_become_descriptions_and_follow_changes(stack):
     for name in [*PAIR, stack.table("mirror")["bq_table"]]:
         assert descriptions(name)[1:] == (None, "é" * 1024)
     assert generations(stack) == [0, 0]
+
+
+@pytest.mark.parametrize("encoding", ["LATIN1", "EUC_JP"])
+def test_a_sessions_encoding_does_not_change_which_objects_are_a_tables(stack, encoding):
+    stack.sql("""CREATE TABLE "café" (id int PRIMARY KEY); SELECT bq_cdc.add_table('"café"', bq_name => 't')""")
+    stack.sync()
+    relation = stack.value("""SELECT '"café"'::regclass::oid""")
+    stack.pg.run(
+        "psql",
+        "--set=ON_ERROR_STOP=1",
+        input=f"SET client_encoding = '{encoding}'; SELECT bq_cdc.remove_table({relation}, drop_data => true)",
+    )
+    stack.sync()
+    assert stack.bq.tables() == []
