@@ -59,10 +59,11 @@ pub fn log_running_transactions() {
 /// A snapshot of the whole disk changes none of them.
 pub fn server_identity() -> String {
     // The server's processes run in the data directory.
-    let file = std::fs::metadata("PG_VERSION").ok();
-    let born = file.as_ref().and_then(|file| file.created().ok()?.duration_since(UNIX_EPOCH).ok());
-    let (inode, born) = (file.map_or(0, |file| file.ino()), born.unwrap_or_default().as_millis());
-    format!("{}{}/{inode}/{born}", lineage(), timeline())
+    let file = std::fs::metadata("PG_VERSION")
+        .unwrap_or_else(|error| pgrx::error!("could not stat file \"PG_VERSION\": {error}"));
+    // Some file systems keep no birth time.
+    let born = file.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    format!("{}{}/{}/{}", lineage(), timeline(), file.ino(), born.unwrap_or_default().as_millis())
 }
 
 /// Whether `home` is this database on an earlier timeline.
