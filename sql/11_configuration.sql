@@ -43,7 +43,7 @@ CREATE TABLE bq_cdc.sources (
     -- Its options: see extension/spec/src/bound.rs.
     spec          jsonb NOT NULL,
     binding       bq_cdc._binding NOT NULL,
-    -- The name that the labels of its objects in BigQuery stand for. It is shown once the table is dropped.
+    -- The name that the labels of its objects in BigQuery stand for.
     added_as      text NOT NULL,
     added_at      timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
     -- The role whose rights the table is read with, and the one that wrote its row filter.
@@ -59,7 +59,19 @@ CREATE TABLE bq_cdc.sources (
     resyncs       bigint NOT NULL DEFAULT 0,
     -- Where bq_cdc.resync was last called on this server. Commits before it may be given up if they cannot be sent.
     resynced_at   pg_lsn NOT NULL DEFAULT '0/0',
-    -- The relation is NULL if a restore did not find it.
+    -- The name that it had when it was added, or last got another bq_name. A table that takes it goes on in its place.
+    followed_schema name NOT NULL,
+    followed_name   name NOT NULL,
+    followed_since  timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
+    -- The table that it has let go of, while the one with its name cannot be replicated.
+    former_relation bq_cdc._relation,
+    -- A rule added it, and its table has gone on in the place of another. It shows nowhere until its name comes back.
+    is_dormant    boolean NOT NULL DEFAULT false,
+    -- It took the place of another by its name, and no call has named it since.
+    is_unasked    boolean NOT NULL DEFAULT false,
+    -- The problem that stops it while a name in its options means another column, which cannot have them.
+    doubt         jsonb,
+    -- The relation is NULL if a restore did not find it, or if another table has taken its name.
     relation      regclass GENERATED ALWAYS AS (bq_cdc._derived(spec, binding, 'relation')::bigint::oid) STORED,
     bound_schema  text GENERATED ALWAYS AS (bq_cdc._derived(spec, binding, 'schema') #>> '{}') STORED,
     bound_name    text GENERATED ALWAYS AS (bq_cdc._derived(spec, binding, 'name') #>> '{}') STORED,
@@ -111,7 +123,8 @@ CREATE TABLE bq_cdc.catalog_changes (
     other_name name NOT NULL,
     -- r: column attnum was renamed from other_name to name.
     -- g: column attnum, called name, is generated from column origin, called other_name.
-    -- n: the relation had this schema and name, until it got another. origin is 1 if it then had options that have been replaced since.
+    -- n: the relation had this schema and name, until it got another. origin is 1 if it then had options that have been replaced since,
+    --    and 2 if it was replicated, and has been let go of for its names.
     -- d: it was dropped under this schema and name. origin is 1 once its heirs have been noted.
     -- p: it left other, its parent or an ancestor.
     -- e: it may have rows of a dropped table, to which the options apply that were added as this schema and name.
@@ -163,6 +176,16 @@ CREATE TABLE bq_cdc.refusals (
     hint        text
 );
 COMMENT ON TABLE bq_cdc.refusals IS 'The rows behind bq_cdc.refused_tables';
+
+CREATE TABLE bq_cdc.failed_successions (
+    table_id    bigint PRIMARY KEY REFERENCES bq_cdc.sources ON UPDATE CASCADE ON DELETE CASCADE,
+    successor   oid NOT NULL,
+    -- It is tried again as soon as this differs.
+    fingerprint text NOT NULL,
+    reason      text NOT NULL,
+    hint        text
+);
+COMMENT ON TABLE bq_cdc.failed_successions IS 'Why the table that has taken a replicated table''s name cannot go on in its place';
 
 -- OIDs mean nothing after a restore or pg_upgrade. So this is not dumped, and counts only on its cluster.
 CREATE TABLE bq_cdc.filter_objects (

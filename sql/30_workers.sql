@@ -218,7 +218,7 @@ CREATE FUNCTION bq_cdc._intent(t bq_cdc.sources) RETURNS jsonb
 LANGUAGE sql STABLE
 RETURN pg_catalog.jsonb_build_object(
     'id', (t).id, 'write_mode', (t).write_mode, 'bq_name', (t).bq_name, 'keep_detached', (t).keep_detached,
-    'paused', (t).paused, 'resyncs', (t).resyncs, 'resynced_at', (t).resynced_at - '0/0',
+    'paused', (t).paused OR (t).doubt IS NOT NULL, 'resyncs', (t).resyncs, 'resynced_at', (t).resynced_at - '0/0',
     'placement', (t).placement, 'polling', (t).polling,
     'compact_every_s', pg_catalog.ceil(extract(epoch FROM (t).compact_every))::bigint,
     'source', bq_cdc._source_label((t).added_as),
@@ -231,7 +231,7 @@ BEGIN
     RETURN jsonb_build_object(
         'destination', (SELECT jsonb_build_object('project', project, 'dataset', dataset, 'location', location)
                         FROM bq_cdc.destination),
-        'follows_schemas', EXISTS (SELECT FROM bq_cdc.watched_schemas),
+        'awaits_tables', EXISTS (SELECT FROM bq_cdc.watched_schemas) OR EXISTS (SELECT FROM bq_cdc.sources WHERE relation IS NULL),
         'home', (SELECT home FROM bq_cdc.destination),
         'owner', (SELECT owner FROM bq_cdc.destination),
         'slot', (SELECT jsonb_build_object('incarnation', incarnation, 'home', home, 'standbys', standbys, 'confirmed', confirmed - '0/0')

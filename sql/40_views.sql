@@ -3,38 +3,12 @@
 CREATE VIEW bq_cdc._named AS
 SELECT t.*,
        c.oid IS NULL AS dropped,
-       CASE WHEN c.oid IS NULL THEN t.added_as ELSE t.relation::pg_catalog.text END AS table_name
+       CASE WHEN c.oid IS NULL THEN format('%I.%I', followed_schema, followed_name) COLLATE "default"
+            ELSE t.relation::pg_catalog.text END AS table_name
 FROM bq_cdc.sources t
-LEFT JOIN pg_catalog.pg_class c ON c.oid = t.relation;
+LEFT JOIN pg_catalog.pg_class c ON c.oid = t.relation
+WHERE NOT is_dormant;
 COMMENT ON VIEW bq_cdc._named IS 'Internal: the source tables under their present names';
-
--- A dropped table's place goes to the table that has the name it was added as, or else its last name.
-CREATE VIEW bq_cdc._successors AS
-SELECT e.id, heir.relation AS successor
-FROM bq_cdc._entries e,
-LATERAL (SELECT c.oid::regclass
-         FROM (SELECT 1, (parse_ident(e.added_as))[1], (parse_ident(e.added_as))[2]
-               UNION ALL SELECT 2, schema, name FROM bq_cdc.catalog_changes WHERE relation = e.relation::oid AND kind = 'd'
-               UNION ALL SELECT 3, e.bound_schema, e.bound_name) names (rank, schema, name)
-         JOIN pg_catalog.pg_namespace n ON n.nspname = names.schema::name
-         JOIN pg_catalog.pg_class c ON c.relnamespace = n.oid AND c.relname = names.name::name
-         WHERE e.is_gone AND c.relkind IN ('r', 'p', 'v', 'm', 'f') ORDER BY rank LIMIT 1) heir (relation)
-WHERE e.is_gone;
-COMMENT ON VIEW bq_cdc._successors IS 'Internal: the dropped tables whose name another table has';
-
--- A function, since the planner would count its queries for every table, and compile the plan of each view.
-CREATE FUNCTION bq_cdc._dropped_hint(dropped bigint) RETURNS text
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-    SELECT coalesce(
-        (SELECT format('A new table has its name. To go on with that one, under the same options, run: SELECT bq_cdc.alter_table(%L);', successor)
-         FROM bq_cdc._successors n WHERE n.id = t.id AND NOT EXISTS (SELECT FROM bq_cdc.sources WHERE relation = successor)),
-        format('Its data in BigQuery stays. Run: SELECT bq_cdc.remove_table(%s);', CASE
-            -- The name would now mean another table.
-            WHEN t.relation IS NOT NULL AND t.id IN (SELECT id FROM bq_cdc._successors) THEN t.relation::oid::text
-            ELSE quote_literal(t.added_as) END))
-    FROM bq_cdc.sources t WHERE t.id = dropped
-$$;
-COMMENT ON FUNCTION bq_cdc._dropped_hint IS 'Internal: what to do about a table that has been dropped';
 
 -- The hint has an OID, since the name may mean another table by now.
 CREATE VIEW bq_cdc._undone (subject, problem, hint, is_failing) AS
@@ -90,9 +64,8 @@ LEFT JOIN bq_cdc.table_state s ON s.table_id = t.id
 LEFT JOIN bq_cdc.table_progress p ON p.table_id = t.id,
 LATERAL (SELECT CASE WHEN (s.state->>'resyncs')::bigint >= t.resyncs THEN p.phase ELSE 'pending' END) AS phase (asked),
 LATERAL (SELECT CASE
-    WHEN t.dropped THEN jsonb_build_object(
-        'message', CASE WHEN t.relation IS NULL THEN 'the table was dropped, or was not restored' ELSE 'the table was dropped' END,
-        'hint', bq_cdc._dropped_hint(t.id))
+    WHEN t.dropped THEN bq_cdc._absence(t.id)
+    WHEN t.doubt IS NOT NULL THEN t.doubt
     WHEN p.last_error IS NOT NULL THEN jsonb_build_object('message', p.last_error, 'hint', p.hint)
     WHEN hung <> '[]' THEN
         jsonb_path_query_first(hung, '$[*] ? (@.table_id == $id).problem', jsonb_build_object('id', t.id))

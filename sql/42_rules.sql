@@ -50,14 +50,16 @@ BEGIN
     WHERE (bound_name = table_name::text COLLATE "default" AND bound_schema = schema_name::text COLLATE "default")
        OR added_as = (SELECT format('%I.%I', schema_name, table_name) COLLATE "default")
     UNION
+    SELECT id FROM bq_cdc.sources WHERE followed_name = table_name AND followed_schema = schema_name
+    UNION
     SELECT e.id FROM bq_cdc.catalog_changes c JOIN bq_cdc._entries e ON e.relation::oid = c.relation::oid
     WHERE kind IN ('n', 'd') AND (schema, name) = (schema_name, table_name) AND at >= added_at;
 END $$;
 COMMENT ON FUNCTION bq_cdc._namesakes IS 'Internal: the entries that have had this name since they were made';
 
 -- An exclusion passes to a table's partitions and children, also to former ones, and to a table that takes its name.
--- It does not pass on from a table that is replicated, whose options do. One that gave up its name is judged as it
--- was then, since it may have been renamed to something that is excluded, such as orders_old.
+-- It does not pass on from a table that is replicated, or was until another took its name: its options do. One that gave
+-- up its name is judged as it was then, since it may have been renamed to something that is excluded, such as orders_old.
 CREATE FUNCTION bq_cdc._is_excluded(subject oid) RETURNS boolean
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 BEGIN RETURN (
@@ -67,7 +69,10 @@ BEGIN RETURN (
             SELECT f.* FROM kin,
             LATERAL (SELECT bq_cdc._forebears(kin.relation), 'infinity'::timestamptz
                      UNION ALL
-                     SELECT * FROM bq_cdc._former_bearers(kin.relation, with_scratch => true) WHERE renamed_at <= kin.as_of) f (forebear, as_of)
+                     SELECT * FROM bq_cdc._former_bearers(kin.relation, with_scratch => true)
+                     WHERE renamed_at <= kin.as_of AND NOT EXISTS (
+                         SELECT FROM bq_cdc.catalog_changes
+                         WHERE relation = bearer AND kind = 'n' AND origin = 2 AND at >= renamed_at)) f (forebear, as_of)
             WHERE NOT EXISTS (SELECT FROM bq_cdc.sources WHERE relation = forebear)),
         names AS (SELECT n.* FROM kin, LATERAL (SELECT * FROM bq_cdc._names WHERE relation = kin.relation AND until <= as_of OFFSET 0) n)
     SELECT EXISTS (SELECT FROM names JOIN bq_cdc._rules ON schema IN (nspname, (parse_ident(written))[1]::name)
@@ -94,6 +99,15 @@ WHERE (c.relkind IN ('r', 'p', 'f') OR r.options->>'capture' <> 'wal')
 ORDER BY c.oid, length(translate(pattern, E'%\\', '')) DESC, r.id DESC;
 COMMENT ON VIEW bq_cdc._matches IS 'Internal: the tables that the rules name, each with the rule that applies';
 
+-- Any DDL or GRANT on the table writes one of these rows anew.
+CREATE FUNCTION bq_cdc._fingerprint(relation regclass) RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT concat_ws('/', (SELECT xmin FROM pg_class WHERE oid = relation),
+                     (SELECT sum(xmin::text::bigint) FROM pg_attribute WHERE attrelid = relation),
+                     (SELECT sum(xmin::text::bigint) FROM pg_index WHERE indrelid = relation))
+$$;
+COMMENT ON FUNCTION bq_cdc._fingerprint IS 'Internal: differs once a table that was refused may have been mended';
+
 CREATE VIEW bq_cdc._unclaimed AS
 SELECT m.*, f.fingerprint, r.fingerprint IS DISTINCT FROM f.fingerprint AS is_new
 FROM (SELECT * FROM bq_cdc._matches m
@@ -102,11 +116,7 @@ FROM (SELECT * FROM bq_cdc._matches m
         AND NOT EXISTS (SELECT FROM bq_cdc.left_out WHERE relation = m.relation AND standing <> 'released')
       OFFSET 0) m
 LEFT JOIN bq_cdc.refusals r USING (relation),
--- Any DDL or GRANT on the table writes one of these rows anew.
-LATERAL (SELECT concat_ws('/', m.rule,
-    (SELECT xmin FROM pg_catalog.pg_class WHERE oid = m.relation),
-    (SELECT sum(xmin::text::bigint) FROM pg_catalog.pg_attribute WHERE attrelid = m.relation),
-    (SELECT sum(xmin::text::bigint) FROM pg_catalog.pg_index WHERE indrelid = m.relation)) OFFSET 0) AS f (fingerprint);
+LATERAL (SELECT concat_ws('/', m.rule, bq_cdc._fingerprint(m.relation)) OFFSET 0) AS f (fingerprint);
 COMMENT ON VIEW bq_cdc._unclaimed IS 'Internal: the tables that a rule names, and that are neither replicated nor marked as left out';
 
 CREATE VIEW bq_cdc._candidates AS

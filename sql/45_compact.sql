@@ -47,6 +47,7 @@ BEGIN
     END IF;
     PERFORM bq_cdc._require_preload();
     FOREACH given IN ARRAY relations LOOP
+        PERFORM bq_cdc._await_following('compact', given, '30 s');
         SELECT * INTO found_table FROM bq_cdc._named t WHERE t.relation = given;
         IF NOT FOUND THEN
             -- Raises.

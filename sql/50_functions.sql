@@ -89,8 +89,10 @@ COMMENT ON FUNCTION bq_cdc.set_destination IS 'Names the BigQuery dataset that t
 CREATE FUNCTION bq_cdc.resync(relation regclass) RETURNS void
 LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    target bigint := bq_cdc._id(relation);
+    target bigint;
 BEGIN
+    PERFORM bq_cdc._follow_now(relation);
+    target := bq_cdc._id(relation);
     UPDATE bq_cdc.sources SET resyncs = resyncs + 1, resynced_at = pg_current_wal_insert_lsn() WHERE id = target;
     -- A table that it has replaced keeps its last changes, unless it has stopped.
     PERFORM bq_cdc._give_up(ARRAY(
@@ -103,8 +105,12 @@ COMMENT ON FUNCTION bq_cdc.resync IS 'Copies a table again, as a new generation'
 CREATE FUNCTION bq_cdc._set_paused(relation regclass, wanted boolean) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    target bigint := CASE WHEN relation IS NOT NULL THEN bq_cdc._id(relation) END;
+    target bigint;
 BEGIN
+    IF relation IS NOT NULL THEN
+        PERFORM bq_cdc._follow_now(relation);
+        target := bq_cdc._id(relation);
+    END IF;
     PERFORM bq_cdc._id(t.relation) FROM bq_cdc.sources t WHERE target IS NULL AND paused <> wanted AND t.relation IS NOT NULL;
     UPDATE bq_cdc.departures d SET paused = wanted
     WHERE d.paused <> wanted AND (target IS NULL OR d.relation = _set_paused.relation::oid OR EXISTS (

@@ -60,6 +60,8 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM bq_cdc._lock_configuration();
     UPDATE bq_cdc.foreign_places SET is_claimable = false WHERE is_claimable;
+    -- So that a call finds the same, whether or not the recorder has seen a swap.
+    PERFORM bq_cdc._let_go_of_renamed();
     RETURN 'null';
 END $$;
 COMMENT ON FUNCTION bq_cdc._begin_change IS 'Internal: the same, for a change that could make a test copy of the database';
@@ -120,7 +122,7 @@ BEGIN RETURN (
         'is_departing', EXISTS (SELECT FROM bq_cdc.departures d
                                WHERE d.relation = e.relation::oid OR e.places @> jsonb_build_array(d.place - 'keeps_rows')),
         'is_deleting', EXISTS (SELECT FROM bq_cdc.errands WHERE relation = e.relation::oid),
-        'added_as', e.added_as, 'places', e.places, 'rule', t.rule,
+        'added_as', e.added_as, 'places', e.places, 'rule', t.rule, 'is_unasked', coalesce(t.is_unasked, false),
         'name', CASE WHEN is_gone THEN e.added_as ELSE e.relation::text END,
         'filter_by', coalesce(e.filter_by::oid::bigint, 0), 'exposures', coalesce(t.exposures, '[]'),
         'place', CASE WHEN t.id IS NOT NULL THEN bq_cdc._place(t) END,
@@ -135,7 +137,7 @@ COMMENT ON FUNCTION bq_cdc._entry IS 'Internal: one table that has options, or h
 CREATE FUNCTION bq_cdc._replicated(jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN RETURN (
-    SELECT coalesce(jsonb_agg(bq_cdc._entry(id) ORDER BY id), '[]') FROM bq_cdc.sources);
+    SELECT coalesce(jsonb_agg(bq_cdc._entry(id) ORDER BY id), '[]') FROM bq_cdc.sources WHERE NOT is_dormant);
 END $$;
 COMMENT ON FUNCTION bq_cdc._replicated IS 'Internal: every replicated table';
 
@@ -195,6 +197,16 @@ BEGIN RETURN (
         'others', (SELECT coalesce(jsonb_agg(bq_cdc._entry(id) ORDER BY id), '[]')
                    FROM others, LATERAL (SELECT FROM bq_cdc._entries e WHERE e.id = others.id AND is_restricted
                                                                          AND relation IS DISTINCT FROM this.oid OFFSET 0) e),
+        'vacated', (SELECT bq_cdc._entry(max(id)) FROM bq_cdc.sources WHERE former_relation = this.oid),
+        -- They gave the name up before the predecessor got it, and are no parent or child of this table.
+        'outdated', ARRAY(
+            SELECT e.id FROM bq_cdc.sources p, (TABLE others UNION TABLE predecessors) kin,
+            LATERAL (SELECT id, relation::oid FROM bq_cdc._entries WHERE id = kin.id OFFSET 0) e
+            WHERE p.id IN (TABLE predecessors) AND (p.followed_schema, p.followed_name) = (nspname, relname) AND e.id <> p.id
+              AND p.added_at > (SELECT max(at) FROM bq_cdc.catalog_changes
+                                WHERE relation = e.relation AND kind = 'n' AND (schema, name) = (nspname, relname) AND origin = 2)
+              AND e.relation NOT IN (TABLE below UNION ALL SELECT inhparent FROM pg_inherits WHERE inhrelid = this.oid UNION ALL
+                                     SELECT other::oid FROM bq_cdc.catalog_changes WHERE kind = 'p' AND relation::oid IN (TABLE below))),
         'derivations', (SELECT coalesce(jsonb_agg(jsonb_build_object('name', name, 'origin', other_name, 'is_generated', kind = 'g')
                                                   ORDER BY at), '[]')
                         FROM related, LATERAL (SELECT * FROM bq_cdc.catalog_changes c
@@ -304,16 +316,29 @@ DECLARE
     new_binding bq_cdc._binding := convert_to(storing#>>'{table,binding}', 'UTF8')::bq_cdc._binding;
     author oid := nullif((storing->'filter_by')::bigint, 0);
     replaced bigint[] := ARRAY(SELECT jsonb_array_elements(storing->'replaces')::bigint);
+    own bq_cdc.sources;
     was bq_cdc.sources;
     t bq_cdc.sources;
 BEGIN
     IF storing->'id' = 'null' THEN
-        PERFORM bq_cdc._log(jsonb_build_object('table', id, 'event', 'table_removed', 'detail', 'A new table has its name.'))
-        FROM bq_cdc.sources WHERE id = ANY (replaced);
-        INSERT INTO bq_cdc.sources (spec, binding, added_as, added_by, filter_by, rule, places, paused)
+        -- The table itself may be among them.
+        own := (SELECT s FROM bq_cdc.sources s WHERE id = ANY (replaced) AND relation = (storing#>>'{table,binding,relation}')::oid);
+        PERFORM bq_cdc._remove(jsonb_build_object('id', own.id, 'standing', 'released', 'drop_data', false)) WHERE own.id IS NOT NULL;
+        INSERT INTO bq_cdc.sources (spec, binding, added_as, added_by, filter_by, rule, places, paused, followed_schema, followed_name, is_unasked)
         VALUES (storing#>'{table,spec}', new_binding, storing->>'added_as', (storing->>'added_by')::oid, author,
-                (storing->>'rule')::bigint, storing->'places', EXISTS (SELECT FROM bq_cdc.sources WHERE id = ANY (replaced) AND paused))
+                (storing->>'rule')::bigint, storing->'places',
+                own.paused IS TRUE OR EXISTS (SELECT FROM bq_cdc.sources WHERE id = ANY (replaced) AND paused),
+                storing#>>'{table,binding,schema}', storing#>>'{table,binding,name}', (storing->'is_unasked')::boolean)
         RETURNING * INTO t;
+        PERFORM bq_cdc._log(CASE WHEN bq_cdc._is_same_place(bq_cdc._place(s), bq_cdc._place(t))
+            THEN jsonb_build_object('table', t.id, 'event', 'table_replaced', 'detail', 'It goes on in the place of the table that had its name.')
+            ELSE jsonb_build_object('table', s.id, 'event', 'table_removed', 'detail', 'A new table has its name.') END)
+        FROM bq_cdc.sources s WHERE id = ANY (replaced);
+        -- The table of a dormant entry was answering for its place.
+        UPDATE bq_cdc.sources other SET places = to_jsonb(ARRAY(
+            SELECT p FROM jsonb_array_elements(other.places) p WHERE NOT bq_cdc._is_same_place(p, bq_cdc._place(t))))
+        WHERE EXISTS (SELECT FROM bq_cdc.sources WHERE id = ANY (replaced) AND is_dormant)
+          AND id <> t.id AND places @> jsonb_build_array(bq_cdc._place(t) - 'keeps_rows');
         UPDATE bq_cdc.catalog_changes c SET origin = 1 FROM bq_cdc._entries e
         WHERE id = ANY (replaced) AND c.relation = e.relation::oid AND kind = 'n' AND at >= e.added_at AND origin = 0;
         PERFORM bq_cdc._bequeath(relation, added_as) FROM bq_cdc._entries
@@ -338,8 +363,11 @@ BEGIN
         UPDATE bq_cdc.sources
         SET spec = storing#>'{table,spec}', binding = new_binding, added_by = (storing->>'added_by')::oid, filter_by = author,
             places = storing->'places', exposures = storing->'exposures', resyncs = resyncs + (storing->>'copy' = 'next_generation')::int,
-            id = CASE storing->>'copy' WHEN 'afresh' THEN nextval('bq_cdc.source_tables_id_seq') ELSE id END
+            id = CASE storing->>'copy' WHEN 'afresh' THEN nextval('bq_cdc.source_tables_id_seq') ELSE id END,
+            is_unasked = is_unasked AND (storing->'is_unasked')::boolean, doubt = NULL
         WHERE id = was.id RETURNING * INTO t;
+        UPDATE bq_cdc.sources SET followed_schema = bound_schema, followed_name = bound_name, followed_since = DEFAULT
+        WHERE id = t.id AND bq_name <> was.bq_name;
         PERFORM bq_cdc._retire_filter(t.id, bq_cdc._filter(was), bq_cdc._texts(storing->'filtered_parts')::oid[])
         WHERE (storing->'sends_other')::boolean;
     END IF;
@@ -361,11 +389,12 @@ COMMENT ON FUNCTION bq_cdc._store_table IS 'Internal: stores a table''s options'
 CREATE FUNCTION bq_cdc._name_table(wanted jsonb) RETURNS jsonb
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
+    UPDATE bq_cdc.sources SET is_unasked = false WHERE id = wanted::bigint AND is_unasked;
     UPDATE bq_cdc.sources SET rule = NULL, exposures = jsonb_path_query_array(exposures, '$[*] ? (!(@.subject == "table"))')
     WHERE id = wanted::bigint AND CASE WHEN rule IS NOT NULL THEN bq_cdc._is_excluded(relation) END;
     RETURN to_jsonb(FOUND);
 END $$;
-COMMENT ON FUNCTION bq_cdc._name_table IS 'Internal: has an excluded table that a rule added go on, since add_table has named it';
+COMMENT ON FUNCTION bq_cdc._name_table IS 'Internal: notes that a call has named a table; true if it is an excluded one that a rule added, and now goes on';
 
 CREATE FUNCTION bq_cdc._remove(removing jsonb) RETURNS jsonb
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$

@@ -113,6 +113,7 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM bq_cdc._keep_exclusions(ending::bigint);
     DELETE FROM bq_cdc.watched_schemas WHERE id = ending::bigint;
+    DELETE FROM bq_cdc.sources WHERE rule = ending::bigint AND is_dormant;
     UPDATE bq_cdc.sources SET rule = NULL WHERE rule = ending::bigint;
     UPDATE bq_cdc.left_out SET standing = 'released'
     WHERE standing = 'removed' AND NOT EXISTS (SELECT FROM pg_class JOIN bq_cdc._rules ON namespace = relnamespace WHERE oid = relation);

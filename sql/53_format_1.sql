@@ -18,9 +18,11 @@ BEGIN
             'columns', ARRAY(SELECT jsonb_build_array(attnum, (parse_ident(anchor))[3])
                              FROM unnest(old.anchors) WITH ORDINALITY a (anchor, attnum)
                              WHERE anchor <> '-' AND anchor NOT LIKE '%."........pg.dropped.%')));
-        INSERT INTO bq_cdc.sources (id, spec, binding, added_as, added_by, filter_by, exposures, paused, resyncs, resynced_at)
+        INSERT INTO bq_cdc.sources (id, spec, binding, added_as, added_by, filter_by, exposures, paused, resyncs, resynced_at,
+                                    followed_schema, followed_name)
         VALUES (old.id, converted->'spec', convert_to(converted->>'binding', 'UTF8')::bq_cdc._binding, old.added_as,
-                old.added_by, old.filter_by, NULL, old.paused, old.resyncs, old.resynced_at);
+                old.added_by, old.filter_by, NULL, old.paused, old.resyncs, old.resynced_at,
+                (parse_ident(old.added_as))[1], (parse_ident(old.added_as))[2]);
     END LOOP;
 END $$;
 COMMENT ON FUNCTION bq_cdc._convert_tables IS 'Internal: moves the tables of format 1 to bq_cdc.sources';

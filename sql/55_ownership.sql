@@ -101,7 +101,7 @@ BEGIN
             SELECT kind, place->>'write_mode', place->>'bq_name', bq_cdc._source_label(place->>'added_as'), place->>'project', place->>'dataset'
             FROM places p
             WHERE kind = 'adopt' OR NOT EXISTS (SELECT FROM bq_cdc.sources t
-                                                WHERE t.bq_name = place->>'bq_name' AND bq_cdc._place(t)->'dataset' = place->'dataset'))
+                                                WHERE t.bq_name = place->>'bq_name' AND bq_cdc._place(t)->'dataset' = place->'dataset' AND NOT is_dormant))
     SELECT DISTINCT name, place->>'project', place->>'dataset', place->>'bq_name' FROM places ORDER BY 1, 2, 3, 4;
 END $$;
 COMMENT ON FUNCTION bq_cdc.take_over IS 'Takes the objects in BigQuery from the server that owns them, copies the tables again, and lists what it takes';

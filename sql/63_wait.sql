@@ -4,7 +4,7 @@ SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_
 BEGIN RETURN (
     -- There, a name need not be valid text.
     WITH server AS (SELECT current_setting('server_encoding') = 'SQL_ASCII' AS is_raw),
-         -- A dropped table has nothing more to deliver.
+         -- A dropped table has nothing more to deliver, unless another has its name.
          awaited (name, state, detail) AS (
             SELECT CASE WHEN is_raw THEN bq_name ELSE table_name END,
                    -- A source without WAL is ready once BigQuery has a read that began after the call.
@@ -12,10 +12,14 @@ BEGIN RETURN (
                         WHEN bq_cdc._is_read(id, (question#>'{reads,since}')::bigint) THEN 'streaming'
                         ELSE replace(own_state, 'streaming', 'a new read') END,
                    coalesce(': ' || own_error, CASE own_state WHEN 'copying' THEN format(', %s%%', progress) END)
-            FROM bq_cdc._tables, server WHERE NOT dropped
+            FROM bq_cdc._tables, server WHERE NOT dropped AND id NOT IN (SELECT id FROM bq_cdc.sources WHERE doubt IS NOT NULL)
             UNION ALL
             SELECT CASE WHEN is_raw THEN relation::oid::text ELSE relation::text END, 'new', NULL
             FROM bq_cdc._coming, server WHERE (question->'new_tables')::boolean
+            UNION ALL
+            SELECT CASE WHEN is_raw THEN relation::oid::text ELSE relation::text END,
+                   CASE WHEN problem IS NULL THEN 'a name to follow' ELSE 'error' END, CASE WHEN NOT is_raw THEN ': ' || (problem->>'message') END
+            FROM bq_cdc._unfollowed, server
             UNION ALL
             SELECT CASE WHEN is_raw THEN 'a removed table' ELSE subject END, problem, NULL FROM bq_cdc._undone, server
             UNION ALL

@@ -1,4 +1,4 @@
--- The recorder's round over the followed schemas and the row filters.
+-- The recorder's round over the names of tables and columns, the followed schemas and the row filters.
 
 CREATE VIEW bq_cdc._superseded AS
 SELECT t.id, 'removed' AS standing, format('It became a partition of %s, which is replicated.', root.relation) AS why
@@ -104,6 +104,15 @@ BEGIN
         PERFORM bq_cdc._forget_dropped() WHERE (round->'retry')::boolean;
     EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
         -- A user is changing the configuration.
+        RETURN 'false';
+    END;
+    BEGIN
+        PERFORM bq_cdc._follow_columns();
+        -- Before the rules, which would add a successor with the rights of their own role.
+        IF bq_cdc._follow_tables((round->'retry')::boolean) THEN
+            RETURN 'true';
+        END IF;
+    EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
         RETURN 'false';
     END;
     BEGIN

@@ -33,7 +33,7 @@ BEGIN
             DETAIL = format('%s takes a table, and a timeout between 1 ms and 7 days.', verb),
             HINT = format('Run: SELECT * FROM bq_cdc.%s(%L, timeout => ''10 min'');', verb, coalesce(relation::text, 'my_table'));
     END IF;
-    PERFORM bq_cdc._require_preload();
+    PERFORM bq_cdc._require_preload(), bq_cdc._await_following(verb, relation, timeout);
     IF NOT EXISTS (SELECT FROM bq_cdc.sources t WHERE t.relation = _verify.relation) THEN
         PERFORM bq_cdc._id(relation);
     END IF;

@@ -15,7 +15,8 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
            OR oid IN (SELECT d.refobjid FROM pg_depend d
                       JOIN pg_rewrite r ON r.oid = d.objid JOIN pg_class v ON v.oid = r.ev_class
                       WHERE d.classid = 'pg_rewrite'::regclass AND d.refclassid = 'pg_proc'::regclass
-                        AND v.relnamespace = 'bq_cdc'::regnamespace AND v.relname NOT IN ('_candidates', '_coming', '_superseded')))
+                        AND v.relnamespace = 'bq_cdc'::regnamespace AND v.relname NOT IN (
+                            '_candidates', '_coming', '_superseded', '_successions', '_successors', '_taken_columns', '_unfollowed')))
 $$;
 COMMENT ON FUNCTION bq_cdc._public_objects IS 'Internal: the privileges that the views need, and the public functions if asked';
 

@@ -76,8 +76,7 @@ def new_rows(table: Table) -> str:
 
 def is_replicated(world: World, table: Table) -> bool:
     """A dropped table is listed under its name too, with an error."""
-    is_there = "coalesce(last_error, '') NOT LIKE 'the table was dropped%'"
-    return bool(world.rows(f"SELECT FROM bq_cdc.tables WHERE table_name = '{table.name}' AND {is_there}"))
+    return bool(world.rows(f"SELECT FROM bq_cdc._tables WHERE table_name = '{table.name}' AND NOT dropped"))
 
 
 def forgets_renames(world: World, table: Table) -> bool:

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use crate::binding::{Column, ColumnId, Sighting, State};
+use crate::takers::Basis;
 use crate::{Binding, Spec, Treatment, expression, hiding};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -23,6 +24,9 @@ pub struct Stored {
     /// Some of what it hides came from another table, so the call that added it says less than it has.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub has_inherited: bool,
+    /// `None` if the binding is as the last call left it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub basis: Option<Basis>,
 }
 
 /// A row filter as Postgres has read it.
@@ -167,7 +171,8 @@ impl Bound {
             }
         }
         let filter = self.spec.filter.clone().filter(|_| spec.filter().is_some());
-        Self { spec: Stored { options: options.tidy(), filter, ..self.spec }, binding }
+        let basis = Some(Basis::of(&binding));
+        Self { spec: Stored { options: options.tidy(), filter, basis, ..self.spec }, binding }
     }
 
     /// Takes in the names that a relative's columns have had, since its own entry may be about to go.

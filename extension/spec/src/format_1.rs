@@ -125,7 +125,7 @@ impl Row {
             columns: attnums.into_iter().map(|attnum| id(&mut columns, attnum)).collect(),
             written_with: None,
         });
-        let spec = Stored { options: options.tidy(), filter, has_inherited: false };
+        let spec = Stored { options: options.tidy(), filter, ..Stored::default() };
         Bound { spec, binding: Binding { columns, ..Binding::default() } }
     }
 }

@@ -21,6 +21,7 @@ pub mod pattern;
 pub mod placement;
 pub mod polling;
 pub mod rule;
+pub mod takers;
 #[cfg(test)]
 mod testing;
 pub mod value;

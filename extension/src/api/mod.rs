@@ -107,6 +107,11 @@ fn shown(table: &[u8]) -> Vec<u8> {
 }
 
 #[pg_extern]
+fn takers(table: &[u8]) -> Vec<u8> {
+    to_json(&types::verdict(&from_json(table)))
+}
+
+#[pg_extern]
 fn secret_in(text: &CStr) -> Vec<u8> {
     secret::parse(text)
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, CString};
 
+use bq_cdc_spec::takers::{self, Verdict};
 use bq_cdc_spec::{Binding, Bound};
 use serde_json::{Value as Json, json};
 
@@ -40,6 +41,15 @@ pub fn derived(table: &Bound) -> Json {
         "polling": spec.polling(),
         "filter": filter,
     })
+}
+
+/// The answer of `bq_cdc._takers_bytes`.
+pub fn verdict(table: &Bound) -> Json {
+    match takers::judge(table, &changes::sighting(table.binding.relation)) {
+        Verdict::Unchanged => Json::Null,
+        Verdict::Follow(..) => json!(true),
+        Verdict::Doubt(doubt) => json!(doubt),
+    }
 }
 
 /// A row of `bq_cdc.options`.

@@ -9,12 +9,14 @@ use bq_cdc_spec::binding::ColumnId;
 use bq_cdc_spec::inherit::Derivation;
 use bq_cdc_spec::placement::Place;
 use bq_cdc_spec::rule::Rule;
+use bq_cdc_spec::takers::{self, Verdict};
 use bq_cdc_spec::{Bound, Error, Spec, WriteMode};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 
-use super::options::{self, Options};
+use super::options::Options;
+use crate::pg::changes;
 use crate::pg::spi::{self, Access};
 
 pub fn read<T: DeserializeOwned>(function: &'static str, argument: &impl Serialize) -> T {
@@ -66,6 +68,8 @@ pub struct Entry {
     pub foreign_places: Vec<Place>,
     /// The rule that added it.
     pub rule: Option<i64>,
+    /// It took the place of another by its name, and no call has named it since.
+    pub is_unasked: bool,
     pub exposures: Vec<Exposure>,
 }
 
@@ -75,7 +79,12 @@ impl Entry {
     }
 
     pub fn observed(&self) -> Bound {
-        options::observed(&self.options.table)
+        let (table, sighting) = (&self.options.table, changes::sighting(self.relation()));
+        // Nobody stores the options of a dropped table anew.
+        match self.is_gone.then(|| takers::judge(table, &sighting)) {
+            Some(Verdict::Follow(followed, _)) => *followed,
+            _ => table.clone().observe(&sighting),
+        }
     }
 
     pub fn all_places(&self) -> impl Iterator<Item = Place> {
@@ -132,10 +141,15 @@ impl StoredRule {
 #[derive(Deserialize)]
 pub struct Relatives {
     pub own: Option<Entry>,
-    /// The dropped tables whose place it takes, the newest first.
+    /// The entries without a table whose place it takes, the newest first.
     pub predecessors: Vec<Entry>,
     /// Those that hide something among its parents and children, present or former, and the tables that have had its name.
     pub others: Vec<Entry>,
+    /// The entry that has let go of it, and that no other table has taken yet.
+    pub vacated: Option<Entry>,
+    /// Those of `predecessors` and `others` that have passed their options on to a later predecessor, where calls
+    /// may have changed them since.
+    outdated: Vec<TableId>,
     /// Of the tables without options among those that it may have rows of, oldest first.
     pub derivations: Vec<Derivation>,
     /// The rules whose `include` matches it, each with whether its `exclude` does too.
@@ -145,6 +159,11 @@ pub struct Relatives {
 impl Relatives {
     pub fn of(relation: u32) -> Self {
         read("_relatives", &relation)
+    }
+
+    /// Those that it inherits from.
+    pub fn bequeathing(&self) -> impl Iterator<Item = &Entry> {
+        self.predecessors.iter().chain(&self.others).filter(|entry| !self.outdated.contains(&entry.id))
     }
 
     pub fn replicated(&self) -> Option<&Entry> {
@@ -177,6 +196,8 @@ pub struct Storing {
     pub filtered_parts: Vec<u32>,
     /// Whether its filter has just been read, and so means what its names mean now.
     pub has_new_filter: bool,
+    /// Whether this follows a name, and no call has asked for it.
+    pub is_unasked: bool,
     /// Each with its detail.
     pub events: Vec<(&'static str, String)>,
 }

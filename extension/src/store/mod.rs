@@ -28,7 +28,8 @@ pub struct Config {
     pub slot: Option<SlotState>,
     pub tables: Vec<TableIntent>,
     pub errands: Vec<Errand>,
-    pub follows_schemas: bool,
+    /// A rule or a name waits for tables to come.
+    pub awaits_tables: bool,
 }
 
 impl Config {
@@ -38,7 +39,7 @@ impl Config {
     }
 
     pub fn has_work(&self) -> bool {
-        !self.tables.is_empty() || !self.errands.is_empty() || self.follows_schemas
+        !self.tables.is_empty() || !self.errands.is_empty() || self.awaits_tables
     }
 
     pub fn intent(&self, epoch: u64) -> Intent {

@@ -67,8 +67,8 @@ def test_nothing_is_public_every_function_pins_its_path_and_every_object_has_a_c
     for role in ("watcher", "ann"):
         internal = f"{functions} AND has_function_privilege('{role}', oid, 'EXECUTE') AND {as_owner} = (proname ~ '^_')"
         # Public functions check their caller. Internal ones that views call have no more rights than the reader.
-        # `_dropped_hint` and `_unfed` only give hints. `_remove_table` checks its caller, and `remove_table` calls it.
-        assert set(column(stack, internal)) <= {"_dropped_hint", "_unfed", "_remove_table", "remove_table"}
+        # `_absence` and `_unfed` only give hints. `_remove_table` checks its caller, and `remove_table` calls it.
+        assert set(column(stack, internal)) <= {"_absence", "_unfed", "_remove_table", "remove_table"}
     assert (
         column(
             stack, f"{functions} AND has_function_privilege('watcher', oid, 'EXECUTE') AND proname !~ '^_'"

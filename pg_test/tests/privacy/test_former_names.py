@@ -43,7 +43,7 @@ def test_an_heir_that_was_made_before_a_listed_column_took_a_hidden_name_does_no
     stack.sql(DISPLACE)
     stack.sql("SELECT bq_cdc.add_table('t', bq_name => 'heir')")
     assert hidden(stack)["t"]["ssn"] == "exclude"
-    assert_no_secret(stack)
+    assert stack.mirror("t") and "SECRET" not in in_bigquery(stack)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,8 @@ def test_an_heir_that_changes_a_column_with_such_a_name_does_not_send_it(stack, 
     create(stack, "columns => '{id, email, note}'")
     stack.sql(f"{DISPLACE}; {change}")
     stack.sql("SELECT bq_cdc.add_table('t', bq_name => 'heir')")
-    assert_no_secret(stack)
+    stack.sync()
+    assert stack.mirror("t") and "SECRET" not in in_bigquery(stack)
 
 
 @pytest.mark.parametrize("was_generated", [False, True])
@@ -210,10 +211,10 @@ def test_the_heir_of_an_excluded_table_stays_out_after_a_restore(stack):
 def test_an_inherited_list_does_not_send_what_is_generated_from_a_column_that_the_call_hides(stack, call):
     stack.sql(f"{TABLE}; SELECT bq_cdc.add_table('t', columns => '{{id, email, ssn, note}}')")
     stack.sync()
-    stack.sql("""DROP TABLE t;
+    # In one transaction, or the new table could go on under the old one's list before the call.
+    stack.sql(f"""DROP TABLE t;
                  CREATE TABLE t (id int PRIMARY KEY, email text, ssn text,
                                  note text GENERATED ALWAYS AS (ssn || '') STORED);
-                 INSERT INTO t VALUES (1, 'plain', 'SECRET')""")
-    stack.sql(f"SELECT bq_cdc.{call}")
+                 INSERT INTO t VALUES (1, 'plain', 'SECRET'); SELECT bq_cdc.{call}""")
     assert_no_secret(stack)
     assert hidden(stack)["t"]["note"] == "exclude"

@@ -155,15 +155,15 @@ def test_a_rule_refuses_a_view_of_a_filtered_or_an_excluded_table(stack):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("way", ["rule", "hint", "add_table", "remove_table"])
+@pytest.mark.parametrize("way", ["unasked", "rule", "alter_table", "add_table", "remove_table"])
 def test_a_rebuilt_table_takes_the_place_and_the_options_of_the_dropped_one(stack, way, mode):
     create(stack, mode)
     if way == "rule":
         stack.sql("SELECT bq_cdc.add_schema('public')")
     stack.sql("ALTER TABLE t RENAME ssn TO tax")
     stack.sql(f"INSERT INTO t VALUES (2); {REBUILD}")
-    if way == "hint":
-        paste(stack, hint_of(stack, "t"))
+    if way == "alter_table":
+        stack.sql("SELECT bq_cdc.alter_table('t')")
     elif way == "add_table":
         stack.sql(f"SELECT bq_cdc.add_table('t', '{mode}', {OPTIONS.replace('ssn', 'tax')})")
     elif way == "remove_table":
@@ -202,9 +202,8 @@ def test_a_table_that_is_swapped_in_inherits_the_options_also_if_a_rule_had_adde
     stack.sql("SELECT bq_cdc.add_schema('public'); CREATE TABLE t_new (LIKE t INCLUDING ALL)")
     stack.sync()
     stack.sql("ALTER TABLE t RENAME TO t_old; ALTER TABLE t_new RENAME TO t")
-    hint = until(lambda: stack.value("SELECT hint FROM bq_cdc.refused_tables"), "the name to clash")
     stack.sql(f"INSERT INTO t {ROWS}")
-    paste(stack, hint.replace(");", ", old_rows => 'delete');"))
+    assert hidden(stack) == {"t": HIDDEN, "t_old": HIDDEN}
     assert stack.value("SELECT row_filter FROM bq_cdc.options WHERE table_name = 't'") == "id <> 13"
     assert_no_secret(stack)
 
@@ -223,7 +222,7 @@ def test_a_table_that_was_swapped_in_passes_the_options_on_before_it_is_added(st
 
 def test_a_table_inherits_from_the_one_whose_name_it_took_also_if_that_has_moved_since(stack):
     create(stack)
-    stack.sql(f"{SWAP}; SELECT bq_cdc.alter_table('t_old', bq_name => 'moved', old_rows => 'delete')")
+    stack.sql(f"{SWAP}; SELECT bq_cdc.add_table('t_old', bq_name => 'moved')")
     stack.sql(
         "CREATE TABLE child (PRIMARY KEY (id)) INHERITS (t); SELECT bq_cdc.add_table('child', 'append_only')"
     )

@@ -78,7 +78,6 @@ def test_options_that_do_not_resolve_stop_their_table_until_a_call(stack, target
     paste(stack, stopped(stack, "t", 'the column "ssn"')["hint"])
     assert "not restored" in wait_for_state(stack, "absent", "error")["last_error"]
     stack.sql(SHOP.replace(" t ", " absent "))
-    paste(stack, stack.table("absent")["hint"])
     assert hidden(stack) == {"absent": {"ssn": "exclude"}, "t": {"tax": "exclude"}}
     assert_no_secret(stack)
 

@@ -205,13 +205,10 @@ def test_a_mirror_that_loses_its_key_stops_with_the_reason_and_heals(stack):
 
 
 @pytest.mark.live
-def test_a_renamed_table_goes_on_under_its_name_and_one_swapped_in_is_not_followed(stack):
+def test_a_renamed_table_goes_on_under_its_name(stack):
     add_pair(stack, BASIC)
     stack.sql("CREATE SCHEMA attic; ALTER TABLE mirror RENAME TO old; ALTER TABLE old SET SCHEMA attic")
-    stack.sql(
-        "CREATE TABLE mirror (LIKE attic.old); INSERT INTO mirror VALUES (9);"
-        " INSERT INTO attic.old VALUES (2)"
-    )
+    stack.sql("INSERT INTO attic.old VALUES (2)")
     assert [row["id"] for row in shown(stack, "attic.old")] == [1, 2]
     assert stack.table("attic.old")["bq_name"] == "mirror"
 
@@ -229,7 +226,7 @@ def test_a_dropped_or_unlogged_table_stops_with_a_reason_and_its_data_stays(stac
         until(lambda table=table: len(stack.mirror(table)) == 2, "the last row before the change")
     if reason == "dropped":
         stack.sync()
-        stack.sql(stack.table("mirror")["hint"].partition("Run: ")[2])
+        stack.sql(stack.table("mirror")["hint"].partition("run: ")[2])
         assert stack.sql("SELECT bq_name FROM bq_cdc.tables") == [("history",)]
 
 

@@ -6,9 +6,9 @@ use bq_cdc_spec::placement::Place;
 use bq_cdc_spec::{Bound, Capture, Error, Spec, Treatment};
 
 use super::draft::{Draft, Wish};
-use super::old_rows;
 use super::session::{Effect, Notice, Outcome, Session};
 use super::subject::{self, Subject};
+use super::{old_rows, takers};
 use crate::store::Options;
 use crate::store::configuration::{self, Copy, Entry, Relatives, Storing};
 
@@ -21,18 +21,31 @@ pub struct ByRule {
 
 /// `add_table`.
 pub fn by_name(session: &mut Session, subject: &Subject, mut request: Request) -> Result<Outcome, Error> {
-    subject.follow_filter_names();
-    let relatives = Relatives::of(subject.oid());
-    if let Some(entry) = relatives.replicated() {
-        return repeat(session, subject, &relatives, entry, &request);
+    let mut relatives = takers::catch_up(session, subject);
+    let mut is_bare = request.given == Spec::default();
+    let names_place = |entry: &mut Entry| {
+        entry.place.as_ref().is_some_and(|place| request.given.bq_name.as_ref() == Some(&place.bq_name))
+    };
+    if let Some(vacated) = relatives.vacated.take_if(names_place) {
+        // It takes back its place, from which another table's name had driven it.
+        is_bare = Spec { bq_name: None, ..request.given.clone() } == Spec::default();
+        relatives.predecessors.insert(0, vacated);
+    } else if let Some(entry) = relatives.replicated() {
+        // The call may have been meant for a table that nobody had followed yet, and must do what it would then.
+        match repeat(session, subject, &relatives, entry, &request) {
+            Err(_) if entry.is_unasked && is_bare => return Ok(skip(session, subject, entry)),
+            Err(_) if entry.is_unasked => {}
+            outcome => return outcome,
+        }
     }
-    if request.given == Spec::default() {
-        request.given = succession(subject, &relatives).unwrap_or_default();
+    relatives.replicated().map_or(Ok(()), |entry| subject.require_changeable(entry, session.caller))?;
+    if is_bare && let Some(given) = succession(subject, &relatives) {
+        request.given = given;
     }
     add(session, subject, &relatives, &request, None)
 }
 
-/// The options of the dropped table whose place this one takes, but for those that it inherits anyway.
+/// The options of the table whose place this one takes, but for those that it inherits anyway.
 pub fn succession(subject: &Subject, relatives: &Relatives) -> Option<Spec> {
     let mut spec = subject.adopt(relatives.predecessors.iter().find(|entry| entry.place.is_some())?).named();
     (spec.columns, spec.exclude_columns, spec.mask, spec.hide) = (None, None, None, None);
@@ -53,7 +66,7 @@ pub fn wish(
     likewise: &[Inheritance],
 ) -> Result<Wish, Error> {
     given.check()?;
-    let entries = earlier.into_iter().chain(&relatives.predecessors).chain(&relatives.others);
+    let entries = earlier.into_iter().chain(relatives.bequeathing());
     let restricted = entries.filter(|entry| entry.options.table.is_restricted());
     let mut inheritances: Vec<_> =
         restricted.map(|entry| subject.inherit_from(entry, &relatives.derivations)).collect();
@@ -147,7 +160,7 @@ pub fn add(
     }
     session.notices.extend(draft.polling_notices.drain(..).chain(draft.warnings.drain(..)));
     draft.options.table.spec.has_inherited = !wish.inherited.is_empty();
-    for relative in relatives.predecessors.iter().chain(&relatives.others) {
+    for relative in relatives.bequeathing() {
         let forgets = |treatment, name: &str| {
             request.forgets(treatment, name) || request.given.reveals(&name.to_owned())
         };
@@ -169,6 +182,7 @@ pub fn add(
         settled: draft.settled,
         filtered_parts: Vec::new(),
         has_new_filter: draft.options.filter.is_some(),
+        is_unasked: session.is_unasked,
         events,
     });
     difference.revealed.extend(request.given.reveal.into_iter().flatten());
@@ -222,9 +236,9 @@ pub fn removal(subject: &Subject) -> String {
     Spec::default().call("remove_table", &subject.name) + " "
 }
 
-/// An excluded table that a rule has added goes on, now that it has been named.
+/// Notes that a call has named the table. An excluded one that a rule has added then goes on.
 pub fn confirm(session: &mut Session, entry: &Entry) {
-    if entry.rule.is_some() && configuration::write("_name_table", &entry.id) {
+    if (entry.rule.is_some() || entry.is_unasked) && configuration::write("_name_table", &entry.id) {
         session.cause(Effect::Changes);
     }
 }
@@ -270,7 +284,11 @@ fn repeat(
             error.saying(format!("table \"{}\" is already replicated with other options", subject.name))
         );
     }
+    Ok(skip(session, subject, entry))
+}
+
+fn skip(session: &mut Session, subject: &Subject, entry: &Entry) -> Outcome {
     confirm(session, entry);
     session.say(Notice::new(format!("table \"{}\" is already replicated, skipping", subject.name)));
-    Ok(Outcome::new(&subject.name, "unchanged"))
+    Outcome::new(&subject.name, "unchanged")
 }

@@ -8,7 +8,7 @@ use bq_cdc_spec::{Bound, Error, Spec};
 use super::draft::{self, Draft, Wish};
 use super::session::{Notice, Outcome, Session};
 use super::subject::{self, Subject};
-use super::{add, old_rows, remove};
+use super::{add, old_rows, remove, takers};
 use crate::pg::role;
 use crate::source::{describe, filter_names, guard};
 use crate::store::configuration::{Copy, Entry, Exposed, Exposure, Relatives, Storing};
@@ -25,15 +25,16 @@ pub enum Manner {
     Whole,
 }
 
-/// `alter_table`. A table that has the name of a dropped one first takes its place.
+/// `alter_table`. A table that has taken another's name first takes its place.
 pub fn by_name(session: &mut Session, subject: &Subject, request: Request) -> Result<Outcome, Error> {
-    subject.follow_filter_names();
-    let mut relatives = Relatives::of(subject.oid());
+    let mut relatives = takers::catch_up(session, subject);
     if relatives.replicated().is_none() {
         let given =
             add::succession(subject, &relatives).ok_or_else(|| remove::not_replicated(&subject.name))?;
-        // The predecessor's filter may name a column that is gone.
-        let given = Spec { row_filter: request.given.row_filter.clone(), ..Spec::default() }.or(given);
+        // The predecessor's options may not suit this table. What it hides and where it goes change in the second step.
+        let (bq_name, dataset, reveal) = (given.bq_name.clone(), given.dataset.clone(), given.reveal.clone());
+        let mut given = Spec { bq_name, dataset, reveal, ..request.applied_to(given) };
+        (given.columns, given.exclude_columns, given.mask, given.hide) = (None, None, None, None);
         add::add(
             session,
             subject,
@@ -42,7 +43,7 @@ pub fn by_name(session: &mut Session, subject: &Subject, request: Request) -> Re
             None,
         )?;
         session.say(Notice::new(format!(
-            "table \"{}\" takes the place of the dropped table of its name",
+            "table \"{}\" takes the place of the table that had its name",
             subject.name
         )));
         if request.given == Spec::default() && request.reset.is_empty() {
@@ -210,6 +211,7 @@ pub fn alter(
         settled: draft.settled,
         filtered_parts,
         has_new_filter: wish.new_filter.is_some(),
+        is_unasked: false,
         events,
         table: draft.options.table,
     });

@@ -14,7 +14,7 @@ use super::alter::{self, Manner};
 use super::rules::{self, Schema};
 use super::session::{Effect, Notice, Outcome, Session};
 use super::subject::Subject;
-use super::{add, remove};
+use super::{add, remove, takers};
 use crate::pg::{catalog, transaction};
 use crate::store::configuration::{self, Entry, Relatives, Standing, StoredRule, seconds};
 
@@ -209,8 +209,7 @@ fn apply_rules<'a>(session: &mut Session, document: &'a Document) -> Result<Vec<
 }
 
 fn apply_table(session: &mut Session, subject: &Subject, request: &Request) -> Result<Outcome, Error> {
-    subject.follow_filter_names();
-    let relatives = Relatives::of(subject.oid());
+    let relatives = takers::catch_up(session, subject);
     let Some((entry, place)) = relatives.replicated().and_then(|entry| Some((entry, entry.place.as_ref()?)))
     else {
         return add::add(session, subject, &relatives, request, None);

@@ -14,6 +14,8 @@ mod rules;
 mod schema_names;
 mod session;
 mod subject;
+mod succession;
+mod takers;
 mod views;
 
 use bq_cdc_spec::change::Request;
@@ -45,6 +47,8 @@ enum Function {
     AddSchema,
     /// The recorder's round over the rules.
     Follow,
+    FollowTables,
+    FollowColumns,
     /// Splits the `include` of `remove_schema`.
     Patterns,
     ExportConfig,
@@ -94,6 +98,11 @@ fn dispatch(
         Function::RemoveTable => remove::by_name(session, parse(arguments)).map(|()| Json::Null),
         Function::AddSchema => rules::add_schema(session, arguments),
         Function::Follow => Ok(json!(rules::follow(session, parse(arguments)))),
+        Function::FollowTables => Ok(json!(succession::follow(session, parse(arguments)))),
+        Function::FollowColumns => {
+            takers::follow_soon(session, parse(arguments));
+            Ok(Json::Null)
+        }
         Function::Patterns => {
             Ok(json!(rule::patterns("include", arguments.get("include").unwrap_or(&Json::Null))?))
         }

@@ -12,15 +12,13 @@ use serde_json::{Map, Value as Json, json};
 use super::add::{self, ByRule};
 use super::alter::{self, Manner};
 use super::schema_names::SchemaNames;
-use super::session::{Effect, Notice, Outcome, Session};
-use super::subject::{LOCK_NOT_AVAILABLE, Subject};
-use super::{draft, remove, views};
-use crate::pg::error::Raised;
-use crate::pg::transaction;
+use super::session::{Effect, Failure, Notice, Outcome, Session};
+use super::subject::Subject;
+use super::{draft, remove, takers, views};
 use crate::store::configuration::{self, Entry, Relatives, Standing, StoredRule, seconds};
 
 /// The recorder has other things to do too.
-const ROUND: Duration = Duration::from_millis(300);
+pub const ROUND: Duration = Duration::from_millis(300);
 
 /// A schema that the caller may follow.
 #[derive(Deserialize)]
@@ -151,7 +149,8 @@ pub fn tighten(
         .into_iter()
         .filter(|oid| !named.contains(oid))
     {
-        let (subject, relatives) = (Subject::open(relation)?, Relatives::of(relation));
+        let subject = Subject::open(relation)?;
+        let relatives = takers::catch_up(session, &subject);
         let Some(entry) = relatives.replicated() else { continue };
         let is_excluded = relatives.rules.iter().any(|(stored, excludes)| stored.id == id && *excludes);
         // A filter that was given to the table itself stays.
@@ -199,24 +198,17 @@ pub fn take(
         if deadline.is_some() {
             session.caller = candidate.rule.added_by;
         }
-        let (notices, effect) = (session.notices.len(), session.effect);
-        let outcome = transaction::keep_if_ok(|| {
-            take_one(session, candidate, &mut names, old_rows, deadline.is_some())
-        });
-        let is_locked = matches!(&outcome, Ok(Err(error)) if error.sqlstate == LOCK_NOT_AVAILABLE);
-        let (reason, hint) = match outcome {
-            Ok(Ok(outcome)) => {
+        let work =
+            |session: &mut Session| take_one(session, candidate, &mut names, old_rows, deadline.is_some());
+        let failure = match session.attempt(work) {
+            Ok(outcome) => {
                 outcomes.push(outcome);
                 continue;
             }
-            Ok(Err(error)) => (error.detail, Some(error.hint)),
-            Err(Raised { message, detail, hint, .. }) => {
-                (detail.unwrap_or_else(|| format!("It failed: {message}.")), hint)
-            }
+            Err(failure) => failure,
         };
-        session.notices.truncate(notices);
-        session.effect = effect;
-        let fingerprint = if is_locked { "locked" } else { &candidate.fingerprint };
+        let fingerprint = failure.fingerprint(&candidate.fingerprint);
+        let Failure { reason, hint, .. } = failure;
         let refusal = json!({ "relation": candidate.relation, "fingerprint": fingerprint, "reason": reason, "hint": hint });
         configuration::write::<()>("_refuse", &refusal);
         outcomes.push(Outcome { detail: Some(reason), ..Outcome::new(&candidate.name, "refused") });

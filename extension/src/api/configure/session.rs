@@ -1,10 +1,12 @@
 //! What lasts for one call: who makes it, and what it has to say.
 
-use bq_cdc_spec::Spec;
 use bq_cdc_spec::placement::Place;
+use bq_cdc_spec::{Error, Spec};
 use serde::{Deserialize, Serialize};
 
-use crate::pg::hooks;
+use super::subject::LOCK_NOT_AVAILABLE;
+use crate::pg::error::Raised;
+use crate::pg::{hooks, transaction};
 use crate::store::configuration::{self, Storing};
 
 #[derive(Serialize)]
@@ -50,11 +52,27 @@ pub enum Effect {
     MaySendLess,
 }
 
+/// Why a table could not be added.
+pub struct Failure {
+    pub reason: String,
+    pub hint: Option<String>,
+    is_locked: bool,
+}
+
+impl Failure {
+    /// It is tried again once the table's fingerprint differs from this, and so at once if it was locked.
+    pub fn fingerprint<'a>(&self, present: &'a str) -> &'a str {
+        if self.is_locked { "locked" } else { present }
+    }
+}
+
 pub struct Session {
     pub caller: u32,
     pub destination: Destination,
-    /// False in `apply_config`, and when the recorder applies a rule.
+    /// False in `apply_config`, and when the recorder applies a rule or follows a name.
     pub may_delete: bool,
+    /// See [`Storing::is_unasked`].
+    pub is_unasked: bool,
     pub notices: Vec<Notice>,
     pub effect: Effect,
 }
@@ -62,7 +80,14 @@ pub struct Session {
 impl Session {
     pub fn new(caller: u32) -> Self {
         let destination = configuration::read("_destination", &());
-        Self { caller, destination, may_delete: true, notices: Vec::new(), effect: Effect::Nothing }
+        Self {
+            caller,
+            destination,
+            may_delete: true,
+            is_unasked: false,
+            notices: Vec::new(),
+            effect: Effect::Nothing,
+        }
     }
 
     /// Waits for other changes of the configuration to end, so that what is checked from here on stays true.
@@ -78,6 +103,24 @@ impl Session {
             Effect::MaySendLess => hooks::stop_at_commit(),
         }
         self.notices
+    }
+
+    /// Undoes all of `work` if it fails in any way, so that one table stops no other.
+    pub fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T, Error>) -> Result<T, Failure> {
+        let (notices, effect) = (self.notices.len(), self.effect);
+        let failure = match transaction::keep_if_ok(|| work(self)) {
+            Ok(Ok(value)) => return Ok(value),
+            Ok(Err(Error { sqlstate, detail, hint, .. })) => {
+                Failure { reason: detail, hint: Some(hint), is_locked: sqlstate == LOCK_NOT_AVAILABLE }
+            }
+            Err(Raised { message, detail, hint, .. }) => {
+                let reason = detail.unwrap_or_else(|| format!("It failed: {message}."));
+                Failure { reason, hint, is_locked: false }
+            }
+        };
+        self.notices.truncate(notices);
+        self.effect = effect;
+        Err(failure)
     }
 
     pub fn say(&mut self, notice: Notice) {

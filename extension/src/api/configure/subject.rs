@@ -85,7 +85,7 @@ impl Subject {
     pub fn inherit_from(&self, entry: &Entry, derivations: &[Derivation]) -> Inheritance {
         let from = match entry.relation() == self.oid() {
             true => "its earlier options".into(),
-            false => format!("{}table {}", if entry.is_gone { "the dropped " } else { "" }, entry.name),
+            false => format!("{}table {}", if entry.is_gone { "the former " } else { "" }, entry.name),
         };
         Inheritance::of_relative(from, entry.observed(), entry.filter_by, &self.sighting, derivations)
     }

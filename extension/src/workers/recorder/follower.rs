@@ -1,5 +1,5 @@
-//! When to look for what has changed in the catalog: new tables in the followed schemas, and objects
-//! that the configuration names. The looking is in `sql/64_follow.sql`.
+//! When to look for what has changed in the catalog: new tables in the followed schemas, and the tables,
+//! columns and objects that the configuration names. The looking is in `sql/64_follow.sql`.
 
 use std::time::{Duration, Instant};
 
