@@ -6,7 +6,7 @@ from collections import Counter
 
 import psycopg
 
-from equality import oracle
+from equality import names, oracle
 from equality.oracle import Difference
 from equality.steps import WEIGHTS, Turn
 from equality.subjects import FILTER_FUNCTION, SUBJECTS, Subject
@@ -18,6 +18,7 @@ STEPS_IN_A_ROUND = 50
 SETTINGS = {"fsync": "off", "max_worker_processes": 16}
 # BigQuery allows five changes to a table in ten seconds.
 PATIENCE = 180
+KEYLESS_STOPS = "SELECT hint FROM bq_cdc.problems WHERE subject ~ 'keyless' AND problem ~ 'which row'"
 
 
 class Episode:
@@ -49,6 +50,16 @@ class Episode:
                 self.script.append(statement)
         self.script.append("COMMIT")
 
+    def rotate(self) -> None:
+        """A table loses its name in one transaction, and another takes it in a later one."""
+        self.tally["rotations"] += 1
+        subject = self.numbers.choice(SUBJECTS)
+        for statement in [names.retire(subject), names.succeed(subject, self.numbers.randrange(5))]:
+            self.stack.sql(statement)
+            self.script += [statement, "COMMIT"]
+            if self.numbers.random() < 0.5:
+                self.settle()
+
     def kill(self) -> None:
         self.tally["kills"] += 1
         self.script.append("-- a kill")
@@ -64,10 +75,9 @@ class Episode:
         self.stack.sql("SELECT bq_cdc.resume()")
 
         def is_in_step() -> bool:
-            row = self.stack.table("keyless")
-            if "which row" in (row["last_error"] or ""):
+            for (hint,) in self.stack.sql(KEYLESS_STOPS):
                 self.tally["stops"] += 1
-                self.stack.sql(row["hint"].rpartition("run: ")[2])
+                self.stack.sql(hint.rpartition("run: ")[2])
             return bool(self.stack.value("SELECT bq_cdc.wait_for_sync('3 s')"))
 
         try:
@@ -111,6 +121,8 @@ class Episode:
             self.transaction()
             if self.numbers.random() < 0.02:
                 self.kill()
+            if self.numbers.random() < 0.01:
+                self.rotate()
         self.settle()
         for subject in SUBJECTS:
             self.check(subject)

@@ -28,8 +28,9 @@ def _bag(rows: Iterable[Mapping[str, Any]]) -> Bag:
 
 
 def source(stack: Stack, subject: Subject) -> Bag:
+    query = "SELECT format('SELECT %%s FROM %%I WHERE %%s', columns, name, row_filter) FROM expected WHERE name = %s"
     with stack.pg.connect() as connection:
-        cursor = connection.execute(f"SELECT * FROM {subject.name} WHERE {subject.row_filter}")
+        cursor = connection.execute(stack.value(query, [subject.name]))
         columns = cursor.description or []
         return _bag(
             {

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 
+from equality.names import WEIGHTS as NAME_WEIGHTS
 from equality.subjects import FILTER_FUNCTION, KEYS, PARTITION_KEYS, Subject, bounds
 from harness.postgres import Connection
 
@@ -162,4 +163,5 @@ WEIGHTS: dict[Callable[[Turn], str], float] = {
     change_identity: 1,
     call: 1,
     replace_function: 0.5,
+    **NAME_WEIGHTS,
 }

@@ -39,6 +39,9 @@ class Subject:
             stack.sql(f"CREATE TABLE {name}_{first} PARTITION OF {name} {bounds(first)}")
         stack.sql(f"INSERT INTO {name} SELECT g, current_date FROM generate_series(0, {KEYS - 1}, 3) g")
         stack.sql(f"SELECT bq_cdc.add_table('{name}', {self.options}, row_filter => '{self.row_filter}')")
+        # What the options ask for, in the oracle's terms. A step that changes them changes this too.
+        stack.sql("CREATE TABLE IF NOT EXISTS expected (name text, columns text, row_filter text)")
+        stack.sql("INSERT INTO expected VALUES (%s, '*', %s)", [name, self.row_filter])
 
 
 def bounds(first: int) -> str:
