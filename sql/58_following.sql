@@ -3,13 +3,12 @@
 -- A table is followed in two steps. First its entry lets go of the table that has lost the name, and is then as
 -- that of a dropped table. Then the successor is added in its place, which may fail and be tried again.
 
-CREATE FUNCTION bq_cdc._follow_columns(source regclass DEFAULT NULL) RETURNS void
+CREATE FUNCTION bq_cdc._follow_columns() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     taken record;
 BEGIN
-    FOR taken IN SELECT * FROM bq_cdc._taken_columns
-                 WHERE relation = coalesce(source, relation) AND (is_due OR doubt IS DISTINCT FROM stored_doubt) LOOP
+    FOR taken IN SELECT * FROM bq_cdc._taken_columns WHERE is_due OR doubt IS DISTINCT FROM stored_doubt LOOP
         LOCK TABLE bq_cdc.destination IN SHARE ROW EXCLUSIVE MODE NOWAIT;
         -- A call may have settled it before the lock was taken. Then the next round clears it.
         UPDATE bq_cdc.sources SET doubt = taken.doubt WHERE id = taken.id AND doubt IS DISTINCT FROM taken.doubt;
@@ -27,7 +26,6 @@ DECLARE
     place jsonb;
     sleeps boolean;
 BEGIN
-    PERFORM bq_cdc._follow_columns(relation) FROM bq_cdc.sources WHERE id = target;
     t := bq_cdc._lock_source(target);
     place := bq_cdc._place(t);
     sleeps := is_successor AND t.rule IS NOT NULL;
@@ -59,6 +57,7 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
     leaving record;
 BEGIN
+    PERFORM bq_cdc._follow_columns() WHERE EXISTS (SELECT FROM bq_cdc._successions);
     FOR leaving IN
         WITH found AS MATERIALIZED (TABLE bq_cdc._successions)
         SELECT id, schema, name, false AS is_successor FROM found JOIN pg_class c ON c.oid = relation
@@ -86,7 +85,10 @@ COMMENT ON FUNCTION bq_cdc._fail_succession IS 'Internal: notes why a table cann
 CREATE FUNCTION bq_cdc._due_successions(retry boolean) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 BEGIN RETURN (
-    SELECT jsonb_agg(jsonb_build_object('id', id, 'successor', s.successor::oid::bigint, 'fingerprint', now.fingerprint)
+    SELECT jsonb_agg(jsonb_build_object('id', id, 'successor', s.successor::oid::bigint, 'fingerprint', now.fingerprint,
+                                        'foreign_owners', ARRAY(
+                                            SELECT relowner::bigint FROM bq_cdc._parts(s.successor) part JOIN pg_class c ON c.oid = part
+                                            WHERE relkind = 'f'))
                      ORDER BY f.table_id IS NOT NULL, random())
     FROM bq_cdc._successions s CROSS JOIN bq_cdc._fingerprint(s.successor) now (fingerprint)
     LEFT JOIN bq_cdc.failed_successions f ON (f.table_id, f.successor, f.fingerprint) = (s.id, s.successor::oid, now.fingerprint)

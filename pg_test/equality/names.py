@@ -69,7 +69,10 @@ def recreate_table(turn: "Turn") -> str:
 def replace_column(turn: "Turn") -> str:
     """`day` is in layouts, `updated_at` is a cursor, and both are in lists of columns."""
     name, definition, value = turn.numbers.choice(
-        [("day", "date", "day + 1"), ("updated_at", "timestamptz DEFAULT now()", "updated_at - interval '1 day'")]
+        [
+            ("day", "date", "day + 1"),
+            ("updated_at", "timestamptz DEFAULT now()", "updated_at - interval '1 day'"),
+        ]
     )
     alter = f"ALTER TABLE {turn.t}"
     exchange = turn.numbers.choice(
@@ -89,7 +92,11 @@ def _alter(turn: "Turn", arguments: str, expected: str = "") -> str:
 def change_layout(turn: "Turn") -> str:
     choices = ["reset => '{cluster_by, partition_by}'"]
     if turn.subject.has_key:
-        choices += ["cluster_by => '{day, id}'", "partition_by => 'year(day)'", "partition_by => 'month(updated_at)'"]
+        choices += [
+            "cluster_by => '{day, id}'",
+            "partition_by => 'year(day)'",
+            "partition_by => 'month(updated_at)'",
+        ]
     return _alter(turn, turn.numbers.choice(choices))
 
 

@@ -120,7 +120,9 @@ def test_a_test_copy_does_not_take_the_places_of_tables_that_were_removed(stack,
     stack.sql("SELECT bq_cdc.add_table('history', 'append_only', dataset => 'staging')")
     assert [row[2:] for row in stack.sql("SELECT * FROM bq_cdc.take_over()")] == [("staging", "history")]
     stack.sql("SELECT bq_cdc.remove_table('history', drop_data => true)")
-    assert "cannot delete data" in refusal(stack, "SELECT bq_cdc.remove_table('mirror', drop_data => true)")[1]
+    assert (
+        "cannot delete data" in refusal(stack, "SELECT bq_cdc.remove_table('mirror', drop_data => true)")[1]
+    )
     stack.sync()
     assert objects(stack) == before
 

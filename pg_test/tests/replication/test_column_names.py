@@ -5,7 +5,9 @@ from support import PAIR, add_pair, events, on_pair
 from support.choosing import assert_no_secret, hashed, hidden, in_bigquery, paste, refusal, stopped
 from support.truth import assert_equal, assert_pair_equal, query
 
-BILL = "CREATE TABLE {t} (id int PRIMARY KEY, amount int, note text); INSERT INTO {t} VALUES (1, 10, 'SECRET')"
+BILL = (
+    "CREATE TABLE {t} (id int PRIMARY KEY, amount int, note text); INSERT INTO {t} VALUES (1, 10, 'SECRET')"
+)
 WIDEN = "ALTER TABLE {t} ADD wider bigint; UPDATE {t} SET wider = amount + 1"
 REPLACE = "ALTER TABLE {t} DROP amount; ALTER TABLE {t} RENAME wider TO amount"
 TABLE = """CREATE TABLE t (id int PRIMARY KEY, note text, ssn text, at timestamptz);
@@ -75,7 +77,9 @@ def test_a_listed_column_that_is_masked_passes_both_on(stack):
 
 
 def test_the_layout_and_the_types_go_to_the_columns_that_take_the_names(stack):
-    create(stack, """partition_by => 'month(at)', cluster_by => '{note}', column_types => '{"ssn": "BYTES"}'""")
+    create(
+        stack, """partition_by => 'month(at)', cluster_by => '{note}', column_types => '{"ssn": "BYTES"}'"""
+    )
     for column, type_name, value in [("at", "date", "at"), ("note", "int", "5"), ("ssn", "text", "'new'")]:
         stack.sql(replace(column, type_name, value))
     assert option(stack, "partition_by") == "month(at)" and option(stack, "cluster_by") == ["note"]

@@ -2,7 +2,7 @@
 
 import pytest
 from support import PAIR, add_pair, changes, events, on_pair, slots, wait_for_fault
-from support.choosing import acting_as, assert_no_secret, hidden, refusal
+from support.choosing import acting_as, assert_no_secret, hidden, paste, refusal
 from support.faults import HANG, emulator
 from support.truth import assert_equal, assert_pair_equal, query
 
@@ -226,6 +226,25 @@ def test_the_new_table_is_read_with_the_old_ones_rights(stack):
     assert_equal(stack, "t")
 
 
+def test_a_foreign_table_of_a_lesser_role_is_read_only_once_a_call_names_it(stack):
+    create(stack, "capture => 'full'")
+    stack.sql("""CREATE EXTENSION file_fdw; CREATE SERVER files FOREIGN DATA WRAPPER file_fdw; CREATE ROLE app; DROP TABLE t;
+                 CREATE FOREIGN TABLE t (id int) SERVER files OPTIONS (program 'echo 2'); ALTER TABLE t OWNER TO app""")
+    hint = stopped(stack, "user mapping")["hint"]
+    assert ids(stack, "t") == [1]
+    paste(stack, hint)
+    stack.sync()
+    assert ids(stack, "t") == [2]
+
+
+def test_alter_table_mends_an_option_that_does_not_suit_the_new_table(stack):
+    create(stack, "cluster_by => '{v}'")
+    stack.sql("DROP TABLE t; CREATE TABLE t (id int PRIMARY KEY, v float8); INSERT INTO t VALUES (2, 0.5)")
+    stopped(stack, "cannot be replicated")
+    stack.sql("SELECT bq_cdc.alter_table('t', reset => '{cluster_by}')")
+    assert_equal(stack, "t")
+
+
 def test_the_renamed_table_can_go_on_when_a_view_takes_its_name(stack):
     create(stack, "'append_only'")
     stack.sql("ALTER TABLE t RENAME TO u; CREATE VIEW t AS TABLE u")
@@ -251,8 +270,10 @@ def test_the_new_table_hides_what_the_old_one_hid_last(stack):
               ALTER TABLE t RENAME TO t_{0}; ALTER TABLE t_new RENAME TO t"""
     stack.sql(swap.format(1))
     assert hidden(stack) == {"t": {"email": "exclude", "ssn": "exclude"}}
-    stack.sql("SELECT bq_cdc.alter_table('t', reset => '{exclude_columns}', row_filter => 'id < 3', "
-              "mask => '{\"ssn\": \"null\"}')")
+    stack.sql(
+        "SELECT bq_cdc.alter_table('t', reset => '{exclude_columns}', row_filter => 'id < 3', "
+        'mask => \'{"ssn": "null"}\')'
+    )
     stack.sql("INSERT INTO t VALUES (2, 'plain', 'SECRET'), (3, 'SECRET', 'SECRET')")
     for then in (swap.format(2), "DROP TABLE t_1, t_2; " + swap.format(3)):
         stack.sql(then)

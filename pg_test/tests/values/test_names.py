@@ -106,7 +106,9 @@ def test_comments_become_descriptions_and_follow_changes(stack):
 
 @pytest.mark.parametrize("encoding", ["LATIN1", "EUC_JP"])
 def test_a_sessions_encoding_does_not_change_which_objects_are_a_tables(stack, encoding):
-    stack.sql("""CREATE TABLE "café" (id int PRIMARY KEY); SELECT bq_cdc.add_table('"café"', bq_name => 't')""")
+    stack.sql(
+        """CREATE TABLE "café" (id int PRIMARY KEY); SELECT bq_cdc.add_table('"café"', bq_name => 't')"""
+    )
     stack.sync()
     relation = stack.value("""SELECT '"café"'::regclass::oid""")
     stack.pg.run(

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use bq_cdc_protocol::TableId;
 use bq_cdc_spec::change::Request;
-use bq_cdc_spec::{Error, OldRows};
+use bq_cdc_spec::{Error, OldRows, Spec};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -13,6 +13,7 @@ use super::schema_names::SchemaNames;
 use super::session::Session;
 use super::subject::Subject;
 use super::{rules, views};
+use crate::pg::role;
 use crate::store::configuration::{self, Relatives};
 
 #[derive(Deserialize)]
@@ -26,6 +27,8 @@ struct Succession {
     id: TableId,
     successor: u32,
     fingerprint: String,
+    /// The owners of the foreign tables that a query on it reads.
+    foreign_owners: Vec<u32>,
 }
 
 /// Follows each, or notes why it cannot. True if there was no time for all.
@@ -72,6 +75,19 @@ fn follow_one(session: &mut Session, succession: &Succession, names: &mut Schema
         ));
     }
     session.caller = entry.options.added_by;
+    // Anyone who may create a table could otherwise point the reader's user mapping at whatever it can reach.
+    // A view's tables are read with its owner's mapping, and a rule has invited the tables of its schema.
+    let is_trusted = |&owner: &u32| role::has_rights_of(owner, session.caller);
+    if entry.rule.is_none()
+        && !b"vm".contains(&subject.relation.kind())
+        && !succession.foreign_owners.iter().all(is_trusted)
+    {
+        return Err(Error::new(
+            "42501",
+            "It would be read with the user mapping of the role that added the other, whose rights its owner lacks.",
+            format!("To allow that, run: {}", Spec::default().call("alter_table", &subject.name)),
+        ));
+    }
     let likewise = match subject.relation.kind() {
         b'v' | b'm' if entry.rule.is_some() => views::likewise(session, &subject, names)?,
         _ => Vec::new(),
