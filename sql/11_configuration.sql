@@ -128,8 +128,8 @@ CREATE TABLE bq_cdc.catalog_changes (
     -- d: it was dropped under this schema and name. origin is 1 once its heirs have been noted.
     -- p: it left other, its parent or an ancestor.
     -- e: it may have rows of a dropped table, to which the options apply that were added as this schema and name.
-    -- a: other, which may have or inherit options of its own, became its partition.
-    -- c: a call has settled what it hides of that partition, which had been attached origin times.
+    -- a: other, which may have or inherit options of its own, became its partition or its child.
+    -- c: a call has settled what it hides of that table, which had been attached origin times.
     kind       "char" NOT NULL
 ) WITH (user_catalog_table = true);
 -- It has no key, and a publication of all tables would otherwise refuse its updates and deletes.

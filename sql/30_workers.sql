@@ -142,18 +142,30 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION bq_cdc._options_of_kin IS 'Internal: the entries that hide something in a table, or in one that it may have rows of';
 
+CREATE FUNCTION bq_cdc._is_child_left_out(child oid) RETURNS boolean
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM pg_class WHERE oid = child AND NOT relispartition)
+       OR EXISTS (SELECT FROM bq_cdc.sources WHERE relation = child) THEN
+        RETURN false;
+    END IF;
+    RETURN EXISTS (SELECT FROM bq_cdc.left_out WHERE relation = child AND standing = 'removed') OR bq_cdc._is_excluded(child);
+END $$;
+COMMENT ON FUNCTION bq_cdc._is_child_left_out IS 'Internal: whether a table that is no partition has been excluded or removed';
+
 CREATE FUNCTION bq_cdc._attached(root jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN RETURN (
     SELECT coalesce(jsonb_agg(jsonb_build_object('relation', part::bigint, 'times', times, 'unsettled', CASE WHEN is_settled THEN '[]' ELSE (
                SELECT coalesce(jsonb_agg(jsonb_build_object('table', bq_cdc._bound(spec, binding), 'filter_by', coalesce(filter_by::oid::bigint, 0))
                                          ORDER BY id), '[]')
-               FROM bq_cdc._options_of_kin(part) WHERE relation IS DISTINCT FROM root::bigint::oid) END)), '[]')
+               FROM bq_cdc._options_of_kin(part) WHERE relation IS DISTINCT FROM root::bigint::oid) END,
+               'is_left_out', CASE WHEN is_settled THEN false ELSE bq_cdc._is_child_left_out(part) END)), '[]')
     FROM (SELECT other::oid, count(*) FILTER (WHERE kind = 'a'),
                  coalesce(max(origin) FILTER (WHERE kind = 'c'), 0) >= least(count(*) FILTER (WHERE kind = 'a'), 32767)
           FROM bq_cdc.catalog_changes WHERE relation = root::bigint::oid AND kind IN ('a', 'c') GROUP BY 1) a (part, times, is_settled));
 END $$;
-COMMENT ON FUNCTION bq_cdc._attached IS 'Internal: the partitions that have brought options into this table, with those that no call has settled';
+COMMENT ON FUNCTION bq_cdc._attached IS 'Internal: the partitions and children that have brought options into this table, with those that no call has settled';
 
 CREATE FUNCTION bq_cdc._options(t bq_cdc.sources) RETURNS jsonb
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
@@ -331,9 +343,9 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     WHERE locktype = 'transactionid' AND mode = 'ExclusiveLock' AND virtualtransaction IN (
         SELECT virtualtransaction FROM locks
         WHERE mode = 'RowExclusiveLock' AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
-          AND root::bigint::oid IN (SELECT relation UNION ALL SELECT pg_partition_ancestors(relation)))
+          AND relation IN (SELECT bq_cdc._parts(root::bigint::oid)))
 $$;
-COMMENT ON FUNCTION bq_cdc._writers IS 'Internal: the open transactions that have written to a table or its partitions';
+COMMENT ON FUNCTION bq_cdc._writers IS 'Internal: the open transactions that have written to a table, its partitions or its children';
 
 CREATE FUNCTION bq_cdc._slot_created(slot jsonb) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$

@@ -187,7 +187,9 @@ BEGIN RETURN (
         related (relation) AS (
             TABLE below UNION
             SELECT bq_cdc._lineage(ARRAY(SELECT oid FROM this UNION
-                                         SELECT relation::oid FROM bq_cdc.catalog_changes WHERE relation::oid IN (TABLE below)))),
+                                         SELECT relation::oid FROM bq_cdc.catalog_changes WHERE relation::oid IN (TABLE below) UNION
+                                         SELECT inhrelid FROM below JOIN pg_inherits ON inhrelid = relation
+                                         GROUP BY inhrelid HAVING count(*) > 1))),
         others AS (SELECT e.id FROM related, LATERAL (SELECT id FROM bq_cdc._entries WHERE relation = related.relation OFFSET 0) e
                    UNION SELECT bq_cdc._bequests(ARRAY(TABLE related))
                    UNION TABLE namesakes EXCEPT TABLE predecessors)

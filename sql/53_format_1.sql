@@ -69,6 +69,12 @@ BEGIN
     UPDATE bq_cdc.sources t SET rule = k.rule FROM bq_cdc.taken_tables k WHERE k.relation::oid = t.relation;
     PERFORM bq_cdc._mark(ARRAY(SELECT relation::oid FROM bq_cdc.taken_tables WHERE rule IS NULL), 'removed');
     DELETE FROM bq_cdc.taken_tables;
+    -- Their children were not sent with them, and must not be before a call has settled what those hide.
+    INSERT INTO bq_cdc.catalog_changes
+    SELECT clock_timestamp(), t.relation::oid, child, 0, 0, 0, '', '', '', 'a'
+    FROM bq_cdc.sources t JOIN pg_class c ON c.oid = t.relation AND c.relkind = 'r', bq_cdc._parts(c.oid) child
+    WHERE t.exposures IS NULL AND t.polling IS NULL AND child <> c.oid
+      AND (bq_cdc._is_child_left_out(child) OR EXISTS (SELECT FROM bq_cdc._options_of_kin(child) k WHERE k.id <> t.id));
     PERFORM bq_cdc._call('audit_format1', '{}', caller => 0);
     UPDATE bq_cdc.sources SET exposures = '[]' WHERE exposures IS NULL;
     FOR statement IN SELECT * FROM bq_cdc._grants_for_admins() LOOP

@@ -7,7 +7,10 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
             SELECT c.oid, c.relkind, c.reltuples, c.relpages, pg_relation_size(c.oid) AS size,
                    coalesce(pg_relation_size(nullif(c.reltoastrelid, 0)), 0) AS toasted
             FROM pg_class c
-            WHERE c.relkind <> 'p' AND c.oid IN (SELECT relation UNION SELECT relid FROM pg_partition_tree(relation))),
+            WHERE c.relkind <> 'p' AND c.oid IN (
+                SELECT relation UNION
+                SELECT part FROM pg_class whole, bq_cdc._parts(relation) part JOIN pg_class p ON p.oid = part AND p.relpersistence <> 't'
+                WHERE whole.oid = relation AND whole.relkind <> 'v')),
          cells AS (
             SELECT l.oid, a.attname, a.attlen = -1 AS can_toast, 1 - coalesce(s.stanullfrac, 0) AS present,
                    coalesce(s.stawidth, nullif(greatest(a.attlen, 0), 0), 32) AS width, s.starelid IS NOT NULL AS is_analyzed

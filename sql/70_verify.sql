@@ -17,7 +17,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
             'is_written', pg_current_xact_id_if_assigned() IS NOT NULL AND EXISTS (
                 SELECT FROM pg_locks l
                 WHERE pid = pg_backend_pid() AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock')
-                  AND (l.relation = t.relation OR t.relation IN (SELECT pg_partition_ancestors(l.relation)))))
+                  AND (l.relation = t.relation OR l.relation IN (SELECT bq_cdc._parts(t.relation)))))
         FROM bq_cdc.sources t WHERE t.relation = wanted::bigint::oid), 'null')
 $$;
 COMMENT ON FUNCTION bq_cdc._verify_subject IS 'Internal: whether a table can be verified in this transaction';

@@ -154,6 +154,15 @@ WITH mended AS (
 SELECT bq_cdc._log(jsonb_build_object('table', id, 'event', 'recopy', 'detail', 'The upgrade mends JSON documents with long numbers.'))
 FROM mended;
 
+-- 0.1.0 sent only a parent's own rows.
+WITH mended AS (
+    UPDATE bq_cdc.sources t SET resyncs = resyncs + 1
+    WHERE polling IS NULL AND EXISTS (SELECT FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid
+                                      WHERE inhparent = t.relation AND NOT c.relispartition AND c.relpersistence <> 't')
+    RETURNING id)
+SELECT bq_cdc._log(jsonb_build_object('table', id, 'event', 'recopy', 'detail', 'The upgrade adds the rows of its inheritance children.'))
+FROM mended;
+
 -- Grants. Postgres records those of this script as the extension's own, which pg_dump leaves out. So the record
 -- is put back to what a new installation has.
 

@@ -6,15 +6,16 @@ from collections import Counter
 
 import psycopg
 
-from equality import names, oracle
+from equality import heirs, names, oracle, steps
 from equality.oracle import Difference
-from equality.steps import WEIGHTS, Turn
 from equality.subjects import FILTER_FUNCTION, SUBJECTS, Subject
+from equality.turn import Turn
 from harness import workspace
 from harness.stack import Stack
 from harness.wait import until
 
-STEPS_IN_A_ROUND = 50
+WEIGHTS = steps.WEIGHTS | names.WEIGHTS | heirs.WEIGHTS
+STEPS_IN_A_ROUND = 100
 SETTINGS = {"fsync": "off", "max_worker_processes": 16}
 # BigQuery allows five changes to a table in ten seconds.
 PATIENCE = 180
@@ -29,11 +30,11 @@ class Episode:
 
     def transaction(self) -> None:
         subject = self.numbers.choice(SUBJECTS)
-        steps = self.numbers.choices(
+        chosen = self.numbers.choices(
             list(WEIGHTS), list(WEIGHTS.values()), k=self.numbers.choice([1, 1, 2, 5])
         )
         with self.stack.pg.connect() as connection, connection.transaction():
-            for step in steps:
+            for step in chosen:
                 statement = step(Turn(connection, subject, self.numbers))
                 self.tally["steps"] += 1
                 try:
@@ -95,25 +96,26 @@ class Episode:
             except TimeoutError:
                 oracle.check(self.stack, subject, "")
             return
-        oracle.check(self.stack, subject, "_current" if subject.is_history else "")
+        oracle.check(self.stack, subject, subject.suffix)
         if subject.is_history and subject.has_key:
             self.stack.sql("SELECT bq_cdc.compact(%s)", [subject.name])
             oracle.check(self.stack, subject, "_compacted")
 
     def check_verify(self, subject: Subject) -> None:
-        """It agrees with the oracle, also once a mirror has been tampered with."""
+        """It agrees with the oracle, also once rows have been deleted in BigQuery, and then repairs those."""
         if not self.matches(subject):
             raise Difference(f"verify finds a difference in {subject.name}, and the oracle none")
-        if subject.is_history or subject.is_polled or self.stack.emulator is None:
+        if subject.is_polled or self.stack.emulator is None:
             return
         physical = (
             f"`{self.stack.bq.project}.{self.stack.bq.dataset}.{self.stack.table(subject.name)['bq_table']}`"
         )
         self.stack.emulator.tamper(f"DELETE FROM {physical} WHERE MOD(id, 7) = {self.numbers.randrange(7)}")
-        differs = oracle.describe(self.stack, subject, "") is not None
+        differs = oracle.describe(self.stack, subject, subject.suffix) is not None
         self.tally["tamperings"] += differs
         if self.matches(subject, repair=True) == differs:
             raise Difference(f"verify and the oracle disagree on {subject.name} after tampering")
+        self.script.append(f"-- rows of {subject.name} were deleted in BigQuery, and repaired")
 
     def round(self) -> None:
         end = self.tally["steps"] + STEPS_IN_A_ROUND

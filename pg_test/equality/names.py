@@ -1,12 +1,7 @@
 """Steps that give a name to another table or column, and steps that change a table's options."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
-
 from equality.subjects import KEYS, PARTITION_KEYS, Subject, bounds
-
-if TYPE_CHECKING:
-    from equality.steps import Turn
+from equality.turn import Turn, Weights
 
 # Every table has these, whatever the other steps do.
 LISTED = "id, day, updated_at"
@@ -34,15 +29,17 @@ def _build(subject: Subject, name: str, model: str, lacking: int) -> str:
             f"CREATE TABLE {name}{suffix} PARTITION OF {name} {bounds(int(suffix[1:]))}"
             for suffix in _suffixes(subject)[1:]
         ),
-        f"ALTER TABLE {name} {'ADD PRIMARY KEY (id)' if subject.has_key else 'REPLICA IDENTITY FULL'}",
-        f"INSERT INTO {name} SELECT * FROM {model} WHERE id % 5 <> {lacking % 5}",
+        f"ALTER TABLE {name} ADD PRIMARY KEY (id)"
+        if subject.has_key
+        else "; ".join(f"ALTER TABLE {name}{suffix} REPLICA IDENTITY FULL" for suffix in _suffixes(subject)),
+        f"INSERT INTO {name} SELECT * FROM {model} WHERE id % 5 <> {lacking % 5} ON CONFLICT DO NOTHING",
     ]
     return "; ".join(statements)
 
 
 def retire(subject: Subject) -> str:
     t = subject.name
-    return f"DROP TABLE IF EXISTS {t}_old; {_rename(subject, t, t + '_old')}"
+    return f"DROP TABLE IF EXISTS {t}_old CASCADE; {_rename(subject, t, t + '_old')}"
 
 
 def succeed(subject: Subject, lacking: int) -> str:
@@ -50,23 +47,23 @@ def succeed(subject: Subject, lacking: int) -> str:
     return _build(subject, subject.name, f"{subject.name}_old", lacking)
 
 
-def swap_table(turn: "Turn") -> str:
+def swap_table(turn: Turn) -> str:
     subject, t = turn.subject, turn.t
     return f"{_build(subject, t + '_new', t, turn.key)}; {retire(subject)}; {_rename(subject, t + '_new', t)}"
 
 
-def move_table_away(turn: "Turn") -> str:
+def move_table_away(turn: Turn) -> str:
     moves = "; ".join(f"ALTER TABLE {turn.t}{suffix} SET SCHEMA attic" for suffix in _suffixes(turn.subject))
-    return f"""CREATE SCHEMA IF NOT EXISTS attic; DROP TABLE IF EXISTS attic.{turn.t}; {moves};
+    return f"""CREATE SCHEMA IF NOT EXISTS attic; DROP TABLE IF EXISTS attic.{turn.t} CASCADE; {moves};
                {_build(turn.subject, turn.t, "attic." + turn.t, turn.key)}"""
 
 
-def recreate_table(turn: "Turn") -> str:
+def recreate_table(turn: Turn) -> str:
     return f"""CREATE TABLE saved (LIKE {turn.t} INCLUDING DEFAULTS); INSERT INTO saved TABLE {turn.t};
-               DROP TABLE {turn.t}; {_build(turn.subject, turn.t, "saved", turn.key)}; DROP TABLE saved"""
+               DROP TABLE {turn.t} CASCADE; {_build(turn.subject, turn.t, "saved", turn.key)}; DROP TABLE saved"""
 
 
-def replace_column(turn: "Turn") -> str:
+def replace_column(turn: Turn) -> str:
     """`day` is in layouts, `updated_at` is a cursor, and both are in lists of columns."""
     name, definition, value = turn.numbers.choice(
         [
@@ -84,12 +81,12 @@ def replace_column(turn: "Turn") -> str:
     return f"{alter} ADD next {definition}; UPDATE {turn.t} SET next = {value}; {exchange}"
 
 
-def _alter(turn: "Turn", arguments: str, expected: str = "") -> str:
+def _alter(turn: Turn, arguments: str, expected: str = "") -> str:
     note = f"; UPDATE expected SET {expected} WHERE name = '{turn.t}'" if expected else ""
     return f"SELECT bq_cdc.alter_table('{turn.t}', {arguments}, old_rows => 'keep'){note}"
 
 
-def change_layout(turn: "Turn") -> str:
+def change_layout(turn: Turn) -> str:
     choices = ["reset => '{cluster_by, partition_by}'"]
     if turn.subject.has_key:
         choices += [
@@ -100,18 +97,18 @@ def change_layout(turn: "Turn") -> str:
     return _alter(turn, turn.numbers.choice(choices))
 
 
-def change_filter(turn: "Turn") -> str:
+def change_filter(turn: Turn) -> str:
     row_filter = turn.numbers.choice(["true", "wanted(id)", f"id <> {turn.key}"])
     return _alter(turn, f"row_filter => '{row_filter}'", f"row_filter = '{row_filter}'")
 
 
-def change_columns(turn: "Turn") -> str:
+def change_columns(turn: Turn) -> str:
     if turn.numbers.random() < 0.5:
         return _alter(turn, "reset => '{columns, exclude_columns}'", "columns = '*'")
     return _alter(turn, f"columns => '{{{LISTED}}}'", f"columns = '{LISTED}'")
 
 
-WEIGHTS: dict[Callable[["Turn"], str], float] = {
+WEIGHTS: Weights = {
     swap_table: 0.7,
     move_table_away: 0.4,
     recreate_table: 0.7,

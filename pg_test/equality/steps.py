@@ -1,54 +1,7 @@
-"""What users do to a table. Each step gives SQL, which Postgres may well refuse."""
+"""Writes to a table, and changes to its columns, its partitions and its storage."""
 
-import random
-from collections.abc import Callable
-
-from equality.names import WEIGHTS as NAME_WEIGHTS
-from equality.subjects import FILTER_FUNCTION, KEYS, PARTITION_KEYS, Subject, bounds
-from harness.postgres import Connection
-
-# By type, an expression of the integer `{n}`.
-VALUES = {
-    "integer": "{n}",
-    "bigint": "{n} * 10000000000",
-    "numeric(8,2)": "{n} / 4.0",
-    "text": "'t ' || {n}",
-    "character(6)": "'c' || {n}",
-    "jsonb": "jsonb_build_object('n', {n})",
-    "{t}_mood": "(enum_range(NULL::{t}_mood))[1 + {n} % 2]",
-}
-NAMES = [f"c{number}" for number in range(6)]
-
-
-class Turn:
-    """One step's view of its table."""
-
-    def __init__(self, connection: Connection, subject: Subject, numbers: random.Random) -> None:
-        self.subject, self.t, self.numbers = subject, subject.name, numbers
-        query = """SELECT attname::text, format_type(atttypid, atttypmod) FROM pg_attribute
-                   WHERE attrelid = %s::regclass AND attname ~ '^c[0-9]' ORDER BY attnum"""
-        self.types: dict[str, str] = dict(connection.execute(query, [self.t]).fetchall())
-        query = "SELECT enumlabel::text FROM pg_enum WHERE enumtypid = %s::regtype ORDER BY enumsortorder"
-        self.label: str = connection.execute(query, [f"{self.t}_mood"]).fetchall()[0][0]
-        self.key = numbers.randrange(KEYS)
-        self.first = self.key - self.key % PARTITION_KEYS
-        self.part = f"{self.t}_{self.first}" if subject.is_partitioned else self.t
-
-    def column(self) -> str:
-        return self.numbers.choice(list(self.types) or NAMES)
-
-    def free_name(self) -> str:
-        return self.numbers.choice([name for name in NAMES if name not in self.types] or NAMES)
-
-    def new_type(self) -> str:
-        return self.numbers.choice(list(VALUES)).format(t=self.t)
-
-    def value(self, type_name: str, number: str = "") -> str:
-        template = VALUES[type_name.replace(f"{self.t}_", "{t}_")]
-        return template.format(t=self.t, n=number or self.numbers.randrange(100))
-
-    def day(self) -> str:
-        return f"current_date - {self.numbers.choice([0, 1, 400, 20_000, -900])}"
+from equality.subjects import FILTER_FUNCTION, KEYS, bounds
+from equality.turn import Turn, Weights
 
 
 def insert(turn: Turn) -> str:
@@ -145,7 +98,7 @@ def call(turn: Turn) -> str:
 
 
 # Most DDL takes a new copy, which hides whatever went wrong before it. So it is rare.
-WEIGHTS: dict[Callable[[Turn], str], float] = {
+WEIGHTS: Weights = {
     insert: 30,
     update: 25,
     change_key: 6,
@@ -154,14 +107,13 @@ WEIGHTS: dict[Callable[[Turn], str], float] = {
     rename_column: 2,
     swap_columns: 1.5,
     rename_label: 1.5,
-    truncate: 1,
+    truncate: 2,
     drop_column: 1,
     retype_column: 1,
     write_unlogged: 1,
     cluster: 1,
-    replace_partition: 1,
+    replace_partition: 4,
     change_identity: 1,
     call: 1,
     replace_function: 0.5,
-    **NAME_WEIGHTS,
 }

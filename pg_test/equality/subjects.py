@@ -28,6 +28,11 @@ class Subject:
     def is_polled(self) -> bool:
         return "capture" in self.options
 
+    @property
+    def suffix(self) -> str:
+        """Of the object in BigQuery that shows its present rows."""
+        return "_current" if self.is_history else ""
+
     def create(self, stack: Stack) -> None:
         name, key = self.name, "PRIMARY KEY" if self.has_key else ""
         stack.sql(f"""CREATE TYPE {name}_mood AS ENUM ('calm', 'glad');
@@ -37,6 +42,8 @@ class Subject:
             stack.sql(f"ALTER TABLE {name} REPLICA IDENTITY FULL")
         for first in range(0, KEYS, PARTITION_KEYS) if self.is_partitioned else []:
             stack.sql(f"CREATE TABLE {name}_{first} PARTITION OF {name} {bounds(first)}")
+            if not self.has_key:
+                stack.sql(f"ALTER TABLE {name}_{first} REPLICA IDENTITY FULL")
         stack.sql(f"INSERT INTO {name} SELECT g, current_date FROM generate_series(0, {KEYS - 1}, 3) g")
         stack.sql(f"SELECT bq_cdc.add_table('{name}', {self.options}, row_filter => '{self.row_filter}')")
         # What the options ask for, in the oracle's terms. A step that changes them changes this too.
@@ -49,14 +56,15 @@ def bounds(first: int) -> str:
 
 
 HISTORY = "write_mode => 'append_only'"
+POLLED = "capture => 'poll', cursor_column => 'updated_at', every => '1 s', reconcile_every => '5 s'"
+# Those without partitions may get children.
 SUBJECTS = [
     Subject("mirror", "write_mode => 'current_state'", row_filter="wanted(id)"),
     Subject("dated", "partition_by => 'year(day)'", is_partitioned=True),
     Subject("history", HISTORY, is_partitioned=True, row_filter="wanted(id)"),
     Subject("keyless", HISTORY, has_key=False),
-    Subject(
-        "polled",
-        "capture => 'poll', cursor_column => 'updated_at', every => '1 s', reconcile_every => '5 s'",
-        is_partitioned=True,
-    ),
+    Subject("keyless_parts", HISTORY, has_key=False, is_partitioned=True),
+    Subject("parent_history", HISTORY),
+    Subject("polled", POLLED, is_partitioned=True),
+    Subject("parent_polled", POLLED),
 ]

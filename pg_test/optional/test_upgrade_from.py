@@ -2,7 +2,7 @@
 
 import pytest
 from support import changes, error_of, events, every_option, polled, shown
-from support.choosing import hidden, in_bigquery, paste
+from support.choosing import hidden, in_bigquery, paste, stopped
 from support.faults import switch_to, unacknowledged, wait_for_error
 from support.truth import assert_equal, query
 from support.upgrading import (
@@ -160,6 +160,45 @@ def test_what_would_now_be_held_back_goes_on_and_is_listed(earlier, stack, make_
         paste(stack, hint)
     assert hidden(stack) == {name: {"ssn": "exclude", "digits": "exclude"} for name in ("child", "t")}
     assert stack.sql("TABLE bq_cdc.problems") == []
+
+
+FAMILIES = """
+CREATE TABLE plain (id int PRIMARY KEY, v text); CREATE TABLE masked (LIKE plain INCLUDING ALL);
+CREATE TABLE excluded (LIKE plain INCLUDING ALL);
+CREATE TABLE plain_child (PRIMARY KEY (id)) INHERITS (plain); INSERT INTO plain_child VALUES (1, 'child');
+CREATE TABLE masked_child (PRIMARY KEY (id)) INHERITS (masked); INSERT INTO masked_child VALUES (1, 'SECRET');
+CREATE TABLE excluded_child (PRIMARY KEY (id)) INHERITS (excluded); INSERT INTO excluded_child VALUES (1, 'SECRET');
+SELECT bq_cdc.add_table('masked_child', exclude_columns => '{v}');
+SELECT bq_cdc.add_schema('public', exclude => 'excluded_child', write_mode => 'MODE')"""
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_parent_gains_its_children_or_stops_for_one_that_hides(earlier, stack, mode):
+    install(stack, earlier)
+    if stack.value("SELECT extversion FROM pg_extension WHERE extname = 'bq_cdc'") != "0.1.0":
+        pytest.skip("only 0.1.0 leaves children out")
+    stack.sql(FAMILIES.replace("MODE", mode))
+    stack.sync()
+    stack.sidecar.kill()
+    for name, value in [("plain", "waiting"), ("masked", "SECRET"), ("excluded", "SECRET")]:
+        stack.sql(f"INSERT INTO {name}_child VALUES (2, '{value}'); INSERT INTO {name} VALUES (2, 'own')")
+    use_extension(stack, CHECKOUT)
+    use_sidecar(stack, CHECKOUT)
+    stack.sql("ALTER EXTENSION bq_cdc UPDATE")
+    stack.sql(
+        "INSERT INTO masked_child VALUES (3, 'SECRET'); INSERT INTO excluded_child VALUES (3, 'SECRET')"
+    )
+    masked, excluded = (stopped(stack, name, f"public.{name}_child") for name in ("masked", "excluded"))
+    assert "SECRET" not in in_bigquery(stack)
+    stack.sql("UPDATE excluded_child SET v = 'sent'")
+    paste(
+        stack,
+        masked["hint"].replace("')", "', old_rows => 'keep')") if mode == "append_only" else masked["hint"],
+    )
+    paste(stack, excluded["hint"])
+    assert_equal(stack, "plain")
+    assert_equal(stack, "masked", "SELECT id FROM masked")
+    assert_equal(stack, "excluded")
 
 
 MISSENT = {

@@ -1,6 +1,6 @@
 //! Look-ups in the system catalogs. Inside a decoding callback they see the catalog of that moment.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier as Cache};
@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::compat::{self, FileId};
 use super::relation::Relation;
-use super::{process, text, tree};
+use super::{changes, process, text, tree};
 
 const SHARE: i32 = pg_sys::AccessShareLock as i32;
 
@@ -125,37 +125,84 @@ pub fn ancestors(relation: u32) -> BTreeSet<u32> {
     found
 }
 
-/// Partitions, or inheritance children, one level down.
-pub fn children(relation: u32) -> Vec<u32> {
-    inherits(BY_PARENT, relation, |row| row.child)
+/// Its parents, counting the running command.
+pub(super) fn parents(child: u32) -> Vec<u32> {
+    // SAFETY: the look-up is on pg_inherits.
+    unsafe { scan(BY_CHILD, child, When::Midway, |row: &Inherits, _| Some(row.parent)) }
 }
 
-/// The relation itself, or all its partitions that are not partitioned, in order.
+/// Whether it is of a kind that has inheritance children, and not partitions.
+pub(super) fn can_have_children(relation: u32) -> bool {
+    b"rf".contains(&relation_kind(relation))
+}
+
+/// Whether the rows below this relation count as its own. A child's do so only in the WAL that tells what
+/// it hides, which the WAL from before an upgrade may not.
+fn includes_parts(parent: u32) -> bool {
+    // SAFETY: a plain flag.
+    let is_decoding = || unsafe { pg_sys::HistoricSnapshotActive() };
+    relation_kind(parent) == b'p' || can_have_children(parent) && (!is_decoding() || changes::are_noted())
+}
+
+/// The relations that hold the table's rows, in order: it and its [`attachments`], unless they are partitioned.
 pub fn leaf_oids(root: u32) -> Vec<u32> {
-    let all = std::iter::once(root).chain(attachments(root).into_iter().map(|(partition, _)| partition));
-    all.filter(|&oid| !matches!(relation_kind(oid), 0 | b'p')).collect()
+    let mut all: Vec<_> = attachments(root).into_iter().map(|(part, _)| part).chain([root]).collect();
+    all.retain(|&oid| !matches!(relation_kind(oid), 0 | b'p'));
+    all.sort_unstable();
+    all
 }
 
-/// The partitions at every level, in order, each with the transaction that attached it. Freezing keeps that id.
+/// The partitions or the children at every level, in order, but for temporary children, which no other session
+/// sees. Each has a number that is another once it has left and come back: the transaction that attached it, which
+/// freezing keeps. A child's is added to that of its parent, since it leaves with that.
 pub fn attachments(root: u32) -> Vec<(u32, u32)> {
-    let (mut found, mut pending) = (Vec::new(), vec![root]);
-    while let Some(parent) = pending.pop() {
+    let (mut found, mut pending) = (BTreeMap::new(), vec![(root, 0_u32)]);
+    while let Some((parent, above)) = pending.pop() {
         process::check_interrupts();
-        if relation_kind(parent) == b'p' {
-            // SAFETY: the look-up is on pg_inherits, and the tuple is alive while it is visited.
-            let children = unsafe {
-                let attachment = |row: &Inherits, tuple: pg_sys::HeapTuple| {
-                    (!row.detach_pending)
-                        .then(|| (row.child, (*(*tuple).t_data).t_choice.t_heap.t_xmin.into()))
-                };
-                scan(BY_PARENT, parent, When::Then, attachment)
+        // SAFETY: the look-up is on pg_inherits, and the tuple is alive while it is visited.
+        let mut parts: Vec<(u32, u32)> = unsafe {
+            let attachment = |row: &Inherits, tuple: pg_sys::HeapTuple| {
+                (!row.detach_pending).then(|| (row.child, (*(*tuple).t_data).t_choice.t_heap.t_xmin.into()))
             };
-            pending.extend(children.iter().map(|&(child, _)| child));
-            found.extend(children);
+            scan(BY_PARENT, parent, When::Then, attachment)
+        };
+        if parts.is_empty() || !includes_parts(parent) {
+            continue;
+        }
+        let is_partitioned = relation_kind(parent) == b'p';
+        // A child can be reached by two ways, and must be by the same one each time.
+        parts.sort_unstable();
+        for (part, xid) in parts {
+            if !found.contains_key(&part) && (is_partitioned || !is_temporary(part)) {
+                let number = if is_partitioned { xid } else { xid.wrapping_add(above) };
+                found.insert(part, number);
+                pending.extend((!is_partitioned || relation_kind(part) == b'p').then_some((part, number)));
+            }
         }
     }
-    found.sort_unstable();
-    found
+    found.into_iter().collect()
+}
+
+fn is_temporary(relation: u32) -> bool {
+    let read = |row: &pg_sys::FormData_pg_class| row.relpersistence as u8 == b't';
+    // SAFETY: the cache is of pg_class.
+    unsafe { cached(Cache::RELOID, relation.into(), read) == Some(true) }
+}
+
+/// It needs no lock on the relation.
+pub(super) fn owner(relation: u32) -> Option<u32> {
+    // SAFETY: the cache is of pg_class.
+    unsafe { cached(Cache::RELOID, relation.into(), |row: &pg_sys::FormData_pg_class| row.relowner.to_u32()) }
+}
+
+/// The logged table that the running command has made this relation to replace.
+pub(super) fn replaced_by(heap: u32) -> Option<u32> {
+    let read = |row: &pg_sys::FormData_pg_class, _| {
+        let is_logged_table = (row.relkind as u8, row.relpersistence as u8) == (b'r', b'p');
+        Some(row.relrewrite.to_u32()).filter(|&table| table != 0 && is_logged_table)
+    };
+    // SAFETY: the look-up is on pg_class.
+    unsafe { scan(CLASS, heap, When::Midway, read).pop() }
 }
 
 /// The partitions of these tables that `DETACH CONCURRENTLY` has begun to detach.
@@ -187,8 +234,7 @@ pub(super) fn can_be_source(kind: u8) -> bool {
 
 /// Whether the relation has this parent, counting the running command.
 pub(super) fn has_parent(child: u32, parent: u32) -> bool {
-    // SAFETY: the look-up is on pg_inherits.
-    unsafe { scan(BY_CHILD, child, When::Midway, |row: &Inherits, _| Some(row.parent)).contains(&parent) }
+    parents(child).contains(&parent)
 }
 
 /// The names of a table's schema and of the table. `None` for anything but a table or a view that is not temporary.
@@ -211,12 +257,19 @@ pub(super) struct Column {
     pub name: pg_sys::NameData,
     /// `pg_attribute.attgenerated`.
     pub generated: u8,
+    /// Its type and its modifier.
+    pub declared: (Oid, i32),
 }
 
 /// Those that have not been dropped. It needs no lock on the relation.
 pub(super) fn columns(relation: u32, when: When) -> Vec<Column> {
     let read = |row: &pg_sys::FormData_pg_attribute, _| {
-        let column = Column { attnum: row.attnum, name: row.attname, generated: row.attgenerated as u8 };
+        let column = Column {
+            attnum: row.attnum,
+            name: row.attname,
+            generated: row.attgenerated as u8,
+            declared: (row.atttypid, row.atttypmod),
+        };
         (row.attnum > 0 && !row.attisdropped).then_some(column)
     };
     // SAFETY: the look-up is on pg_attribute.
@@ -239,13 +292,10 @@ pub(super) fn origins(relation: u32, attnum: i16, when: When) -> Vec<i16> {
     unsafe { scan(DEFAULTS, relation, when, read).concat() }
 }
 
-/// The relation, then the partitioned tables that it is part of.
+/// The relation, then the tables that have it among their [`attachments`].
 pub fn lineage(relation: u32) -> Vec<u32> {
-    let parent = |&child: &u32| {
-        process::check_interrupts();
-        inherits(BY_CHILD, child, |row| row.parent).into_iter().find(|&parent| relation_kind(parent) == b'p')
-    };
-    std::iter::successors(Some(relation), parent).collect()
+    let wholes = ancestors(relation).into_iter().filter(|&ancestor| includes_parts(ancestor));
+    std::iter::once(relation).chain(wholes.filter(|_| !is_temporary(relation))).collect()
 }
 
 /// Makes the next look-up see everything committed so far.
@@ -297,7 +347,7 @@ pub struct UniqueIndex {
     pub replica_identity: bool,
 }
 
-/// The primary key first, then the others by age.
+/// The primary key first, then the others by their columns. Their OIDs change when they are built again.
 pub fn unique_indexes(relation: u32) -> Vec<UniqueIndex> {
     let read = |row: &pg_sys::FormData_pg_index, tuple| {
         // SAFETY: `indkey` is the first variable-length column, so it lies where the struct says.
@@ -310,13 +360,12 @@ pub fn unique_indexes(relation: u32) -> Vec<UniqueIndex> {
         let usable =
             row.indisunique && row.indisvalid && !partial && attnums.iter().all(|&attnum| attnum > 0);
         let (primary, immediate, replica_identity) = (row.indisprimary, row.indimmediate, row.indisreplident);
-        usable
-            .then(|| (row.indexrelid.to_u32(), UniqueIndex { attnums, primary, immediate, replica_identity }))
+        usable.then_some(UniqueIndex { attnums, primary, immediate, replica_identity })
     };
     // SAFETY: the look-up is on pg_index.
     let mut indexes = unsafe { scan(INDEXES, relation, When::Then, read) };
-    indexes.sort_by_key(|(oid, index)| (!index.primary, *oid));
-    indexes.into_iter().map(|(_, index)| index).collect()
+    indexes.sort_by(|one, other| (!one.primary, &one.attnums).cmp(&(!other.primary, &other.attnums)));
+    indexes
 }
 
 /// Every database, and whether workers may connect to it.

@@ -57,6 +57,11 @@ fn table() -> Option<Lookup> {
     own_table(c"catalog_changes", c"catalog_changes_relation")
 }
 
+/// Whether the extension has this table, or had it at the moment being decoded.
+pub(super) fn are_noted() -> bool {
+    table().is_some()
+}
+
 /// Oldest first.
 fn rows(relation: u32, when: When) -> Vec<Row> {
     // SAFETY: the table's columns are those of `Row`, and none is NULL.
@@ -189,13 +194,14 @@ pub(super) fn note_parent(child: u32, parent: u32) -> bool {
             record(Row { kind: DETACHED, relation: child, other, ..Row::default() });
         }
         return false;
-    } else if catalog::relation_kind(parent) != b'p' {
+    } else if catalog::table_name(child, When::Midway).is_none() {
         return false;
     }
     let parts = catalog::attachments(child).into_iter().map(|(part, _)| part).chain([child]);
-    let known: Vec<_> = parts.filter(|&part| has_past(part)).collect();
+    let known: Vec<_> = parts.filter(|&part| has_past(part) || catalog::parents(part).len() > 1).collect();
+    let wholes: BTreeSet<_> = catalog::parents(child).into_iter().flat_map(catalog::lineage).collect();
     for &other in &known {
-        for relation in catalog::lineage(parent) {
+        for &relation in &wholes {
             record(Row { kind: ATTACHED, relation, other, ..Row::default() });
         }
     }
@@ -203,7 +209,7 @@ pub(super) fn note_parent(child: u32, parent: u32) -> bool {
 }
 
 /// The tables that may have or inherit options of their own, once for each time that they became partitions
-/// of this one. They may have left since.
+/// or children of this one. They may have left since.
 pub fn attached(root: u32) -> Vec<u32> {
     rows(root, When::Then).iter().filter(|row| row.kind == ATTACHED).map(|row| row.other).collect()
 }

@@ -13,6 +13,7 @@ use pgrx::pg_sys::{ReorderBufferChange as Change, ReorderBufferTXN as Transactio
 use pgrx::{PgLogLevel, PgSqlErrorCode, pg_guard};
 
 use super::relation::{Lock, Relation};
+use super::rewrite::Rewrite;
 use super::row::Tuple;
 use super::{catalog, compat, process, slot, text, wal};
 
@@ -39,6 +40,8 @@ pub trait Output {
     fn remark(&mut self, relation: u32, remark: Remark);
     /// See [`log_differing`].
     fn differing(&mut self, relation: u32, keys: Vec<u64>);
+    /// Comes before the rows of the rewrite.
+    fn rewrite(&mut self, relation: u32, rewrite: Rewrite);
     fn commit(&mut self, altered: Altered);
     /// The rest of a record is not on disk yet. Should sleep a little.
     fn idle(&mut self);
@@ -60,12 +63,19 @@ const MESSAGE_PREFIX: &CStr = c"bq_cdc";
 /// What a transaction says of a relation, because the catalog at its commit will not show it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Remark {
-    /// It, or a table that it is part of, has become a partition.
+    /// It, or a table that it is part of, has become a partition or a child.
     Attached = 0,
     AttachedEmpty = 1,
     /// It was altered while it was unlogged, perhaps to be logged again.
     Unlogged = 2,
+    /// It gains or loses an inheritance child.
+    Rearranged = 3,
+    /// It has gained a column that one of its children had already.
+    Merged = 4,
 }
+
+/// In place of a remark's code, before the bytes of a [`Rewrite`].
+const REWRITE: u8 = b'w';
 
 /// Has [`Output::remark`] called when the current transaction is decoded.
 pub(super) fn log_remark(relation: u32, remark: Remark) {
@@ -81,6 +91,11 @@ pub fn log_differing(relation: u32, keys: &[u64]) {
     compat::log_message(DIFFERING_PREFIX, &Vec::from_iter(words.flat_map(u64::to_le_bytes)));
     // SAFETY: in a transaction. It raises an error if the table has been dropped.
     unsafe { pg_sys::CacheInvalidateRelcacheByRelid(relation.into()) };
+}
+
+/// Has [`Output::rewrite`] called when the current transaction is decoded.
+pub(super) fn log_rewrite(relation: u32, rewrite: &[u8]) {
+    compat::log_message(MESSAGE_PREFIX, &[&relation.to_le_bytes()[..], &[REWRITE], rewrite].concat());
 }
 
 fn routine() -> pg_sys::XLogReaderRoutine {
@@ -381,11 +396,23 @@ unsafe extern "C-unwind" fn on_message(
 ) {
     // SAFETY: Postgres passes a C string and `size` bytes.
     unsafe {
-        if transactional && size == 5 && CStr::from_ptr(prefix) == MESSAGE_PREFIX {
+        if transactional && size >= 5 && CStr::from_ptr(prefix) == MESSAGE_PREFIX {
             let [relation @ .., code] = message.cast::<[u8; 5]>().read();
-            let remarks = [Remark::Attached, Remark::AttachedEmpty, Remark::Unlogged];
+            let (relation, rest) = (
+                u32::from_le_bytes(relation),
+                std::slice::from_raw_parts(message.cast::<u8>().add(5), size - 5),
+            );
+            let remarks = [
+                Remark::Attached,
+                Remark::AttachedEmpty,
+                Remark::Unlogged,
+                Remark::Rearranged,
+                Remark::Merged,
+            ];
             if let Some(remark) = remarks.into_iter().find(|&remark| remark as u8 == code) {
-                with_output(context, |output| output.remark(u32::from_le_bytes(relation), remark));
+                with_output(context, |output| output.remark(relation, remark));
+            } else if let Some(rewrite) = Rewrite::from_bytes(rest).filter(|_| code == REWRITE) {
+                with_output(context, |output| output.rewrite(relation, rewrite));
             }
         } else if transactional
             && size / 8 <= 1 + MAX_REPAIRED_KEYS

@@ -12,7 +12,7 @@ use pgrx::{PgLogLevel, PgSqlErrorCode, pg_guard};
 
 use super::decoding::Remark;
 use super::relation::Relation;
-use super::{catalog, changes, decoding, error, gate, process, shared, slot, spi};
+use super::{catalog, changes, decoding, error, gate, heirs, process, rewrite, shared, slot, spi};
 
 const MAKE_WAY_LIMIT: Duration = Duration::from_secs(10);
 
@@ -38,6 +38,7 @@ pub fn install() {
             NEXT_HOOK.set(pg_sys::object_access_hook);
             pg_sys::object_access_hook = Some(on_object_access);
         }
+        rewrite::install();
     }
 }
 
@@ -115,6 +116,7 @@ unsafe extern "C-unwind" fn on_object_access(
             // SAFETY: this kind of access comes with this argument, which names the parent.
             let parent = unsafe { (*argument.cast::<pg_sys::ObjectAccessPostAlter>()).auxiliary_id };
             let affects_options = changes::note_parent(object.to_u32(), parent.to_u32());
+            heirs::note_parent(object.to_u32(), parent.to_u32());
             if is_at_work() {
                 note_attachment(object.to_u32());
                 if affects_options {
@@ -124,14 +126,20 @@ unsafe extern "C-unwind" fn on_object_access(
         }
         (ObjectAccessType::OAT_POST_ALTER, pg_sys::RelationRelationId) => {
             changes::note_rename(object.to_u32(), column as i16);
+            rewrite::note_column(object.to_u32(), column as i16);
             if column == 0 && catalog::is_unlogged(object.to_u32()) && spi::extension().is_some() {
                 decoding::log_remark(object.to_u32(), Remark::Unlogged);
             }
         }
+        (ObjectAccessType::OAT_POST_CREATE, pg_sys::RelationRelationId) => match column {
+            0 => rewrite::note_relation(object.to_u32()),
+            _ => heirs::note_column(object.to_u32(), column as i16),
+        },
         (ObjectAccessType::OAT_POST_CREATE, catalog::PG_ATTRDEF) => {
             changes::note_expression(object.to_u32(), column as i16)
         }
         (ObjectAccessType::OAT_DROP, pg_sys::RelationRelationId) if column == 0 => {
+            heirs::note_drop(object.to_u32());
             changes::note_drop(object.to_u32())
         }
         (ObjectAccessType::OAT_DROP, pg_sys::DatabaseRelationId) => make_way(object.to_u32()),
@@ -152,7 +160,7 @@ unsafe extern "C-unwind" fn on_object_access(
     }
 }
 
-/// Attaching a partition brings rows into a table without any event for them, and so calls for a
+/// Attaching a partition or a child brings rows into a table without any event for them, and so calls for a
 /// new copy. Only now can anyone tell that there were none.
 fn note_attachment(child: u32) {
     for leaf in catalog::leaf_oids(child).into_iter().filter_map(Relation::open) {

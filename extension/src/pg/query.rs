@@ -18,7 +18,7 @@ use super::{compat, gate, role, text, tree, types};
 pub enum Event<'a> {
     /// It is planned, and its rights are checked. No row has been read yet.
     Started,
-    /// The first column unless it is NULL, and the others as a tuple of the relation.
+    /// The first column unless it is NULL, and the rest as a tuple of the relation.
     Row(Option<i64>, Option<Tuple<'a>>),
 }
 
@@ -41,8 +41,8 @@ pub struct Failure {
     pub ran_as: Option<u32>,
 }
 
-/// Runs `sql`, which selects a bigint or a timestamp, and then these columns of the relation. The
-/// caller has locked that. It is read with the rights and the user mapping of `reader`, and a row that
+/// Runs `sql`, which selects a bigint or a timestamp, a `tableoid` or zero, and then these columns of the
+/// relation. The caller has locked that. It is read with the rights and the user mapping of `reader`, and a row that
 /// a policy would hide is an error. The code in it goes through the [`gate`], and
 /// runs under `display`, but `visit` does not.
 pub fn each_row(
@@ -119,7 +119,7 @@ unsafe extern "C-unwind" fn start(
     // SAFETY: `each_row` gave Postgres this pointer to a `Receiver`. The descriptor outlives the query.
     unsafe {
         let Receiver { columns, visit, .. } = &mut *this.cast::<Receiver>();
-        let types = (2..=(*rows).natts).map(|number| pg_sys::SPI_gettypeid(rows, number));
+        let types = (3..=(*rows).natts).map(|number| pg_sys::SPI_gettypeid(rows, number));
         if !types.eq(columns.iter().map(|column| column.type_oid)) {
             pgrx::error!("another relation has taken the source's name");
         }
@@ -137,17 +137,18 @@ unsafe extern "C-unwind" fn receive(
     unsafe {
         let Receiver { relation, columns, values, nulls, display, scratch, visit, .. } =
             &mut *this.cast::<Receiver>();
-        if (*slot).tts_nvalid as usize <= columns.len() {
-            pg_sys::slot_getsomeattrs_int(slot, columns.len() as c_int + 1);
+        if ((*slot).tts_nvalid as usize) < columns.len() + 2 {
+            pg_sys::slot_getsomeattrs_int(slot, columns.len() as c_int + 2);
         }
         let (found, is_null) = ((*slot).tts_values, (*slot).tts_isnull);
-        for (index, column) in (1..).zip(*columns) {
+        for (index, column) in (2..).zip(*columns) {
             let place = column.attnum as usize - 1;
             (values[place], nulls[place]) = (*found.add(index), *is_null.add(index));
         }
         scratch.scoped(|| {
             let tuple =
                 pg_sys::heap_form_tuple(relation.descriptor(), values.as_mut_ptr(), nulls.as_mut_ptr());
+            (*tuple).t_tableOid = ((*found.add(1)).value() as u32).into();
             let row = Event::Row((!*is_null).then(|| (*found).value() as i64), Tuple::new(tuple));
             display.set_aside(|| visit(row)).is_continue()
         })

@@ -2,8 +2,9 @@
 
 use std::marker::PhantomData;
 
+use bq_cdc_protocol::position::Lsn;
 use bq_cdc_protocol::rows::{Action, Cell, EntryWriter, MAX_ROW_BYTES, Reader};
-use bq_cdc_protocol::schema::{HASHED, Kind, NULLED, Schema, TABLEOID};
+use bq_cdc_protocol::schema::{HASHED, Kind, NULLED, ROW_NUMBER, Schema, TABLEOID};
 use pgrx::pg_sys::{self, Datum};
 
 use super::cell::{self, Cause, Method, Origin, Printing};
@@ -25,6 +26,12 @@ impl Tuple<'_> {
     /// The tuple is null, or stays alive for the chosen lifetime.
     pub(super) unsafe fn new(tuple: pg_sys::HeapTuple) -> Option<Self> {
         (!tuple.is_null()).then_some(Self(tuple, PhantomData))
+    }
+
+    /// The relation that stores it. A decoded tuple does not say.
+    fn table(self) -> Option<u32> {
+        // SAFETY: the tuple is alive.
+        Some(unsafe { (*self.0).t_tableOid }.to_u32()).filter(|&oid| oid != 0)
     }
 }
 
@@ -74,8 +81,12 @@ impl Deformed {
 /// The plan for one relation's tuples. It must be made anew when the relation is invalidated.
 pub struct RowWriter {
     slots: Vec<Slot>,
-    /// The relation's OID, if the schema has it as its last column.
-    tableoid: Option<i64>,
+    /// The relation's OID, if the schema has it after the source's columns.
+    tableoid: Option<u32>,
+    /// If the schema ends in [`ROW_NUMBER`], whether this relation's rows have one. The others have zero.
+    is_numbered: Option<bool>,
+    /// Zero in a copy.
+    commit: Lsn,
     origin: Origin,
     old: Deformed,
     new: Deformed,
@@ -85,12 +96,12 @@ pub struct RowWriter {
 }
 
 impl RowWriter {
-    /// Writes the schema's columns from `leaf`, which is its table or a partition. `None` if it lacks one.
+    /// Writes the schema's columns from `leaf`, which is its table or a part of that. `None` if it lacks one.
     pub fn new(leaf: &Relation, schema: &Schema, printing: Printing, origin: Origin) -> Option<Self> {
         let (attributes, functions) = (leaf.attributes(), Context::new());
         let mut unused: Vec<_> = attributes.iter().collect();
         let mut slots = Vec::new();
-        for column in schema.columns.iter().filter(|column| column.attnum != TABLEOID) {
+        for column in schema.columns.iter().filter(|column| column.attnum > 0) {
             // Names that are not valid text can look the same here, so each column serves once.
             let attribute = unused.remove(unused.iter().position(|attribute| attribute.name == column.name)?);
             let (own, kind) = (attribute.kind(), column.kind);
@@ -105,16 +116,31 @@ impl RowWriter {
                 method: Method::new(attribute, kind, printing, &functions),
             });
         }
-        let tableoid = schema.column(TABLEOID).map(|_| leaf.oid().into());
+        let tableoid = schema.column(TABLEOID).map(|_| leaf.oid());
         Some(Self {
             slots,
             tableoid,
+            is_numbered: schema.column(ROW_NUMBER).map(|_| false),
+            commit: Lsn(0),
             origin,
             old: Deformed::default(),
             new: Deformed::default(),
             scratch: Context::new(),
             _functions: functions,
         })
+    }
+
+    /// Has each row numbered by its commit and its ordinal, if the schema has a column for that.
+    pub fn numbering(mut self, is_numbered: bool) -> Self {
+        self.is_numbered = self.is_numbered.and(Some(is_numbered));
+        self
+    }
+
+    /// The rows that follow are of this commit.
+    #[inline]
+    pub fn within(&mut self, commit: Lsn) -> &mut Self {
+        self.commit = commit;
+        self
     }
 
     /// Writes one row. `leaf` is the relation that the plan was made for, and owns the tuples.
@@ -133,6 +159,8 @@ impl RowWriter {
         if let Some(tuple) = new {
             self.new.fill(leaf, tuple);
         }
+        // A query on a parent gives rows of its children too.
+        let tableoid = self.tableoid.map(|leaf| new.or(old).and_then(Tuple::table).unwrap_or(leaf));
         let (old, new) = (old.map(|_| &self.old), new.map(|_| &self.new));
         let (new, sent_old) =
             (new.filter(|_| action != Action::Delete), old.filter(|_| action != Action::Insert));
@@ -152,8 +180,12 @@ impl RowWriter {
                         None => out.null(),
                     }
                 }
-                if let Some(oid) = self.tableoid {
-                    out.fixed(oid.to_le_bytes());
+                if let Some(oid) = tableoid {
+                    out.fixed(i64::from(oid).to_le_bytes());
+                }
+                if let Some(is_numbered) = self.is_numbered {
+                    let number = u128::from(self.commit.0) << 64 | u128::from(ordinal);
+                    out.fixed(if is_numbered { number } else { 0 }.to_be_bytes());
                 }
                 Ok::<_, Box<Fault>>(())
             })?;

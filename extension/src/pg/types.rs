@@ -40,13 +40,7 @@ fn scalar_kind(type_oid: Oid, modifier: i32) -> Kind {
         pg_sys::INT8OID => Kind::Int8,
         pg_sys::FLOAT4OID => Kind::Float4,
         pg_sys::FLOAT8OID => Kind::Float8,
-        pg_sys::NUMERICOID => {
-            // Behind an offset of four: the precision, then the scale as eleven signed bits.
-            let packed = modifier - 4;
-            Kind::Numeric {
-                bounds: (packed >= 0).then(|| (packed >> 16, ((packed & 0x7FF) ^ 0x400) - 0x400)),
-            }
-        }
+        pg_sys::NUMERICOID => Kind::Numeric { bounds: numeric_bounds(modifier) },
         pg_sys::TEXTOID | pg_sys::VARCHAROID => Kind::Text,
         pg_sys::BPCHAROID => Kind::Char,
         pg_sys::MONEYOID => Kind::Money { scale: money_scale() },
@@ -59,6 +53,13 @@ fn scalar_kind(type_oid: Oid, modifier: i32) -> Kind {
         pg_sys::JSONOID | pg_sys::JSONBOID => Kind::Json,
         _ => Kind::Other { type_oid: base.to_u32() },
     }
+}
+
+/// The precision and the scale that a `numeric` is declared with.
+pub(super) fn numeric_bounds(modifier: i32) -> Option<(i32, i32)> {
+    // Behind an offset of four: the precision, then the scale as eleven signed bits.
+    let packed = modifier - 4;
+    (packed >= 0).then(|| (packed >> 16, ((packed & 0x7FF) ^ 0x400) - 0x400))
 }
 
 /// The type of an array's elements. int2vector and oidvector have some too, but do not print as arrays.

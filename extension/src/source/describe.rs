@@ -2,37 +2,40 @@
 //!
 //! The public functions, the decoder and the copiers all ask here, so they cannot disagree.
 
-use bq_cdc_protocol::message::Problem;
+use bq_cdc_protocol::message::{Problem, WriteMode};
 use bq_cdc_protocol::names;
 use bq_cdc_protocol::schema::{
-    Column, HASHED, Kind, Leaf, NULLED, PARTITION, RelationInfo, Schema, TABLEOID,
+    Column, HASHED, Kind, Leaf, NULLED, PARTITION, ROW_NUMBER, RelationInfo, Schema, TABLEOID,
 };
 use bq_cdc_protocol::types::Type;
 use bq_cdc_spec::Treatment;
 
 use super::refusal::{NOT_IN_PREREQUISITE_STATE, Refusal};
-use super::{fingerprints, guard};
+use super::{children, fingerprints, guard};
 use crate::pg::relation::{Attribute, Relation};
-use crate::pg::{catalog, row, text};
+use crate::pg::{catalog, hypertable, row, text};
 use crate::store::Options;
 
 const WRONG_OBJECT_TYPE: &str = "42809";
+const POLL_IT: &str = "read it at intervals, with capture => 'poll' or 'full'";
 /// How the hint for a table without a usable key ends. Whoever knows all its options can add the call.
 pub const OR_A_HISTORY: &str = "or keep the table's history instead.";
 
 /// A table that can be replicated, with the relations that hold its rows.
 pub struct Table {
     pub root: Relation,
-    /// The table itself, or all its partitions that are not partitioned, by OID. None if it is polled.
+    /// The table itself and its children, or its partitions that are not partitioned, by OID. None if it is polled.
     pub leaves: Vec<Relation>,
+    has_children: bool,
 }
 
 impl Table {
     pub fn open(oid: u32) -> Result<Self, Refusal> {
         let table = Self::open_unchecked(oid).ok_or_else(Refusal::dropped)?;
-        let refusal = std::iter::once(&table.root)
-            .chain(&table.leaves)
-            .find_map(|part| refusal(part, part.oid() == oid));
+        let role = if table.has_children { "child" } else { "partition" };
+        let refusal = refusal(&table.root, None)
+            .or_else(|| hypertable_refusal(&table.root))
+            .or_else(|| table.leaves.iter().find_map(|part| refusal(part, Some(role))));
         refusal.map_or(Ok(table), Err)
     }
 
@@ -41,14 +44,16 @@ impl Table {
         let root = Relation::open(oid).ok_or_else(Refusal::dropped)?;
         let can_be_read =
             b"rpvmf".contains(&root.kind()) && root.persistence() != b't' && !is_internal(&root);
-        refusal(&root, true).filter(|_| !can_be_read).map_or(Ok(Self { root, leaves: Vec::new() }), Err)
+        let has_children = root.kind() != b'p' && !catalog::attachments(oid).is_empty();
+        refusal(&root, None)
+            .filter(|_| !can_be_read)
+            .map_or(Ok(Self { root, leaves: Vec::new(), has_children }), Err)
     }
 
     pub fn open_unchecked(oid: u32) -> Option<Self> {
-        Some(Self {
-            root: Relation::open(oid)?,
-            leaves: catalog::leaf_oids(oid).into_iter().filter_map(Relation::open).collect(),
-        })
+        let root = Relation::open(oid)?;
+        let leaves: Vec<_> = catalog::leaf_oids(oid).into_iter().filter_map(Relation::open).collect();
+        Some(Self { has_children: root.kind() != b'p' && leaves.len() > 1, root, leaves })
     }
 
     pub fn info(&self, options: &Options) -> RelationInfo {
@@ -62,11 +67,17 @@ impl Table {
         };
         let attnums = std::iter::once(0).chain(attributes.iter().map(|attribute| attribute.attnum));
         let leaves = self.leaves.iter().map(Relation::oid).collect();
-        let attachments = catalog::attachments(self.root.oid());
+        let mut attachments = catalog::attachments(self.root.oid());
+        // A child that gains or loses its key has other keys in a mirror, as if it had been attached again.
+        for child in self.keyless_children().iter().filter(|_| is_mirror(options)) {
+            if let Ok(place) = attachments.binary_search_by_key(&child.oid(), |&(part, _)| part) {
+                attachments[place].1 = !attachments[place].1;
+            }
+        }
         RelationInfo {
             leaves,
             files: self.leaves.iter().map(Relation::file).collect(),
-            last_attnum: self.root.last_attnum(),
+            last_attnum: attributes.last().map_or(0, |attribute| attribute.attnum),
             type_fingerprints: fingerprints::of(&self.root, options),
             attachments,
             comments: attnums.filter_map(comment).collect(),
@@ -102,22 +113,25 @@ impl Table {
                 }
             }
         }
-        let chosen = &options.table.spec.options;
-        if chosen.keeps_detached() || self.root.kind() == b'p' && !chosen.is_polled() {
-            // No user's column can have either name in BigQuery.
-            let name = if chosen.keeps_detached() { "tableoid" } else { PARTITION }.into();
-            columns.push(Column {
-                attnum: TABLEOID,
-                name,
-                kind: Kind::Int8,
-                bq_type: Type::Int64,
-                missing: None,
-            });
+        let (chosen, key) = (&options.table.spec.options, self.key(options).unwrap_or_default());
+        // No user's column can have these names in BigQuery.
+        let own = |attnum, name: &str, kind: Kind| Column {
+            attnum,
+            name: name.into(),
+            kind,
+            bq_type: kind.bq_type(),
+            missing: None,
+        };
+        if chosen.keeps_detached() {
+            columns.push(own(TABLEOID, "tableoid", Kind::Int8));
+        } else if key.contains(&TABLEOID) || self.root.kind() == b'p' && !chosen.is_polled() {
+            columns.push(own(TABLEOID, PARTITION, Kind::Int8));
         }
+        columns.extend(key.contains(&ROW_NUMBER).then(|| own(ROW_NUMBER, "ctid", Kind::Uuid)));
         Schema {
             columns,
             last_attnum: self.root.last_attnum(),
-            key: self.key(options).unwrap_or_default(),
+            key,
             identity: self.root.identity().into(),
             utf8: text::is_utf8(),
         }
@@ -126,7 +140,52 @@ impl Table {
     /// The key that BigQuery finds rows by. A polled source's may be empty.
     pub fn key(&self, options: &Options) -> Result<Vec<i16>, Refusal> {
         self.check_key_is_sent(options)?;
-        options.polled_key().map_or_else(|| self.logged_key(), Ok)
+        match options.polled_key() {
+            Some(key) if !self.has_children => Ok(key),
+            // A source that is replaced as a whole needs none, and a child may repeat any.
+            Some(key) if key.is_empty() || options.polled_cursor().is_none() => Ok(Vec::new()),
+            Some(key) => Ok([key, vec![TABLEOID]].concat()),
+            None if self.has_children => self.key_with_children(options),
+            None => self.logged_key(),
+        }
+    }
+
+    /// See [`children`].
+    fn key_with_children(&self, options: &Options) -> Result<Vec<i16>, Refusal> {
+        let mut key = self.logged_key()?;
+        let key_names = names(&self.root.attributes(), &key);
+        self.leaves.iter().try_for_each(|leaf| children::check_not_null(leaf, &key_names))?;
+        key.push(TABLEOID);
+        match self.keyless_children().first() {
+            None => Ok(key),
+            Some(_) if is_mirror(options) => Ok([key, vec![ROW_NUMBER]].concat()),
+            Some(child) => Err(Refusal {
+                sqlstate: NOT_IN_PREREQUISITE_STATE,
+                detail: format!("Its child {} lacks its key.", child.qualified_name()),
+                hint: format!("Run: {}", children::give_key(child, &key_names)),
+            }),
+        }
+    }
+
+    /// The names in the parent's own key, if it has children and a key.
+    fn parents_key(&self) -> Option<Vec<String>> {
+        let key = self.has_children.then(|| self.logged_key().ok())??;
+        Some(names(&self.root.attributes(), &key))
+    }
+
+    /// Those that lack the key which their parent has.
+    fn keyless_children(&self) -> Vec<&Relation> {
+        let Some(key) = self.parents_key() else { return Vec::new() };
+        self.leaves
+            .iter()
+            .filter(|leaf| leaf.oid() != self.root.oid() && !children::has_key(leaf, &key))
+            .collect()
+    }
+
+    /// The name of the first of those, and the statements that give it the key.
+    fn keyless_child(&self) -> Option<(String, String)> {
+        let child = *self.keyless_children().first()?;
+        Some((child.qualified_name(), children::give_key(child, &self.parents_key()?)))
     }
 
     pub fn check_key_is_sent(&self, options: &Options) -> Result<(), Refusal> {
@@ -146,14 +205,16 @@ impl Table {
     }
 
     /// A unique key that is never NULL, never deferred, and logged with every delete and key change.
+    /// It says nothing of inheritance children.
     fn logged_key(&self) -> Result<Vec<i16>, Refusal> {
         let attributes = self.root.attributes();
         let not_null = |attnum: &i16| attributes.iter().any(|a| a.attnum == *attnum && a.not_null);
         let indexes = catalog::unique_indexes(self.root.oid());
+        let leaves = if self.has_children { std::slice::from_ref(&self.root) } else { &self.leaves };
         let mut first_uncovered = None;
         for index in indexes.iter().filter(|index| index.immediate && index.attnums.iter().all(not_null)) {
             let key = names(&attributes, &index.attnums);
-            match self.leaves.iter().find(|leaf| !logs(leaf, &key)) {
+            match leaves.iter().find(|leaf| !logs(leaf, &key)) {
                 None => return Ok(index.attnums.clone()),
                 Some(leaf) => {
                     first_uncovered = first_uncovered.or(Some((leaf.qualified_name(), index.primary)))
@@ -191,6 +252,17 @@ impl Table {
     /// For a history that has had such a change.
     pub fn check_identity(&self, options: &Options) -> Result<(), Refusal> {
         let Some(leaf) = self.unidentified_leaf(options) else { return Ok(()) };
+        if let Some((child, fix)) = self.keyless_child() {
+            return Err(Refusal {
+                sqlstate: NOT_IN_PREREQUISITE_STATE,
+                detail: format!(
+                    "Its child {child} lacks its key, so updates and deletes do not say which row they mean."
+                ),
+                hint: format!(
+                    "If there will be no more of those, bq_cdc.resync copies it as it is. Otherwise run: {fix}"
+                ),
+            });
+        }
         Err(Refusal {
             sqlstate: NOT_IN_PREREQUISITE_STATE,
             detail: format!(
@@ -207,19 +279,22 @@ impl Table {
     pub fn warnings(&self, options: &Options) -> Vec<Problem> {
         let name = self.root.qualified_name();
         let mut warnings = Vec::new();
-        if let Some(leaf) = self.unidentified_leaf(options) {
+        let unidentified = self.unidentified_leaf(options);
+        if let Some((child, fix)) =
+            self.keyless_child().filter(|_| is_mirror(options) || unidentified.is_some())
+        {
+            let effect = match is_mirror(options) {
+                true => "in it will have the table copied again",
+                false => "will stop the table",
+            };
+            warnings.push(Problem::new(
+                format!("{child} lacks the key of its parent {name}, so an update or a delete {effect}"),
+                format!("Unless there are only inserts, run: {fix}"),
+            ));
+        } else if let Some(leaf) = unidentified {
             warnings.push(Problem::new(
                 format!("an update or a delete in {leaf} will stop the table, since it does not say which row it means"),
                 format!("Unless it only gets inserts, run: ALTER TABLE {leaf} REPLICA IDENTITY FULL;"),
-            ));
-        }
-        if !options.table.spec.options.is_polled()
-            && self.root.kind() == b'r'
-            && !catalog::children(self.root.oid()).is_empty()
-        {
-            warnings.push(Problem::new(
-                format!("only the rows of {name} itself will be replicated, not those of tables that inherit from it"),
-                "Add each of those tables too.",
             ));
         }
         for Attribute { name: column, .. } in self.root.virtual_attributes() {
@@ -246,6 +321,10 @@ impl Table {
     }
 }
 
+fn is_mirror(options: &Options) -> bool {
+    options.table.spec.options.mode() == WriteMode::CurrentState
+}
+
 /// The columns that are sent, without their defaults for old rows.
 pub fn columns(root: &Relation, options: &Options) -> Vec<Column> {
     let (treatments, types) = (options.treatments(root), options.spec().column_types);
@@ -256,24 +335,30 @@ pub fn columns(root: &Relation, options: &Options) -> Vec<Column> {
         .collect()
 }
 
-/// All that the description of a table takes from one of its partitions. While these are equal for
+/// All that the description of a table takes from one of its partitions or children. While these are equal for
 /// each and the table itself is unchanged, so is the description.
 #[derive(PartialEq)]
 pub struct PartitionFacts {
     file: u32,
     is_fit: bool,
     logged: Option<Vec<String>>,
+    own_key: Option<Vec<String>>,
     with_defaults: Vec<i16>,
+    never_null: Vec<i16>,
 }
 
 impl PartitionFacts {
     pub fn of(leaf: &Relation) -> Self {
-        let with_defaults = leaf.attributes().iter().filter(|a| a.has_missing).map(|a| a.attnum).collect();
+        let attributes = leaf.attributes();
+        let those =
+            |test: fn(&&Attribute) -> bool| attributes.iter().filter(test).map(|a| a.attnum).collect();
         Self {
             file: leaf.file(),
-            is_fit: refusal(leaf, false).is_none(),
+            is_fit: refusal(leaf, Some("part")).is_none(),
             logged: logged_columns(leaf),
-            with_defaults,
+            own_key: children::own_key(leaf),
+            with_defaults: those(|a| a.has_missing),
+            never_null: those(|a| a.not_null),
         }
     }
 }
@@ -296,7 +381,7 @@ fn column(attribute: &Attribute, chosen: Option<Type>, treatment: Treatment) -> 
     Some(Column { attnum: attribute.attnum, name: attribute.name.clone(), kind, bq_type, missing: None })
 }
 
-fn names(attributes: &[Attribute], attnums: &[i16]) -> Vec<String> {
+pub(super) fn names(attributes: &[Attribute], attnums: &[i16]) -> Vec<String> {
     attributes
         .iter()
         .filter(|attribute| attnums.contains(&attribute.attnum))
@@ -330,16 +415,25 @@ fn is_internal(relation: &Relation) -> bool {
     relation.is_system() || relation.schema_name() == "bq_cdc"
 }
 
-fn refusal(part: &Relation, is_root: bool) -> Option<Refusal> {
+fn hypertable_refusal(root: &Relation) -> Option<Refusal> {
+    hypertable::is_hypertable(root).then(|| Refusal {
+        sqlstate: WRONG_OBJECT_TYPE,
+        detail: "It is a TimescaleDB hypertable, and compressing its rows would look like deleting them."
+            .into(),
+        hint: format!("Have bq_cdc {POLL_IT}."),
+    })
+}
+
+/// `role` is what the relation is to the table, unless it is the table itself.
+fn refusal(part: &Relation, role: Option<&str>) -> Option<Refusal> {
     let copy_it = || {
         format!(
             "Keep its rows in an ordinary table: CREATE TABLE my_table AS TABLE {};",
             part.qualified_name()
         )
     };
-    let poll_it = "read it at intervals, with capture => 'poll' or 'full'";
     let (sqlstate, fault, hint) = match (part.kind(), part.persistence()) {
-        (b'r' | b'p' | b'v' | b'm', _) if is_root && is_internal(part) => {
+        (b'r' | b'p' | b'v' | b'm', _) if role.is_none() && is_internal(part) => {
             (WRONG_OBJECT_TYPE, "belongs to Postgres or to bq_cdc itself", copy_it())
         }
         (b'r' | b'p' | b'v', b't') => {
@@ -348,7 +442,7 @@ fn refusal(part: &Relation, is_root: bool) -> Option<Refusal> {
         (b'r', b'u') => (
             NOT_IN_PREREQUISITE_STATE,
             "is unlogged, so its changes are not in the WAL",
-            format!("Have bq_cdc {poll_it}, or run: ALTER TABLE {} SET LOGGED;", part.qualified_name()),
+            format!("Have bq_cdc {POLL_IT}, or run: ALTER TABLE {} SET LOGGED;", part.qualified_name()),
         ),
         (b'r', _) if !part.is_heap() => (
             NOT_IN_PREREQUISITE_STATE,
@@ -359,10 +453,10 @@ fn refusal(part: &Relation, is_root: bool) -> Option<Refusal> {
         (b'v' | b'm' | b'f', _) => (
             WRONG_OBJECT_TYPE,
             "is a view or a foreign table, so its changes are not in the WAL",
-            format!("Have bq_cdc {poll_it}."),
+            format!("Have bq_cdc {POLL_IT}."),
         ),
         _ => (WRONG_OBJECT_TYPE, "is not a table", "Give the name of a table.".into()),
     };
-    let subject = if is_root { "It".into() } else { format!("Its partition {}", part.qualified_name()) };
+    let subject = role.map_or_else(|| "It".into(), |role| format!("Its {role} {}", part.qualified_name()));
     Some(Refusal { sqlstate, detail: format!("{subject} {fault}."), hint })
 }

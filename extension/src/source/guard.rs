@@ -9,7 +9,7 @@ use crate::pg::relation::Relation;
 use crate::pg::{catalog, changes, text};
 use crate::store::options::{self, Attached, Options, Relative};
 
-/// For the rows of `leaf`, or of every partition if that is the table itself.
+/// For the rows of `leaf`, or of every part if that is the table itself.
 pub fn check(root: &Relation, leaf: &Relation, options: &Options) -> Result<(), Refusal> {
     let refuse = |detail: String, effect: &str| {
         let hint = format!(
@@ -22,17 +22,21 @@ pub fn check(root: &Relation, leaf: &Relation, options: &Options) -> Result<(), 
         let detail = format!("Its options name the column \"{name}\", which it lacked when it was restored.");
         return refuse(detail, "go on without the columns that its options do not know");
     }
-    if root.kind() != b'p' {
+    if root.kind() != b'p' && !root.may_have_children() && leaf.oid() == root.oid() {
         return Ok(());
     }
+    let (lineage, role) = (
+        LazyCell::new(|| catalog::lineage(leaf.oid())),
+        if root.kind() == b'p' { "partition" } else { "child" },
+    );
     let holds_rows = |&part: &u32| match leaf.oid() == root.oid() {
         true => catalog::lineage(part).contains(&root.oid()),
-        false => catalog::lineage(leaf.oid()).contains(&part),
+        false => lineage.contains(&part),
     };
     let events = changes::attached(root.oid());
     for part in events.iter().copied().filter(holds_rows) {
         let times = events.iter().filter(|&&other| other == part).count();
-        // Options that are older than the partition cannot tell, and the next try has newer ones.
+        // Options that are older than the part cannot tell, and the next try has newer ones.
         let known = options.attached.iter().find(|known| known.relation == part && known.times >= times);
         let hides_more = known.is_none_or(|known| {
             let own = LazyCell::new(|| options::observed(&options.table));
@@ -42,16 +46,20 @@ pub fn check(root: &Relation, leaf: &Relation, options: &Options) -> Result<(), 
         });
         if let Some(part) = Relation::open(part).filter(|_| hides_more) {
             let detail = format!(
-                "{} became its partition, and hides columns or rows that it sends.",
+                "{} became its {role}, and hides columns or rows that it sends.",
                 part.qualified_name()
             );
             return refuse(detail, "hide the same in the whole table");
+        }
+        if let Some(part) = Relation::open(part).filter(|_| known.is_some_and(|known| known.is_left_out)) {
+            let detail = format!("Its {role} {} has been excluded or removed.", part.qualified_name());
+            return refuse(detail, "send that table's rows with its own");
         }
     }
     Ok(())
 }
 
-/// What a partition would have the whole table hide.
+/// What a partition or a child would have the whole table hide.
 pub fn inheritances(part: &Attached, root: &Relation) -> Vec<Inheritance> {
     let sighting = LazyCell::new(|| changes::sighting(root.oid()));
     let inheritance = |relative: &Relative| {

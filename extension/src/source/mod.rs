@@ -1,5 +1,6 @@
 //! A source table: whether and how it can be replicated, who may read it, and its rows.
 
+pub mod children;
 pub mod describe;
 pub mod filter;
 pub mod filter_names;
@@ -7,6 +8,8 @@ pub mod fingerprints;
 pub mod guard;
 pub mod query;
 pub mod refusal;
+pub mod rewrite;
 pub mod rights;
+mod routines;
 pub mod scan;
 pub mod selection;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bq_cdc_protocol::poll::{Mark, NO_CURSOR, Scale, is_due};
 use bq_cdc_protocol::rows::{Action, EntryWriter};
-use bq_cdc_protocol::schema::{Kind, RelationInfo, Schema};
+use bq_cdc_protocol::schema::{Kind, RelationInfo, Schema, TABLEOID};
 use pgrx::PgSqlErrorCode::{ERRCODE_INSUFFICIENT_PRIVILEGE, ERRCODE_UNDEFINED_OBJECT};
 
 use crate::pg::display::Display;
@@ -13,6 +13,7 @@ use crate::pg::query::{self, Event, Failure};
 use crate::pg::relation::Attribute;
 use crate::pg::{process, role, text, wal};
 use crate::source::describe::Table;
+use crate::source::guard;
 use crate::source::refusal::Refusal;
 use crate::source::selection::Selection;
 use crate::store::SourceTable;
@@ -85,7 +86,7 @@ impl<'a> Source<'a> {
         &self.schema
     }
 
-    /// A cursor finds the rows of a new partition as it finds any others.
+    /// A cursor finds the rows of a new partition or child as it finds any others.
     pub fn info(&self) -> RelationInfo {
         RelationInfo { attachments: Vec::new(), ..self.table.info(&self.entry.options) }
     }
@@ -117,12 +118,13 @@ impl<'a> Source<'a> {
         };
         let columns: String =
             columns.iter().map(|column| format!(", t.{}", text::quote(&column.name))).collect();
-        format!("SELECT {cursor}{columns} {}", self.rows_from(from))
+        let tableoid = if self.schema.key.contains(&TABLEOID) { "t.tableoid" } else { "0" };
+        format!("SELECT {cursor}, {tableoid}{columns} {}", self.rows_from(from))
     }
 
     /// How many rows a scan would meet now.
     pub fn count(&self, read: Read, on_start: impl Fn()) -> Result<u64, Failure> {
-        let (sql, mut count) = (format!("SELECT pg_catalog.count(*) {}", self.rows_from(read.bound())), 0);
+        let (sql, mut count) = (format!("SELECT pg_catalog.count(*), 0 {}", self.rows_from(read.bound())), 0);
         query::each_row(
             self.entry.options.added_by,
             &self.table.root,
@@ -162,7 +164,8 @@ impl<'a> Source<'a> {
                 // An asynchronous commit can be visible, and then be lost in a crash.
                 wal::flush_all();
                 on_start();
-                return Ok(());
+                // The query may have found a part that came after the table was opened.
+                return guard::check(root, root, options).map_err(Halt::Refused);
             };
             let cursor = cursor.unwrap_or(NO_CURSOR);
             let is_due = is_due(cursor, read.from);
@@ -187,7 +190,9 @@ impl<'a> Source<'a> {
             Ok(())
         };
         query::each_row(options.added_by, root, &columns, (&sql, self.display), &mut |event| {
-            outcome = take(event);
+            if outcome.is_ok() {
+                outcome = take(event);
+            }
             if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })
         .map_err(Halt::Failed)?;

@@ -9,7 +9,7 @@ use bq_cdc_protocol::schema::Schema;
 use super::describe::Table;
 use super::filter::{self, RowFilter};
 use super::refusal::Refusal;
-use super::{guard, rights};
+use super::{children, guard, rights};
 use crate::pg::cell::{Cause, Origin};
 use crate::pg::relation::Relation;
 use crate::pg::row::{Fault, RowWriter, Tuple};
@@ -27,7 +27,7 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// `leaf` is the table itself or one of its partitions.
+    /// `leaf` is the table itself or one of its parts.
     pub fn new(
         root: &Relation,
         schema: &Schema,
@@ -42,6 +42,7 @@ impl Selection {
                 detail: "Its columns changed while it was read.".into(),
                 hint: "Try again.".into(),
             })?;
+        let writer = writer.numbering(children::is_numbered(root.oid(), schema, leaf));
         let filter = options.filter.as_ref().map(|filter| RowFilter::new(root, filter, leaf)).transpose()?;
         Ok(Self { table: root.qualified_name(), writer, filter })
     }

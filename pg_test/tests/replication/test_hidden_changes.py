@@ -109,6 +109,28 @@ def test_a_filter_is_applied_anew_only_when_its_function_gets_another_body(stack
     assert_pair_equal(stack, f"SELECT * FROM {{t}} WHERE {condition}")
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "RETURN middle(id)",
+        """LANGUAGE sql AS 'SELECT Public . "middle" (id)'""",
+        "LANGUAGE plpgsql SET search_path = public AS 'BEGIN RETURN MIDDLE(id) OR id < 0 AND wanted(1); END'",
+    ],
+    ids=["parsed", "qualified", "on_its_path"],
+)
+def test_a_filter_is_applied_anew_when_a_function_that_it_calls_indirectly_changes(stack, body):
+    function = "CREATE OR REPLACE FUNCTION {}(id int) RETURNS bool IMMUTABLE {}"
+    stack.sql(function.format("innermost", "RETURN id > 1"))
+    stack.sql(function.format("middle", "LANGUAGE sql AS 'SELECT public.innermost(id)'"))
+    stack.sql(function.format("wanted", body))
+    add_pair(stack, ROWS, row_filter="wanted(id)")
+    stack.sql(function.format("unrelated", "RETURN true"))
+    stack.sql("CREATE SCHEMA other; " + function.format("other.middle", "RETURN true"))
+    assert generations(stack) == [0, 0]
+    stack.sql(function.format("innermost", "RETURN id > 2"))
+    assert_pair_equal(stack, "SELECT * FROM {t} WHERE wanted(id)")
+
+
 def test_a_row_that_is_written_while_its_partition_is_detached_concurrently_leaves_with_it(stack):
     add_pair(stack, PARTED)
     with stack.pg.connect() as writer, stack.pg.connect() as detacher, ThreadPoolExecutor() as pool:

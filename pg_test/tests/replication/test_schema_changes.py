@@ -231,15 +231,6 @@ def test_a_dropped_or_unlogged_table_stops_with_a_reason_and_its_data_stays(stac
 
 
 @pytest.mark.live
-def test_inheritance_children_are_not_included_and_a_warning_says_so(stack):
-    stack.sql(BASIC.format(t="t") + "; CREATE TABLE child () INHERITS (t); INSERT INTO child VALUES (2)")
-    add(stack, "t")
-    stack.sql("INSERT INTO child VALUES (3)")
-    assert "inherit" in stack.notices[0].message_primary
-    assert shown(stack, "t") == [{"id": 1, "c": 7}]
-
-
-@pytest.mark.live
 def test_ddl_by_a_role_that_cannot_see_bq_cdc_goes_through(stack):
     stack.sql("CREATE ROLE owner; GRANT CREATE ON SCHEMA public TO owner")
     stack.sql("CREATE TABLE t (id int PRIMARY KEY) PARTITION BY LIST (id); ALTER TABLE t OWNER TO owner")

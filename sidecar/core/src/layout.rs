@@ -101,6 +101,9 @@ pub struct Layout {
     pub defaults: Vec<Fill>,
     /// The attnum that a mirror's table is partitioned by.
     pub partition: Option<i16>,
+    /// By attnum, the least width that an integer of the key had before it was widened. See [`Self::key_width`].
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub key_widths: Vec<(i16, usize)>,
 }
 
 /// What rows older than a column show for it.
@@ -175,8 +178,7 @@ impl Layout {
         let is_current =
             |shown: &Mapped| schema.column(shown.attnum).is_some_and(|column| shown.has_name(column, schema));
         self.shown.retain(is_current);
-        for column in in_naming_order(&schema.columns).into_iter().filter(|column| column.attnum != TABLEOID)
-        {
+        for column in in_naming_order(&schema.columns).into_iter().filter(|column| column.attnum > 0) {
             if let Some(shown) = self.shown.iter_mut().find(|shown| shown.attnum == column.attnum) {
                 (shown.bq_type, shown.source_name) = (column.bq_type, column.name.clone());
             } else {
@@ -191,6 +193,25 @@ impl Layout {
     pub fn abandoned(&self, schema: &Schema) -> Option<&Mapped> {
         let is_gone = |attnum| (1..=schema.last_attnum).contains(&attnum) && schema.column(attnum).is_none();
         self.fields.iter().find(|field| is_gone(field.attnum))
+    }
+
+    /// Notes the key's integers that are wider in the new schema, so that their rows keep their [`KEY`].
+    pub fn keep_key_widths(&mut self, old: &Schema, new: &Schema) {
+        for column in old.key.iter().filter_map(|&attnum| old.column(attnum)) {
+            let is_wider =
+                new.column(column.attnum).is_some_and(|now| now.kind.width() > column.kind.width());
+            if let Some(width) = self.key_width(column).filter(|_| is_wider) {
+                self.key_widths.retain(|&(attnum, _)| attnum != column.attnum);
+                self.key_widths.push((column.attnum, width));
+            }
+        }
+    }
+
+    /// The bytes that a value of this column takes in [`KEY`]. An integer that does not fit them takes more.
+    pub fn key_width(&self, column: &Column) -> Option<usize> {
+        let is_integer = matches!(column.kind, Kind::Int2 | Kind::Int4 | Kind::Int8);
+        let earlier = self.key_widths.iter().find(|&&(attnum, _)| attnum == column.attnum && is_integer);
+        column.kind.width().map(|width| earlier.map_or(width, |&(_, earlier)| earlier.min(width)))
     }
 
     /// The fields of a mirror's key, in the key's order.
@@ -217,18 +238,33 @@ pub fn has_plain_key(schema: &Schema) -> bool {
         && schema.key.iter().filter_map(|&attnum| schema.column(attnum)).all(is_always_exact)
 }
 
+/// Whether rows of this schema have [`KEY`].
+pub fn has_key_field(mode: WriteMode, schema: &Schema) -> bool {
+    match mode {
+        WriteMode::CurrentState => !has_plain_key(schema),
+        WriteMode::AppendOnly => !schema.key.is_empty(),
+    }
+}
+
 /// What [`KEY`] has before the key's bytes, if rows of this schema have that column. A history's says
 /// what kind of key it is, since the bytes of two kinds cannot be compared.
-pub fn key_prefix(mode: WriteMode, schema: &Schema) -> Option<String> {
-    if mode == WriteMode::CurrentState {
-        return (!has_plain_key(schema)).then(String::new);
+pub fn key_prefix(mode: WriteMode, schema: &Schema, layout: &Layout) -> Option<String> {
+    if !has_key_field(mode, schema) {
+        return None;
+    } else if mode == WriteMode::CurrentState {
+        return Some(String::new());
     }
     let key = schema.columns.iter().filter(|column| schema.key.contains(&column.attnum));
     let describe = |column: &Column| {
-        format!("{} {} {},", column.attnum, column.kind.width().unwrap_or_default(), column.bq_type.name())
+        format!(
+            "{} {} {},",
+            column.attnum,
+            layout.key_width(column).unwrap_or_default(),
+            column.bq_type.name()
+        )
     };
     let digest = Sha256::digest(key.map(describe).collect::<String>());
-    (!schema.key.is_empty()).then(|| const_hex::encode(&digest[..KEY_PREFIX_DIGITS / 2]))
+    Some(const_hex::encode(&digest[..KEY_PREFIX_DIGITS / 2]))
 }
 
 /// Of the fields `name`, `name_2`, `name_3` and so on, all but the last: they belonged to earlier

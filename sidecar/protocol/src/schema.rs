@@ -4,10 +4,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::types::Type;
 
-/// The attnum of `tableoid`. A table with partitions has it as its last column, so that their rows can be found.
+/// The attnum of `tableoid`. A table with partitions or children has it after its columns, so that their rows can be found.
 pub const TABLEOID: i16 = -6;
 /// The name of that column, unless the table keeps detached partitions.
 pub const PARTITION: &str = "_etl_partition";
+/// The attnum of the column that tells a mirror's rows apart in a child without a key. Such a row has one
+/// number in a copy and another as a change, so the table must be read under its generation's own snapshot.
+pub const ROW_NUMBER: i16 = -1;
 
 /// The kinds of masked columns. No type has these OIDs, so a mask that comes or goes is a change of type.
 /// A hash travels as its hex digits.
@@ -116,6 +119,16 @@ impl Schema {
     pub fn column(&self, attnum: i16) -> Option<&Column> {
         self.columns.iter().find(|column| column.attnum == attnum)
     }
+
+    /// Whether a row has the same key in a copy as in the stream, so that it can be sent again.
+    pub fn has_stable_key(&self) -> bool {
+        !self.key.is_empty() && !self.key.contains(&ROW_NUMBER)
+    }
+
+    /// Whether the source's key is unique only together with `tableoid`, since it has inheritance children.
+    pub fn is_keyed_by_child(&self) -> bool {
+        self.key.len() > 1 && self.key.contains(&TABLEOID)
+    }
 }
 
 /// What else describes a table, and can change without any row being written.
@@ -128,12 +141,13 @@ pub struct RelationInfo {
     pub leaves: Vec<u32>,
     /// Their files.
     pub files: Vec<u32>,
+    /// Of the last column that is sent.
     pub last_attnum: i16,
     /// By OID, a digest of each enum label and composite type that shows in the values' text. Under lower
     /// numbers, one of each hashed column's type, and of the row filter's columns and functions.
     #[serde(rename = "renderings")]
     pub type_fingerprints: Vec<(u32, u32)>,
-    /// Each partition at any level, and the transaction that attached it.
+    /// Each partition or child at any level, and a number that is another once it has been attached again.
     pub attachments: Vec<(u32, u32)>,
     /// By attnum, where zero is the table itself.
     pub comments: Vec<(i16, String)>,

@@ -92,10 +92,10 @@ impl Draft {
         let mut attached = subject.attached();
         let settled = attached
             .iter()
-            .filter(|part| !part.unsettled.is_empty())
+            .filter(|part| !part.unsettled.is_empty() || part.is_left_out)
             .map(|part| (part.relation, part.times))
             .collect();
-        attached.iter_mut().for_each(|part| part.unsettled.clear());
+        attached.iter_mut().for_each(|part| (part.unsettled, part.is_left_out) = (Vec::new(), false));
         let options = Options { table: bound, filter, attached, ..base.clone() };
         selection::check_options(&table, &options)?;
 

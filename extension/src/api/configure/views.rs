@@ -61,7 +61,7 @@ pub fn likewise(
             || read.columns.iter().any(|name| hidden.contains_key(name));
         let fault = if read.is_excluded && relatives.replicated().is_none() {
             "is excluded"
-        } else if table.attached().iter().any(|part| !part.unsettled.is_empty()) {
+        } else if table.attached().iter().any(|part| !part.unsettled.is_empty() || part.is_left_out) {
             "has a partition with options of its own"
         } else if is_filtered {
             "has a row filter"

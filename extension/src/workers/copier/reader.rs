@@ -7,7 +7,7 @@ use bq_cdc_protocol::message::{Problem, WriteMode};
 use bq_cdc_protocol::position::{Ctid, Lsn};
 use bq_cdc_protocol::rows::{EntryWriter, Note};
 use bq_cdc_protocol::scan::{Answer, Began, Export, Predecessor, Reached};
-use bq_cdc_protocol::schema::{Leaf, has_altered};
+use bq_cdc_protocol::schema::{Leaf, ROW_NUMBER, has_altered};
 use serde::Deserialize;
 
 use crate::ipc::link::LinkError;
@@ -184,10 +184,13 @@ impl Reader {
         } else if known.lacked_identity {
             table.check_identity(options)?;
         }
+        let schema = table.schema(options);
+        // A numbered row has one key in a copy and another as a change, so it must not be in both.
+        let needs_one_snapshot = write_mode == WriteMode::AppendOnly || schema.key.contains(&ROW_NUMBER);
         let began = Began {
             snapshot: reading.snapshot.clone(),
-            export: (write_mode == WriteMode::AppendOnly).then(|| reading.export()),
-            schema: table.schema(options),
+            export: needs_one_snapshot.then(|| reading.export()),
+            schema,
             relation_info,
             leaves: table.extents(),
             range_blocks: settings::copy_range_blocks(),

@@ -26,7 +26,7 @@ pub struct Definitions {
 }
 
 impl Definitions {
-    /// The table is new, or has other options.
+    /// The table is new, or has other options or other children.
     pub fn add(&mut self, root: u32) {
         self.undescribed.insert(root);
     }

@@ -10,12 +10,13 @@ use crate::pg::invalidation::Stale;
 use crate::pg::row::RowWriter;
 use crate::source::refusal::Refusal;
 
-/// A partition can feed several tables, and has a route for each.
+/// A partition or a child can feed several tables, and has a route for each.
 pub struct Route {
     pub root: u32,
     pub table: TableId,
     pub way: Way,
-    /// The table is a history without a key, and the relation logs no whole old rows.
+    /// The table is a history without a key, and the relation logs no whole old rows. Or it is a mirror
+    /// that numbers the relation's rows.
     pub takes_only_inserts: bool,
     /// The last commit with a row that could not be written. Its other rows need not be tried.
     pub failed_in: Lsn,
@@ -33,7 +34,7 @@ pub enum Way {
 pub struct Routes {
     /// Empty for a relation that is not replicated.
     by_leaf: FxHashMap<u32, Vec<Route>>,
-    /// The partitions that have a route to each table.
+    /// The partitions and children that have a route to each table.
     partitions: FxHashMap<u32, FxHashSet<u32>>,
 }
 
@@ -56,10 +57,13 @@ impl Routes {
         } else if stale.enums {
             self.by_leaf.retain(|_, routes| routes.iter().all(|route| matches!(route.way, Way::Direct(_))));
         }
-        for relation in &stale.relations {
-            for leaf in self.partitions.remove(relation).iter().flatten().chain([relation]) {
-                self.by_leaf.remove(leaf);
-            }
+        stale.relations.iter().for_each(|&relation| self.forget(relation));
+    }
+
+    /// Forgets the routes from this relation, and those to it.
+    pub fn forget(&mut self, relation: u32) {
+        for leaf in self.partitions.remove(&relation).into_iter().flatten().chain([relation]) {
+            self.by_leaf.remove(&leaf);
         }
     }
 }

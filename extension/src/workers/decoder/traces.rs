@@ -2,6 +2,8 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::pg::rewrite::Rewrite;
+
 #[derive(Default)]
 pub struct Traces {
     /// The partitions that were empty when it last attached them, each with its last attnum then.
@@ -12,6 +14,12 @@ pub struct Traces {
     pub unlogged: FxHashSet<u32>,
     /// By table, the hashes of the keys that it has asked to be repaired.
     pub differing: FxHashMap<u32, Vec<u64>>,
+    /// The tables that it has given a column which a child had already.
+    pub merged: FxHashSet<u32>,
+    /// The children that it has written to, each with its table and whether its rows were numbered.
+    pub numbered: FxHashSet<(u32, u32, bool)>,
+    /// By relation, the last rewrite whose statement has said what it does.
+    pub rewrites: FxHashMap<u32, Rewrite>,
     /// By table, the fingerprints under which it has had rows sent.
     fingerprints: FxHashMap<(u32, u32), u32>,
 }
@@ -22,6 +30,9 @@ impl Traces {
         self.filled.clear();
         self.unlogged.clear();
         self.differing.clear();
+        self.merged.clear();
+        self.numbered.clear();
+        self.rewrites.clear();
         self.fingerprints.clear();
     }
 

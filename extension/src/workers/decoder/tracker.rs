@@ -13,12 +13,13 @@ use bq_cdc_protocol::frame::{FrameError, MAX_FRAME_BYTES};
 use bq_cdc_protocol::message::{FromDecoder, Problem};
 use bq_cdc_protocol::position::{Commit, Lsn};
 use bq_cdc_protocol::rows::{Action, EntryWriter, Note};
-use bq_cdc_protocol::schema::TYPES_CHANGED;
+use bq_cdc_protocol::schema::{ROW_NUMBER, Schema, TYPES_CHANGED};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::definitions::Definitions;
 use super::filtering::Replacements;
 use super::followed::Followed;
+use super::kinship::Kinship;
 use super::outbox::Outbox;
 use super::routes::{Route, Routes, Way};
 use super::tenure::Tenures;
@@ -28,15 +29,17 @@ use crate::pg::decoding::{Altered, Output, Remark};
 use crate::pg::error::Raised;
 use crate::pg::memory::Context;
 use crate::pg::relation::Relation;
+use crate::pg::rewrite::Rewrite;
 use crate::pg::row::{Fault, RowWriter, Tuple};
 use crate::pg::{catalog, invalidation, process, shared, text, toast, transaction};
 use crate::source::describe::{self, Table};
 use crate::source::refusal::{NOT_IN_PREREQUISITE_STATE, Refusal};
-use crate::source::{fingerprints, guard, selection};
+use crate::source::{children, fingerprints, guard, rewrite, selection};
 use crate::store::Store;
 use crate::workers::failover;
 
 const OPTIONS_CHANGED: &str = "Its options changed.";
+const CHILDS_KEY_CHANGED: &str = "The key of a child changed.";
 /// A note must fit a frame beside the rows that are waiting.
 const MAX_NOTE_BYTES: usize = MAX_FRAME_BYTES / 2;
 
@@ -63,6 +66,7 @@ pub struct Tracker {
     began: Lsn,
     ordinal: u64,
     traces: Traces,
+    kinship: Kinship,
 }
 
 impl Tracker {
@@ -85,6 +89,7 @@ impl Tracker {
             began: Lsn(0),
             ordinal: 0,
             traces: Traces::default(),
+            kinship: Kinship::default(),
         }
     }
 
@@ -181,7 +186,24 @@ impl Tracker {
         }
     }
 
-    /// The followed tables that the relation is, or is a partition of.
+    /// Has every table described, and every route planned, by the catalog that the next row is decoded under.
+    #[cold]
+    fn forget_plans(&mut self) {
+        self.routes = Routes::default();
+        self.followed.values_mut().for_each(|table| table.schema = None);
+    }
+
+    /// Likewise for the tables that have gained or lost a child below this one.
+    #[cold]
+    fn forget_children(&mut self, parent: u32) {
+        self.routes = Routes::default();
+        for root in self.roots(parent) {
+            self.definitions.add(root);
+            self.followed.entry(root).and_modify(|table| table.schema = None);
+        }
+    }
+
+    /// The followed tables that the relation is, or is a partition or a child of.
     fn roots(&self, relation: u32) -> Vec<u32> {
         catalog::lineage(relation).into_iter().filter(|oid| self.followed.contains_key(oid)).collect()
     }
@@ -247,19 +269,36 @@ impl Tracker {
     fn plan_routes(&mut self, leaf: &Relation) -> Vec<Route> {
         if let Some(rewritten) = leaf.rewrites() {
             for root in self.roots(rewritten) {
-                self.note(root, &Note::Recopy("ALTER TABLE rewrote its rows.".into()));
+                if !self.is_harmless(root, rewritten, leaf.oid()) {
+                    self.note(root, &Note::Recopy("ALTER TABLE rewrote its rows.".into()));
+                }
             }
             return Vec::new();
         }
         let roots = self.roots(leaf.oid());
+        self.kinship.route(leaf.oid(), &roots);
         let plan = |root| {
             let way = self.plan_way(leaf, root).unwrap_or_else(Way::Closed);
             let table = self.followed.get(&root)?;
             let is_keyless = table.schema.as_ref().is_some_and(|schema| schema.key.is_empty());
-            let takes_only_inserts = !table.is_mirror && is_keyless && !describe::logs_whole_rows(leaf);
+            let takes_only_inserts = match table.is_mirror {
+                true => table.schema.as_ref().is_some_and(|schema| children::is_numbered(root, schema, leaf)),
+                false => is_keyless && !describe::logs_whole_rows(leaf),
+            };
             Some(Route { root, table: table.id, way, takes_only_inserts, failed_in: Lsn(0) })
         };
         roots.into_iter().filter_map(plan).collect()
+    }
+
+    /// Whether the rewrite of `leaf` into `heap` is known to change nothing that the table sends.
+    fn is_harmless(&self, root: u32, leaf: u32, heap: u32) -> bool {
+        let judge = || {
+            let Rewrite { effects, .. } =
+                self.traces.rewrites.get(&leaf).filter(|known| known.heap == heap)?;
+            let options = &self.followed.get(&root)?.options;
+            Some(rewrite::is_harmless(&Relation::open(root)?, options, &Relation::open(leaf)?, effects))
+        };
+        look_up(&self.scratch, judge).is_ok_and(|is_harmless| is_harmless == Some(true))
     }
 
     fn plan_way(&mut self, leaf: &Relation, root: u32) -> Result<Way, Refusal> {
@@ -287,13 +326,16 @@ impl Tracker {
             guard::check(&Relation::open(root).ok_or_else(Refusal::dropped)?, leaf, &table.options)
         })??;
         let plan = || {
-            let writer = RowWriter::new(leaf, table.schema.as_ref()?, table.options.printing(), Origin::Wal)?;
+            let schema = table.schema.as_ref()?;
+            let writer = RowWriter::new(leaf, schema, table.options.printing(), Origin::Wal)?
+                .numbering(children::is_numbered(root, schema, leaf));
             Some(match table.filtering(Relation::open(root)?, leaf) {
                 Some(filtering) => Way::Filtered(writer, filtering),
                 None => Way::Direct(writer),
             })
         };
-        look_up(&self.scratch, plan)?.ok_or_else(|| undescribable("a partition lacks one of its columns"))
+        look_up(&self.scratch, plan)?
+            .ok_or_else(|| undescribable("a partition or a child lacks one of its columns"))
     }
 
     /// For a type that a transaction changes after it has written rows, and that no earlier description has.
@@ -305,20 +347,63 @@ impl Tracker {
         }
     }
 
-    /// For what a transaction may do to a partition and undo before the table is next described.
+    /// For what a transaction may do to a partition or a child, and undo before the table is next described.
     fn check_partition(&mut self, leaf: &Relation, root: u32) {
         if self.traces.fresh.contains_key(&leaf.oid()) {
             self.traces.filled.insert((leaf.oid(), root));
         }
-        let schema = self.followed.get(&root).and_then(|table| table.schema.as_ref());
-        let key = schema.map(|schema| schema.key.iter().filter_map(|&attnum| schema.column(attnum)));
-        let key: Vec<_> = key.into_iter().flatten().map(|column| column.name.clone()).collect();
-        if !describe::logs(leaf, &key) {
+        let Some(schema) = self.schema(root) else { return };
+        let key = children::key_names(schema);
+        if schema.key.contains(&ROW_NUMBER) {
+            self.traces.numbered.insert((leaf.oid(), root, !children::has_key(leaf, &key)));
+        } else if schema.is_keyed_by_child() && !children::has_key(leaf, &key) {
+            self.note(root, &Note::Recopy(CHILDS_KEY_CHANGED.into()));
+        } else if !describe::logs(leaf, &key) {
             self.note(
                 root,
                 &Note::Recopy("The replica identity of a partition did not cover the key.".into()),
             );
         }
+    }
+
+    fn schema(&self, root: u32) -> Option<&Schema> {
+        self.followed.get(&root)?.schema.as_ref()
+    }
+
+    /// For what the transaction's rows were sent under, and its commit may no longer show.
+    fn check_children(&mut self) {
+        let mut kinship = std::mem::take(&mut self.kinship);
+        let (parents, misrouted) = (kinship.take_parents(), kinship.take_misrouted(|leaf| self.roots(leaf)));
+        self.kinship = kinship;
+        for root in misrouted {
+            if Relation::open(root).is_some_and(|root| root.kind() != b'p') {
+                self.note(root, &Note::Recopy("A child came or went while it was being written to.".into()));
+            }
+        }
+        parents.into_iter().for_each(|parent| self.forget_children(parent));
+        if self.kinship.overlaps() {
+            self.forget_plans();
+        }
+    }
+
+    /// For a child whose key the transaction has changed and restored. The table has been described.
+    fn check_numbering(&mut self) {
+        for (leaf, root, was_numbered) in std::mem::take(&mut self.traces.numbered) {
+            let both = self.schema(root).zip(Relation::open(leaf));
+            if both.is_some_and(|(schema, leaf)| children::is_numbered(root, schema, &leaf) != was_numbered) {
+                self.note(root, &Note::Recopy(CHILDS_KEY_CHANGED.into()));
+            }
+        }
+    }
+
+    /// For an update or a delete that does not say which row it means.
+    #[cold]
+    fn lose_row(&mut self, root: u32) {
+        let note = match self.followed.get(&root).is_some_and(|table| table.is_mirror) {
+            true => Note::Recopy("A row was updated or deleted in a child that lacks its key.".into()),
+            false => Note::Unidentified,
+        };
+        self.note(root, &note);
     }
 
     /// A change to a relation, on those of its routes that are not direct.
@@ -350,8 +435,14 @@ impl Tracker {
             match outcome {
                 Ok(outcome) => {
                     if let Some(action) = outcome.action {
-                        let write =
-                            |entries: &mut _| writer.write(entries, relation, (action, self.ordinal), tuples);
+                        let write = |entries: &mut _| {
+                            writer.within(self.commit.lsn).write(
+                                entries,
+                                relation,
+                                (action, self.ordinal),
+                                tuples,
+                            )
+                        };
                         faults.extend(
                             self.outbox
                                 .add(route.table, &self.commit, write)
@@ -391,7 +482,11 @@ impl Tracker {
         };
         match look_up(&self.scratch, describe) {
             Ok(Some(note)) => {
-                if let Note::Altered { relation_info, .. } = &note {
+                if let Note::Altered { schema, relation_info, .. } = &note {
+                    // One child's key can decide the columns of all.
+                    if self.schema(root) != Some(schema) {
+                        self.routes.forget(root);
+                    }
                     self.check_fingerprints(root, &relation_info.type_fingerprints);
                 }
                 self.note(root, &note);
@@ -434,6 +529,10 @@ impl Output for Tracker {
     fn begin(&mut self, began: Lsn) {
         (self.began, self.ordinal) = (began, 0);
         self.traces.clear();
+        self.kinship.begin(began, self.commit.lsn);
+        if self.kinship.overlaps() {
+            self.forget_plans();
+        }
     }
 
     #[inline]
@@ -457,7 +556,9 @@ impl Output for Tracker {
                 are_direct = false;
                 continue;
             };
-            let write = |entries: &mut _| writer.write(entries, relation, (action, self.ordinal), tuples);
+            let write = |entries: &mut _| {
+                writer.within(self.commit.lsn).write(entries, relation, (action, self.ordinal), tuples)
+            };
             if route.failed_in != self.commit.lsn
                 && let Err(fault) = self.outbox.add(route.table, &self.commit, write)
             {
@@ -468,7 +569,7 @@ impl Output for Tracker {
         for (root, fault) in faults {
             self.stop_at_value(root, &fault);
         }
-        unidentified.into_iter().for_each(|root| self.note(root, &Note::Unidentified));
+        unidentified.into_iter().for_each(|root| self.lose_row(root));
         if !are_direct {
             self.change_filtered(relation, action, tuples);
         }
@@ -497,19 +598,18 @@ impl Output for Tracker {
             {
                 self.describe(root);
             }
+            let (truncated, spared): (Vec<u32>, Vec<u32>) =
+                catalog::leaf_oids(root).into_iter().partition(|leaf| relations.contains(leaf));
             match self.followed.get(&root) {
-                Some(table) if relations.contains(&root) => {
+                // TRUNCATE ONLY names a parent, and spares its children.
+                Some(table) if relations.contains(&root) && spared.is_empty() => {
                     let Ok(()) = self.outbox.add(table.id, &self.commit, |entries| {
                         entries.truncate(self.ordinal);
                         Ok::<_, Infallible>(())
                     });
                 }
-                _ => {
-                    let is_its = |&relation: &u32| catalog::lineage(relation).contains(&root);
-                    let mut leaves: Vec<_> = relations.iter().copied().filter(is_its).collect();
-                    leaves.sort_unstable();
-                    self.note(root, &Note::Emptied(leaves));
-                }
+                _ if truncated.is_empty() => {}
+                _ => self.note(root, &Note::Emptied(truncated)),
             }
         }
         self.ordinal += 1;
@@ -524,6 +624,17 @@ impl Output for Tracker {
             Remark::Attached => drop(self.traces.fresh.remove(&relation)),
             Remark::AttachedEmpty => drop(self.traces.fresh.insert(relation, last_attnum)),
             Remark::Unlogged => drop(self.traces.unlogged.insert(relation)),
+            Remark::Merged => drop(self.traces.merged.insert(relation)),
+            Remark::Rearranged => {
+                self.kinship.rearrange(relation, self.commit.lsn);
+                self.forget_children(relation);
+            }
+        }
+    }
+
+    fn rewrite(&mut self, relation: u32, rewrite: Rewrite) {
+        if Relation::open(relation).is_some() {
+            self.traces.rewrites.insert(relation, rewrite);
         }
     }
 
@@ -544,6 +655,7 @@ impl Output for Tracker {
                 self.followed.iter().filter(|(_, table)| is_altered(table)).map(|(&root, _)| root).collect();
             roots.into_iter().for_each(|root| self.note(root, &Note::Recopy(OPTIONS_CHANGED.into())));
         }
+        self.check_children();
         if matches!(altered, Altered::Nothing) {
             return;
         }
@@ -561,9 +673,15 @@ impl Output for Tracker {
                 self.note(root, &Note::Differing(keys));
             }
         }
+        for root in std::mem::take(&mut self.traces.merged) {
+            if self.definitions.is_touched(root) {
+                self.note(root, &Note::Recopy("It gained a column that a child had already.".into()));
+            }
+        }
         for root in self.definitions.take_altered(&altered, &self.followed) {
             self.describe(root);
         }
+        self.check_numbering();
     }
 
     fn idle(&mut self) {

@@ -35,6 +35,16 @@ pub fn leaf_of(schema: &Schema, image: &[u8]) -> Option<u32> {
     u64::from_le_bytes(*image.last_chunk()?).try_into().ok()
 }
 
+/// An integer's cell as the narrowest type of at least `least` bytes that holds it would have it.
+pub fn narrowed(cell: &[u8], least: usize) -> &[u8] {
+    let fitting = [2, 4].into_iter().filter(|&width| width >= least).find_map(|width| {
+        let (low, high) = cell.split_at_checked(width)?;
+        let sign = if low.last()? & 0x80 == 0 { 0 } else { 0xFF };
+        high.iter().all(|&byte| byte == sign).then_some(low)
+    });
+    fitting.unwrap_or(cell)
+}
+
 /// Adds a cell's bytes in hex, and a slash.
 #[inline]
 pub fn extend_key(key: &mut Vec<u8>, cell: &[u8]) {
@@ -48,4 +58,23 @@ pub fn extend_key(key: &mut Vec<u8>, cell: &[u8]) {
         );
     }
     key.push(b'/');
+}
+
+#[cfg(test)]
+mod tests {
+    use super::narrowed;
+
+    #[test]
+    fn a_widened_integer_has_the_bytes_that_it_had_before() {
+        for value in [0, 1, -1, i16::MAX, i16::MIN] {
+            assert_eq!(narrowed(&i64::from(value).to_le_bytes(), 2), value.to_le_bytes());
+            assert_eq!(narrowed(&i64::from(value).to_le_bytes(), 4), i32::from(value).to_le_bytes());
+        }
+        for value in [32_768, -32_769, i32::MAX, i32::MIN] {
+            assert_eq!(narrowed(&i64::from(value).to_le_bytes(), 2), value.to_le_bytes());
+        }
+        for value in [1_i64 << 31, -(1 << 31) - 1, i64::MIN] {
+            assert_eq!(narrowed(&value.to_le_bytes(), 4), value.to_le_bytes());
+        }
+    }
 }

@@ -18,6 +18,8 @@ pub(super) struct Planned {
     pub name: String,
     pub is_key: bool,
     pub is_tableoid: bool,
+    /// Its width in the key, if it is an integer that has been widened.
+    pub narrowed_to: Option<usize>,
     pub partitions: bool,
     pub shortcut: Shortcut,
 }
@@ -72,6 +74,7 @@ impl Plan {
                 name: field.name.clone(),
                 is_key,
                 is_tableoid: column.attnum == TABLEOID,
+                narrowed_to: layout.key_width(column).filter(|&width| Some(width) != kind.width()),
                 partitions,
                 shortcut: if partitions { Shortcut::None } else { Shortcut::of(kind, column.bq_type) },
             });
@@ -81,7 +84,7 @@ impl Plan {
             .map(|own| (own.name, add(own.name, layout::wire(own.bq_type), own.repeated)))
             .collect();
         let number = |name| own.iter().find(|(own, _)| *own == name).map(|&(_, number)| number);
-        let key_prefix = layout::key_prefix(mode, schema);
+        let key_prefix = layout::key_prefix(mode, schema, layout);
         let surrogate_key = key_prefix.is_some().then(|| add(layout::KEY, Wire::String, false));
         let own = match mode {
             WriteMode::CurrentState => Own::Mirror(Mirror {

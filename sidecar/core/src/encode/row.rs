@@ -9,7 +9,7 @@ use bytes::Bytes;
 use serde_json::{Map, json};
 
 use super::convert::{convert, untranslatable};
-use super::key::extend_key;
+use super::key::{extend_key, narrowed};
 use super::plan::{Own, Plan, Planned};
 use super::request::{self, ROWS, Request, Tally};
 use super::value::Value;
@@ -105,7 +105,7 @@ impl Plan {
                 self.cell(column, number, reader.cell(column.width)?, scratch)
             };
             if let Some(cell) = cell.filter(|_| column.is_key && self.surrogate_key.is_some()) {
-                extend_key(&mut scratch.key, cell);
+                extend_key(&mut scratch.key, column.narrowed_to.map_or(cell, |least| narrowed(cell, least)));
             }
         }
         if !reader.0.is_empty() {

@@ -100,7 +100,7 @@ fn query(table: &Table, schema: &Schema, replica: &Replica, damage: &Damage) -> 
         columns.map(|(_, column)| returned_sql(column.bq_type, &replica.value(column.attnum))).collect();
     // Rows without a key are told apart by their exact texts too.
     let exact = schema.key.is_empty().then(|| returned_sql(Type::Json, &format!("{ROW}.{EXACT}")));
-    let key = layout::key_prefix(table.choices.mode, schema).map(|_| format!("{ROW}.{KEY}"));
+    let key = layout::has_key_field(table.choices.mode, schema).then(|| format!("{ROW}.{KEY}"));
     items.extend([exact, key].map(|item| item.unwrap_or_else(|| "CAST(NULL AS STRING)".into())));
 
     let leaves: Vec<_> = damage.left.iter().map(u32::to_string).collect();

@@ -21,7 +21,7 @@ const MAX_RANGES: u64 = 256;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CopyPlan {
     pub snapshot: Snapshot,
-    /// Set for a history.
+    /// Set for a history, and for a mirror that numbers rows.
     pub export: Option<String>,
     /// Set for a history's generation: until when, before the snapshot, the earlier ones are right.
     /// Zero if that is only known of their last row.

@@ -24,13 +24,23 @@ pub fn check_schema(old: &Schema, new: &Schema) -> Result<(), String> {
         _ if old.bq_type != new.bq_type => false,
         // A change that rounds the values also rewrites the table, which the decoder reports.
         (Kind::Numeric { .. }, Kind::Numeric { .. }) => true,
-        (old, new) => old == new,
+        // Likewise for one with USING.
+        (old, new) => old == new || is_widened(old, new),
     };
     match new.columns.iter().find(|column| old.column(column.attnum).is_some_and(|was| !is_same(was, column)))
     {
         Some(column) => Err(format!("The type of column \"{}\" changed.", column.name)),
         None => Ok(()),
     }
+}
+
+/// Whether both are integers that travel in the same way, as numbers or as text, and the new one is wider.
+fn is_widened(old: Kind, new: Kind) -> bool {
+    let by_width = [Kind::Int2, Kind::Int4, Kind::Int8];
+    let as_text = [21, 23, 20].map(|type_oid| Kind::Other { type_oid });
+    [by_width, as_text]
+        .iter()
+        .any(|kinds| kinds.iter().skip_while(|&&kind| kind != old).any(|&kind| kind == new))
 }
 
 /// Gives the partitions whose rows have come or gone. `fresh` are those that were empty when they were attached.

@@ -44,8 +44,8 @@ impl TableState {
         let Some(run) = self.run.as_mut().filter(|run| run.stale.is_none() && !damage.is_empty()) else {
             return Ok(());
         };
-        // Without a key, a row that is both read and streamed would count twice.
-        if damage.needs_source() && run.schema.key.is_empty()
+        // Without such a key, a row that is both read and streamed would count twice.
+        if damage.needs_source() && !run.schema.has_stable_key()
             || !damage.left.is_empty() && !run.names_partitions
         {
             return Err(damage.describe());

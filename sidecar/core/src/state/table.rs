@@ -513,6 +513,7 @@ impl TableState {
             let archives = self.predecessors.archives.iter_mut().map(|archive| &mut archive.layout);
             archives.chain([&mut self.layout]).for_each(|layout| layout.defaults.push(fill.clone()));
         }
+        self.layout.keep_key_widths(&run.schema, schema);
         (run.schema, run.relation_info, run.described_at) = (schema.clone(), relation_info, at);
         self.follow_run(choices);
         Ok(damage)

@@ -32,9 +32,13 @@ impl Digest {
 /// The plain texts of a row's [`naming_columns`].
 pub type Name = Vec<Option<String>>;
 
-/// `tableoid` is not one of the source's values.
+/// `tableoid` is not one of the source's values, but it can be part of a row's name.
+fn is_compared(schema: &Schema, column: &Column) -> bool {
+    column.attnum > 0 || column.attnum == TABLEOID && schema.is_keyed_by_child()
+}
+
 pub fn compared(schema: &Schema) -> impl Iterator<Item = &Column> {
-    schema.columns.iter().filter(|column| column.attnum != TABLEOID)
+    schema.columns.iter().filter(|column| is_compared(schema, column))
 }
 
 fn is_naming(schema: &Schema, column: &Column) -> bool {
@@ -102,7 +106,7 @@ fn each_value(
         let cell = reader.cell(column.kind.width())?;
         is_whole &= !matches!(cell, Cell::Unchanged | Cell::Oversize(_));
         let (value, flag) = match cell {
-            _ if column.attnum == TABLEOID => continue,
+            _ if !is_compared(schema, column) => continue,
             Cell::Null | Cell::Unchanged => (Value::Null, None),
             Cell::Value(cell) => convert(column.kind, column.bq_type, cell, scratch),
             Cell::Untranslatable(cell) => untranslatable(column.kind, cell, scratch),

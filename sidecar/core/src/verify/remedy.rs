@@ -10,7 +10,7 @@ use crate::scheduler::Table;
 ///
 /// The same keys twice in a row show that something other than their rows is wrong, such as a view.
 pub fn choose(table: &Table, keys: Option<Vec<u64>>) -> Remedy {
-    let has_key = table.state(|state| state.run.as_ref().is_some_and(|run| !run.schema.key.is_empty()));
+    let has_key = table.state(|state| state.run.as_ref().is_some_and(|run| run.schema.has_stable_key()));
     let capture = table.intent().polling.map(|polling| polling.capture);
     let is_usable =
         |keys: &Vec<u64>| has_key && keys.len() <= MAX_REPAIRED_KEYS && capture != Some(Capture::Full);

@@ -3,7 +3,7 @@
 use bq_cdc_bigquery_types::{quote_identifier, quote_string};
 use bq_cdc_protocol::message::WriteMode;
 use bq_cdc_protocol::position::{Lsn, Position};
-use bq_cdc_protocol::schema::{PARTITION, TABLEOID};
+use bq_cdc_protocol::schema::TABLEOID;
 use bq_cdc_protocol::types::Type;
 
 use crate::googlesql::history::{AsOf, Model};
@@ -30,13 +30,16 @@ impl Replica {
         let fields = state.layout.fields.clone();
         let keeps_detached =
             table.choices.keep_detached && state.run.as_ref()?.schema.column(TABLEOID).is_some();
+        let has_children = state.run.as_ref().is_some_and(|run| run.schema.is_keyed_by_child());
         let (rows, shown) = match table.choices.mode {
             WriteMode::AppendOnly => {
                 let model = Model::new(table.public_table(), state)?.for_comparison(&state.layout);
                 let at = AsOf { generation: state.generation?, lsn: before };
                 (format!("({})", model.current(Some(at))), model.shown())
             }
-            WriteMode::CurrentState if keeps_detached || !state.predecessors.archives.is_empty() => {
+            WriteMode::CurrentState
+                if keeps_detached || has_children || !state.predecessors.archives.is_empty() =>
+            {
                 // The view does not say which partition a row is from.
                 let (name, source_name) = ("_etl_tableoid".into(), String::new());
                 let mut shown = state.layout.shown.clone();
@@ -78,7 +81,7 @@ impl Replica {
             }
             WriteMode::CurrentState => {
                 let mut layout = state.layout.clone();
-                layout.shown.extend(partition.map(|field| Mapped { name: PARTITION.into(), ..field }));
+                layout.shown.extend(fields.iter().filter(|field| field.attnum < 0).cloned());
                 if !layout::has_plain_key(&run.schema) {
                     let key = Mapped {
                         attnum: 0,

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use bq_cdc_core::verify::digest::{self, Digester, Name};
 use bq_cdc_core::verify::replica::Replica;
 use bq_cdc_core::verify::window::Difference;
-use bq_cdc_protocol::schema::Schema;
+use bq_cdc_protocol::schema::{Column, Schema, TABLEOID};
 use bq_cdc_protocol::types::Type;
 use serde_json::{Number, Value, json};
 
@@ -58,7 +58,11 @@ pub async fn keys(
 /// Under the source's names for its columns.
 fn object(schema: &Schema, name: Name) -> Value {
     let members = digest::naming_columns(schema).zip(name);
-    members.map(|(column, text)| (&column.name, text.map(|text| value(column.bq_type, &text)))).collect()
+    let member = |(column, text): (&Column, Option<String>)| {
+        let name = if column.attnum == TABLEOID { "tableoid" } else { &column.name };
+        (name.to_owned(), text.map(|text| value(column.bq_type, &text)))
+    };
+    members.map(member).collect()
 }
 
 fn value(bq_type: Type, text: &str) -> Value {

@@ -1,0 +1,78 @@
+"""Inheritance children that come and go, and rewrites that change no value."""
+
+from equality.turn import Turn, Weights
+
+CHILDREN = 3
+
+
+def _child(turn: Turn) -> str:
+    return f"{turn.t}_child{turn.numbers.randrange(CHILDREN)}"
+
+
+def _parent(turn: Turn) -> str:
+    return turn.numbers.choice([turn.t, turn.t, _child(turn)])
+
+
+def _row(turn: Turn, child: str) -> str:
+    values = "".join(f", {turn.value(type_name)}" for type_name in turn.types.values())
+    names = "".join(f", {name}" for name in turn.types)
+    return f"INSERT INTO {child} (id, day{names}) VALUES ({turn.key}, {turn.day()}{values})"
+
+
+def add_child(turn: Turn) -> str:
+    """One that lacks its parent's key would stop a history, and is flagged in a polled table."""
+    subject, child, parent = turn.subject, _child(turn), _parent(turn)
+    needs_key = subject.is_history or subject.is_polled or turn.numbers.random() < 0.7
+    key = "PRIMARY KEY (id), " if subject.has_key and needs_key else ""
+    identity = f"ALTER TABLE {child} REPLICA IDENTITY {'DEFAULT' if key else 'FULL'}"
+    return turn.numbers.choice(
+        [
+            f"CREATE TABLE {child} ({key}extra int) INHERITS ({parent}); {identity}; {_row(turn, child)}",
+            f"""CREATE TABLE {child} ({key}extra int, LIKE {parent} INCLUDING DEFAULTS); {identity};
+                {_row(turn, child)}; ALTER TABLE {child} INHERIT {parent}""",
+        ]
+    )
+
+
+def insert_into_child(turn: Turn) -> str:
+    return _row(turn, _child(turn))
+
+
+def inherit(turn: Turn) -> str:
+    return f"ALTER TABLE {_child(turn)} {turn.numbers.choice(['', 'NO'])} INHERIT {_parent(turn)}"
+
+
+def drop_child(turn: Turn) -> str:
+    return f"DROP TABLE {_child(turn)} CASCADE"
+
+
+def truncate_only(turn: Turn) -> str:
+    return f"TRUNCATE ONLY {_parent(turn)}"
+
+
+def widen(turn: Turn) -> str:
+    """A filter's function takes only the key's first type."""
+    names = [name for name, type_name in turn.types.items() if type_name == "integer"]
+    names += ["id"] * (turn.subject.row_filter == "true")
+    name = turn.numbers.choice(names or [turn.free_name()])
+    return f"ALTER TABLE {turn.t} ALTER {name} TYPE {turn.numbers.choice(['bigint', 'bigint', 'integer'])}"
+
+
+def rewrite_child(turn: Turn) -> str:
+    return f"ALTER TABLE {_child(turn)} ALTER extra TYPE int USING id"
+
+
+def reindex(turn: Turn) -> str:
+    return f"REINDEX TABLE {turn.part}"
+
+
+WEIGHTS: Weights = {
+    insert_into_child: 20,
+    add_child: 8,
+    inherit: 4,
+    widen: 4,
+    rewrite_child: 2,
+    drop_child: 1,
+    truncate_only: 1,
+    reindex: 1,
+}
