@@ -7,14 +7,14 @@
 
 use bq_cdc_protocol::schema::{ROW_NUMBER, Schema};
 
-use super::describe::{self, names};
+use super::identity::{self, names};
 use super::refusal::{NOT_IN_PREREQUISITE_STATE, Refusal};
 use crate::pg::relation::Relation;
 use crate::pg::{catalog, text};
 
 /// Whether the child holds each key once, and logs it with every delete and key change.
 pub fn has_key(child: &Relation, key: &[String]) -> bool {
-    own_key(child).is_some_and(|own| own.iter().all(|name| key.contains(name))) && describe::logs(child, key)
+    own_key(child).is_some_and(|own| own.iter().all(|name| key.contains(name))) && identity::logs(child, key)
 }
 
 /// The columns of its replica identity's index, or else of its primary key. Unlike other unique indexes,

@@ -2,7 +2,7 @@
 //!
 //! The public functions, the decoder and the copiers all ask here, so they cannot disagree.
 
-use bq_cdc_protocol::message::{Problem, WriteMode};
+use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::names;
 use bq_cdc_protocol::schema::{
     Column, HASHED, Kind, Leaf, NULLED, PARTITION, ROW_NUMBER, RelationInfo, Schema, TABLEOID,
@@ -10,16 +10,15 @@ use bq_cdc_protocol::schema::{
 use bq_cdc_protocol::types::Type;
 use bq_cdc_spec::Treatment;
 
+use super::keys::Keys;
 use super::refusal::{NOT_IN_PREREQUISITE_STATE, Refusal};
-use super::{children, fingerprints, guard};
+use super::{children, fingerprints, guard, identity};
 use crate::pg::relation::{Attribute, Relation};
 use crate::pg::{catalog, hypertable, row, text};
 use crate::store::Options;
 
 const WRONG_OBJECT_TYPE: &str = "42809";
 const POLL_IT: &str = "read it at intervals, with capture => 'poll' or 'full'";
-/// How the hint for a table without a usable key ends. Whoever knows all its options can add the call.
-pub const OR_A_HISTORY: &str = "or keep the table's history instead.";
 
 /// A table that can be replicated, with the relations that hold its rows.
 pub struct Table {
@@ -56,6 +55,10 @@ impl Table {
         Some(Self { has_children: root.kind() != b'p' && leaves.len() > 1, root, leaves })
     }
 
+    pub fn keys(&self) -> Keys<'_> {
+        Keys { root: &self.root, leaves: &self.leaves, has_children: self.has_children }
+    }
+
     pub fn info(&self, options: &Options) -> RelationInfo {
         let mut attributes = self.root.attributes();
         let treatments = options.treatments(&self.root);
@@ -69,7 +72,7 @@ impl Table {
         let leaves = self.leaves.iter().map(Relation::oid).collect();
         let mut attachments = catalog::attachments(self.root.oid());
         // A child that gains or loses its key has other keys in a mirror, as if it had been attached again.
-        for child in self.keyless_children().iter().filter(|_| is_mirror(options)) {
+        for child in self.keys().keyless_children().iter().filter(|_| options.is_mirror()) {
             if let Ok(place) = attachments.binary_search_by_key(&child.oid(), |&(part, _)| part) {
                 attachments[place].1 = !attachments[place].1;
             }
@@ -113,7 +116,7 @@ impl Table {
                 }
             }
         }
-        let (chosen, key) = (&options.table.spec.options, self.key(options).unwrap_or_default());
+        let (chosen, key) = (&options.table.spec.options, self.keys().key(options).unwrap_or_default());
         // No user's column can have these names in BigQuery.
         let own = |attnum, name: &str, kind: Kind| Column {
             attnum,
@@ -137,166 +140,10 @@ impl Table {
         }
     }
 
-    /// The key that BigQuery finds rows by. A polled source's may be empty.
-    pub fn key(&self, options: &Options) -> Result<Vec<i16>, Refusal> {
-        self.check_key_is_sent(options)?;
-        match options.polled_key() {
-            Some(key) if !self.has_children => Ok(key),
-            // A source that is replaced as a whole needs none, and a child may repeat any.
-            Some(key) if key.is_empty() || options.polled_cursor().is_none() => Ok(Vec::new()),
-            Some(key) => Ok([key, vec![TABLEOID]].concat()),
-            None if self.has_children => self.key_with_children(options),
-            None => self.logged_key(),
-        }
-    }
-
-    /// See [`children`].
-    fn key_with_children(&self, options: &Options) -> Result<Vec<i16>, Refusal> {
-        let mut key = self.logged_key()?;
-        let key_names = names(&self.root.attributes(), &key);
-        self.leaves.iter().try_for_each(|leaf| children::check_not_null(leaf, &key_names))?;
-        key.push(TABLEOID);
-        match self.keyless_children().first() {
-            None => Ok(key),
-            Some(_) if is_mirror(options) => Ok([key, vec![ROW_NUMBER]].concat()),
-            Some(child) => Err(Refusal {
-                sqlstate: NOT_IN_PREREQUISITE_STATE,
-                detail: format!("Its child {} lacks its key.", child.qualified_name()),
-                hint: format!("Run: {}", children::give_key(child, &key_names)),
-            }),
-        }
-    }
-
-    /// The names in the parent's own key, if it has children and a key.
-    fn parents_key(&self) -> Option<Vec<String>> {
-        let key = self.has_children.then(|| self.logged_key().ok())??;
-        Some(names(&self.root.attributes(), &key))
-    }
-
-    /// Those that lack the key which their parent has.
-    fn keyless_children(&self) -> Vec<&Relation> {
-        let Some(key) = self.parents_key() else { return Vec::new() };
-        self.leaves
-            .iter()
-            .filter(|leaf| leaf.oid() != self.root.oid() && !children::has_key(leaf, &key))
-            .collect()
-    }
-
-    /// The name of the first of those, and the statements that give it the key.
-    fn keyless_child(&self) -> Option<(String, String)> {
-        let child = *self.keyless_children().first()?;
-        Some((child.qualified_name(), children::give_key(child, &self.parents_key()?)))
-    }
-
-    pub fn check_key_is_sent(&self, options: &Options) -> Result<(), Refusal> {
-        if !options.table.spec.options.hides_columns() {
-            return Ok(());
-        }
-        let key = options.polled_key().or_else(|| self.logged_key().ok()).unwrap_or_default();
-        let treatments = options.treatments(&self.root);
-        let is_withheld = |a: &Attribute| key.contains(&a.attnum) && !treatments.of(a).is_read();
-        self.root.attributes().into_iter().find(is_withheld).map_or(Ok(()), |Attribute { name, .. }| {
-            Err(Refusal {
-                sqlstate: NOT_IN_PREREQUISITE_STATE,
-                detail: format!("Column \"{name}\" is part of its key, and so cannot be excluded or masked as null."),
-                hint: "Mask it with \"sha256\", or name it in reveal. For a table that has been added, use bq_cdc.alter_table.".into(),
-            })
-        })
-    }
-
-    /// A unique key that is never NULL, never deferred, and logged with every delete and key change.
-    /// It says nothing of inheritance children.
-    fn logged_key(&self) -> Result<Vec<i16>, Refusal> {
-        let attributes = self.root.attributes();
-        let not_null = |attnum: &i16| attributes.iter().any(|a| a.attnum == *attnum && a.not_null);
-        let indexes = catalog::unique_indexes(self.root.oid());
-        let leaves = if self.has_children { std::slice::from_ref(&self.root) } else { &self.leaves };
-        let mut first_uncovered = None;
-        for index in indexes.iter().filter(|index| index.immediate && index.attnums.iter().all(not_null)) {
-            let key = names(&attributes, &index.attnums);
-            match leaves.iter().find(|leaf| !logs(leaf, &key)) {
-                None => return Ok(index.attnums.clone()),
-                Some(leaf) => {
-                    first_uncovered = first_uncovered.or(Some((leaf.qualified_name(), index.primary)))
-                }
-            }
-        }
-        let (detail, hint) = match first_uncovered {
-            Some((leaf, primary)) => (
-                format!(
-                    "The replica identity of {leaf} does not cover its key, so deletes would not say which row went."
-                ),
-                format!(
-                    "Run: ALTER TABLE {leaf} REPLICA IDENTITY {};",
-                    if primary { "DEFAULT" } else { "FULL" }
-                ),
-            ),
-            None if indexes.iter().any(|index| index.primary) => (
-                "The primary key is deferrable, so two rows can share a key within a transaction.".into(),
-                format!("Make the key NOT DEFERRABLE, {OR_A_HISTORY}"),
-            ),
-            None => (
-                "The table has no primary key, and current_state finds rows by their key.".into(),
-                format!("Add a primary key, {OR_A_HISTORY}"),
-            ),
-        };
-        Err(Refusal { sqlstate: NOT_IN_PREREQUISITE_STATE, detail, hint })
-    }
-
-    /// The name of a part whose updates and deletes a history could not apply.
-    fn unidentified_leaf(&self, options: &Options) -> Option<String> {
-        let leaf = self.leaves.iter().find(|leaf| !logs_whole_rows(leaf))?;
-        self.key(options).is_err().then(|| leaf.qualified_name())
-    }
-
-    /// For a history that has had such a change.
-    pub fn check_identity(&self, options: &Options) -> Result<(), Refusal> {
-        let Some(leaf) = self.unidentified_leaf(options) else { return Ok(()) };
-        if let Some((child, fix)) = self.keyless_child() {
-            return Err(Refusal {
-                sqlstate: NOT_IN_PREREQUISITE_STATE,
-                detail: format!(
-                    "Its child {child} lacks its key, so updates and deletes do not say which row they mean."
-                ),
-                hint: format!(
-                    "If there will be no more of those, bq_cdc.resync copies it as it is. Otherwise run: {fix}"
-                ),
-            });
-        }
-        Err(Refusal {
-            sqlstate: NOT_IN_PREREQUISITE_STATE,
-            detail: format!(
-                "It has no usable key, and the updates and deletes of {leaf} do not say which row they mean."
-            ),
-            hint: format!(
-                "If there will be no more of those, bq_cdc.resync copies it as it is. Otherwise add a primary key, \
-                 or run: ALTER TABLE {leaf} REPLICA IDENTITY FULL;"
-            ),
-        })
-    }
-
     /// What a user should know before relying on the table's copy in BigQuery.
     pub fn warnings(&self, options: &Options) -> Vec<Problem> {
         let name = self.root.qualified_name();
-        let mut warnings = Vec::new();
-        let unidentified = self.unidentified_leaf(options);
-        if let Some((child, fix)) =
-            self.keyless_child().filter(|_| is_mirror(options) || unidentified.is_some())
-        {
-            let effect = match is_mirror(options) {
-                true => "in it will have the table copied again",
-                false => "will stop the table",
-            };
-            warnings.push(Problem::new(
-                format!("{child} lacks the key of its parent {name}, so an update or a delete {effect}"),
-                format!("Unless there are only inserts, run: {fix}"),
-            ));
-        } else if let Some(leaf) = unidentified {
-            warnings.push(Problem::new(
-                format!("an update or a delete in {leaf} will stop the table, since it does not say which row it means"),
-                format!("Unless it only gets inserts, run: ALTER TABLE {leaf} REPLICA IDENTITY FULL;"),
-            ));
-        }
+        let mut warnings = Vec::from_iter(self.keys().warning(options));
         for Attribute { name: column, .. } in self.root.virtual_attributes() {
             warnings.push(Problem::new(
                 format!("the virtual generated column \"{column}\" of {name} has no stored values, and is not replicated"),
@@ -319,10 +166,6 @@ impl Table {
         }
         warnings
     }
-}
-
-fn is_mirror(options: &Options) -> bool {
-    options.table.spec.options.mode() == WriteMode::CurrentState
 }
 
 /// The columns that are sent, without their defaults for old rows.
@@ -355,7 +198,7 @@ impl PartitionFacts {
         Self {
             file: leaf.file(),
             is_fit: refusal(leaf, Some("part")).is_none(),
-            logged: logged_columns(leaf),
+            logged: identity::logged_columns(leaf),
             own_key: children::own_key(leaf),
             with_defaults: those(|a| a.has_missing),
             never_null: those(|a| a.not_null),
@@ -379,36 +222,6 @@ fn column(attribute: &Attribute, chosen: Option<Type>, treatment: Treatment) -> 
         Treatment::Exclude => return None,
     };
     Some(Column { attnum: attribute.attnum, name: attribute.name.clone(), kind, bq_type, missing: None })
-}
-
-pub(super) fn names(attributes: &[Attribute], attnums: &[i16]) -> Vec<String> {
-    attributes
-        .iter()
-        .filter(|attribute| attnums.contains(&attribute.attnum))
-        .map(|a| a.name.clone())
-        .collect()
-}
-
-pub fn logs_whole_rows(leaf: &Relation) -> bool {
-    leaf.identity() == b'f'
-}
-
-/// Whether the relation's deletes log these columns.
-pub fn logs(leaf: &Relation, columns: &[String]) -> bool {
-    logged_columns(leaf).is_none_or(|logged| columns.iter().all(|column| logged.contains(column)))
-}
-
-/// The columns of the old row that a delete logs; `None` if that is all of them.
-fn logged_columns(leaf: &Relation) -> Option<Vec<String>> {
-    let identity = leaf.identity();
-    let is_identity = |index: &catalog::UniqueIndex| match identity {
-        b'd' => index.primary && index.immediate,
-        b'i' => index.replica_identity,
-        _ => false,
-    };
-    let index =
-        (identity != b'f').then(|| catalog::unique_indexes(leaf.oid()).into_iter().find(is_identity))?;
-    Some(index.map(|index| names(&leaf.attributes(), &index.attnums)).unwrap_or_default())
 }
 
 fn is_internal(relation: &Relation) -> bool {

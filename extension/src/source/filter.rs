@@ -2,8 +2,8 @@
 
 use pgrx::PgSqlErrorCode;
 
-use super::describe;
 use super::filter_names;
+use super::identity;
 use super::refusal::{NOT_IN_PREREQUISITE_STATE, Refusal};
 use crate::pg::error::Raised;
 use crate::pg::filter::Predicate;
@@ -114,7 +114,7 @@ fn filter_columns(root: &Relation, filter: &Filter) -> Result<Vec<String>, Refus
 /// Refuses a filter that cannot judge the old rows which the leaf's updates and deletes log.
 pub fn check_identity(root: &Relation, filter: &Filter, leaf: &Relation) -> Result<(), Refusal> {
     let names = filter_columns(root, filter)?;
-    let Some(name) = names.iter().find(|&name| !describe::logs(leaf, std::slice::from_ref(name))) else {
+    let Some(name) = names.iter().find(|&name| !identity::logs(leaf, std::slice::from_ref(name))) else {
         return Ok(());
     };
     let leaf = leaf.qualified_name();

@@ -6,6 +6,8 @@ pub mod filter;
 pub mod filter_names;
 pub mod fingerprints;
 pub mod guard;
+pub mod identity;
+pub mod keys;
 pub mod query;
 pub mod refusal;
 pub mod rewrite;

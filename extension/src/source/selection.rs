@@ -112,7 +112,7 @@ pub fn unwritable(table: &str, Fault { column, cause }: &Fault) -> Refusal {
 pub fn check_options(table: &Table, options: &Options) -> Result<(), Refusal> {
     rights::check_rights(&table.root, options)?;
     guard::check(&table.root, &table.root, options)?;
-    table.check_key_is_sent(options)?;
+    table.keys().check_key_is_sent(options)?;
     let Some(filter) = &options.filter else { return Ok(()) };
     RowFilter::new(&table.root, filter, &table.root)?;
     table.leaves.iter().try_for_each(|leaf| filter::check_identity(&table.root, filter, leaf))

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use bq_cdc_spec::{Bound, Spec, Treatment, hiding};
+use bq_cdc_spec::{Bound, Spec, Treatment, WriteMode, hiding};
 use serde::Deserialize;
 
 use crate::pg::catalog::ObjectKind;
@@ -83,6 +83,10 @@ pub fn observed(table: &Bound) -> Bound {
 impl Options {
     pub fn spec(&self) -> Spec<i16> {
         self.table.by_attnum()
+    }
+
+    pub fn is_mirror(&self) -> bool {
+        self.table.spec.options.mode() == WriteMode::CurrentState
     }
 
     /// By the catalog as it is, or was at the moment being decoded.

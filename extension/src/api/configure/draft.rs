@@ -11,8 +11,9 @@ use serde_json::json;
 use super::session::Notice;
 use super::subject::Subject;
 use crate::pg::{filter, role};
-use crate::source::describe::{self, OR_A_HISTORY, Table};
+use crate::source::describe::{self, Table};
 use crate::source::filter::unusable;
+use crate::source::keys::OR_A_HISTORY;
 use crate::source::refusal::Refusal;
 use crate::source::selection;
 use crate::store::configuration::{self, Entry};
@@ -107,7 +108,7 @@ impl Draft {
             let hint = "Unless the column keeps within that, use cluster_by. Queries skip partitions only with max_staleness.";
             warnings.insert(0, Notice::warning(limits.into()).hint(hint));
         }
-        let (key, keyless) = match table.key(&options) {
+        let (key, keyless) = match table.keys().key(&options) {
             Ok(key) => (key, None),
             Err(refusal) => (Vec::new(), lacks_key(subject, &spec, refusal)),
         };

@@ -180,9 +180,9 @@ impl Reader {
         }
         selection::check_options(&table, options)?;
         if write_mode == WriteMode::CurrentState {
-            table.key(options)?;
+            table.keys().key(options)?;
         } else if known.lacked_identity {
-            table.check_identity(options)?;
+            table.keys().check_identity(options)?;
         }
         let schema = table.schema(options);
         // A numbered row has one key in a copy and another as a change, so it must not be in both.

@@ -107,7 +107,8 @@ impl Objects {
     /// Takes in a periodic look at an object. No write would show that someone has deleted a view, or a
     /// table that is idle, or has changed one that was only listed, or that another server has taken over.
     pub fn handle_watched(&mut self, name: &str, actual: Option<Object>) -> Result<(), Failure> {
-        if !matches!(self.known.get(name), Some(Some(_))) && self.unread().is_none_or(|unread| unread != name) {
+        if !matches!(self.known.get(name), Some(Some(_))) && self.unread().is_none_or(|unread| unread != name)
+        {
             return Ok(());
         }
         let Some(actual) = actual else { return Err(deleted(name)) };

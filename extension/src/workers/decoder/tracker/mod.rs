@@ -5,6 +5,8 @@
 //!
 //! Whatever fails for one table becomes a [`Note::Stop`] for that table, and the others go on.
 
+mod planning;
+
 use std::convert::Infallible;
 use std::time::Duration;
 
@@ -13,7 +15,6 @@ use bq_cdc_protocol::frame::{FrameError, MAX_FRAME_BYTES};
 use bq_cdc_protocol::message::{FromDecoder, Problem};
 use bq_cdc_protocol::position::{Commit, Lsn};
 use bq_cdc_protocol::rows::{Action, EntryWriter, Note};
-use bq_cdc_protocol::schema::{ROW_NUMBER, Schema, TYPES_CHANGED};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::definitions::Definitions;
@@ -21,25 +22,24 @@ use super::filtering::Replacements;
 use super::followed::Followed;
 use super::kinship::Kinship;
 use super::outbox::Outbox;
-use super::routes::{Route, Routes, Way};
+use super::routes::{Routes, Way};
 use super::tenure::Tenures;
 use super::traces::Traces;
-use crate::pg::cell::{Cause, Origin};
+use crate::pg::cell::Cause;
 use crate::pg::decoding::{Altered, Output, Remark};
 use crate::pg::error::Raised;
 use crate::pg::memory::Context;
 use crate::pg::relation::Relation;
 use crate::pg::rewrite::Rewrite;
-use crate::pg::row::{Fault, RowWriter, Tuple};
+use crate::pg::row::{Fault, Tuple};
 use crate::pg::{catalog, invalidation, process, shared, text, toast, transaction};
-use crate::source::describe::{self, Table};
+use crate::source::describe::Table;
 use crate::source::refusal::{NOT_IN_PREREQUISITE_STATE, Refusal};
-use crate::source::{children, fingerprints, guard, rewrite, selection};
+use crate::source::selection;
 use crate::store::Store;
 use crate::workers::failover;
 
 const OPTIONS_CHANGED: &str = "Its options changed.";
-const CHILDS_KEY_CHANGED: &str = "The key of a child changed.";
 /// A note must fit a frame beside the rows that are waiting.
 const MAX_NOTE_BYTES: usize = MAX_FRAME_BYTES / 2;
 
@@ -186,23 +186,6 @@ impl Tracker {
         }
     }
 
-    /// Has every table described, and every route planned, by the catalog that the next row is decoded under.
-    #[cold]
-    fn forget_plans(&mut self) {
-        self.routes = Routes::default();
-        self.followed.values_mut().for_each(|table| table.schema = None);
-    }
-
-    /// Likewise for the tables that have gained or lost a child below this one.
-    #[cold]
-    fn forget_children(&mut self, parent: u32) {
-        self.routes = Routes::default();
-        for root in self.roots(parent) {
-            self.definitions.add(root);
-            self.followed.entry(root).and_modify(|table| table.schema = None);
-        }
-    }
-
     /// The followed tables that the relation is, or is a partition or a child of.
     fn roots(&self, relation: u32) -> Vec<u32> {
         catalog::lineage(relation).into_iter().filter(|oid| self.followed.contains_key(oid)).collect()
@@ -263,137 +246,6 @@ impl Tracker {
             None => Refusal::dropped(),
         });
         self.stop(root, refusal);
-    }
-
-    #[cold]
-    fn plan_routes(&mut self, leaf: &Relation) -> Vec<Route> {
-        if let Some(rewritten) = leaf.rewrites() {
-            for root in self.roots(rewritten) {
-                if !self.is_harmless(root, rewritten, leaf.oid()) {
-                    self.note(root, &Note::Recopy("ALTER TABLE rewrote its rows.".into()));
-                }
-            }
-            return Vec::new();
-        }
-        let roots = self.roots(leaf.oid());
-        self.kinship.route(leaf.oid(), &roots);
-        let plan = |root| {
-            let way = self.plan_way(leaf, root).unwrap_or_else(Way::Closed);
-            let table = self.followed.get(&root)?;
-            let is_keyless = table.schema.as_ref().is_some_and(|schema| schema.key.is_empty());
-            let takes_only_inserts = match table.is_mirror {
-                true => table.schema.as_ref().is_some_and(|schema| children::is_numbered(root, schema, leaf)),
-                false => is_keyless && !describe::logs_whole_rows(leaf),
-            };
-            Some(Route { root, table: table.id, way, takes_only_inserts, failed_in: Lsn(0) })
-        };
-        roots.into_iter().filter_map(plan).collect()
-    }
-
-    /// Whether the rewrite of `leaf` into `heap` is known to change nothing that the table sends.
-    fn is_harmless(&self, root: u32, leaf: u32, heap: u32) -> bool {
-        let judge = || {
-            let Rewrite { effects, .. } =
-                self.traces.rewrites.get(&leaf).filter(|known| known.heap == heap)?;
-            let options = &self.followed.get(&root)?.options;
-            Some(rewrite::is_harmless(&Relation::open(root)?, options, &Relation::open(leaf)?, effects))
-        };
-        look_up(&self.scratch, judge).is_ok_and(|is_harmless| is_harmless == Some(true))
-    }
-
-    fn plan_way(&mut self, leaf: &Relation, root: u32) -> Result<Way, Refusal> {
-        let table = self.followed.get(&root).ok_or_else(Refusal::dropped)?;
-        if table.schema.is_none() {
-            // Even a table that has become unfit is described, so that which rows are sent
-            // never depends on when this decoder started.
-            let describe = || {
-                let (found, is_idle) =
-                    (Table::open_unchecked(root)?, |leaf, attnum| self.traces.is_idle_default(leaf, attnum));
-                Some((
-                    found.schema_without(&table.options, is_idle),
-                    fingerprints::of(&found.root, &table.options),
-                ))
-            };
-            let (schema, fingerprints) = look_up(&self.scratch, describe)?.ok_or_else(Refusal::dropped)?;
-            self.check_fingerprints(root, &fingerprints);
-            self.note(root, &Note::Schema(schema));
-        }
-        if leaf.oid() != root {
-            self.check_partition(leaf, root);
-        }
-        let table = self.followed.get(&root).ok_or_else(Refusal::dropped)?;
-        look_up(&self.scratch, || {
-            guard::check(&Relation::open(root).ok_or_else(Refusal::dropped)?, leaf, &table.options)
-        })??;
-        let plan = || {
-            let schema = table.schema.as_ref()?;
-            let writer = RowWriter::new(leaf, schema, table.options.printing(), Origin::Wal)?
-                .numbering(children::is_numbered(root, schema, leaf));
-            Some(match table.filtering(Relation::open(root)?, leaf) {
-                Some(filtering) => Way::Filtered(writer, filtering),
-                None => Way::Direct(writer),
-            })
-        };
-        look_up(&self.scratch, plan)?
-            .ok_or_else(|| undescribable("a partition or a child lacks one of its columns"))
-    }
-
-    /// For a type that a transaction changes after it has written rows, and that no earlier description has.
-    fn check_fingerprints(&mut self, root: u32, found: &[(u32, u32)]) {
-        let calls = |table: &Followed| !fingerprints::routines(&table.options).is_empty();
-        self.definitions.fingerprinted(root, found, self.followed.get(&root).is_some_and(calls));
-        if self.traces.has_altered(root, found) {
-            self.note(root, &Note::Recopy(TYPES_CHANGED.into()));
-        }
-    }
-
-    /// For what a transaction may do to a partition or a child, and undo before the table is next described.
-    fn check_partition(&mut self, leaf: &Relation, root: u32) {
-        if self.traces.fresh.contains_key(&leaf.oid()) {
-            self.traces.filled.insert((leaf.oid(), root));
-        }
-        let Some(schema) = self.schema(root) else { return };
-        let key = children::key_names(schema);
-        if schema.key.contains(&ROW_NUMBER) {
-            self.traces.numbered.insert((leaf.oid(), root, !children::has_key(leaf, &key)));
-        } else if schema.is_keyed_by_child() && !children::has_key(leaf, &key) {
-            self.note(root, &Note::Recopy(CHILDS_KEY_CHANGED.into()));
-        } else if !describe::logs(leaf, &key) {
-            self.note(
-                root,
-                &Note::Recopy("The replica identity of a partition did not cover the key.".into()),
-            );
-        }
-    }
-
-    fn schema(&self, root: u32) -> Option<&Schema> {
-        self.followed.get(&root)?.schema.as_ref()
-    }
-
-    /// For what the transaction's rows were sent under, and its commit may no longer show.
-    fn check_children(&mut self) {
-        let mut kinship = std::mem::take(&mut self.kinship);
-        let (parents, misrouted) = (kinship.take_parents(), kinship.take_misrouted(|leaf| self.roots(leaf)));
-        self.kinship = kinship;
-        for root in misrouted {
-            if Relation::open(root).is_some_and(|root| root.kind() != b'p') {
-                self.note(root, &Note::Recopy("A child came or went while it was being written to.".into()));
-            }
-        }
-        parents.into_iter().for_each(|parent| self.forget_children(parent));
-        if self.kinship.overlaps() {
-            self.forget_plans();
-        }
-    }
-
-    /// For a child whose key the transaction has changed and restored. The table has been described.
-    fn check_numbering(&mut self) {
-        for (leaf, root, was_numbered) in std::mem::take(&mut self.traces.numbered) {
-            let both = self.schema(root).zip(Relation::open(leaf));
-            if both.is_some_and(|(schema, leaf)| children::is_numbered(root, schema, &leaf) != was_numbered) {
-                self.note(root, &Note::Recopy(CHILDS_KEY_CHANGED.into()));
-            }
-        }
     }
 
     /// For an update or a delete that does not say which row it means.
