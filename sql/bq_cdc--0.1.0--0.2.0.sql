@@ -143,25 +143,25 @@ FROM bq_cdc_0_1.event_log;
 SELECT bq_cdc._convert_format_1();
 SELECT bq_cdc._follow_filter_names(relation) FROM bq_cdc.sources WHERE filter IS NOT NULL;
 
--- 0.1.0 sent NULL for a whole JSON document if one of its numbers was too precise.
-WITH mended AS (
-    UPDATE bq_cdc.sources t SET resyncs = resyncs + 1
-    WHERE EXISTS (SELECT FROM bq_cdc.flag_counts f JOIN bq_cdc.table_state s USING (table_id)
-                  WHERE table_id = t.id AND reason = 'too_precise' AND s.state#>'{layout,shown}' @> '[{"bq_type": "JSON"}]'
-                    AND NOT EXISTS (SELECT FROM jsonb_array_elements(s.state#>'{layout,shown}') shown
-                                    WHERE shown->>'source_name' = f.column_name AND shown->>'bq_type' <> 'JSON'))
-    RETURNING id)
-SELECT bq_cdc._log(jsonb_build_object('table', id, 'event', 'recopy', 'detail', 'The upgrade mends JSON documents with long numbers.'))
-FROM mended;
-
--- 0.1.0 sent only a parent's own rows.
-WITH mended AS (
-    UPDATE bq_cdc.sources t SET resyncs = resyncs + 1
-    WHERE polling IS NULL AND EXISTS (SELECT FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid
-                                      WHERE inhparent = t.relation AND NOT c.relispartition AND c.relpersistence <> 't')
-    RETURNING id)
-SELECT bq_cdc._log(jsonb_build_object('table', id, 'event', 'recopy', 'detail', 'The upgrade adds the rows of its inheritance children.'))
-FROM mended;
+-- The tables that 0.1.0 has left wrong in BigQuery, and whose descriptions do not show it, are copied again.
+WITH wrong (id, why) AS (
+        -- It sent NULL for a whole JSON document if one of its numbers was too precise.
+        SELECT table_id, 'mends JSON documents with long numbers'
+        FROM bq_cdc.flag_counts f JOIN bq_cdc.table_state s USING (table_id)
+        WHERE reason = 'too_precise' AND s.state#>'{layout,shown}' @> '[{"bq_type": "JSON"}]'
+          AND NOT EXISTS (SELECT FROM jsonb_array_elements(s.state#>'{layout,shown}') shown
+                          WHERE shown->>'source_name' = f.column_name AND shown->>'bq_type' <> 'JSON')
+        UNION
+        SELECT id, 'adds the rows of its inheritance children'
+        FROM bq_cdc.sources JOIN pg_inherits ON inhparent = relation JOIN pg_class c ON c.oid = inhrelid
+        WHERE polling IS NULL AND NOT relispartition AND relpersistence <> 't'
+        UNION
+        SELECT id, 'removes the rows that were updated or deleted without a key or an old row'
+        FROM bq_cdc.sources t JOIN bq_cdc.table_state s ON s.table_id = id JOIN bq_cdc.table_progress p ON p.table_id = id
+        WHERE polling IS NULL AND s.state#>'{run,schema,key}' = '[]' AND updates + deletes > 0
+          AND EXISTS (SELECT FROM bq_cdc._parts(t.relation) part JOIN pg_class c ON c.oid = part WHERE relkind = 'r' AND relreplident <> 'f')),
+    mended AS (UPDATE bq_cdc.sources SET resyncs = resyncs + 1 WHERE id IN (SELECT id FROM wrong))
+SELECT bq_cdc._log(jsonb_build_object('table', id, 'event', 'recopy', 'detail', format('The upgrade %s.', why))) FROM wrong;
 
 -- Grants. Postgres records those of this script as the extension's own, which pg_dump leaves out. So the record
 -- is put back to what a new installation has.

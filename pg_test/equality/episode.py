@@ -132,7 +132,7 @@ class Episode:
         self.script.append("-- all were equal")
 
 
-def run(seed: int, rounds: int = 8) -> Counter[str]:
+def run(seed: int, rounds: int = 10) -> Counter[str]:
     """Raises `Difference`, and then keeps the logs and the statements."""
     directory = workspace.new_directory("equality")
     stack = Stack(directory, SETTINGS)

@@ -222,15 +222,21 @@ def test_the_upgrade_mends_the_values_that_were_sent_wrong(earlier, stack):
     polled.create(stack, "polled")
     polled.add(stack, "polled")
     stack.sql("DELETE FROM polled WHERE id = 1")
+    for name, identity in [("valueless", "DEFAULT"), ("logged", "FULL")]:
+        stack.sql(f"""CREATE TABLE {name} (id int); ALTER TABLE {name} REPLICA IDENTITY {identity};
+                      INSERT INTO {name} VALUES (1), (2); SELECT bq_cdc.add_table('{name}', 'append_only')""")
+    stack.sync()
+    stack.sql("DELETE FROM valueless WHERE id = 1; DELETE FROM logged WHERE id = 1")
+    stack.sync()
 
     use_extension(stack, CHECKOUT)
     use_sidecar(stack, CHECKOUT)
     stack.sql("ALTER EXTENSION bq_cdc UPDATE")
-    for name in ("dated", "empty", "polled"):
+    for name in ("dated", "empty", "polled", "valueless", "logged"):
         assert_equal(stack, name)
     for mode in MODES:
         assert_equal(stack, f"padded_{mode}", "SELECT code::text, v FROM {t}")
     for name in ("document_current_state", "document_append_only_current"):
         assert query(stack, name)[0]["v"] == ["ann", 0.5]
     copied = stack.sql("SELECT table_name FROM bq_cdc.copies WHERE generation > 0")
-    assert {name.partition("_")[0] for (name,) in copied} == {"padded", "document", "polled"}
+    assert {name.partition("_")[0] for (name,) in copied} == {"padded", "document", "polled", "valueless"}

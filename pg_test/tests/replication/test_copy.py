@@ -8,7 +8,6 @@ from support import (
     assert_in_step,
     bag,
     events,
-    generation,
     is_copied,
     wait_for_fault,
     wait_for_state,

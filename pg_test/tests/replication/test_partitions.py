@@ -102,6 +102,8 @@ def test_keep_detached_keeps_pruned_rows_through_later_copies_and_truncates(stac
 
 def test_a_partition_that_leaves_while_a_copy_is_due_is_recorded_as_a_gap(stack):
     add_pair(stack, TREE, keep_detached=True)
-    stack.sql("ALTER TABLE mirror ALTER v TYPE int USING v + 1; INSERT INTO mirror VALUES (6, 1); DROP TABLE mirror_1")
+    stack.sql(
+        "ALTER TABLE mirror ALTER v TYPE int USING v + 1; INSERT INTO mirror VALUES (6, 1); DROP TABLE mirror_1"
+    )
     assert 5 in ids(stack)
     assert len(events(stack, "gap")) == 1

@@ -1,7 +1,17 @@
 """A partition that comes or goes, and a few rows that differ, cost only their own rows."""
 
 import pytest
-from support import PAIR, add, add_pair, assert_pair_in_step, bag, events, generations, on_pair, wait_for_fault
+from support import (
+    PAIR,
+    add,
+    add_pair,
+    assert_pair_in_step,
+    bag,
+    events,
+    generations,
+    on_pair,
+    wait_for_fault,
+)
 from support.compaction import assert_compacts
 from support.faults import FOUR_DAYS, HANG, PATIENT, SMALL_RANGES, STORE_AND_HANG, appended
 from support.truth import assert_equal, assert_pair_equal, query
@@ -269,7 +279,9 @@ def test_pg_partmans_retention_costs_only_the_old_rows(stack):
            INSERT INTO {t} SELECT g, current_date - g % 10 FROM generate_series(1, 100) g""",
     )
     before = appended(stack)
-    stack.sql("UPDATE partman.part_config SET retention = '5 days', retention_keep_table = parent_table ~ 'mirror'")
+    stack.sql(
+        "UPDATE partman.part_config SET retention = '5 days', retention_keep_table = parent_table ~ 'mirror'"
+    )
     stack.sql("CALL partman.run_maintenance_proc()")
     assert generations(stack) == [0, 0]
     assert_pair_equal(stack)

@@ -58,13 +58,17 @@ def replay(history, key=("id",)):
         match row["_etl_change_type"]:
             case "INSERT":
                 # Its transaction may have dropped the partition that had the key.
-                is_new = identity not in rows or rows[identity].get("_etl_partition") != row.get("_etl_partition")
+                is_new = identity not in rows or rows[identity].get("_etl_partition") != row.get(
+                    "_etl_partition"
+                )
                 assert is_new or not is_strict, f"{identity} was inserted while it existed"
                 rows[identity] = row
             case "UPDATE-INSERT":
                 rows[identity] = row
             case "DELETE" | "UPDATE-DELETE":
-                assert rows.pop(identity, None) or not is_strict, f"{identity} was deleted while it was absent"
+                assert rows.pop(identity, None) or not is_strict, (
+                    f"{identity} was deleted while it was absent"
+                )
             case "TRUNCATE":
                 rows.clear()
     return list(rows.values())

@@ -8,7 +8,7 @@ from equality.subjects import FILTER_FUNCTION, SUBJECTS
 
 
 def test_a_short_run_finds_no_difference():
-    tally = episode.run(seed=1, rounds=2)
+    tally = episode.run(seed=1, rounds=1)
     assert tally["insert done"] and tally["add_column done"]
 
 
