@@ -228,7 +228,9 @@ CREATE TABLE bq_cdc.departures (
     place      jsonb NOT NULL,
     intent     jsonb NOT NULL,
     source     jsonb NOT NULL,
-    paused     boolean NOT NULL
+    paused     boolean NOT NULL,
+    -- When it was removed, or lost its name.
+    ended_at   timestamptz NOT NULL
 ) WITH (user_catalog_table = true);
 COMMENT ON TABLE bq_cdc.departures IS 'Tables that have been removed or moved, until BigQuery has their last changes';
 

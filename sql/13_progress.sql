@@ -106,3 +106,14 @@ CREATE TABLE bq_cdc.lag_mark (
     at       bigint NOT NULL
 );
 COMMENT ON TABLE bq_cdc.lag_mark IS 'The oldest WAL that had to wait, so that a restart does not reset the lag';
+
+-- A history's rows tell only of its last change. If it goes on later, this is where its gap begins.
+CREATE TABLE bq_cdc.endings (
+    project    text,
+    dataset    text,
+    bq_name    text,
+    generation bigint NOT NULL,
+    ended_at   timestamptz NOT NULL,
+    PRIMARY KEY (bq_name, dataset, project)
+);
+COMMENT ON TABLE bq_cdc.endings IS 'Until when the histories that were removed with all their changes know their source';

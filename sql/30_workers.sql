@@ -234,6 +234,9 @@ RETURN pg_catalog.jsonb_build_object(
     'placement', (t).placement, 'polling', (t).polling,
     'compact_every_s', pg_catalog.ceil(extract(epoch FROM (t).compact_every))::bigint,
     'source', bq_cdc._source_label((t).added_as),
+    'ending', (SELECT pg_catalog.jsonb_build_array(generation, (extract(epoch FROM ended_at - '2000-01-01 00:00+00') * 1e6)::bigint)
+               FROM bq_cdc.endings e JOIN bq_cdc.destination d USING (project)
+               WHERE e.bq_name = (t).bq_name AND e.dataset = coalesce((t).placement->>'dataset', d.dataset)),
     'is_dropped', NOT EXISTS (SELECT FROM pg_catalog.pg_class WHERE oid = (t).relation));
 COMMENT ON FUNCTION bq_cdc._intent IS 'Internal: what the sidecar needs to know of a table';
 

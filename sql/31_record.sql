@@ -70,8 +70,16 @@ BEGIN
     END IF;
     -- One that a user has locked is reported again.
     IF report->'departed' <> '[]' THEN
-        DELETE FROM bq_cdc.departures
-        WHERE id IN (SELECT id FROM bq_cdc.departures WHERE report->'departed' @> to_jsonb(id) FOR UPDATE SKIP LOCKED);
+        WITH departed AS (
+            DELETE FROM bq_cdc.departures
+            WHERE id IN (SELECT id FROM bq_cdc.departures WHERE report->'departed' @> to_jsonb(id) FOR UPDATE SKIP LOCKED)
+            RETURNING id, place, ended_at)
+        INSERT INTO bq_cdc.endings
+        SELECT DISTINCT ON (1, 2, 3) place->>'project', place->>'dataset', place->>'bq_name', (state->'generation')::bigint, ended_at
+        FROM departed d JOIN bq_cdc.table_state ON table_id = d.id
+        WHERE place->>'write_mode' = 'append_only' AND state @> '{"unknown_since": null, "run": {"stale": null, "copy": null}}'
+          AND state#>'{run,repairs,queue}' = '[]'
+        ON CONFLICT (bq_name, dataset, project) DO UPDATE SET generation = excluded.generation, ended_at = excluded.ended_at;
     END IF;
     IF (report->'forked')::boolean THEN
         UPDATE bq_cdc.destination SET home = home || '/forked' WHERE home NOT LIKE '%/forked';

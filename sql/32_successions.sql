@@ -1,8 +1,8 @@
 -- Which table has taken the name of a replicated one, and which column that of one in its options.
 -- 58_following.sql acts on both.
 
--- A table answers for the name that it was added under, and for each that it has had since it last had that one,
--- unless it got that name and gave it up in one transaction. A table that was added under one of them keeps it.
+-- A table answers for the name that it was added under, and for each that it has had since, unless it got that name
+-- and gave it up in one transaction, or went back to an earlier one. A table that was added under one of them keeps it.
 CREATE FUNCTION bq_cdc._successor(t bq_cdc.sources) RETURNS TABLE (successor regclass, schema name, name name, rank integer)
 LANGUAGE plpgsql STABLE ROWS 1 SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
 #variable_conflict use_column
@@ -14,8 +14,12 @@ BEGIN
         names (rank, schema, name) AS (
             SELECT 0, t.followed_schema, t.followed_name
             UNION ALL
-            SELECT number, schema, name FROM changes
+            SELECT number, schema, name FROM changes this
             WHERE was_unseen IS NOT TRUE
+              AND NOT EXISTS (SELECT schema, name FROM changes WHERE number < this.number
+                              INTERSECT (SELECT schema, name FROM changes WHERE number > this.number
+                                         UNION ALL
+                                         SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = t.relation))
               AND number > ALL (SELECT number FROM changes WHERE (schema, name) = (t.followed_schema, t.followed_name))
             UNION ALL
             SELECT 1, t.bound_schema::name, t.bound_name::name WHERE t.relation IS NULL)
@@ -61,20 +65,20 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET j
     SELECT CASE
         WHEN f.reason IS NOT NULL THEN jsonb_build_object(
             'message', 'another table has taken its name, and cannot be replicated. ' || f.reason,
-            'hint', concat_ws(' ', 'It goes on once that is mended, and bq_cdc.remove_table ends it.',
-                              (SELECT format('To go on with the renamed table instead, add %s with bq_name => %L.', oid::regclass, t.bq_name)
-                               FROM pg_class WHERE oid = t.former_relation), f.hint))
+            'hint', concat_ws(' ', 'It goes on once that is mended, and bq_cdc.remove_table ends it.', r.way_back, f.hint))
         WHEN s.successor IS NOT NULL THEN jsonb_build_object(
             'message', 'another table has taken its name',
             'hint', format('That one goes on in its place within seconds. To have it do so now, run: SELECT bq_cdc.alter_table(%L);', s.successor))
         ELSE jsonb_build_object(
             'message', 'the table was dropped' || CASE WHEN t.relation IS NULL THEN ' or renamed, or was not restored' ELSE '' END,
-            'hint', format('Its data in BigQuery stays, and a table that takes its name goes on there. '
-                           'If none will, run: SELECT bq_cdc.remove_table(%s);', CASE
+            'hint', format('Its data in BigQuery stays, and a table that takes its name goes on there. %s'
+                           'If none will, run: SELECT bq_cdc.remove_table(%s);', r.way_back || ' ', CASE
                 -- The name would now mean another table.
                 WHEN t.relation IS NOT NULL AND to_regclass(n.name) IS NOT NULL THEN t.relation::oid::text ELSE quote_literal(n.name) END)) END
     FROM bq_cdc.sources t
     CROSS JOIN format('%I.%I', t.followed_schema, t.followed_name) n (name)
+    LEFT JOIN LATERAL (SELECT format('To go on with the renamed table instead, add %s with bq_name => %L.', oid::regclass, t.bq_name)
+                       FROM pg_class WHERE oid = t.former_relation) r (way_back) ON true
     LEFT JOIN bq_cdc._successor(t) s ON true
     LEFT JOIN bq_cdc.failed_successions f ON f.table_id = t.id AND f.successor = s.successor
     WHERE t.id = absent

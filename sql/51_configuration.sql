@@ -272,7 +272,9 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT t.id, t.relation::oid, table_name, place,
            bq_cdc._intent(t) || jsonb_build_object('compact_every_s', NULL, 'departure', jsonb_build_object(
                'project', place->'project', 'dataset', place->'dataset', 'location', location)),
-           bq_cdc._source(t) #- '{options,salt}', $2
+           bq_cdc._source(t) #- '{options,salt}', $2,
+           coalesce((SELECT max(at) FROM bq_cdc.catalog_changes
+                     WHERE relation = t.relation::oid AND (kind = 'd' OR kind = 'n' AND at > now() - interval '1 min')), clock_timestamp())
     FROM bq_cdc._named n, bq_cdc.destination, bq_cdc._place(t) place
     WHERE n.id = t.id AND t.polling IS NULL AND t.relation IS NOT NULL AND NOT (bq_cdc._destination('null'::jsonb)->'is_away')::boolean;
     UPDATE bq_cdc.departures
@@ -406,6 +408,9 @@ DECLARE
 BEGIN
     IF NOT EXISTS (SELECT FROM bq_cdc.left_out WHERE id = target) THEN
         t := bq_cdc._lock_source(target);
+        -- A rule would otherwise add the table that has its name.
+        PERFORM bq_cdc._mark(ARRAY(SELECT successor::oid FROM bq_cdc._successors JOIN bq_cdc._matches ON relation = successor WHERE id = target), 'removed')
+        WHERE removing->>'standing' = 'removed';
         PERFORM bq_cdc._depart(t, paused => false);
         PERFORM bq_cdc._end_reads(target) WHERE t.polling IS NOT NULL AND NOT (removing->'drop_data')::boolean;
         DELETE FROM bq_cdc.sources WHERE id = target;

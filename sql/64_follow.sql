@@ -76,6 +76,15 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
       AND (standing <> 'excluded' OR NOT EXISTS (SELECT FROM bq_cdc.catalog_changes WHERE relation = l.relation::oid AND kind = 'n')
            AND EXISTS (SELECT FROM bq_cdc._rules WHERE nspname = l.bound_schema::name AND l.bound_name LIKE ANY (include)
                                                    AND bq_cdc._is_among(l.bound_name::name, loose_exclude)));
+    -- What a table hid has passed to the one that took its name. So of those that were then dropped, the last ten are enough.
+    DELETE FROM bq_cdc.left_out l
+    USING (SELECT id, row_number() OVER (PARTITION BY c.schema, c.name ORDER BY id DESC)
+           FROM bq_cdc.left_out l, LATERAL (SELECT schema, name FROM bq_cdc.catalog_changes
+                                            WHERE relation = l.relation::oid AND kind = 'n' AND origin = 2 ORDER BY number LIMIT 1) c
+           WHERE standing = 'released' AND NOT EXISTS (SELECT FROM pg_class WHERE oid = l.relation)) replaced (id, age)
+    WHERE l.id = replaced.id AND age > 10 AND places = '[]'
+      AND NOT EXISTS (SELECT FROM bq_cdc.errands WHERE relation = l.relation::oid)
+      AND NOT EXISTS (SELECT FROM bq_cdc.catalog_changes c JOIN pg_class part ON part.oid = c.relation WHERE kind = 'p' AND other::oid = l.relation::oid);
     -- For a day, a table that takes its name is still judged by its former names and parents.
     DELETE FROM bq_cdc.catalog_changes c
     WHERE at < now() - interval '1 day' AND NOT EXISTS (SELECT FROM pg_class WHERE oid = c.relation)

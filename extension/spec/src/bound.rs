@@ -75,6 +75,33 @@ impl Bound {
         present.filter(|(_, treatment)| *treatment != Treatment::Clear).collect()
     }
 
+    /// A column that is sent in clear, and that a partition or a child with these columns makes from a hidden one
+    /// as the table itself does not.
+    pub fn telltale_in<'a>(&self, part: &'a Binding) -> Option<&'a str> {
+        let mut derived =
+            part.present().map(|(_, column)| column).filter(|column| !column.origins.is_empty()).peekable();
+        derived.peek()?;
+        let (options, treatments) =
+            (&self.spec.options, hiding::treatments(&self.spec.options, &self.binding));
+        let is_hidden = |name: &String| {
+            let mut namesakes = self.binding.all().filter(|(_, own)| own.names.contains(name)).peekable();
+            namesakes.peek().is_none() && options.pattern_treatment(name) != Treatment::Clear
+                || namesakes.any(|(id, _)| treatments[id as usize] != Treatment::Clear)
+        };
+        let tells = |column: &&Column| {
+            let Some(id) = self.binding.id_of(column.name()) else { return false };
+            let shared =
+                self.binding.columns[id as usize].origins.iter().filter_map(|&id| self.binding.column(id));
+            let shared: Vec<_> = shared.map(Column::name).collect();
+            let mut origins = column.origins.iter().filter_map(|&id| part.column(id));
+            treatments[id as usize] == Treatment::Clear
+                && !options.reveals(&id)
+                && origins
+                    .any(|origin| !shared.contains(&origin.name()) && origin.names.iter().any(is_hidden))
+        };
+        derived.find(tells).map(Column::name)
+    }
+
     pub(crate) fn reveals(&self, name: &str) -> bool {
         self.binding.id_of(name).is_some_and(|id| self.spec.options.reveals(&id))
     }
@@ -203,6 +230,32 @@ impl Bound {
             if treatment != Treatment::Clear && !names.is_empty() && !is_forgotten {
                 options.hide_column(&next, treatment);
                 self.binding.columns.push(dropped(names));
+            }
+        }
+    }
+
+    /// Goes on listing the names in a predecessor's `columns` that this table lacks, for the columns that come later.
+    pub fn await_listed(&mut self, predecessor: &Self) {
+        let (Some(listed), Some(basis)) = (&mut self.spec.options.columns, &mut self.spec.basis) else {
+            return;
+        };
+        let treatments = hiding::treatments(&predecessor.spec.options, &predecessor.binding);
+        for ((id, column), treatment) in predecessor.binding.all().zip(treatments) {
+            let answers = column.state == State::Present
+                || predecessor.spec.basis.as_ref().is_some_and(|basis| basis.name(id).is_some());
+            if answers
+                && predecessor.spec.options.lists(&id)
+                && treatment == Treatment::Clear
+                && self.binding.columns.iter().all(|own| own.names.iter().all(|name| name != column.name()))
+            {
+                let (id, name) = (self.binding.columns.len() as ColumnId, column.name());
+                listed.push(id);
+                basis.answer_for(id, name);
+                self.binding.columns.push(Column {
+                    names: vec![name.into()],
+                    state: State::Dropped,
+                    ..Column::default()
+                });
             }
         }
     }

@@ -200,6 +200,16 @@ impl Inheritance {
         treated.filter(|(_, treatment)| *treatment != Treatment::Clear).collect()
     }
 
+    /// Whether it hides the column by more than a pattern that these options have too.
+    pub fn hides_beyond(&self, options: &Spec, name: &str) -> bool {
+        let patterns = if options.pattern_treatment(name) == Treatment::Clear {
+            &self.patterns
+        } else {
+            &Patterns::default()
+        };
+        Self { patterns: patterns.clone(), ..self.clone() }.treatment(name) != Treatment::Clear
+    }
+
     /// Whether it has a filter that is not the heir's.
     pub fn filters_otherwise(&self, heir: &Bound) -> bool {
         self.filter.as_ref().is_some_and(|filter| Some(&filter.spelled) != heir.spelled_filter().as_ref())

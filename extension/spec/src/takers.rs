@@ -54,7 +54,12 @@ impl Basis {
         Self { known: binding.columns.len() as ColumnId, names: names.collect() }
     }
 
-    fn name(&self, id: ColumnId) -> Option<&str> {
+    pub(crate) fn answer_for(&mut self, id: ColumnId, name: &str) {
+        self.names.resize(self.names.len().max(id as usize + 1), None);
+        self.names[id as usize] = Some(name.into());
+    }
+
+    pub(crate) fn name(&self, id: ColumnId) -> Option<&str> {
         self.names.get(id as usize)?.as_deref()
     }
 

@@ -78,6 +78,7 @@ impl Table {
             }
         }
         RelationInfo {
+            root: self.root.oid(),
             leaves,
             files: self.leaves.iter().map(Relation::file).collect(),
             last_attnum: attributes.last().map_or(0, |attribute| attribute.attnum),

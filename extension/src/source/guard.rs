@@ -2,6 +2,7 @@
 
 use std::cell::LazyCell;
 
+use bq_cdc_spec::Binding;
 use bq_cdc_spec::inherit::Inheritance;
 
 use super::refusal::{NOT_IN_PREREQUISITE_STATE, Refusal};
@@ -56,7 +57,23 @@ pub fn check(root: &Relation, leaf: &Relation, options: &Options) -> Result<(), 
             return refuse(detail, "send that table's rows with its own");
         }
     }
-    Ok(())
+    if !options.table.spec.options.hides_columns() {
+        return Ok(());
+    }
+    let own = options::observed(&options.table);
+    let parts = if leaf.oid() == root.oid() { catalog::leaf_oids(root.oid()) } else { vec![leaf.oid()] };
+    let telltale = |part| {
+        let columns = Binding::new(&changes::sighting(part));
+        Some((own.telltale_in(&columns)?.to_owned(), Relation::open(part)?))
+    };
+    let Some((column, part)) = parts.into_iter().filter(|&part| part != root.oid()).find_map(telltale) else {
+        return Ok(());
+    };
+    Err(Refusal {
+        sqlstate: NOT_IN_PREREQUISITE_STATE,
+        detail: format!("In its {role} {}, column \"{column}\" is generated from a hidden one.", part.qualified_name()),
+        hint: "Hide that column too, or name it in reveal. For a table that has been added, use bq_cdc.alter_table.".into(),
+    })
 }
 
 /// What a partition or a child would have the whole table hide.

@@ -45,6 +45,9 @@ pub struct TableIntent {
     /// Set, to where it was written, for a table that has been removed or moved. It gets only the commits before that.
     pub departure: Option<Destination>,
     pub is_dropped: bool,
+    /// The last generation of a history that was removed from its place with all its changes, and until when that knows
+    /// its source, in microseconds since 2000.
+    pub ending: Option<(u64, i64)>,
 }
 
 impl TableIntent {

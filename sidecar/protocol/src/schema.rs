@@ -137,6 +137,9 @@ impl Schema {
 /// of a long transaction, decoding may show an older state than an earlier commit did.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RelationInfo {
+    /// The table's OID. Zero if release 0.1.0 described it.
+    #[serde(default)]
+    pub root: u32,
     /// OIDs of the relations that hold the rows, in order.
     pub leaves: Vec<u32>,
     /// Their files.

@@ -93,7 +93,7 @@ impl Attempt {
             let has_room = self.changes.has_room();
             let resizes_at = self.changes.writer().and_then(|writer| writer.resizes_at());
             let wake_at = resizes_at.into_iter().chain(self.copy.wake_at(at)).min();
-            let awaited = self.changes.awaited_lsn().into_iter().chain(self.copy.awaited_lsn()).min();
+            let awaited = self.changes.awaited_lsn().into_iter().chain(self.copy.awaited_lsn(at)).min();
             tokio::select! {
                 answered = next_answer(self.changes.writer()) => answered?,
                 item = feed.next(), if has_room => if !self.gather(item, &feed, taps)? {

@@ -5,7 +5,7 @@ use bq_cdc_spec::inherit::Inheritance;
 use bq_cdc_spec::placement::Place;
 use bq_cdc_spec::{Bound, Capture, Error, Spec, Treatment};
 
-use super::draft::{Draft, Wish};
+use super::draft::{self, Draft, Wish};
 use super::session::{Effect, Notice, Outcome, Session};
 use super::subject::{self, Subject};
 use super::{old_rows, takers};
@@ -47,11 +47,24 @@ pub fn by_name(session: &mut Session, subject: &Subject, mut request: Request) -
 
 /// The options of the table whose place this one takes, but for those that it inherits anyway.
 pub fn succession(subject: &Subject, relatives: &Relatives) -> Option<Spec> {
-    let mut spec = subject.adopt(relatives.predecessors.iter().find(|entry| entry.place.is_some())?).named();
+    let predecessor = relatives.predecessors.iter().find(|entry| entry.place.is_some())?;
+    let mut spec = subject.adopt(predecessor).named();
+    // What was revealed of the predecessor was not revealed of any other table that this one has rows of.
+    let others =
+        relatives.own.iter().chain(relatives.bequeathing()).filter(|entry| entry.id != predecessor.id);
+    let others: Vec<_> = others.map(|entry| subject.inherit_from(entry, &relatives.derivations)).collect();
+    let mut reveal = spec.reveal.take().unwrap_or_default();
+    reveal.retain(|name| !others.iter().any(|other| other.hides_beyond(&spec, name)));
+    spec.reveal = Some(reveal).filter(|names| !names.is_empty());
     (spec.columns, spec.exclude_columns, spec.mask, spec.hide) = (None, None, None, None);
-    if spec.filter().is_some() {
+    if spec.filter().is_some() || others.iter().any(|other| other.filter.is_some()) {
         spec.row_filter = None;
     }
+    // The key may have been the predecessor's primary key, and this table may have a wider one.
+    spec.key.take_if(|key| {
+        let unique = draft::polling_facts(subject).unique_key;
+        unique.is_some_and(|unique| !unique.iter().all(|name| key.contains(name)))
+    });
     spec.keep_detached.take_if(|_| !subject.shape.is_partitioned);
     Some(spec)
 }
@@ -165,6 +178,9 @@ pub fn add(
             request.forgets(treatment, name) || request.given.reveals(&name.to_owned())
         };
         draft.options.table.remember(&relative.observed(), forgets);
+    }
+    if let Some(predecessor) = relatives.predecessors.first().filter(|_| request.given.columns.is_none()) {
+        draft.options.table.await_listed(&predecessor.observed());
     }
     session.store(&Storing {
         id: None,

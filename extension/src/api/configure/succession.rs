@@ -71,7 +71,8 @@ fn follow_one(session: &mut Session, succession: &Succession, names: &mut Schema
         return Err(Error::new(
             Error::NOT_IN_PREREQUISITE_STATE,
             "A rule excludes it or has excluded it, or the table that it comes from.",
-            "To send it, name it in bq_cdc.add_table.",
+            "To send it, name it in bq_cdc.add_table. If tables are built under an excluded name and then \
+             swapped in, take that name out of the rule's exclude.",
         ));
     }
     session.caller = entry.options.added_by;

@@ -178,8 +178,9 @@ impl Filtering {
     fn with_last_resort(&self, mut refusal: Refusal) -> Refusal {
         if let Some(root) = Relation::open(self.root) {
             let table = text::literal(&root.qualified_name());
-            refusal.hint +=
-                &format!(" Or copy it without the waiting changes: SELECT bq_cdc.resync({table});");
+            refusal.hint += &format!(
+                " If it stays stopped, copy it without the waiting changes: SELECT bq_cdc.resync({table});"
+            );
         }
         refusal
     }

@@ -8,8 +8,10 @@ use crate::pg::rewrite::Rewrite;
 pub struct Traces {
     /// The partitions that were empty when it last attached them, each with its last attnum then.
     pub fresh: FxHashMap<u32, i16>,
-    /// Those of them that it then wrote to, with the tables that got the rows.
-    pub filled: FxHashSet<(u32, u32)>,
+    /// All that it has attached, each with the tables that then got rows from it.
+    pub filled: FxHashMap<u32, FxHashSet<u32>>,
+    /// Those that it has attached again after that.
+    pub returned: FxHashSet<u32>,
     /// The relations that it has altered while they were unlogged.
     pub unlogged: FxHashSet<u32>,
     /// By table, the hashes of the keys that it has asked to be repaired.
@@ -28,12 +30,24 @@ impl Traces {
     pub fn clear(&mut self) {
         self.fresh.clear();
         self.filled.clear();
+        self.returned.clear();
         self.unlogged.clear();
         self.differing.clear();
         self.merged.clear();
         self.numbered.clear();
         self.rewrites.clear();
         self.fingerprints.clear();
+    }
+
+    /// `last_attnum` is given if the partition or child is empty.
+    pub fn attach(&mut self, leaf: u32, last_attnum: Option<i16>) {
+        match last_attnum {
+            Some(attnum) => self.fresh.insert(leaf, attnum),
+            None => self.fresh.remove(&leaf),
+        };
+        if !self.filled.entry(leaf).or_default().is_empty() {
+            self.returned.insert(leaf);
+        }
     }
 
     /// Whether a partition's default for this column is older than all its rows, and so shows in none.

@@ -16,7 +16,10 @@ use crate::state::{Archive, Run, TableState, kept};
 #[derive(Serialize, Deserialize)]
 pub struct Archives {
     catalog: String,
-    /// The partitions that the source has now.
+    /// The source's OID.
+    #[serde(default)]
+    root: u32,
+    /// The partitions that it has now.
     present: Vec<u32>,
     /// By their names in Postgres.
     columns: Vec<String>,
@@ -55,7 +58,7 @@ impl Archives {
         }
         let columns = state.layout.shown.iter().map(|shown| shown.source_name.clone()).collect();
         let (catalog, present) = (state.kept.catalog.clone(), run.relation_info.leaves.clone());
-        comment::write(&Self { catalog, present, columns, tables }, &query)
+        comment::write(&Self { catalog, root: run.relation_info.root, present, columns, tables }, &query)
     }
 
     pub fn read(query: &str) -> Option<Self> {
@@ -74,7 +77,9 @@ impl Archives {
         let leaves = match (held.is_foreign, is_foreign) {
             (true, _) => held.leaves.clone(),
             (false, true) => kept::without(&held.leaves, &self.present),
-            (false, false) => kept::without(&held.leaves, &run.relation_info.leaves),
+            (false, false) => {
+                kept::without(&held.leaves, &kept::attached((self.root, &self.present), &run.relation_info))
+            }
         };
         let mut layout = Layout { fields: self.fields(held, existing, &run.schema), ..Layout::default() };
         for column in run.schema.columns.iter().filter(|_| !is_foreign) {

@@ -16,7 +16,7 @@ use super::views::Wanted;
 use crate::encode::Plan;
 use crate::googlesql::archives::Archives;
 use crate::googlesql::history::{Lineage, Model, VERSIONS};
-use crate::state::{Physical, Run, TableState};
+use crate::state::{Physical, Run, TableState, kept};
 
 /// A table that was written with `keep_detached` has this field.
 const PARTITION_FIELD: &str = "tableoid";
@@ -184,7 +184,8 @@ impl Objects {
             if let Some(((mut kept, then), generation)) = lineage.kept.clone().zip(state.generation) {
                 let exists = |name: &str| existing.iter().any(|field| field.name == name);
                 kept.sealed.retain(|sealed| exists(&sealed.field));
-                let now = (self.table.server().catalog.as_str(), &relation_info.leaves[..]);
+                let attached = kept::attached((lineage.root.unwrap_or_default(), &then), relation_info);
+                let now = (self.table.server().catalog.as_str(), &attached[..]);
                 state.kept.adopt(
                     kept,
                     &then,

@@ -11,8 +11,7 @@
 //!
 //! 1. Once the decoder follows the table, it asks for a copier, which takes a snapshot. Generation 0 begins.
 //! 2. That copier keeps the snapshot for any others, and the ranges are read. The table's changes stream all the while.
-//! 3. The marker is written.
-//! 4. When those have passed the newest row of the copy, the copy is complete.
+//! 3. When those have passed the newest row of the copy, the marker is written, and the copy is complete.
 //!
 //! The table applies none of its changes between `Begin` and `Reconcile`, and that is the whole handover:
 //! what it has applied was visible before the snapshot, and the rest is judged by the snapshot.
@@ -79,8 +78,8 @@ enum Need {
     Repair(Lsn),
     /// The first repair needs one.
     Snapshot,
-    /// One that takes no copier.
-    Job(Job),
+    /// One that takes no copier, and may run once the stream has reached this.
+    Job(Job, Lsn),
     /// With the snapshot that they are read under, if they share one.
     Jobs(Vec<Job>, Option<String>),
     /// Every row is in BigQuery. The copy or the repair is complete once the stream has reached this.
@@ -133,14 +132,14 @@ impl<L> Copy<L> {
             (None, _) => Need::Generation,
             (_, None) => state.repair().map_or(Need::Nothing, |repair| match repair.stage {
                 Stage::Due => Need::Repair(Lsn(repair.at.major + 1)),
-                Stage::Removing(set) => Need::Job(Job::Remove(set)),
+                Stage::Removing(set) => Need::Job(Job::Remove(set), Lsn(0)),
                 Stage::Removed if repair.damage.needs_source() => Need::Snapshot,
                 Stage::Removed => Need::CatchUp(Lsn(0)),
             }),
             (_, Some(copy)) => match copy.jobs(lanes) {
-                jobs if jobs.is_empty() => {
-                    copy.last_job(lanes).map_or(Need::CatchUp(copy.end_lsn), Need::Job)
-                }
+                jobs if jobs.is_empty() => copy
+                    .last_job(lanes)
+                    .map_or(Need::CatchUp(copy.end_lsn), |job| Need::Job(job, copy.end_lsn)),
                 jobs => Need::Jobs(jobs, copy.export.clone()),
             },
         })
@@ -186,7 +185,9 @@ impl<L> Copy<L> {
                 self.table.edit(|state| state.begin_removal(0));
                 return self.poll(now);
             }
-            Need::Job(job) if is_due && self.running.is_empty() => {
+            Need::Job(job, lsn)
+                if is_due && self.running.is_empty() && self.table.acknowledged_lsn() >= lsn =>
+            {
                 let assignment = Assignment::new(&self.table, job)?;
                 self.running.push(job);
                 return Some(Instruction::Run(None, Box::new(assignment)));
@@ -210,7 +211,7 @@ impl<L> Copy<L> {
                 }
                 return Some(Instruction::HangUp);
             }
-            Need::Repair(_) | Need::Job(_) | Need::CatchUp(_) | Need::Nothing => (0, None),
+            Need::Repair(_) | Need::Job(..) | Need::CatchUp(_) | Need::Nothing => (0, None),
         };
         self.table.want_copiers(wanted);
         match self.idle.iter().position(|copier| export.is_none() || copier.export != export) {
@@ -227,9 +228,10 @@ impl<L> Copy<L> {
     }
 
     /// It also wants to be called once the table's acknowledged LSN is here.
-    pub fn awaited_lsn(&self) -> Option<Lsn> {
+    pub fn awaited_lsn(&self, now: Time) -> Option<Lsn> {
         match self.running.is_empty().then(|| self.need())? {
             Need::Repair(lsn) | Need::CatchUp(lsn) => Some(lsn),
+            Need::Job(_, lsn) if self.not_before <= now => Some(lsn),
             _ => None,
         }
     }
@@ -279,7 +281,9 @@ impl<L> Copy<L> {
                 self.conclude(Some(Copier { export: began.export.clone(), ..copier }), Ok(()), now);
                 if self.repair().is_none() {
                     self.state = State::Snapshotted(Box::new(began));
-                } else if let Err(reason) = self.table.edit(|state| state.begin_reading(began)) {
+                } else if let Err(reason) =
+                    self.table.edit(|state| state.begin_reading(self.table.choices.mode, began))
+                {
                     self.table.recopy(&reason);
                 }
             }
@@ -313,11 +317,29 @@ impl<L> Copy<L> {
                 "A partition left while a new copy was due, so its last changes may not be kept.",
             );
         }
+        let is_emptied = |repair: &Repair| {
+            let is_gone = |leaf| began.relation_info.leaves.binary_search(leaf).is_err();
+            repair.damage.left.iter().any(is_gone)
+        };
+        if table.choices.keep_detached
+            && table.state(|state| state.run.as_ref().is_some_and(|run| run.repairs.iter().any(is_emptied)))
+        {
+            table.log(
+                "gap",
+                "A partition was truncated and left while a new copy was due, so its earlier rows are kept.",
+            );
+        }
         if !table.is_mirror() && seen.is_some() && table.state(|state| state.generation.is_none()) {
             table.log("gap", "Its history goes on after a time in which this server did not replicate it.");
         }
-        let at =
-            Beginning { owner: &table.server().owner, slot_incarnation, seen, delivered: table.slot_lsn() };
+        let known_until = table.intent().ending.filter(|&(last, _)| seen == Some(last)).map(|(_, time)| time);
+        let at = Beginning {
+            known_until,
+            owner: &table.server().owner,
+            slot_incarnation,
+            seen,
+            delivered: table.slot_lsn(),
+        };
         let generation = table.edit(|state| state.begin(&table.choices, *began, &at));
         table.log("copy_started", format!("Generation {generation} began."));
     }

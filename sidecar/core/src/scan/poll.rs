@@ -81,6 +81,7 @@ impl Read {
         let at = Beginning {
             owner: &table.server().owner,
             slot_incarnation: 0,
+            known_until: None,
             seen,
             delivered: began.snapshot.wal_end,
         };

@@ -97,9 +97,10 @@ impl Assignment {
                     Removal::new(&self.table, streams, (set, repair.anchor(set)), &repair.damage, now)?;
                 return Ok(removal.map(if was_opened { Work::CutShort } else { Work::Removal }));
             }
-            (Job::Mark(set), Some(CopyPlan { marker: Some(time), .. }), _) => {
+            (Job::Mark(set), Some(CopyPlan { marker: Some(time), .. }), repair) => {
+                let change = if repair.is_some() { Change::Removed } else { Change::Resync };
                 let first = Position { ordinal: time.unsigned_abs(), ..Position::default() };
-                (set, Change::Resync, first, Position { major: 1, ..Position::default() })
+                (set, change, first, Position { major: 1, ..Position::default() })
             }
             (Job::Copy { set, range }, _, repair) => {
                 let change = if repair.is_some() { Change::Repaired } else { Change::Copied };
@@ -151,7 +152,7 @@ impl<T: Transport> RangeCopy<T> {
     /// Recovers the lanes, and sends the marker if that is the job.
     pub fn poll_open(&mut self, now: Time) -> Step<()> {
         self.writer.poll_recover()?;
-        if self.stamp.change == Change::Resync && !self.writer.has_plan() {
+        if matches!(self.stamp.change, Change::Resync | Change::Removed) && !self.writer.has_plan() {
             self.writer.push(self.stamp, &Bytes::new(), &[]);
             return Err(Pending::Action(Action::Plan(Box::new(self.schema.clone()), Vec::new())));
         }

@@ -282,6 +282,7 @@ impl Postgres {
             compact_every_s: None,
             departure: None,
             is_dropped: false,
+            ending: None,
         };
         let (from, status) = (self.configure(), TableStatus::default());
         self.entries.push(Entry {

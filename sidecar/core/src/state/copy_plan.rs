@@ -24,7 +24,8 @@ pub struct CopyPlan {
     /// Set for a history, and for a mirror that numbers rows.
     pub export: Option<String>,
     /// Set for a history's generation: until when, before the snapshot, the earlier ones are right.
-    /// Zero if that is only known of their last row.
+    /// Zero if that is only known of their last row. Also set for a history's repair that reads partitions. If those have no
+    /// rows by then, it writes a delete without values, so that the gap before its snapshot shows in the history.
     #[serde(default)]
     pub marker: Option<i64>,
     /// Set for a repair.
@@ -118,10 +119,11 @@ impl CopyPlan {
         open.map(|(set, range)| Job::Copy { set, range }).collect()
     }
 
-    /// What is left to do once there are no other jobs.
+    /// What is left to do once there are no other jobs, and the stream has reached [`Self::end_lsn`].
     pub fn last_job(&self, lanes: &BTreeMap<i64, LaneState>) -> Option<Job> {
         let set = LaneSetId(self.sets_end() - 1);
-        (self.marker.is_some() && !is_done(lanes, set)).then_some(Job::Mark(set))
+        let is_due = self.marker.is_some() && (self.anchor.is_none() || self.progress(lanes).0 == 0);
+        (is_due && !is_done(lanes, set)).then_some(Job::Mark(set))
     }
 
     /// The rows that BigQuery has, and their share of the blocks.

@@ -4,6 +4,7 @@
 //! a partition that had left by then are *sealed*: the views go on reading them from the segment that had them.
 
 use bq_cdc_protocol::position::Lsn;
+use bq_cdc_protocol::schema::RelationInfo;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -37,6 +38,14 @@ pub enum Leaves {
 /// `present` is in order.
 pub fn without(leaves: &[u32], present: &[u32]) -> Vec<u32> {
     leaves.iter().copied().filter(|leaf| present.binary_search(leaf).is_err()).collect()
+}
+
+/// The partitions whose rows are not to be kept of what an earlier state wrote for the table `root`, which
+/// last had the partitions `then`. If another table has taken its name, those went with it, and were not detached.
+pub fn attached((root, then): (u32, &[u32]), now: &RelationInfo) -> Vec<u32> {
+    let mut leaves = now.leaves.clone();
+    merge(&mut leaves, if root == 0 || root == now.root { &[] } else { then });
+    leaves
 }
 
 pub(super) fn merge<T: Copy + Ord>(leaves: &mut Vec<T>, more: &[T]) {

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use bq_cdc_protocol::message::LaneState;
+use bq_cdc_protocol::message::{LaneState, WriteMode};
 use bq_cdc_protocol::position::{Commit, Position};
 use bq_cdc_protocol::scan::Began;
 
 use super::copy_plan::CopyPlan;
 use super::drift;
-use super::repairs::{Damage, Repair, Repairs};
+use super::repairs::{Damage, Repair, Repairs, digest_of};
 use super::table::{Run, TableState};
 use crate::lanes::lane_set::LaneSetId;
 
@@ -80,14 +80,17 @@ impl TableState {
     }
 
     /// A copier has a snapshot for the first repair. Gives the reason if the table needs a new generation instead.
-    pub fn begin_reading(&mut self, mut began: Began) -> Result<(), String> {
+    pub fn begin_reading(&mut self, mode: WriteMode, mut began: Began) -> Result<(), String> {
         let (Some(repair), Some(run)) = (self.repair(), &self.run) else { return Ok(()) };
         drift::check_schema(&run.schema, &began.schema)?;
         let Damage { came, keys, .. } = &repair.damage;
         began.leaves.retain(|leaf| !keys.is_empty() || came.contains(&leaf.oid));
         let mut copy = CopyPlan::new(&began, self.next_set);
         copy.anchor = Some(repair.anchor(LaneSetId(self.next_set)));
+        copy.marker = (mode == WriteMode::AppendOnly && !came.is_empty()).then_some(0);
         self.next_set = copy.sets_end();
+        // The snapshot may be ahead of the stream.
+        self.layout.keep_key_widths(&run.schema, &began.schema);
         self.set_copy(Some(copy));
         Ok(())
     }
@@ -98,6 +101,9 @@ impl TableState {
     }
 
     pub fn finish_repair(&mut self) {
+        if let Some(repair) = self.repair().filter(|repair| !repair.damage.keys.is_empty()) {
+            self.repaired_keys = digest_of(&repair.damage.keys);
+        }
         self.set_copy(None);
         self.with_repairs(Repairs::finish);
     }

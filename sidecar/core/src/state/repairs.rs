@@ -19,6 +19,7 @@ use std::collections::VecDeque;
 use bq_cdc_protocol::position::{Commit, Lsn, Position};
 use bq_cdc_protocol::schema::RelationInfo;
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::kept::{merge, without};
 use crate::encode::Anchor;
@@ -65,6 +66,11 @@ pub struct Repairs {
     /// The commit of the last that began. A replay up to here brings nothing new.
     begun: Lsn,
     pub finished: u64,
+}
+
+/// Tells one list of hashes of keys from another.
+pub fn digest_of(keys: &[u64]) -> u64 {
+    xxh3_64(&Vec::from_iter(keys.iter().flat_map(|key| key.to_le_bytes())))
 }
 
 impl Damage {

@@ -60,7 +60,7 @@ pub struct TableState {
     /// A history's generation that is complete although it has no marker, since release 0.1.0 copied it.
     #[serde(default)]
     pub unmarked_generation: Option<u64>,
-    /// A digest of the keys that `bq_cdc.verify` last had repaired.
+    /// A digest of the keys that were last repaired, until `bq_cdc.verify` finds no difference.
     #[serde(default)]
     pub repaired_keys: u64,
     /// Of the last complete copy.
@@ -143,6 +143,8 @@ pub struct Beginning<'a> {
     pub slot_incarnation: i64,
     /// The highest generation that BigQuery has seen. Ours can be behind, after a restore.
     pub seen: Option<u64>,
+    /// Until when that generation knows its source, if an earlier state wrote it and ended in good order.
+    pub known_until: Option<i64>,
     /// No replay starts before this.
     pub delivered: Lsn,
 }
@@ -266,6 +268,27 @@ impl TableState {
         self.unknown_since = Some(self.unknown_since.map_or(time, |earlier| earlier.min(time)));
     }
 
+    /// The source may have changed so at this commit, which no repair will see to since a newer copy has it or is due.
+    pub fn pass_over(&mut self, commit: &Commit) {
+        let Some(run) = &mut self.run else { return };
+        let is_newest = run.handovers.last().is_some_and(|(_, snapshot)| !snapshot.contains(commit));
+        match run.copy.as_mut().filter(|copy| copy.anchor.is_none()) {
+            _ if is_newest && run.stale.is_none() => return,
+            _ if is_newest => {}
+            Some(copy) => copy.marker = copy.marker.map(|time| time.min(commit.time)),
+            // This is a replay.
+            None => return,
+        }
+        self.diverge(commit.time);
+    }
+
+    /// The repairs that were due are left to the next generation.
+    fn take_run(&mut self) -> Option<Run> {
+        let run = self.run.take()?;
+        run.repairs.iter().for_each(|repair| self.diverge(repair.time));
+        Some(run)
+    }
+
     /// The objects are being taken from another server, which may have written anything. True if that ends a run.
     pub fn take_over(&mut self) -> bool {
         self.takes_over = true;
@@ -274,12 +297,12 @@ impl TableState {
 
     /// The stream has a gap, so the next generation begins a new run. False if there was none.
     pub fn end_run(&mut self) -> bool {
-        self.run.take().is_some()
+        self.take_run().is_some()
     }
 
     /// A history has met a change that it cannot apply to any row. A copy that is due already goes ahead.
     pub fn lose_identity(&mut self) {
-        self.lacks_identity = self.run.take().is_some_and(|run| run.stale.is_none());
+        self.lacks_identity = self.take_run().is_some_and(|run| run.stale.is_none());
     }
 
     /// Takes up a call of `bq_cdc.resync`, which also asks for another try at a copy that is being refused.
@@ -333,7 +356,7 @@ impl TableState {
     /// Returns the new generation's number.
     pub fn begin(&mut self, choices: &Choices, mut began: Began, at: &Beginning) -> u64 {
         let generation = self.generation.max(at.seen).map_or(0, |last| last + 1);
-        let earlier = self.run.take();
+        let earlier = self.take_run();
         let (lane_set, first_generation) = match &earlier {
             Some(run) => (run.lane_set, run.first_generation),
             None => (LaneSetId(self.next_set), generation),
@@ -343,9 +366,10 @@ impl TableState {
         match &earlier {
             Some(run) => {
                 blank_removed_comments(&run.relation_info, &mut began.relation_info);
-                run.repairs.iter().for_each(|repair| self.diverge(repair.time));
+                // The stream may yet have rows of that generation from after a key was widened.
+                self.layout.keep_key_widths(&run.schema, &began.schema);
             }
-            None => self.diverge(0),
+            None => self.unknown_since = self.unknown_since.or(at.known_until).or(Some(0)),
         }
 
         let mut handovers = earlier.map(|run| run.handovers).unwrap_or_default();
@@ -399,7 +423,7 @@ impl TableState {
             copy: Some(copy),
         });
         (self.generation, self.takes_over, self.owner) = (Some(generation), false, at.owner.into());
-        self.lacks_identity = false;
+        (self.lacks_identity, self.repaired_keys) = (false, 0);
         self.follow_run(choices);
         generation
     }
@@ -487,6 +511,9 @@ impl TableState {
         schema: &Schema,
         settled: Option<(RelationInfo, &[u32])>,
     ) -> Result<Damage, String> {
+        if let Some(run) = &self.run {
+            self.layout.keep_key_widths(&run.schema, schema);
+        }
         let Some(run) = self.run.as_mut().filter(|run| run.stale.is_none() && run.described_at <= at) else {
             return Ok(Damage::default());
         };
@@ -513,7 +540,6 @@ impl TableState {
             let archives = self.predecessors.archives.iter_mut().map(|archive| &mut archive.layout);
             archives.chain([&mut self.layout]).for_each(|layout| layout.defaults.push(fill.clone()));
         }
-        self.layout.keep_key_widths(&run.schema, schema);
         (run.schema, run.relation_info, run.described_at) = (schema.clone(), relation_info, at);
         self.follow_run(choices);
         Ok(damage)

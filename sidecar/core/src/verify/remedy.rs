@@ -2,9 +2,9 @@
 
 use bq_cdc_protocol::poll::Capture;
 use bq_cdc_protocol::verify::{MAX_REPAIRED_KEYS, Remedy};
-use xxhash_rust::xxh3::xxh3_64;
 
 use crate::scheduler::Table;
+use crate::state::digest_of;
 
 /// `keys` are the hashes of those that differ, in order, unless they are too many to tell.
 ///
@@ -15,16 +15,23 @@ pub fn choose(table: &Table, keys: Option<Vec<u64>>) -> Remedy {
     let is_usable =
         |keys: &Vec<u64>| has_key && keys.len() <= MAX_REPAIRED_KEYS && capture != Some(Capture::Full);
     let Some(keys) = keys.filter(is_usable) else { return Remedy::Copy };
-    let digest = xxh3_64(&Vec::from_iter(keys.iter().flat_map(|key| key.to_le_bytes())));
-    table.edit(|state| {
-        if std::mem::replace(&mut state.repaired_keys, digest) == digest {
-            state.repaired_keys = 0;
-            Remedy::Copy
-        } else if capture.is_some() {
-            (state.poll.read_at, state.poll.reconciled_at) = (None, None);
-            Remedy::Reconciliation
-        } else {
-            Remedy::Rows(keys)
-        }
-    })
+    let digest = digest_of(&keys);
+    if table.state(|state| state.repaired_keys == digest) {
+        table.edit(|state| state.repaired_keys = 0);
+        Remedy::Copy
+    } else if capture.is_some() {
+        table.edit(|state| {
+            (state.repaired_keys, state.poll.read_at, state.poll.reconciled_at) = (digest, None, None)
+        });
+        Remedy::Reconciliation
+    } else {
+        Remedy::Rows(keys)
+    }
+}
+
+/// A comparison has found nothing to mend, so the last repair has worked.
+pub fn confirm(table: &Table) {
+    if table.state(|state| state.repaired_keys != 0) {
+        table.edit(|state| state.repaired_keys = 0);
+    }
 }

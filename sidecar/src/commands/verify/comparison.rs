@@ -130,6 +130,9 @@ impl Comparison<'_> {
         let sample = &findings.differences[..findings.differences.len().min(MAX_KEYS)];
         let differing_keys =
             naming::keys(sink, self.link, &began.schema, &replica, sample).await?.to_string();
+        if is_intact {
+            remedy::confirm(table);
+        }
         Ok(Verdict {
             matches: findings.differences.is_empty(),
             remedy: (self.repairs && !is_intact).then(|| remedy::choose(table, mendable)),

@@ -1,7 +1,7 @@
 //! The first rows of what users query in BigQuery.
 
 use bq_cdc_bigquery::quote_identifier;
-use bq_cdc_core::layout::SORT_KEYS;
+use bq_cdc_core::layout::{CHANGE_TYPE, SORT_KEYS};
 use bq_cdc_core::state::TableState;
 use bq_cdc_core::verify::canonical;
 use bq_cdc_core::verify::replica::ROW;
@@ -24,10 +24,13 @@ pub async fn send(sink: &Sink, link: &mut Link, rows: u32) -> Result<(), Stop> {
         readiness::copied(sink, link).await?;
     }
     let order = table.state(|state| order(state, table.choices.mode));
+    // The marker of a copy has no values.
+    let condition =
+        if table.is_mirror() { String::new() } else { format!(" WHERE {ROW}.{CHANGE_TYPE} != 'RESYNC'") };
     let sql = format!(
         "SELECT IF(BYTE_LENGTH(text) > {MAX_ROW_BYTES}, \
            FORMAT('{{\"_etl_row\":{{\"omitted_bytes\":%d}}}}', BYTE_LENGTH(text)), text)\n\
-         FROM (SELECT TO_JSON_STRING({ROW}) AS text, {} FROM {} AS {ROW})\nORDER BY {} LIMIT {rows}",
+         FROM (SELECT TO_JSON_STRING({ROW}) AS text, {} FROM {} AS {ROW}{condition})\nORDER BY {} LIMIT {rows}",
         Vec::from_iter(order.iter().enumerate().map(|(place, term)| format!("{term} AS term_{place}")))
             .join(", "),
         table.public_table().quoted(),

@@ -426,9 +426,14 @@ impl Output for Tracker {
             self.change_filtered(relation, action, tuples);
         }
         if toast::take_lost() {
-            // A history has the value in an earlier row, unless a filter kept that out.
+            // A history has the value in an earlier row, unless a filter kept that out. A partition that was
+            // attached with rows may be read only after their keys have changed.
             let lacks_it = |root: &u32| {
-                self.followed.get(root).is_some_and(|table| table.is_mirror || table.options.filter.is_some())
+                *root != relation.oid() && tuples[0].is_some()
+                    || self
+                        .followed
+                        .get(root)
+                        .is_some_and(|table| table.is_mirror || table.options.filter.is_some())
             };
             for root in self.roots(relation.oid()).into_iter().filter(lacks_it).collect::<Vec<_>>() {
                 self.note(
@@ -473,8 +478,8 @@ impl Output for Tracker {
             return;
         };
         match remark {
-            Remark::Attached => drop(self.traces.fresh.remove(&relation)),
-            Remark::AttachedEmpty => drop(self.traces.fresh.insert(relation, last_attnum)),
+            Remark::Attached => self.traces.attach(relation, None),
+            Remark::AttachedEmpty => self.traces.attach(relation, Some(last_attnum)),
             Remark::Unlogged => drop(self.traces.unlogged.insert(relation)),
             Remark::Merged => drop(self.traces.merged.insert(relation)),
             Remark::Rearranged => {
@@ -511,9 +516,17 @@ impl Output for Tracker {
         if matches!(altered, Altered::Nothing) {
             return;
         }
-        for (leaf, root) in std::mem::take(&mut self.traces.filled) {
+        let filled = std::mem::take(&mut self.traces.filled);
+        for (&leaf, &root) in
+            filled.iter().flat_map(|(leaf, roots)| roots.iter().map(move |root| (leaf, root)))
+        {
             if !self.roots(leaf).contains(&root) {
                 self.note(root, &Note::Emptied(vec![leaf]));
+            } else if self.traces.returned.contains(&leaf) {
+                self.note(
+                    root,
+                    &Note::Recopy("A new partition or child left and came back in one transaction.".into()),
+                );
             }
         }
         let unlogged = self.traces.unlogged.iter().filter(|&&relation| self.definitions.is_touched(relation));

@@ -102,8 +102,8 @@ impl Tracker {
 
     /// For what a transaction may do to a partition or a child, and undo before the table is next described.
     fn check_partition(&mut self, leaf: &Relation, root: u32) {
-        if self.traces.fresh.contains_key(&leaf.oid()) {
-            self.traces.filled.insert((leaf.oid(), root));
+        if let Some(roots) = self.traces.filled.get_mut(&leaf.oid()) {
+            roots.insert(root);
         }
         let Some(schema) = self.schema(root) else { return };
         let key = children::key_names(schema);

@@ -22,6 +22,9 @@ pub struct Lineage {
     /// What it keeps of partitions that have left, and those that it has now.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kept: Option<(Kept, Vec<u32>)>,
+    /// The OID of the table that has those.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub root: Option<u32>,
 }
 
 /// A field's name, the column's name in Postgres at the time, and their type.
@@ -36,6 +39,7 @@ impl Lineage {
             |column: &Column| (column.source_name.clone(), column.fields.iter().map(holder).collect());
         Self {
             kinds: model.kinds,
+            root: model.root,
             kept: (!model.kept.catalog.is_empty()).then(|| (model.kept.clone(), model.leaves.clone())),
             columns: model.columns.iter().filter(|c| !is_plain(c)).map(entry).collect(),
         }
@@ -47,6 +51,7 @@ impl Lineage {
             kinds: Kinds { keyed: true, keyless: true },
             columns: Vec::new(),
             kept: None,
+            root: None,
         })
     }
 

@@ -44,6 +44,8 @@ pub struct Model {
     pub(super) kept: Kept,
     /// The partitions that it has now, if it keeps any.
     pub(super) leaves: Vec<u32>,
+    /// Likewise the source's OID.
+    pub(super) root: Option<u32>,
 }
 
 impl Model {
@@ -55,6 +57,7 @@ impl Model {
             table,
             kept: state.kept.clone(),
             leaves: if keeps { run.relation_info.leaves.clone() } else { Vec::new() },
+            root: keeps.then_some(run.relation_info.root),
             columns: state.layout.shown.iter().map(|shown| Column::new(shown, &state.layout)).collect(),
             key: run.schema.key.clone(),
             kinds: state.kinds,
