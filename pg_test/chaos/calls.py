@@ -1,5 +1,9 @@
 """The scenes in which tables come and go, fall behind the others, or have a second server after them."""
 
+from contextlib import suppress
+
+from psycopg.errors import ObjectNotInPrerequisiteState
+
 from chaos import workload
 from chaos.arena import Arena
 from chaos.kills import Victim
@@ -127,9 +131,13 @@ def beside_a_clone(arena: Arena, victim: Victim) -> None:
         for table in arena.tables:
             _until_state(clone, table, "error")
         clone.execute("SELECT bq_cdc.resync(%s)", [mirror.name])
-        clone.execute("SELECT bq_cdc.remove_table(%s, drop_data => true)", [history.name])
+        # If it were not refused, the oracle would miss the history.
+        with suppress(ObjectNotInPrerequisiteState):
+            clone.execute("SELECT bq_cdc.remove_table(%s, drop_data => true)", [history.name])
         at_random(arena, victim)
-        until(lambda: not clone.execute("TABLE bq_cdc.errands").rowcount, "the clone to try its deletion")
+        until(
+            lambda: not clone.execute("TABLE bq_cdc.errands").rowcount, "any deletion of the clone's to end"
+        )
         arena.settle()
 
         with arena.expecting_gap(mirror):

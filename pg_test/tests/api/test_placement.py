@@ -176,5 +176,5 @@ def test_deleting_a_table_loses_no_row_of_one_with_its_name_in_another_dataset(s
     until(lambda: events(stack, "data_dropped"), "the other tenant's table to be deleted")
     stack.sql("INSERT INTO b.orders VALUES (101)")
     stack.sync()
-    assert stack.bq.query("SELECT COUNT(*) AS n FROM tenant_b.orders") == [{"n": 101}]
+    assert stack.bq.query("SELECT COUNT(id) AS n FROM tenant_b.orders") == [{"n": 101}]
     assert stack.table("b.orders")["generation"] == 0

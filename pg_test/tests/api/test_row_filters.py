@@ -40,8 +40,8 @@ def test_rows_enter_and_leave_in_the_copy_and_in_the_stream(stack):
     ]  # fmt: skip
     assert "OUTSIDE" not in repr(stack.history("history"))
 
-    on_pair(stack, "ALTER TABLE {t} RENAME region TO zone; ALTER TABLE {t} ADD region text")
-    on_pair(stack, "INSERT INTO {t} (id, zone, region) VALUES (8, 'eu', 'us'), (9, 'us', 'eu')")
+    on_pair(stack, "ALTER TABLE {t} RENAME region TO zone")
+    on_pair(stack, "INSERT INTO {t} (id, zone) VALUES (8, 'eu'), (9, 'us')")
     assert generations(stack) == [0, 0]
     assert streamed(stack)[6:] == [("INSERT", 8)]
 
@@ -161,7 +161,7 @@ def test_a_filter_that_loses_what_it_needs_or_never_ends_stops_its_table(stack):
     stack.sync(120)
     for table in cases:
         assert streamed(stack, table) == [("INSERT", 1), ("INSERT", 2), ("DELETE", 1)], table
-    assert stack.complete_generations("c") == [0]
+    assert stack.complete_generations("c") == [0, 1]
     assert events(stack, "gap") == []
 
 

@@ -22,7 +22,7 @@ from support.faults import (
     OUTAGE,
     PATIENT,
     SMALL_RANGES,
-    commit_in_the_past,
+    commit_on_another_day,
     held_copy,
     invisible_commit,
     wait_for_rows,
@@ -81,7 +81,7 @@ def test_a_commit_that_is_older_than_those_before_it_is_not_pruned(stack):
     history(stack)
     assert_compacts(stack)
     stack.sql("INSERT INTO t VALUES (4, 4)")
-    commit_in_the_past(stack, 40, "INSERT INTO t VALUES (5, 5)")
+    commit_on_another_day(stack, -40, "INSERT INTO t VALUES (5, 5)")
     stack.sync()
     long_ago = stack.history("t")[-1]["_etl_source_timestamp"]
     assert long_ago < datetime.now(UTC) - timedelta(days=39)

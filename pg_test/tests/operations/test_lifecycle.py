@@ -132,8 +132,9 @@ def test_the_stream_its_offset_and_its_watermark_are_in_the_extensions_tables(st
     stack.sync()
     lane = stack.row("SELECT * FROM bq_cdc.lanes")
     assert "/tables/t/streams/" in lane["stream_name"]
+    # The marker of the copy went by the same stream.
     assert (lane["next_offset"], lane["watermark"]) == (
-        3,
+        4,
         stack.history("t")[-1]["_etl_change_sequence_number"],
     )
 

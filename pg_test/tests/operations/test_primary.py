@@ -9,6 +9,7 @@ from support.faults import (
     ABSENT_STANDBY,
     DENIED,
     HANG,
+    MARKER,
     PATIENT,
     appended,
     fill,
@@ -171,7 +172,7 @@ def test_a_large_transaction_passes_in_flat_memory(make_stack):
     before = [peak_memory(pid) for pid in pids]
     stack.sql(rows, [20_001, 140_000])
     stack.sync()
-    assert appended(stack) == 140_000
+    assert appended(stack) == 140_000 + MARKER
     growth = [peak_memory(pid) - peak for pid, peak in zip(pids, before, strict=True)]
     assert max(growth) < 30 * MB, "the transaction has 120 MB"
 

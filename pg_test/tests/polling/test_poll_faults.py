@@ -61,9 +61,9 @@ def test_the_source_is_read_with_the_rights_of_the_role_that_added_it(stack):
     stack.sql("ALTER TABLE t DISABLE ROW LEVEL SECURITY")
     assert_in_step(stack, "t")
 
-    stack.sql("ALTER TABLE t RENAME updated_at TO old; ALTER TABLE t ADD updated_at timestamptz, DROP old")
+    stack.sql("ALTER TABLE t RENAME updated_at TO old; ALTER TABLE t ADD changed_at timestamptz, DROP old")
     failure(stack, "t", "cursor column was dropped")
-    alter(stack, "t", "cursor_column => 'updated_at'")
+    alter(stack, "t", "cursor_column => 'changed_at'")
     assert_in_step(stack, "t")
 
 

@@ -76,3 +76,16 @@ def test_a_removed_table_that_becomes_a_child_waits_for_a_call(stack):
     assert "SECRET" not in in_bigquery(stack)
     paste(stack, hint)
     assert_equal(stack, "t")
+
+
+def test_a_childs_column_that_is_generated_from_a_hidden_one_stops_the_table(stack):
+    stack.sql(PARENT + "; SELECT bq_cdc.add_table('t', exclude_columns => '{ssn}')")
+    stack.sync()
+    stack.sql("""CREATE TABLE child (id int PRIMARY KEY, ssn text, v text GENERATED ALWAYS AS (ssn || '!') STORED);
+                 INSERT INTO child VALUES (2, 'SECRET-a'); ALTER TABLE child ALTER v DROP EXPRESSION""")
+    stack.sql("ALTER TABLE child INHERIT t; UPDATE t SET ssn = NULL")
+    stopped(stack, "t", 'column "v" is generated from a hidden one')
+    assert "SECRET" not in in_bigquery(stack)
+    stack.sql("SELECT bq_cdc.alter_table('t', exclude_columns => '{ssn, v}')")
+    assert_equal(stack, "t", "SELECT id FROM t")
+    assert_no_secret(stack)

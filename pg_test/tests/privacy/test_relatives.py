@@ -202,8 +202,8 @@ def test_a_table_that_is_swapped_in_inherits_the_options_also_if_a_rule_had_adde
     stack.sql("SELECT bq_cdc.add_schema('public'); CREATE TABLE t_new (LIKE t INCLUDING ALL)")
     stack.sync()
     stack.sql("ALTER TABLE t RENAME TO t_old; ALTER TABLE t_new RENAME TO t")
-    stack.sql(f"INSERT INTO t {ROWS}")
     assert hidden(stack) == {"t": HIDDEN, "t_old": HIDDEN}
+    stack.sql(f"INSERT INTO t {ROWS}")
     assert stack.value("SELECT row_filter FROM bq_cdc.options WHERE table_name = 't'") == "id <> 13"
     assert_no_secret(stack)
 

@@ -2,7 +2,7 @@
 
 import pytest
 from support import add, assert_in_step, changes, current, events, wait_for_state
-from support.faults import DENIED, OUTAGE, appended, wait_for_error, wait_for_rows
+from support.faults import DENIED, MARKER, OUTAGE, appended, wait_for_error, wait_for_rows
 
 from harness.stack import MODES
 from harness.wait import until
@@ -167,7 +167,7 @@ def test_everything_can_be_paused_and_resumed_at_once(stack):
     stack.sql("SELECT bq_cdc.pause()")
     insert_into_both(stack, 2)
     assert not stack.value("SELECT bq_cdc.wait_for_sync('0.5 s')")
-    assert (stack.status()["state"], appended(stack)) == ("paused", 2)
+    assert (stack.status()["state"], appended(stack)) == ("paused", 2 + MARKER)
     stack.sql("SELECT bq_cdc.resume()")
     assert_caught_up_without_a_copy(stack)
     assert events(stack, "paused") and events(stack, "resumed")

@@ -37,7 +37,8 @@ def make_copy(request, stack, new_server):
 
 
 def values(stack, name, dataset="replica"):
-    return sorted(row["v"] for row in stack.bq.query(f"SELECT v FROM {dataset}.{name}"))
+    # A history's marker has no id.
+    return sorted(row["v"] for row in stack.bq.query(f"SELECT v FROM {dataset}.{name} WHERE id IS NOT NULL"))
 
 
 def objects(stack):
@@ -302,6 +303,10 @@ def test_a_disk_that_goes_back_to_a_snapshot_is_noticed_by_a_mirror(stack):
 
 def test_a_history_uses_no_new_stream_in_a_table_that_has_become_anothers(stack):
     stack.sql("CREATE TABLE t (id int PRIMARY KEY); SELECT bq_cdc.add_table('t', 'append_only')")
+    stack.sync()
+    # The stream that its marker went by would serve for the first change.
+    stack.sidecar.stop()
+    stack.sidecar.start()
     stack.sync()
     labels = {"bq_cdc_owner": "another"}
     stack.bq.request("PATCH", f"datasets/{stack.bq.dataset}/tables/t", json={"labels": labels})

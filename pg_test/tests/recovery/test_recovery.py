@@ -17,6 +17,7 @@ from support import (
 from support.faults import (
     FOUR_DAYS,
     HANG,
+    MARKER,
     PATIENT,
     STORE_AND_HANG,
     appended,
@@ -113,10 +114,7 @@ def test_a_crash_in_the_middle_of_a_transaction_goes_on_at_the_next_row(stack):
     assert appended(stack) < 20_000
     crash_sidecar(stack)
     stack.sync()
-    name = f"{stack.bq.project}.{stack.bq.dataset}.t"
-    assert stack.emulator.digest(name, ["id"]) == tuple(
-        stack.sql("SELECT count(*), sum(('x' || left(md5(id::text), 16))::bit(64)::bigint) FROM t")[0]
-    )
+    assert sorted(row["id"] for row in stack.physical("t")) == list(range(1, 20_001))
 
 
 def test_a_second_crash_before_the_replay_keeps_the_skip(stack):
@@ -165,7 +163,7 @@ def test_no_row_goes_to_a_stream_whose_name_is_not_stored(stack):
         stack.emulator.clear_faults()
         until(lambda: stack.value("SELECT count(*) FROM pg_locks WHERE NOT granted"), "the recorder to wait")
         terminate(stack, worker(stack, "bq_cdc recorder"))
-        assert appended(stack) == 1
+        assert appended(stack) == 1 + MARKER
     assert_once(stack, 2)
 
 
@@ -254,7 +252,7 @@ def test_a_stream_that_cannot_be_counted_stops_the_table_until_it_can(stack):
     insert(stack, 3)
     stack.sidecar.start()
     assert "roles/bigquery.jobUser" in wait_for_state(stack, "t", "error")["hint"]
-    assert appended(stack) == 2
+    assert appended(stack) == 2 + MARKER
     stack.emulator.clear_faults()
     assert_once(stack, 3)
 
@@ -308,7 +306,7 @@ def test_state_that_cannot_be_read_stops_its_table_and_is_not_taken_for_a_fresh_
     stack.sidecar.start()
     wait_for_error(stack, "cannot read")
     wait_for_rows(stack, "other", 1)
-    assert len(stack.bq.list_rows("t")) == 1
+    assert len(stack.bq.list_rows("t")) == 1 + MARKER
 
     stack.sidecar.stop()
     stack.sql("UPDATE bq_cdc.table_state SET state = (TABLE saved) WHERE table_id = 1")

@@ -18,7 +18,8 @@ def create(stack, mode="append_only", table="t", options=""):
 
 def ids(stack, name="t", dataset=None):
     rows = stack.bq.query(f"SELECT id FROM `{stack.bq.project}.{dataset or stack.bq.dataset}.{name}`")
-    return sorted(row["id"] for row in rows)
+    # A history's marker has none.
+    return sorted(row["id"] for row in rows if row["id"] is not None)
 
 
 def stop_writes(stack, effect=OUTAGE):
@@ -180,7 +181,7 @@ def test_a_history_that_is_added_again_waits_for_its_own_last_changes(stack):
         ("RESYNC", None),
         ("INSERT", 2),
     ]
-    assert events(stack, "gap") == []
+    assert ["goes on after a time" in gap for gap in events(stack, "gap")] == [True]
 
 
 def test_resync_frees_a_table_that_waits_behind_its_own_last_changes(stack):
@@ -190,7 +191,7 @@ def test_resync_frees_a_table_that_waits_behind_its_own_last_changes(stack):
     paste(stack, problem(stack, "denied for the test")["hint"])
     emulator(stack).clear_faults()
     assert_in_step(stack, "t")
-    assert len(events(stack, "gap")) == 1
+    assert ["gave up" in gap for gap in events(stack, "gap")] == [True, False]
 
 
 @pytest.mark.parametrize("move", ["alter_table('t', dataset => 'other')", "set_destination('{}', 'other')"])

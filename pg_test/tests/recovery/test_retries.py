@@ -70,7 +70,10 @@ def test_a_hung_append_times_out_and_is_sent_again(make_stack, effect):
 )
 def test_a_lasting_fault_shows_its_cause_and_heals_by_itself(make_stack, call, effect, cause, advice):
     stack = start(make_stack(sidecar_args=["--request-timeout", "1"]))
+    # The stream that the marker went by would serve for the first change.
+    stack.sidecar.stop()
     stack.emulator.inject(call, effect, times=None)
+    stack.sidecar.start()
     stack.sql("INSERT INTO t VALUES (1)")
     status = wait_for_error(stack, cause)
     assert status["state"] == "error" and advice in status["hint"]

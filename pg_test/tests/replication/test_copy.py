@@ -16,6 +16,7 @@ from support import (
 from support.faults import (
     FOUR_DAYS,
     HANG,
+    MARKER,
     PATIENT,
     ROWS,
     SMALL_RANGES,
@@ -61,7 +62,7 @@ def test_one_table_is_copied_by_several_copiers_at_once(stack, mode):
     assert len(workers(stack, "copier")) == 3
     stack.emulator.clear_faults()
     assert_in_step(stack, "t")
-    assert appended(stack) == ROWS
+    assert appended(stack) == ROWS + (0 if mode == "current_state" else MARKER)
     until(lambda: not workers(stack, "copier"), "the copiers to leave")
 
 
@@ -130,7 +131,7 @@ def test_a_copy_goes_on_where_it_stopped(stack, mode, victim):
         stack.sql("SELECT bq_cdc.resume('t')")
     assert_in_step(stack, "t")
     assert (stack.table("t")["generation"], stack.table("t")["copied_rows"]) == (0, ROWS)
-    assert appended(stack) <= ROWS + (in_a_range if mode == "current_state" else 0)
+    assert appended(stack) <= ROWS + (in_a_range if mode == "current_state" else MARKER)
 
 
 @pytest.mark.parametrize("appends", [0, 1, 3], ids=["marker", "first_range", "later_range"])

@@ -2,7 +2,8 @@
 
 import pytest
 from support import add, events
-from support.truth import query
+from support.compaction import assert_compacts
+from support.truth import assert_equal, query
 from support.verifying import tamper
 
 from harness.bigquery import BigQueryError
@@ -114,3 +115,29 @@ def test_deleting_one_persons_rows_leaves_the_others_in_their_generation(stack):
     stack.sync()
     tamper(stack, "t", "DELETE FROM {t} WHERE id = 2")
     assert [(row["id"], row["v"]) for row in query(stack, "t_current")] == [(1, "new")]
+
+
+ATTACH = """CREATE TABLE t_2 (LIKE t); INSERT INTO t_2 VALUES (2, 200);
+            ALTER TABLE t ATTACH PARTITION t_2 FOR VALUES IN (2)"""
+
+
+@pytest.mark.parametrize(
+    ("change", "then"),
+    [
+        (ATTACH, "DROP TABLE t_2"),
+        (ATTACH, "DELETE FROM t_2"),
+        ("DROP TABLE t_1", "SELECT bq_cdc.resync('t')"),
+    ],
+)
+def test_a_change_that_is_overtaken_before_its_repair_is_a_gap(account, change, then):
+    add(account, "t", "append_only")
+    known = now(account)
+    account.sidecar.kill()
+    account.sql(change)
+    unknown = now(account)
+    account.sql(then)
+    account.sidecar.start()
+    assert_equal(account, "t")
+    assert_compacts(account, "t")
+    assert balances(account, known) == [100]
+    assert_unknown(account, unknown, "until 20.* and from 20")

@@ -131,6 +131,9 @@ def test_a_filter_is_applied_anew_when_a_function_that_it_calls_indirectly_chang
     assert_pair_equal(stack, "SELECT * FROM {t} WHERE wanted(id)")
 
 
+REPAIRED = "SELECT FROM bq_cdc.events WHERE event = 'repair_complete' AND table_name = %s"
+
+
 def test_a_row_that_is_written_while_its_partition_is_detached_concurrently_leaves_with_it(stack):
     add_pair(stack, PARTED)
     with stack.pg.connect() as writer, stack.pg.connect() as detacher, ThreadPoolExecutor() as pool:
@@ -141,8 +144,8 @@ def test_a_row_that_is_written_while_its_partition_is_detached_concurrently_leav
             )
             try:
                 until(
-                    lambda table=table: (row := stack.table(table))["generation"] or row["last_error"],
-                    "the new copy to begin or to wait",
+                    lambda table=table: stack.sql(REPAIRED, [table]),
+                    "the partition's rows to leave BigQuery",
                 )
             finally:
                 writer.execute("COMMIT")

@@ -1,11 +1,11 @@
 """`<name>_current`, `<name>_versions` and `<name>_as_of`, against the source as it is and as it was."""
 
 import random
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 import pytest
 from support import add, bag, events, source_columns, wait_for_fault, wait_for_state
-from support.faults import HANG, PATIENT, SMALL_RANGES, commit_in_the_past, emulator
+from support.faults import HANG, PATIENT, SMALL_RANGES, commit_on_another_day, emulator
 
 from harness.bigquery import JSON_NULL
 from harness.wait import until
@@ -250,7 +250,7 @@ def test_a_copier_that_outlives_a_change_of_the_key_completes_the_next_copy(make
 def test_versions_keep_their_order_when_commit_times_do_not(stack):
     stack.sql("CREATE TABLE t (id int PRIMARY KEY, valid_to text); COMMENT ON COLUMN t.id IS 'The key'")
     add(stack, "t", "append_only")
-    day = {0: datetime.now(UTC) - timedelta(days=10)}
+    day = {0: datetime.now(UTC)}
     for days, statement in [
         (1, "INSERT INTO t VALUES (1, 'a')"),
         (3, "UPDATE t SET valid_to = 'b'"),
@@ -258,7 +258,7 @@ def test_versions_keep_their_order_when_commit_times_do_not(stack):
         (5, "TRUNCATE t"),
         (4, "INSERT INTO t VALUES (1, 'd')"),
     ]:
-        commit_in_the_past(stack, 10 - days, statement)
+        commit_on_another_day(stack, days, statement)
         stack.sync()
         day[days] = stack.history("t")[-1]["_etl_source_timestamp"]
     assert [day[days] for days in range(6)] == sorted(day.values())

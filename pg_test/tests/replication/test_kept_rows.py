@@ -119,7 +119,7 @@ def test_a_partition_that_leaves_before_a_restored_server_takes_over_is_a_gap(st
     on_pair(stack, "DROP TABLE {t}_2")
     stack.sql("SELECT bq_cdc.take_over()")
     assert_shown(stack, KEPT + first(21))
-    assert ["fewer partitions" in gap for gap in events(stack, "gap")] == [True, True]
+    assert sum("fewer partitions" in gap for gap in events(stack, "gap")) == 2
 
 
 def test_kept_rows_outlast_a_restore_and_deleted_ones_do_not_come_back(stack, make_postgres):

@@ -2,7 +2,17 @@
 
 import pytest
 from support import add, assert_in_step, events, wait_for_fault, wait_for_state
-from support.faults import DENIED, FOUR_DAYS, HANG, PATIENT, SMALL_RANGES, STORE_AND_HANG, appended, fill
+from support.faults import (
+    DENIED,
+    FOUR_DAYS,
+    HANG,
+    MARKER,
+    PATIENT,
+    SMALL_RANGES,
+    STORE_AND_HANG,
+    appended,
+    fill,
+)
 
 from harness.stack import MODES
 from harness.wait import until
@@ -54,7 +64,7 @@ def test_each_lane_recovers_its_own_count(make_stack, expired):
     stack.sidecar.start()
     assert_in_step(stack, "t")
     stack.emulator.clear_faults()
-    assert appended(stack) == stack.value("SELECT inserts FROM bq_cdc.table_progress") == 80
+    assert appended(stack) - MARKER == stack.value("SELECT inserts FROM bq_cdc.table_progress") == 80
     recovered = events(stack, "stream_recovered")
     assert sorted(": 0 rows" in detail for detail in recovered) == [False, False, True, True]
     assert all(detail.startswith("Asked") == expired for detail in recovered)

@@ -2,6 +2,7 @@
 
 import pytest
 from support import add, assert_in_step, bag, is_copied
+from support.faults import MARKER
 
 from harness.wait import until
 
@@ -50,4 +51,4 @@ def test_appends_are_pipelined(stack):
     stack.sql("INSERT INTO t SELECT g, repeat('x', 1000) FROM generate_series(1, 10000) g")
     stack.sync()
     assert stack.emulator.stats()["peak_unanswered_requests"] > 1
-    assert stack.emulator.digest(f"{stack.bq.project}.{stack.bq.dataset}.t", ["id"])[0] == 10000
+    assert stack.emulator.digest(f"{stack.bq.project}.{stack.bq.dataset}.t", ["id"])[0] == 10000 + MARKER

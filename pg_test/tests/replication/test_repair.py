@@ -1,5 +1,7 @@
 """A partition that comes or goes, and a few rows that differ, cost only their own rows."""
 
+import signal
+
 import pytest
 from support import (
     PAIR,
@@ -13,12 +15,14 @@ from support import (
     wait_for_fault,
 )
 from support.compaction import assert_compacts
-from support.faults import FOUR_DAYS, HANG, PATIENT, SMALL_RANGES, STORE_AND_HANG, appended
+from support.faults import FOUR_DAYS, HANG, PATIENT, SMALL_RANGES, STORE_AND_HANG, appended, freeze_asleep
 from support.truth import assert_equal, assert_pair_equal, query
 from support.verifying import tamper, verify, writing
 
+from harness import processes
 from harness.installation import installation, major
 from harness.stack import MODES
+from harness.wait import until
 
 TREE = """
     CREATE TABLE {t} (id int PRIMARY KEY, v int) PARTITION BY RANGE (id);
@@ -287,3 +291,61 @@ def test_pg_partmans_retention_costs_only_the_old_rows(stack):
     assert_pair_equal(stack)
     left = stack.value("SELECT count(*) FROM mirror")
     assert (left < 100, appended(stack) - before) == (True, 2 * (100 - left))
+
+
+DATED = """
+    CREATE TABLE {t} (id int, day date, n int, v text, PRIMARY KEY (id, day)) PARTITION BY RANGE (day);
+    CREATE TABLE {t}_1 (LIKE {t}); ALTER TABLE {t}_1 ALTER v SET STORAGE EXTERNAL;
+    INSERT INTO {t}_1 SELECT g, '2024-01-01', 0, repeat('x', 3000) FROM generate_series(1, 3) g"""
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_repair_that_reads_a_widened_key_ahead_of_the_stream_keeps_the_rows_keys(stack, mode):
+    stack.sql(DATED.format(t="t"))
+    add(stack, "t", mode)
+    stack.sidecar.kill()
+    stack.sql("ALTER TABLE t ATTACH PARTITION t_1 DEFAULT")
+    with stack.pg.connect() as migration:
+        migration.execute("BEGIN; ALTER TABLE t ALTER id TYPE bigint")
+        stack.sidecar.start()
+        until(lambda: events(stack, "repair_started"), "the repair")
+        before, decoder = appended(stack), freeze_asleep(stack, "bq_cdc decoder")
+        try:
+            migration.execute("COMMIT")
+            until(lambda: appended(stack) >= before + 3, "the partition's rows")
+        finally:
+            processes.send(decoder, signal.SIGCONT)
+    stack.sql("UPDATE t SET n = 1 WHERE id = 1; DELETE FROM t WHERE id = 2")
+    assert_equal(stack, "t")
+
+
+def test_an_attached_row_changes_its_key_and_loses_its_large_value_before_the_repair(stack):
+    add_pair(stack, DATED)
+    stack.sidecar.kill()
+    on_pair(stack, "ALTER TABLE {t} ATTACH PARTITION {t}_1 DEFAULT")
+    on_pair(stack, "UPDATE {t} SET id = 9 WHERE id = 3")
+    on_pair(stack, "ALTER TABLE {t} ALTER n TYPE bigint")
+    stack.sidecar.start()
+    assert_pair_equal(stack)
+
+
+def test_a_new_partition_loses_a_row_while_it_is_away_in_its_own_transaction(stack):
+    add_pair(stack, TREE)
+    on_pair(
+        stack,
+        """CREATE TABLE {t}_3 PARTITION OF {t} DEFAULT; INSERT INTO {t} VALUES (35), (36);
+           ALTER TABLE {t} DETACH PARTITION {t}_3; DELETE FROM {t}_3 WHERE id = 35;
+           ALTER TABLE {t} ATTACH PARTITION {t}_3 DEFAULT""",
+    )
+    assert_pair_equal(stack)
+
+
+def test_a_repair_that_was_rolled_back_or_has_worked_does_not_make_the_next_a_copy(stack):
+    stack.sql(TREE.format(t="t"))
+    add(stack, "t")
+    for _ in range(2):
+        tamper(stack, "t", "DELETE FROM {t} WHERE id = 5")
+        with stack.pg.connect() as other, other.transaction(force_rollback=True):
+            other.execute("SELECT bq_cdc.verify('t', repair => true)")
+        assert [verify(stack, "t", True)["matches"], verify(stack, "t")["matches"]] == [False, True]
+    assert stack.table("t")["generation"] == 0

@@ -95,7 +95,7 @@ def test_two_columns_can_swap_names(stack):
     "change",
     [
         "ALTER TABLE {t} ALTER c TYPE int USING c * 100",
-        "ALTER TABLE {t} ALTER c TYPE bigint; UPDATE {t} SET c = 1e12",
+        "ALTER TABLE {t} ALTER c TYPE smallint; UPDATE {t} SET c = 8",
         "ALTER TABLE {t} ADD r float8 DEFAULT random()",
         "ALTER TABLE {t} ADD s serial",
         "ALTER TABLE {t} ADD d int DEFAULT 5; CLUSTER {t} USING {t}_pkey",
@@ -223,7 +223,7 @@ def test_a_dropped_or_unlogged_table_stops_with_a_reason_and_its_data_stays(stac
     on_pair(stack, change)
     for table in PAIR:
         assert reason in wait_for_state(stack, table, "error")["last_error"]
-        until(lambda table=table: len(stack.mirror(table)) == 2, "the last row before the change")
+        until(lambda table=table: len(stack.physical(table)) == 2, "the last row before the change")
     if reason == "dropped":
         stack.sync()
         stack.sql(stack.table("mirror")["hint"].partition("run: ")[2])

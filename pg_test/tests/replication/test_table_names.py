@@ -59,7 +59,8 @@ def test_the_table_that_takes_the_name_goes_on_in_the_same_place(stack, way):
     assert stack.sql("SELECT cluster_by FROM bq_cdc.options") == [(["v"],)] * 2
     assert [row["v"] for row in stack.history("history") if row["id"]] == ["old", "new", "later"]
     assert len(events(stack, "table_replaced")) == 2
-    assert stack.value("TABLE bq_cdc.diagnosis") == "Nothing is wrong."
+    ((subject, problem),) = stack.sql("SELECT subject, problem FROM bq_cdc.problems")
+    assert subject == "history" and "lacks the changes" in problem
 
 
 @pytest.mark.parametrize("way", ["swap", "rebuild"])
@@ -307,3 +308,72 @@ def test_a_dump_keeps_the_name_that_a_renamed_table_follows(stack):
         restored.execute(f"SELECT bq_cdc.take_over(); {NEW.format(t='t')}".encode())
         assert restored.execute("SELECT bq_cdc.wait_for_sync()").fetchone() == (True,)
     assert ids(stack, "t") == [2]
+
+
+EXCHANGE = "ALTER TABLE t RENAME TO t_old; ALTER TABLE t_new RENAME TO t"
+
+
+def test_what_was_revealed_of_the_old_table_stays_hidden_in_a_new_one_that_hides_it(stack):
+    stack.sql("""CREATE TABLE t (id int PRIMARY KEY, email text, v text); CREATE TABLE t_new (LIKE t INCLUDING ALL);
+                 INSERT INTO t_new VALUES (2, 'SECRET', 'plain'), (20, NULL, 'SECRET');
+                 SELECT bq_cdc.add_table('t', exclude_columns => '{email, v}', row_filter => 'true');
+                 SELECT bq_cdc.alter_table('t', reveal => '{email, v}');
+                 SELECT bq_cdc.add_table('t_new', exclude_columns => '{email}', row_filter => 'id < 10')""")
+    stack.sql(EXCHANGE)
+    assert_equal(stack, "t", "SELECT id, v FROM t WHERE id < 10")
+    assert_no_secret(stack)
+
+
+def test_a_removal_under_a_rule_holds_for_a_table_that_was_not_followed_yet(stack):
+    stack.sql(TABLE.format(t="t") + "; SELECT bq_cdc.add_schema('public', exclude => '%_old')")
+    stack.sync()
+    stack.sql(SWAP.format(t="t") + "; SELECT bq_cdc.remove_table('t', drop_data => true)")
+    assert (places(stack), stack.bq.tables()) == ({}, [])
+
+
+def test_the_old_tables_partitions_are_not_kept_as_if_they_had_been_detached(stack):
+    tree = """CREATE TABLE {t} (id int PRIMARY KEY) PARTITION BY LIST (id);
+              CREATE TABLE {t}_a PARTITION OF {t} FOR VALUES IN (1); CREATE TABLE {t}_b PARTITION OF {t} DEFAULT;"""
+    add_pair(stack, tree + "INSERT INTO {t} VALUES (1), (2), (3)", keep_detached=True)
+    on_pair(stack, "DROP TABLE {t}_a")
+    stack.sync()
+    on_pair(stack, f"{tree.replace('{t}', '{t}_new')} {RETIRE}; ALTER TABLE {{t}}_new RENAME TO {{t}}")
+    on_pair(stack, "INSERT INTO {t} VALUES (2)")
+    stack.sync()
+    assert [ids(stack, "mirror"), ids(stack, "history_current")] == [[1, 2]] * 2
+
+
+def test_a_listed_name_waits_for_a_later_migration_of_the_new_table(stack):
+    create(stack, "columns => '{id, v}'")
+    for _ in range(2):
+        stack.sql("DROP TABLE t; CREATE TABLE t (id int PRIMARY KEY, ssn text)")
+        stack.sync()
+    stack.sql("ALTER TABLE t ADD v text; INSERT INTO t VALUES (1, 'SECRET', 'plain')")
+    assert_equal(stack, "t", "SELECT id, v FROM t")
+
+
+def test_a_polled_table_takes_the_wider_key_of_its_successor(stack):
+    table = "CREATE TABLE t (id int, tenant int, at timestamptz NOT NULL DEFAULT now(), PRIMARY KEY ({}))"
+    stack.sql(table.format("id") + "; SELECT bq_cdc.add_table('t', capture => 'poll', cursor_column => 'at')")
+    stack.sync()
+    stack.sql(f"DROP TABLE t; {table.format('tenant, id')}; INSERT INTO t VALUES (1, 1), (1, 2)")
+    stack.sync()
+    assert ids(stack, "t") == [1, 1]
+
+
+def test_a_table_that_goes_back_to_a_name_gives_up_the_later_ones(stack):
+    create(stack)
+    for old, new in [("t", "u"), ("u", "u_old"), ("u_old", "u")]:
+        stack.sql(f"ALTER TABLE {old} RENAME TO {new}")
+    stack.sql("CREATE TABLE u_old (LIKE u INCLUDING ALL)")
+    assert places(stack) == {"u": "t"}
+
+
+def test_only_the_last_replaced_tables_are_remembered_once_they_are_dropped(stack):
+    create(stack, "exclude_columns => '{v}'")
+    for _ in range(13):
+        stack.sql(f"CREATE TABLE t_new (LIKE t INCLUDING ALL); {EXCHANGE}; SELECT bq_cdc.resume('t')")
+        stack.sql("DROP TABLE t_old")
+    stack.sql("SELECT bq_cdc._forget_dropped()")
+    assert stack.value("SELECT count(*) FROM bq_cdc.left_out") == 10
+    assert hidden(stack) == {"t": {"v": "exclude"}}

@@ -39,6 +39,10 @@ def fill(stack: Stack, table: str = "t") -> None:
     stack.sql(f"INSERT INTO {table} SELECT g, repeat('x', 100) FROM generate_series(1, {ROWS}) g")
 
 
+# The rows that end the copy of a history.
+MARKER = 1
+
+
 def appended(stack: Stack) -> int:
     """All rows that BigQuery has stored, with those that a mirror has merged."""
     return sum(table["rows"] for table in emulator(stack).stats()["tables"].values())
@@ -146,11 +150,11 @@ def standing_still(server: Postgres) -> Iterator[None]:
             processes.send(pid, signal.SIGCONT)
 
 
-def commit_in_the_past(stack: Stack, days: int, statement: str) -> None:
-    """Runs the statement while the server's clock is set back. Restarts the server twice."""
+def commit_on_another_day(stack: Stack, days: int, statement: str) -> None:
+    """Runs the statement while the server's clock is so many days ahead, or behind. Restarts the server twice."""
     preload = subprocess.check_output(["faketime", "now", "printenv", "LD_PRELOAD"], text=True).strip()
     usual = stack.pg.env
-    stack.pg.env = usual | {"LD_PRELOAD": preload, "FAKETIME": f"-{days}d", "DONT_FAKE_MONOTONIC": "1"}
+    stack.pg.env = usual | {"LD_PRELOAD": preload, "FAKETIME": f"{days:+}d", "DONT_FAKE_MONOTONIC": "1"}
     stack.pg.restart()
     stack.pg.env = usual
     stack.sql(statement)

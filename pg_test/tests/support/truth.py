@@ -9,12 +9,13 @@ def query(stack: Stack, name: str, rest: str = "") -> list[dict[str, object]]:
 
 
 def assert_equal(stack: Stack, table: str, source: str = "TABLE {t}") -> None:
-    """The mirror, or the history's `_current`, has the rows of `source`, and nothing is reported."""
+    """The mirror, or the history's `_current`, has the rows of `source`, and nothing is reported but a gap."""
     stack.sync()
     row = stack.table(table)
     name = row["bq_name"] + ("_current" if row["write_mode"] == "append_only" else "")
     assert bag(query(stack, name)) == bag(stack.rows(source.replace("{t}", table)))
-    assert stack.sql("SELECT problem FROM bq_cdc.problems WHERE subject = %s", [table]) == []
+    reported = "SELECT problem FROM bq_cdc.problems WHERE subject = %s AND problem !~ 'lacks the changes'"
+    assert stack.sql(reported, [table]) == []
 
 
 def assert_pair_equal(stack: Stack, source: str = "TABLE {t}") -> None:

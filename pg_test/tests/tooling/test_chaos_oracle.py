@@ -90,8 +90,8 @@ def test_any_lost_row_is_found_unless_its_copy_was_abandoned(source, history):
     unnoticed = [
         lost for lost in history if not differences(source, {k: v for k, v in history.items() if k != lost})
     ]
-    # Without its last row, the first copy is an abandoned one.
-    assert unnoticed == ["last copied", "abandoned"]
+    # Without its marker, the first copy is an abandoned one.
+    assert unnoticed == ["marker", "abandoned"]
 
 
 def test_a_lost_transaction_is_found_even_if_it_left_no_trace_in_the_table(source, history):

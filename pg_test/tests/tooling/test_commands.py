@@ -234,6 +234,7 @@ def test_a_tiny_benchmark_writes_every_key(tmp_path):
         "ten_times",
         "many_partitions",
         "neighbour_latency_ms",
+        "repair_rows",
     ]
     assert all(value > 0 for value in results.values())
     details = json.loads((tmp_path / "bench-details.json").read_text())

@@ -62,7 +62,7 @@ def test_odd_column_names_stay_distinct_and_the_mapping_is_shown(stack):
 def test_odd_table_names_work(stack, mode, name, there):
     stack.sql(f"CREATE TABLE {quoted(name)} (id int PRIMARY KEY); INSERT INTO {quoted(name)} VALUES (1)")
     add(stack, quoted(name), mode)
-    assert stack.bq.query(f"SELECT id FROM `{there}`") == [{"id": 1}]
+    assert stack.bq.query(f"SELECT id FROM `{there}` WHERE id IS NOT NULL") == [{"id": 1}]
 
 
 def test_a_look_alike_loads_as_latin_with_one_warning_whose_alter_changes_nothing_there(stack):

@@ -47,9 +47,9 @@ def test_a_changed_cell_a_missing_row_an_extra_row_and_swapped_values_are_found_
     before = stack.history("history")
     for table in PAIR:
         assert verify(stack, table, repair=True)["differing_rows"] == 8
-        assert "will be copied again" in stack.notices[-1].message_primary
+        assert "will be repaired" in stack.notices[-1].message_primary
         assert verify(stack, table) == CLEAN | {"source_rows": 59, "bigquery_rows": 59}
-    assert generations(stack) == [1, 1]
+    assert generations(stack) == [0, 0]
     assert stack.history("history")[: len(before)] == before
 
 
