@@ -15,7 +15,7 @@ from harness.stack import Stack
 from harness.wait import until
 
 WEIGHTS = steps.WEIGHTS | names.WEIGHTS | heirs.WEIGHTS
-STEPS_IN_A_ROUND = 100
+STEPS_IN_A_ROUND = 200
 SETTINGS = {"fsync": "off", "max_worker_processes": 16}
 # BigQuery allows five changes to a table in ten seconds.
 PATIENCE = 180
@@ -132,7 +132,7 @@ class Episode:
         self.script.append("-- all were equal")
 
 
-def run(seed: int, rounds: int = 10) -> Counter[str]:
+def run(seed: int, rounds: int = 5) -> Counter[str]:
     """Raises `Difference`, and then keeps the logs and the statements."""
     directory = workspace.new_directory("equality")
     stack = Stack(directory, SETTINGS)

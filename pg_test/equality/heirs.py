@@ -51,10 +51,8 @@ def truncate_only(turn: Turn) -> str:
 
 
 def widen(turn: Turn) -> str:
-    """A filter's function takes only the key's first type."""
     names = [name for name, type_name in turn.types.items() if type_name == "integer"]
-    names += ["id"] * (turn.subject.row_filter == "true")
-    name = turn.numbers.choice(names or [turn.free_name()])
+    name = turn.numbers.choice([*names, "id"])
     return f"ALTER TABLE {turn.t} ALTER {name} TYPE {turn.numbers.choice(['bigint', 'bigint', 'integer'])}"
 
 
@@ -67,7 +65,7 @@ def reindex(turn: Turn) -> str:
 
 
 WEIGHTS: Weights = {
-    insert_into_child: 20,
+    insert_into_child: 30,
     add_child: 8,
     inherit: 4,
     widen: 4,

@@ -99,10 +99,10 @@ def call(turn: Turn) -> str:
 
 # Most DDL takes a new copy, which hides whatever went wrong before it. So it is rare.
 WEIGHTS: Weights = {
-    insert: 30,
-    update: 25,
-    change_key: 6,
-    delete: 8,
+    insert: 70,
+    update: 60,
+    change_key: 15,
+    delete: 20,
     add_column: 5,
     rename_column: 2,
     swap_columns: 1.5,

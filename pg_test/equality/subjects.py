@@ -7,7 +7,7 @@ from harness.stack import Stack
 KEYS = 40
 PARTITION_KEYS = 10
 FILTER_FUNCTION = (
-    "CREATE OR REPLACE FUNCTION wanted(id int) RETURNS bool LANGUAGE sql IMMUTABLE AS 'SELECT id % {} > 0'"
+    "CREATE OR REPLACE FUNCTION wanted(id bigint) RETURNS bool LANGUAGE sql IMMUTABLE AS 'SELECT id % {} > 0'"
 )
 
 
@@ -56,7 +56,7 @@ def bounds(first: int) -> str:
 
 
 HISTORY = "write_mode => 'append_only'"
-POLLED = "capture => 'poll', cursor_column => 'updated_at', every => '1 s', reconcile_every => '5 s'"
+POLLED = "capture => 'poll', cursor_column => 'updated_at', every => '1 s', reconcile_every => '15 s'"
 # Those without partitions may get children.
 SUBJECTS = [
     Subject("mirror", "write_mode => 'current_state'", row_filter="wanted(id)"),

@@ -7,10 +7,13 @@ module and the message classes are taken from it. Run as a script with a directo
 import ctypes
 import fcntl
 import functools
+import hashlib
 import importlib
 import importlib.metadata
+import os
 import re
 import sys
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +39,14 @@ class SqlError(Exception):
     """The statement is invalid, fails when it runs, or needs something that the emulator lacks."""
 
 
+@functools.cache
+def versions() -> str:
+    return "-".join(f"{name}-{importlib.metadata.version(name)}" for name in ("zetasql", "wasmtime"))
+
+
 def compiled(engine: wasmtime.Engine, cache: Path) -> wasmtime.Module:
     cache.mkdir(parents=True, exist_ok=True)
-    versions = "-".join(f"{name}-{importlib.metadata.version(name)}" for name in ("zetasql", "wasmtime"))
-    path = cache / f"{versions}.cwasm"
+    path = cache / f"{versions()}.cwasm"
     # Compiling takes half a minute of every core, so emulators that start together let one of them do it.
     with (cache / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -70,7 +77,9 @@ class GoogleSql:
         self._exports: Any = linker.instantiate(self._store, compiled(engine, cache)).exports(self._store)
         self._invoke("_initialize")
         # Only evaluating depends on more than its request, and each use of a view analyzes that again.
-        self._recall = functools.lru_cache(maxsize=128)(self._send)
+        self._recall = functools.lru_cache(maxsize=128)(self._look_up)
+        self._answers = cache / f"{versions()}.answers"
+        self._answers.mkdir(exist_ok=True)
 
         request = service.LanguageOptionsRequest(maximum_features=True)
         self.language = service.AnalyzeRequest().options.language_options
@@ -100,6 +109,16 @@ class GoogleSql:
     def _call(self, method: str, request: Any) -> bytes:
         data = request.SerializeToString(deterministic=True)
         return self._send(method, data) if method == "EvaluateQuery" else self._recall(method, data)
+
+    def _look_up(self, method: str, data: bytes) -> bytes:
+        """Analyzing a history's view takes a third of a second, and most tests make the same views."""
+        path = self._answers / f"{method}-{hashlib.sha256(data).hexdigest()}"
+        if path.exists():
+            return zlib.decompress(path.read_bytes())
+        answer, draft = self._send(method, data), self._answers / f"{os.getpid()}.draft"
+        draft.write_bytes(zlib.compress(answer, 1))
+        draft.replace(path)
+        return answer
 
     def _send(self, method: str, data: bytes) -> bytes:
         # The service writes the size of its answer into the four bytes before the request.

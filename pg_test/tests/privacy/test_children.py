@@ -88,4 +88,4 @@ def test_a_childs_column_that_is_generated_from_a_hidden_one_stops_the_table(sta
     assert "SECRET" not in in_bigquery(stack)
     stack.sql("SELECT bq_cdc.alter_table('t', exclude_columns => '{ssn, v}')")
     assert_equal(stack, "t", "SELECT id FROM t")
-    assert_no_secret(stack)
+    assert "SECRET" not in in_bigquery(stack)
