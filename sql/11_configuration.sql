@@ -63,6 +63,8 @@ CREATE TABLE bq_cdc.sources (
     followed_schema name NOT NULL,
     followed_name   name NOT NULL,
     followed_since  timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
+    -- The schema and name that its first predecessor had there, if it went on under a later name of that one.
+    first_name    name[],
     -- The table that it has let go of, while the one with its name cannot be replicated.
     former_relation bq_cdc._relation,
     -- A rule added it, and its table has gone on in the place of another. It shows nowhere until its name comes back.

@@ -153,13 +153,24 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION bq_cdc._is_child_left_out IS 'Internal: whether a table that is no partition has been excluded or removed';
 
+-- The table has taken over the options of the one that it replaced, and calls may have changed them since.
+CREATE FUNCTION bq_cdc._is_superseded_for(kin oid, root oid, part oid) RETURNS boolean
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT EXISTS (SELECT FROM bq_cdc.sources t JOIN bq_cdc.catalog_changes c ON (schema, name) = (followed_schema, followed_name)
+                   WHERE t.relation = root AND c.relation = kin AND kind = 'n' AND origin = 2 AND at < t.added_at)
+       AND kin NOT IN (SELECT bq_cdc._forebears(part))
+       AND EXISTS (SELECT FROM bq_cdc.catalog_changes WHERE relation = part AND kind = 'p' AND other::oid = root)
+$$;
+COMMENT ON FUNCTION bq_cdc._is_superseded_for IS 'Internal: whether a part comes back to the root, and was never a part of this table that the root replaced';
+
 CREATE FUNCTION bq_cdc._attached(root jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN RETURN (
     SELECT coalesce(jsonb_agg(jsonb_build_object('relation', part::bigint, 'times', times, 'unsettled', CASE WHEN is_settled THEN '[]' ELSE (
                SELECT coalesce(jsonb_agg(jsonb_build_object('table', bq_cdc._bound(spec, binding), 'filter_by', coalesce(filter_by::oid::bigint, 0))
                                          ORDER BY id), '[]')
-               FROM bq_cdc._options_of_kin(part) WHERE relation IS DISTINCT FROM root::bigint::oid) END,
+               FROM bq_cdc._options_of_kin(part) k
+               WHERE relation IS DISTINCT FROM root::bigint::oid AND NOT bq_cdc._is_superseded_for(k.relation, root::bigint::oid, part)) END,
                'is_left_out', CASE WHEN is_settled THEN false ELSE bq_cdc._is_child_left_out(part) END)), '[]')
     FROM (SELECT other::oid, count(*) FILTER (WHERE kind = 'a'),
                  coalesce(max(origin) FILTER (WHERE kind = 'c'), 0) >= least(count(*) FILTER (WHERE kind = 'a'), 32767)

@@ -12,6 +12,8 @@ BEGIN
             SELECT number, schema, name, xmin::text = lag(xmin::text) OVER (ORDER BY number) AS was_unseen
             FROM bq_cdc.catalog_changes WHERE relation = t.relation::oid AND kind IN ('n', 'd') AND at >= t.followed_since),
         names (rank, schema, name) AS (
+            SELECT -1, t.first_name[1], t.first_name[2]
+            UNION ALL
             SELECT 0, t.followed_schema, t.followed_name
             UNION ALL
             SELECT number, schema, name FROM changes this
@@ -36,7 +38,8 @@ COMMENT ON FUNCTION bq_cdc._successor IS 'Internal: the table that has taken a n
 CREATE VIEW bq_cdc._successions AS
 SELECT DISTINCT ON (successor) (t).id, (t).relation, (t).is_dormant, successor, schema, name
 FROM (SELECT t FROM bq_cdc.sources t
-      WHERE NOT EXISTS (SELECT FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
+      WHERE first_name IS NOT NULL
+         OR NOT EXISTS (SELECT FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
                         WHERE c.oid = t.relation AND (nspname, relname) = (followed_schema, followed_name)) OFFSET 0) moved,
      bq_cdc._successor(t)
 ORDER BY successor, (t).is_dormant, rank, (t).id DESC;

@@ -52,6 +52,8 @@ BEGIN
     UNION
     SELECT id FROM bq_cdc.sources WHERE followed_name = table_name AND followed_schema = schema_name
     UNION
+    SELECT id FROM bq_cdc.sources WHERE first_name = ARRAY[schema_name, table_name]
+    UNION
     SELECT e.id FROM bq_cdc.catalog_changes c JOIN bq_cdc._entries e ON e.relation::oid = c.relation::oid
     WHERE kind IN ('n', 'd') AND (schema, name) = (schema_name, table_name) AND at >= added_at;
 END $$;

@@ -338,6 +338,10 @@ BEGIN
             THEN jsonb_build_object('table', t.id, 'event', 'table_replaced', 'detail', 'It goes on in the place of the table that had its name.')
             ELSE jsonb_build_object('table', s.id, 'event', 'table_removed', 'detail', 'A new table has its name.') END)
         FROM bq_cdc.sources s WHERE id = ANY (replaced);
+        UPDATE bq_cdc.sources heir
+        SET first_name = nullif(coalesce(s.first_name, ARRAY[s.followed_schema, s.followed_name]), ARRAY[t.followed_schema, t.followed_name])
+        FROM bq_cdc.sources s
+        WHERE heir.id = t.id AND t.is_unasked AND s.id = ANY (replaced) AND bq_cdc._is_same_place(bq_cdc._place(s), bq_cdc._place(t));
         -- The table of a dormant entry was answering for its place.
         UPDATE bq_cdc.sources other SET places = to_jsonb(ARRAY(
             SELECT p FROM jsonb_array_elements(other.places) p WHERE NOT bq_cdc._is_same_place(p, bq_cdc._place(t))))
@@ -370,7 +374,7 @@ BEGIN
             id = CASE storing->>'copy' WHEN 'afresh' THEN nextval('bq_cdc.source_tables_id_seq') ELSE id END,
             is_unasked = is_unasked AND (storing->'is_unasked')::boolean, doubt = NULL
         WHERE id = was.id RETURNING * INTO t;
-        UPDATE bq_cdc.sources SET followed_schema = bound_schema, followed_name = bound_name, followed_since = DEFAULT
+        UPDATE bq_cdc.sources SET followed_schema = bound_schema, followed_name = bound_name, followed_since = DEFAULT, first_name = NULL
         WHERE id = t.id AND bq_name <> was.bq_name;
         PERFORM bq_cdc._retire_filter(t.id, bq_cdc._filter(was), bq_cdc._texts(storing->'filtered_parts')::oid[])
         WHERE (storing->'sends_other')::boolean;

@@ -39,6 +39,7 @@ BEGIN
     SET id = DEFAULT, doubt = NULL, is_dormant = sleeps, former_relation = CASE WHEN NOT is_successor THEN t.relation::oid END,
         binding = (binding::text::jsonb || jsonb_build_object('is_gone', true, 'schema', awaited_schema, 'name', awaited_name))::text::bq_cdc._binding,
         followed_schema = awaited_schema, followed_name = awaited_name,
+        first_name = CASE WHEN NOT is_successor THEN coalesce(first_name, ARRAY[followed_schema, followed_name]) END,
         -- Only its state, which goes with its id, tells of the rows that an earlier keep_detached has kept.
         places = CASE WHEN (place->'keeps_rows')::boolean AND write_mode <> 'append_only' AND NOT keep_detached AND NOT places @> jsonb_build_array(place)
                       THEN places || place ELSE places END

@@ -45,6 +45,7 @@ class Episode:
                     psycopg.IntegrityError,
                     psycopg.ProgrammingError,
                     psycopg.InternalError,
+                    psycopg.errors.ObjectNotInPrerequisiteState,
                 ):
                     continue
                 self.tally[f"{step.__name__} done"] += 1

@@ -6,7 +6,8 @@ CHILDREN = 3
 
 
 def _child(turn: Turn) -> str:
-    return f"{turn.t}_child{turn.numbers.randrange(CHILDREN)}"
+    """None of a table that has been replaced, whose options would come with it and stop this one."""
+    return f"{turn.t}_{turn.oid}_child{turn.numbers.randrange(CHILDREN)}"
 
 
 def _parent(turn: Turn) -> str:

@@ -98,7 +98,10 @@ def change_layout(turn: Turn) -> str:
 
 
 def change_filter(turn: Turn) -> str:
-    row_filter = turn.numbers.choice(["true", "wanted(id)", f"id <> {turn.key}"])
+    """Without a key, a filter would stop the table at each change of its replica identity."""
+    row_filter = turn.numbers.choice(
+        ["true", "wanted(id)", f"id <> {turn.key}"] if turn.subject.has_key else ["true"]
+    )
     return _alter(turn, f"row_filter => '{row_filter}'", f"row_filter = '{row_filter}'")
 
 

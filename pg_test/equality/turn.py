@@ -29,6 +29,7 @@ class Turn:
         self.types: dict[str, str] = dict(connection.execute(query, [self.t]).fetchall())
         query = "SELECT enumlabel::text FROM pg_enum WHERE enumtypid = %s::regtype ORDER BY enumsortorder"
         self.label: str = connection.execute(query, [f"{self.t}_mood"]).fetchall()[0][0]
+        self.oid: int = connection.execute("SELECT %s::regclass::oid", [self.t]).fetchall()[0][0]
         self.key = numbers.randrange(KEYS)
         self.first = self.key - self.key % PARTITION_KEYS
         self.part = f"{self.t}_{self.first}" if subject.is_partitioned else self.t

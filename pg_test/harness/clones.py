@@ -16,7 +16,10 @@ def clone(directory: Path, commit: str = "HEAD") -> Path:
     revision = _revision(commit)
     run(CHECKOUT, "git", "clone", "--quiet", "--no-checkout", CHECKOUT.as_uri(), directory)
     run(directory, "git", "checkout", "--quiet", revision)
-    SHARED_TARGET.mkdir(exist_ok=True)
+    if not SHARED_TARGET.exists():
+        # Most dependencies are this checkout's, and Cargo builds anew whatever differs.
+        for part in ("deps", "build", ".fingerprint"):
+            shutil.copytree(TARGET / "release" / part, SHARED_TARGET / "release" / part, symlinks=True)
     (directory / "target").symlink_to(SHARED_TARGET)
     return directory
 

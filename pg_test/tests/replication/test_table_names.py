@@ -377,3 +377,28 @@ def test_only_the_last_replaced_tables_are_remembered_once_they_are_dropped(stac
     stack.sql("SELECT bq_cdc._forget_dropped()")
     assert stack.value("SELECT count(*) FROM bq_cdc.left_out") == 10
     assert hidden(stack) == {"t": {"v": "exclude"}}
+
+
+@pytest.mark.parametrize("then", ["SELECT", "DROP TABLE t_old"])
+def test_a_partition_comes_back_after_the_new_table_was_given_another_filter(stack, then):
+    tree = """CREATE TABLE {t} (id int PRIMARY KEY) PARTITION BY LIST (id);
+              CREATE TABLE {t}_a PARTITION OF {t} DEFAULT; INSERT INTO {t} VALUES (1), (2);"""
+    stack.sql(tree.format(t="t") + "SELECT bq_cdc.add_table('t', row_filter => 'id = 1')")
+    stack.sql(tree.format(t="t_new") + EXCHANGE)
+    stack.sql("SELECT bq_cdc.alter_table('t', row_filter => 'id = 2')")
+    stack.sql("ALTER TABLE t DETACH PARTITION t_new_a")
+    stack.sql(then)
+    stack.sync()
+    stack.sql("ALTER TABLE t ATTACH PARTITION t_new_a DEFAULT")
+    stack.sync(10)
+    assert ids(stack, "t") == [2]
+
+
+@pytest.mark.parametrize("before", ["", "DROP TABLE t_old;"])
+def test_the_first_name_is_still_followed_after_a_table_has_taken_a_later_one(stack, before):
+    create(stack)
+    stack.sql("ALTER TABLE t RENAME TO t_old")
+    stack.sql("DROP TABLE t_old; CREATE TABLE t_old (id int PRIMARY KEY)")
+    assert places(stack) == {"t_old": "t"}
+    stack.sql(before + NEW.format(t="t"))
+    assert_equal(stack, "t")
