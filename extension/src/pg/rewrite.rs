@@ -93,7 +93,6 @@ unsafe extern "C-unwind" {
     );
 }
 
-#[expect(clippy::too_many_arguments, reason = "Postgres defines them")]
 unsafe extern "C-unwind" fn on_utility(
     planned: *mut pg_sys::PlannedStmt,
     text: *const c_char,
