@@ -93,7 +93,7 @@ unit: setup ## Run the Rust tests
 	cargo test $(CARGO_FLAGS) --workspace
 
 e2e: build ## Run the end-to-end tests; ARGS goes to pytest, as in ARGS="-k truncate"
-	$(PYTEST) --numprocesses 4 $(ARGS)
+	$(PYTEST) --numprocesses 5 $(ARGS)
 
 smoke: build ## Run the few end-to-end tests that depend most on the version of Postgres
 	$(PYTEST) --numprocesses 4 $(SMOKE_TESTS)

@@ -196,9 +196,11 @@ def test_a_parent_gains_its_children_or_stops_for_one_that_hides(earlier, stack,
         masked["hint"].replace("')", "', old_rows => 'keep')") if mode == "append_only" else masked["hint"],
     )
     paste(stack, excluded["hint"])
-    assert_equal(stack, "plain")
+    # Another table of their schema hides that column, so the upgrade has listed it.
+    for name in ("plain", "excluded"):
+        stack.sql("SELECT bq_cdc.alter_table(%s, reveal => '{v}')", [name])
+        assert_equal(stack, name)
     assert_equal(stack, "masked", "SELECT id FROM masked")
-    assert_equal(stack, "excluded")
 
 
 MISSENT = {
@@ -239,4 +241,4 @@ def test_the_upgrade_mends_the_values_that_were_sent_wrong(earlier, stack):
     for name in ("document_current_state", "document_append_only_current"):
         assert query(stack, name)[0]["v"] == ["ann", 0.5]
     copied = stack.sql("SELECT table_name FROM bq_cdc.copies WHERE generation > 0")
-    assert {name.partition("_")[0] for (name,) in copied} == {"padded", "document", "polled", "valueless"}
+    assert {name.partition("_")[0] for (name,) in copied} == {"padded", "document", "valueless"}

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import hmac
 
+from harness.bigquery import BigQueryError
 from harness.wait import until
 from support import bag, current, error_of
 
@@ -74,7 +75,13 @@ def in_bigquery(stack):
     """Every object of the dataset, with the rows of each table, as one text."""
     objects = [stack.bq.table(name) for name in stack.bq.tables()]
     tables = [found["tableReference"]["tableId"] for found in objects if found and found["type"] == "TABLE"]
-    return repr([objects, [stack.bq.list_rows(name) for name in tables]])
+    try:
+        return repr([objects, [stack.bq.list_rows(name) for name in tables]])
+    except BigQueryError as error:
+        # A new copy has just replaced one of them.
+        if error.status == 404:
+            return in_bigquery(stack)
+        raise
 
 
 def assert_no_secret(stack):

@@ -15,7 +15,8 @@ def assert_equal(stack: Stack, table: str, source: str = "TABLE {t}") -> None:
     name = row["bq_name"] + ("_current" if row["write_mode"] == "append_only" else "")
     assert bag(query(stack, name)) == bag(stack.rows(source.replace("{t}", table)))
     reported = "SELECT problem FROM bq_cdc.problems WHERE subject = %s AND problem !~ 'lacks the changes'"
-    assert stack.sql(reported, [table]) == []
+    found = stack.sql(reported, [table])
+    assert found == [], found
 
 
 def assert_pair_equal(stack: Stack, source: str = "TABLE {t}") -> None:
