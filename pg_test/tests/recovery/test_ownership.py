@@ -240,7 +240,10 @@ def test_take_over_includes_the_places_that_a_table_has_left(stack, make_copy):
     add_pair(stack, TABLE)
     stack.sql("SELECT bq_cdc.remove_table('mirror'), bq_cdc.alter_table('history', bq_name => 'moved')")
     stack.sync()
+    original = stack.pg
     switch_to(stack, make_copy())
+    # It would make its history again, if it found that deleted before it saw it taken.
+    original.stop()
     assert [row[3] for row in stack.sql("SELECT * FROM bq_cdc.take_over()")] == ["history", "moved", "mirror"]
     on_pair(stack, "SELECT bq_cdc.remove_table('{t}', drop_data => true)")
     stack.sync()

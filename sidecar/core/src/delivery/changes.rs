@@ -434,7 +434,11 @@ impl<T: Transport> Changes<T> {
     fn note(&mut self, within: Option<Within>, ordinal: u64, note: Note, now: Time) -> Step<()> {
         let may_change_rows = !matches!(note, Note::Schema(_) | Note::Stop(_) | Note::Differing(_));
         if let Some(within) = within.filter(|_| may_change_rows && !self.table.is_mirror()) {
-            self.table.edit(|state| state.pass_over(&within.commit));
+            let described = match &note {
+                Note::Altered { schema, relation_info, .. } => Some((schema, relation_info)),
+                _ => None,
+            };
+            self.table.edit(|state| state.pass_over(&within.commit, described));
         }
         let (schema, relation_info, fresh) = match (note, within) {
             (Note::Schema(schema), _) => (schema, None, Vec::new()),

@@ -28,6 +28,9 @@ pub struct CopyPlan {
     /// rows by then, it writes a delete without values, so that the gap before its snapshot shows in the history.
     #[serde(default)]
     pub marker: Option<i64>,
+    /// The last description of the generation before it does not lead to its own without a change of rows.
+    #[serde(default)]
+    pub(super) follows_drift: bool,
     /// Set for a repair.
     #[serde(default)]
     pub anchor: Option<Anchor>,
@@ -89,6 +92,7 @@ impl CopyPlan {
             snapshot: began.snapshot.clone(),
             export: began.export.clone(),
             marker: None,
+            follows_drift: false,
             anchor: None,
             first_set,
             ranges: began.leaves.iter().flat_map(cut).collect(),

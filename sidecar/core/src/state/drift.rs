@@ -69,6 +69,12 @@ pub fn check_relation(
     }
 }
 
+/// Whether the way from one description to another takes neither a copy nor a repair.
+pub fn is_harmless(old: (&Schema, &RelationInfo), new: (&Schema, &RelationInfo)) -> bool {
+    check_schema(old.0, new.0).is_ok()
+        && check_relation(old.1, new.1, &[], false).is_ok_and(|damage| damage.is_empty())
+}
+
 /// The columns that were added with a constant default, and that default in GoogleSQL if it has such a form.
 pub fn new_defaults<'a>(old: &Schema, new: &'a Schema) -> Vec<(&'a Column, Option<String>)> {
     let added =

@@ -269,9 +269,20 @@ impl TableState {
     }
 
     /// The source may have changed so at this commit, which no repair will see to since a newer copy has it or is due.
-    pub fn pass_over(&mut self, commit: &Commit) {
+    /// `described` is the table at that commit, if only that can tell.
+    pub fn pass_over(&mut self, commit: &Commit, described: Option<(&Schema, &RelationInfo)>) {
         let Some(run) = &mut self.run else { return };
         let is_newest = run.handovers.last().is_some_and(|(_, snapshot)| !snapshot.contains(commit));
+        let known = (&run.schema, &run.relation_info);
+        let is_harmless = |then| match is_newest {
+            true => drift::is_harmless(known, then),
+            false => {
+                drift::is_harmless(then, known) && run.copy.as_ref().is_some_and(|copy| !copy.follows_drift)
+            }
+        };
+        if described.is_some_and(is_harmless) {
+            return;
+        }
         match run.copy.as_mut().filter(|copy| copy.anchor.is_none()) {
             _ if is_newest && run.stale.is_none() => return,
             _ if is_newest => {}
@@ -366,6 +377,10 @@ impl TableState {
         match &earlier {
             Some(run) => {
                 blank_removed_comments(&run.relation_info, &mut began.relation_info);
+                copy.follows_drift = !drift::is_harmless(
+                    (&run.schema, &run.relation_info),
+                    (&began.schema, &began.relation_info),
+                );
                 // The stream may yet have rows of that generation from after a key was widened.
                 self.layout.keep_key_widths(&run.schema, &began.schema);
             }
