@@ -23,13 +23,18 @@ def test_pg_upgrade_keeps_the_configuration(request, earlier, make_stack, resour
     stack.sql("ALTER EXTENSION bq_cdc UPDATE")
     stack.sync()
     before = [stack.sql(query) for query in (every_option.CONFIGURATION, "SELECT secret FROM bq_cdc.salt")]
-    old = stack.pg
-    old.stop()
 
     pg_config = subprocess.check_output(
         [CHECKOUT / "scripts" / "find-postgres", request.config.getoption("to")], text=True
     )
     later = Installation(CHECKOUT, pg_config.strip())
+    # Postgres 15.20 gives columns this option, which the minor releases of earlier months cannot restore.
+    if b"pg_attver" not in (later.bin_dir / "postgres").read_bytes():
+        stack.sql("""UPDATE pg_attribute
+                     SET attoptions = (SELECT array_agg(o) FROM unnest(attoptions) o WHERE o !~ '^pg_attver=')
+                     WHERE attoptions::text ~ 'pg_attver='""")
+    old = stack.pg
+    old.stop()
     settings = {
         "shared_preload_libraries": "bq_cdc",
         "wal_level": "logical",
@@ -49,7 +54,12 @@ def test_pg_upgrade_keeps_the_configuration(request, earlier, make_stack, resour
         text=True,
         **workspace.server_account().switch(),
     )
-    assert done.returncode == 0, done.stdout + done.stderr
+    logs = (
+        [log.read_text()[-10000:] for log in new.data_dir.glob("pg_upgrade_output.d/*/log/*_dump_*.log")]
+        if done.returncode
+        else []
+    )
+    assert done.returncode == 0, "\n".join([done.stdout, done.stderr, *logs])
 
     new.start()
     switch_to(stack, new)
