@@ -54,11 +54,7 @@ def test_pg_upgrade_keeps_the_configuration(request, earlier, make_stack, resour
         text=True,
         **workspace.server_account().switch(),
     )
-    logs = (
-        [log.read_text()[-10000:] for log in new.data_dir.glob("pg_upgrade_output.d/*/log/*_dump_*.log")]
-        if done.returncode
-        else []
-    )
+    logs = [log.read_text()[-10_000:] for log in new.data_dir.glob("pg_upgrade_output.d/*/log/*_dump_*.log")]
     assert done.returncode == 0, "\n".join([done.stdout, done.stderr, *logs])
 
     new.start()
