@@ -14,12 +14,6 @@ def _parent(turn: Turn) -> str:
     return turn.numbers.choice([turn.t, turn.t, _child(turn)])
 
 
-def _row(turn: Turn, child: str) -> str:
-    values = "".join(f", {turn.value(type_name)}" for type_name in turn.types.values())
-    names = "".join(f", {name}" for name in turn.types)
-    return f"INSERT INTO {child} (id, day{names}) VALUES ({turn.key}, {turn.day()}{values})"
-
-
 def add_child(turn: Turn) -> str:
     """One that lacks its parent's key would stop a history, and is flagged in a polled table."""
     subject, child, parent = turn.subject, _child(turn), _parent(turn)
@@ -28,15 +22,15 @@ def add_child(turn: Turn) -> str:
     identity = f"ALTER TABLE {child} REPLICA IDENTITY {'DEFAULT' if key else 'FULL'}"
     return turn.numbers.choice(
         [
-            f"CREATE TABLE {child} ({key}extra int) INHERITS ({parent}); {identity}; {_row(turn, child)}",
+            f"CREATE TABLE {child} ({key}extra int) INHERITS ({parent}); {identity}; {turn.insert(child)}",
             f"""CREATE TABLE {child} ({key}extra int, LIKE {parent} INCLUDING DEFAULTS); {identity};
-                {_row(turn, child)}; ALTER TABLE {child} INHERIT {parent}""",
+                {turn.insert(child)}; ALTER TABLE {child} INHERIT {parent}""",
         ]
     )
 
 
 def insert_into_child(turn: Turn) -> str:
-    return _row(turn, _child(turn))
+    return turn.insert(_child(turn))
 
 
 def inherit(turn: Turn) -> str:

@@ -5,9 +5,7 @@ from equality.turn import Turn, Weights
 
 
 def insert(turn: Turn) -> str:
-    values = "".join(f", {turn.value(type_name)}" for type_name in turn.types.values())
-    names = "".join(f", {name}" for name in turn.types)
-    return f"INSERT INTO {turn.t} (id, day{names}) VALUES ({turn.key}, {turn.day()}{values}) ON CONFLICT DO NOTHING"
+    return f"{turn.insert(turn.t)} ON CONFLICT DO NOTHING"
 
 
 def update(turn: Turn) -> str:

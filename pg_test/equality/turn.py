@@ -50,6 +50,12 @@ class Turn:
     def day(self) -> str:
         return f"current_date - {self.numbers.choice([0, 1, 400, 20_000, -900])}"
 
+    def insert(self, table: str) -> str:
+        """Of one row into the table, or into one with its columns."""
+        values = "".join(f", {self.value(type_name)}" for type_name in self.types.values())
+        names = "".join(f", {name}" for name in self.types)
+        return f"INSERT INTO {table} (id, day{names}) VALUES ({self.key}, {self.day()}{values})"
+
 
 # Each step with how often it is taken. A step gives SQL, which Postgres may well refuse.
 Weights = dict[Callable[[Turn], str], float]

@@ -3,7 +3,7 @@
 import pytest
 from support import PAIR, add, add_pair, bag, error_of, events, generations, on_pair, polled
 from support.choosing import stopped
-from support.truth import assert_equal, assert_pair_equal, query
+from support.truth import assert_equal, assert_pair_equal, assert_verified, query
 from support.verifying import tamper
 
 from harness.wait import until
@@ -20,11 +20,6 @@ INSERT INTO {t}_b (id, v) VALUES (1, 'b'), (4, 'b'); INSERT INTO {t}_aa VALUES (
 
 def matches(stack, table):
     return stack.value("SELECT matches FROM bq_cdc.verify(%s)", [table])
-
-
-def assert_verified(stack):
-    assert_pair_equal(stack)
-    assert [matches(stack, table) for table in PAIR] == [True, True]
 
 
 def run_hint(stack, hint):

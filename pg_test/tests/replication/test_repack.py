@@ -1,8 +1,8 @@
 """The real pg_repack, which swaps a table's files for those of a copy."""
 
 import pytest
-from support import PAIR, add_pair, generations, on_pair
-from support.truth import assert_pair_equal
+from support import add_pair, generations, on_pair
+from support.truth import assert_verified
 
 from harness.installation import installation
 
@@ -29,11 +29,6 @@ def repack(stack, statements):
     output, _ = process.communicate()
     assert process.returncode == 0 and rounds > 1, output
     assert not set(files) & set(stack.sql(FILES)[0]), output
-
-
-def assert_verified(stack):
-    assert_pair_equal(stack)
-    assert [stack.value("SELECT matches FROM bq_cdc.verify(%s)", [table]) for table in PAIR] == [True, True]
 
 
 def test_a_repack_under_writes_takes_no_copy(stack):

@@ -22,3 +22,9 @@ def assert_equal(stack: Stack, table: str, source: str = "TABLE {t}") -> None:
 def assert_pair_equal(stack: Stack, source: str = "TABLE {t}") -> None:
     for table in PAIR:
         assert_equal(stack, table, source)
+
+
+def assert_verified(stack: Stack) -> None:
+    """Both tables equal their sources, and `verify` agrees."""
+    assert_pair_equal(stack)
+    assert [stack.value("SELECT matches FROM bq_cdc.verify(%s)", [table]) for table in PAIR] == [True, True]
