@@ -170,3 +170,24 @@ def test_tables_whose_reads_count_as_quick_do_not_starve_a_new_one(make_stack):
     create(stack, "fresh")
     add(stack, "fresh", sync=False)
     until(lambda: stack.table("fresh")["state"] == "streaming", "the new table's first read")
+
+
+def test_a_late_write_of_a_removed_table_does_not_stop_its_successor(stack):
+    create(stack)
+    add(stack, "t")
+    before = stack.bq.table("t")["etag"]
+    # The view stays at generation 0, while a patch that would move it to 2 is on its way.
+    emulator(stack).inject("tables.patch", {"kind": "error", "http": 400, "reason": "invalid"})
+    emulator(stack).inject("tables.patch", HANG)
+    stack.sql("SELECT bq_cdc.resync('t')")
+    until(lambda: emulator(stack).faults()[0]["fired"], "the first patch")
+    stack.sql("SELECT bq_cdc.resync('t')")
+    wait_for_fault(stack)
+    emulator(stack).settings(denied_after_create_ms=600_000)
+    stack.sql("SELECT bq_cdc.remove_table('t'); UPDATE t SET v = 'new'")
+    add(stack, "t", sync=False)
+    until(lambda: stack.table("t")["generation"] is not None, "the successor to begin")
+    emulator(stack).clear_faults()
+    until(lambda: stack.bq.table("t")["etag"] != before, "the view to change")
+    emulator(stack).settings(denied_after_create_ms=0)
+    assert values(stack, "t") == dict.fromkeys([1, 2, 3], "new")

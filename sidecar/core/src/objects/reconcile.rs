@@ -51,7 +51,8 @@ impl Objects {
         if is_behind {
             return Err(table.report_fork().into());
         }
-        let next = epoch.next(object.as_ref(), &table.server().standby_set);
+        let is_new = table.state(|state| state.generation.is_none());
+        let next = epoch.next(object.as_ref(), &table.server().standby_set, is_new);
         if next != epoch {
             table.edit(|state| state.epoch = next.clone());
         }

@@ -5,6 +5,9 @@
 //! ahead of the state was left by a server that no longer waited for this one, or that replaced it.
 //! A mirror that takes changes also begins a new one from time to time. That is how a server which has been
 //! set back learns that BigQuery has seen more of it than it remembers.
+//!
+//! So does a table that finds objects under its name. Writing the label changes their etag, which refuses
+//! any patch that its predecessor still had on its way.
 
 use bq_cdc_bigquery_types::Table as Object;
 use serde::{Deserialize, Serialize};
@@ -32,10 +35,11 @@ impl FencingEpoch {
         self.number += 1;
     }
 
-    /// The epoch to write in.
-    pub fn next(&self, object: Option<&Object>, standbys: &str) -> Self {
+    /// The epoch to write in. `is_new` if the state has had no generation yet.
+    pub fn next(&self, object: Option<&Object>, standbys: &str, is_new: bool) -> Self {
+        let succeeds = is_new && self.number == 0 && object.is_some();
         Self {
-            number: self.number.max(labelled(object)) + u64::from(!self.is_under(standbys)),
+            number: self.number.max(labelled(object)) + u64::from(succeeds || !self.is_under(standbys)),
             standbys: standbys.into(),
         }
     }
