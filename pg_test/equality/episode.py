@@ -3,6 +3,7 @@
 import random
 import shutil
 from collections import Counter
+from contextlib import suppress
 
 import psycopg
 
@@ -79,7 +80,9 @@ class Episode:
         def is_in_step() -> bool:
             for (hint,) in self.stack.sql(KEYLESS_STOPS):
                 self.tally["stops"] += 1
-                self.stack.sql(hint.rpartition("run: ")[2])
+                # The hint has the table's name as of its last attempt.
+                with suppress(psycopg.errors.UndefinedTable):
+                    self.stack.sql(hint.rpartition("run: ")[2])
             return bool(self.stack.value("SELECT bq_cdc.wait_for_sync('3 s')"))
 
         try:

@@ -139,6 +139,13 @@ impl Binding {
             match change {
                 Change::Renamed { column: (attnum, name), before } => {
                     self.note(*attnum, before);
+                    // No drop is recorded, and a table that is gone shows none. But the name was free.
+                    let had_it = |other: &&mut Column| other.attnum != *attnum && other.name() == name;
+                    for other in self.columns.iter_mut().filter(had_it) {
+                        if other.state == State::Present {
+                            other.state = State::Dropped;
+                        }
+                    }
                     self.note(*attnum, name);
                 }
                 Change::Generated { column, origin } => {

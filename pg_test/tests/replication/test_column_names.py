@@ -59,6 +59,15 @@ def test_it_is_sent_whatever_follows_before_the_recorder_looks(stack, then):
     assert_equal(stack, "t", "SELECT id, note, former_note FROM t")
 
 
+def test_it_is_sent_if_the_other_was_dropped_and_the_table_is_rebuilt_at_once(stack):
+    create(stack, "columns => '{id, note}'")
+    stack.sql("""ALTER TABLE t ADD other int, ADD next text; UPDATE t SET next = upper(note);
+                 ALTER TABLE t DROP note; ALTER TABLE t RENAME next TO note;
+                 CREATE TABLE n (LIKE t INCLUDING ALL); INSERT INTO n TABLE t; DROP TABLE t;
+                 CREATE TABLE t (LIKE n INCLUDING ALL); INSERT INTO t TABLE n""")
+    assert_equal(stack, "t", "SELECT id, note FROM t")
+
+
 def test_two_columns_that_were_added_together_take_their_names_one_after_the_other(stack):
     create(stack, "columns => '{id, note, at}'")
     stack.sql("ALTER TABLE t ADD a text DEFAULT 'a', ADD b text DEFAULT 'b'; ALTER TABLE t DROP at")
