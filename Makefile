@@ -113,8 +113,10 @@ test-pg-upgrade: ## Upgrade from the commit FROM, and then with pg_upgrade from 
 test-bqemulator: build ## Write a history to the third-party bqemulator
 	$(PYTEST) optional/test_bqemulator.py $(ARGS)
 
-test-live: build ## Run the tests that need no fault injection against the real project BQ_PROJECT
-	$(PYTEST) --numprocesses 2 --live -m live $(ARGS)
+# The probes run after failed tests too, but not after Ctrl-C.
+test-live: build ## Run the tests that need no fault injection against the real project BQ_PROJECT, and probe BigQuery
+	@trap 'exit 130' INT TERM; ($(PYTEST) --numprocesses 2 --live -m live $(ARGS)); tests=$$?; \
+		cd pg_test && ../$(BIN)/python -m probes && exit $$tests
 
 simulate: tools ## Drive the sidecar's machines through seeded faults; SCHEDULES=1000000 FIRST_SEED=0
 	cargo test $(CARGO_FLAGS) --workspace --lib --quiet no_schedule -- --nocapture
