@@ -28,7 +28,7 @@ class BigQuery:
     def __init__(self, destination: Destination) -> None:
         self.project = destination.project
         self.dataset = destination.dataset
-        endpoint = (destination.rest_endpoint or GOOGLE).rstrip("/")
+        self._endpoint = endpoint = (destination.rest_endpoint or GOOGLE).rstrip("/")
         self._url = f"{endpoint}/bigquery/v2/projects/{self.project}"
         self._session = requests.Session()
         # A proxy named in the environment must not get loopback traffic.
@@ -38,6 +38,12 @@ class BigQuery:
 
     def close(self) -> None:
         self._session.close()
+
+    def sign_in(self, refresh_token: str) -> None:
+        """From here on it calls the emulator as the member that this names."""
+        grant = {"grant_type": "refresh_token", "refresh_token": refresh_token}
+        answer = self._session.post(f"{self._endpoint}/token", json=grant, timeout=TIMEOUT_S).json()
+        self._session.headers["authorization"] = f"Bearer {answer['access_token']}"
 
     def request(self, method: str, path: str, **arguments: Any) -> dict[str, Any]:
         """Any call, with `path` relative to the project and `arguments` as for `requests`."""

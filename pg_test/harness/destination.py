@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 
 from harness import workspace
-from harness.emulator import Emulator
+from harness.emulator import SERVICE_ACCOUNT, Emulator
 
 EMULATED_PROJECT = "bq-cdc-emulated"
 EMULATED_DATASET = "replica"
@@ -42,7 +42,8 @@ def emulated(emulator: Emulator) -> Destination:
     credentials = emulator.directory / "credentials.json"
     secrets = dict.fromkeys(["client_id", "client_secret", "refresh_token"], "emulated")
     token_uri = f"{emulator.rest_url}/token"
-    credentials.write_text(json.dumps({"type": "authorized_user", "token_uri": token_uri, **secrets}))
+    account = SERVICE_ACCOUNT.partition(":")[2]
+    credentials.write_text(json.dumps({"type": "authorized_user", "token_uri": token_uri, "account": account, **secrets}))
     return Destination(
         EMULATED_PROJECT, EMULATED_DATASET, emulator.rest_url, emulator.grpc_url, str(credentials), live=False
     )

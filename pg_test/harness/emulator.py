@@ -17,6 +17,10 @@ from harness.workspace import TARGET
 BINARY = TARGET / "release" / "bq-cdc-emulator"
 CACHE = TARGET / "zetasql-cache"
 
+# Who calls without a token, and who has the sidecar's credentials.
+ADMINISTRATOR = "user:admin@example.com"
+SERVICE_ACCOUNT = "serviceAccount:bq-cdc@bq-cdc-emulated.iam.gserviceaccount.com"
+
 START_TIMEOUT_S = 30
 # A digest decodes every deferred row first, which takes a while for a benchmark's tables.
 REQUEST_TIMEOUT_S = 600
@@ -124,6 +128,15 @@ class Emulator:
     def deny(self, *permissions: str, dataset: str | None = None) -> None:
         """Denies these permissions, everywhere or on one dataset, and grants all others."""
         self._control("POST", "permissions", json={"denied": permissions, "dataset": dataset})
+
+    def set_roles(self, *grants: tuple[str, str | None]) -> None:
+        """Leaves the service account only these roles, each on a dataset or else on the project."""
+        self._control("POST", "roles", json={"grants": [{"role": role, "dataset": on} for role, on in grants]})
+
+    def set_tag(self, tag: str, readers: Sequence[str] = (), masked: Sequence[str] = ()) -> None:
+        """Says who reads the columns that have this policy tag."""
+        access = {"tag": tag, "fine_grained_readers": readers, "masked_readers": masked}
+        self._control("POST", "policy_tags", json=access)
 
     def tamper(self, sql: str) -> int:
         """Runs DML on a table named `project.dataset.table`, even a CDC table. Returns the rows changed."""

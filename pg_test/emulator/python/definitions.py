@@ -72,8 +72,37 @@ def create_function(statement: Statement) -> Json:
     pairs = zip(node.argument_name_list, node.signature.argument, strict=True)
     arguments = [to_field(name, argument.type) for name, argument in pairs]
     query = statement.text(statement.tree.query)
-    Statement(statement.scope.inside(order["table"], arguments), query).as_view()
-    return {**order, "query": query, "fields": arguments}
+    width = len(Statement(statement.scope.inside(order["table"], arguments), query).as_view())
+    return {**order, "query": query, "fields": arguments, "width": width}
+
+
+def grantees(statement: Statement) -> list[str]:
+    (listed,) = find(statement.tree, "ASTGranteeListProto")
+    return [literal.string_value for literal in find(listed, "ASTStringLiteralProto")]
+
+
+def create_row_policy(statement: Statement) -> Json:
+    node = statement.resolved
+    return {
+        "type": "CREATE_ROW_ACCESS_POLICY",
+        "table": statement.scope.resolve(node.target_name_path),
+        "name": node.name,
+        "query": statement.text(statement.tree.filter_using.predicate),
+        "members": grantees(statement),
+        "replace": statement.tree.parent.is_or_replace,
+    }
+
+
+def grant(statement: Statement) -> Json:
+    node = statement.resolved.parent
+    if [kind.upper() for kind in node.object_type_list] != ["SCHEMA"] or len(node.privilege_list) != 1:
+        raise unsupported("GRANT but of one role on a dataset")
+    return {
+        "type": "GRANT",
+        "table": statement.scope.resolve([*node.name_path, "_"]),
+        "role": node.privilege_list[0].action_type,
+        "members": grantees(statement),
+    }
 
 
 def column_name(expression: Any) -> str:
@@ -169,6 +198,8 @@ DESCRIBERS = {
     "CreateTableFunction": create_function,
     "CreateTable": create_table,
     "CreateTableAsSelect": create_table,
+    "CreateRowAccessPolicy": create_row_policy,
+    "Grant": grant,
     "Drop": drop,
     "DropTableFunction": drop,
     "AlterTable": alter_table,

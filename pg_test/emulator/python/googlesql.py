@@ -76,6 +76,7 @@ class GoogleSql:
         linker.define_wasi()
         self._exports: Any = linker.instantiate(self._store, compiled(engine, cache)).exports(self._store)
         self._invoke("_initialize")
+        self.time_zone = "UTC"
         # Only evaluating depends on more than its request, and each use of a view analyzes that again.
         self._recall = functools.lru_cache(maxsize=128)(self._look_up)
         self._answers = cache / f"{versions()}.answers"
@@ -155,7 +156,7 @@ class GoogleSql:
         """A request with the built-in functions and no tables. It serves `analyze` and `evaluate` alike."""
         request = service.EvaluateQueryRequest(sql=sql)
         request.options.language_options.CopyFrom(self.language)
-        request.options.default_timezone = "UTC"
+        request.options.default_timezone = self.time_zone
         request.simple_catalog.name = "bigquery"
         request.simple_catalog.builtin_function_options.language_options.CopyFrom(self.language)
         return request

@@ -39,10 +39,15 @@ class Table:
     view: "Statement | None" = None
     # Whether `read` gives every column, whichever are asked for.
     is_whole: bool = False
+    # What the row access policies leave to the reader.
+    filter: str | None = None
 
 
-def stored_table(address: Json, fields: list[Json]) -> Table:
-    return Table(".".join(address.values()), fields, lambda columns: ask("rows", address, columns=columns)[1])
+def stored_table(address: Json, fields: list[Json], row_filter: str | None = None) -> Table:
+    def read(used: list[int]) -> bytes:
+        return ask("rows", address, columns=[*range(len(fields))] if row_filter else used, used=used)[1]
+
+    return Table(".".join(address.values()), fields, read, filter=row_filter)
 
 
 def held_table(key: str, fields: list[Json], rows: Any) -> Table:
@@ -157,7 +162,7 @@ class Statement:
         found, _ = ask("schema", address, optional=optional, reads=path in self.paths)
         if found["fields"] is None:
             return None
-        table = stored_table(address, found["fields"])
+        table = stored_table(address, found["fields"], found.get("filter"))
         if found["view"] is None:
             return table
         view = Statement(self.scope.inside(address), found["view"])
@@ -242,7 +247,9 @@ class Statement:
         for number, (key, (table, columns)) in enumerate(reads.items()):
             if not table.fields:
                 raise SqlError(f"Table {key} does not have a schema")
-            name, fields = f"stored.{number}", [table.fields[column] for column in sorted(columns)]
+            # A filter may use any column.
+            given = range(len(table.fields)) if table.filter else sorted(columns)
+            name, fields = f"stored.{number}", [table.fields[column] for column in given]
             if any(field["type"] == "GEOGRAPHY" for field in fields):
                 raise unsupported("reading GEOGRAPHY in SQL")
             set_columns(request.simple_catalog.table.add(name=name), fields)
@@ -255,6 +262,8 @@ class Statement:
                 else f"CAST(NULL AS {type_text(field)}) `{field['name']}`"
                 for column, field in enumerate(table.fields)
             ]
-            stored[key] = f"SELECT {', '.join(items)} FROM `{name}`"
+            stored[key] = f"SELECT {', '.join(items)} FROM `{name}`" + (
+                f" WHERE {table.filter}" if table.filter else ""
+            )
         request.sql = self.expanded(stored)
         return self.scope.engine.evaluate(request).content.table_data

@@ -38,6 +38,7 @@ def bind(engine: GoogleSql, parameters: list[Json]) -> list[tuple[str, Any, Any]
 
 
 def perform(engine: GoogleSql, task: Json) -> tuple[Json, bytes]:
+    engine.time_zone = task["zone"] or "UTC"
     if task["goal"] == "view":
         scope = Scope(engine, task["project"]).inside(task, task["arguments"])
         return {"fields": Statement(scope, task["sql"]).as_view()}, b""

@@ -12,7 +12,7 @@ use crate::value::{Cell, Value, time};
 use crate::{names, wire};
 
 /// `maxStaleness` is missing on purpose: the service accepts it and drops it.
-const KEPT: [&str; 10] = [
+const KEPT: [&str; 11] = [
     "schema",
     "view",
     "labels",
@@ -23,7 +23,11 @@ const KEPT: [&str; 10] = [
     "timePartitioning",
     "rangePartitioning",
     "expirationTime",
+    "defaultCollation",
 ];
+
+const OUT_OF_RANGE: i64 = i64::MIN;
+pub const MAX_PARTITIONS: usize = 10_000;
 
 const KEY_TYPES: [Type; 9] = [
     Type::BigNumeric,
@@ -80,14 +84,27 @@ impl Definition {
                 fields = schema::evolve(&old.fields, &fields)?;
             }
         }
+        let added = fields.iter_mut().skip(old.map_or(0, |old| old.fields.len()));
+        for field in added.filter(|field| field.kind == Type::String && field.collation.is_none()) {
+            field.collation = parse(&json["defaultCollation"])?;
+        }
+        require(view.is_none() || fields.iter().all(|field| field.tags().is_empty()), || {
+            "A view cannot have policy tags".into()
+        })?;
 
         let key = &json["tableConstraints"]["primaryKey"]["columns"];
         let key = columns(&fields, key, "the primary key", 16, &KEY_TYPES)?;
         let clustering = columns(&fields, &json["clustering"]["fields"], "clustering", 4, &CLUSTERING_TYPES)?;
+        require(clustering.iter().all(|&column| !fields[column].is_collated()), || {
+            "A field with a collation is not supported for clustering".into()
+        })?;
         let partition_column = check_partitioning(&fields, json)?;
         let kept = KEPT.iter().filter(|key| !json[key].is_null());
         let mut resource: Map<_, _> = kept.map(|key| (key.to_string(), json[key].clone())).collect();
         resource.insert("schema".into(), json!({"fields": schema::to_json(&fields)}));
+        if let Some(Json::Object(partitioning)) = resource.get_mut("timePartitioning") {
+            partitioning.retain(|_, value| !value.is_null());
+        }
         let new = Self { resource, fields, key, partition_column, view };
 
         let is_plain = new.key.is_empty() && clustering.is_empty() && !new.is_partitioned();
@@ -116,8 +133,7 @@ impl Definition {
 
     /// The partition of an encoded row. NULL has one, and the values out of range share another.
     pub fn partition_of(&self, row: &[u8]) -> Option<i64> {
-        const OUT_OF_RANGE: i64 = i64::MIN;
-        let [unit, _, range] = self.partitioning();
+        let [_, _, range] = self.partitioning();
         let by_range = || schema::position(&self.fields, range?["field"].as_str()?);
         let value =
             Cell::decode(wire::items(row).nth(self.partition_column.or_else(by_range)?)?).ok()?.value?;
@@ -127,8 +143,12 @@ impl Definition {
             let partition = (number.abs_diff(start?) / interval?.unsigned_abs()) as i64;
             return Some(if (start?..end?).contains(&number) { partition } else { OUT_OF_RANGE });
         }
-        let micros = time::instant(&value)?;
-        let at = DateTime::from_timestamp_micros(micros)?;
+        self.partition_at(time::instant(&value)?)
+    }
+
+    /// The partition of a time. Later ones have higher numbers.
+    pub fn partition_at(&self, micros: i64) -> Option<i64> {
+        let ([unit, ..], at) = (self.partitioning(), DateTime::from_timestamp_micros(micros)?);
         Some(match unit?.as_str()? {
             _ if !(1960..2160).contains(&at.year()) => OUT_OF_RANGE,
             "HOUR" => micros.div_euclid(time::DAY / 24),
@@ -136,6 +156,16 @@ impl Definition {
             "MONTH" => i64::from(at.year()) * 12 + i64::from(at.month()),
             _ => at.year().into(),
         })
+    }
+
+    /// In milliseconds.
+    pub fn partition_lifetime(&self) -> Option<i64> {
+        integer(self.resource.get("timePartitioning")?.get("expirationMs")?)
+    }
+
+    /// In milliseconds since 1970.
+    pub fn expires_ms(&self) -> Option<i64> {
+        integer(self.resource.get("expirationTime")?)
     }
 
     pub fn is_partitioned(&self) -> bool {
@@ -186,6 +216,9 @@ fn check_partitioning(fields: &[Field], json: &Json) -> ApiResult<Option<usize>>
         Some("DAY" | "MONTH" | "YEAR") => &[Type::Timestamp, Type::DateTime, Type::Date],
         _ => return Err(ApiError::invalid("The type of time partitioning must be HOUR, DAY, MONTH or YEAR")),
     };
+    require(time["expirationMs"].is_null() || integer(&time["expirationMs"]) > Some(0), || {
+        "The expiration of partitions must be positive".into()
+    })?;
     if time["field"].is_null() {
         return Ok(None);
     }

@@ -35,10 +35,11 @@ impl Emulator {
     }
 
     pub fn settings(&self) -> control::Settings {
-        *self.settings.lock()
+        self.settings.lock().clone()
     }
 
-    pub fn authenticate(&self, headers: &axum::http::HeaderMap) -> Result<(), &'static str> {
+    /// The member that a call is from.
+    pub fn authenticate(&self, headers: &axum::http::HeaderMap) -> Result<String, &'static str> {
         let header = headers.get("authorization").map(|value| value.to_str().unwrap_or_default());
         self.tokens.check(header, self.settings().require_token, self.clock.now())
     }

@@ -28,6 +28,10 @@ impl ApiError {
         Self::new(404, "notFound", format!("Not found: {what}"))
     }
 
+    pub fn denied(why: impl std::fmt::Display) -> Self {
+        Self::new(403, "accessDenied", format!("Access Denied: {why}"))
+    }
+
     pub fn duplicate(what: impl std::fmt::Display) -> Self {
         Self::new(409, "duplicate", format!("Already Exists: {what}"))
     }
@@ -55,6 +59,7 @@ impl ApiError {
             409 => "ALREADY_EXISTS",
             412 => "FAILED_PRECONDITION",
             429 => "RESOURCE_EXHAUSTED",
+            499 => "CANCELLED",
             503 => "UNAVAILABLE",
             _ => "INTERNAL",
         };

@@ -35,6 +35,8 @@ pub struct Outcome {
     pub rows: Vec<u8>,
     /// The size of the cells that were read, as they are stored here.
     pub bytes_read: usize,
+    /// A table that it has read has row access policies, whether or not they hid a row.
+    pub met_row_policies: bool,
     pub changed: Option<Changed>,
     /// The statements that are still to run, if it is a script.
     pub script: Vec<String>,
@@ -159,6 +161,10 @@ impl Job {
                     add_figures(&mut query, outcome);
                     job["statistics"]["totalBytesProcessed"] = query["totalBytesProcessed"].clone();
                     job["statistics"]["query"] = query;
+                    if outcome.met_row_policies {
+                        job["statistics"]["rowLevelSecurityStatistics"] =
+                            json!({"rowLevelSecurityApplied": true});
+                    }
                     json!({"state": "DONE"})
                 }
                 Err(error) => {

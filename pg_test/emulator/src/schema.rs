@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
 use crate::error::{ApiError, ApiResult, integer, parse, require};
-use crate::names;
+use crate::names::{self, TableId};
 
 const MAX_COLUMNS: usize = 10_000;
 const MAX_DEPTH: usize = 15;
@@ -59,6 +59,10 @@ pub struct Field {
     pub precision: Option<i64>,
     pub scale: Option<i64>,
     pub range_element: Option<Type>,
+    /// Absent in a patch, it keeps what the column has.
+    pub policy_tags: Option<Vec<String>>,
+    /// Absent in a new column, it is the table's. An empty one is returned absent.
+    pub collation: Option<String>,
 }
 
 impl Field {
@@ -73,7 +77,23 @@ impl Field {
             precision: None,
             scale: None,
             range_element: None,
+            policy_tags: None,
+            collation: None,
         }
+    }
+
+    pub fn tags(&self) -> &[String] {
+        self.policy_tags.as_deref().unwrap_or_default()
+    }
+
+    /// For a reader whom its policy tag keeps out.
+    pub fn denied(&self, table: &TableId) -> ApiError {
+        let column = format!("{}.{}", table.dotted(), self.name);
+        ApiError::denied(format!("User does not have permission to access policy tag on column {column}."))
+    }
+
+    pub fn is_collated(&self) -> bool {
+        self.collation.as_ref().is_some_and(|collation| !collation.is_empty())
     }
 
     pub fn is(&self, mode: Mode) -> bool {
@@ -102,6 +122,11 @@ impl Field {
             precision: number("precision")?,
             scale: number("scale")?,
             range_element: parse(&keyword(&json["rangeElementType"]["type"]))?,
+            policy_tags: match &json["policyTags"] {
+                Json::Null => None,
+                tags => Some(parse::<Option<_>>(&tags["names"])?.unwrap_or_default()),
+            },
+            collation: parse(&json["collation"])?,
         })
     }
 
@@ -117,6 +142,8 @@ impl Field {
             "precision": text(self.precision),
             "scale": text(self.scale),
             "rangeElementType": self.range_element.map(|kind| json!({"type": kind})),
+            "policyTags": (!self.tags().is_empty()).then(|| json!({"names": self.tags()})),
+            "collation": self.collation.as_ref().filter(|_| self.is_collated()),
         });
         if let Some(object) = json.as_object_mut() {
             object.retain(|_, value| !value.is_null());
@@ -139,6 +166,9 @@ impl Field {
         };
         digits
             && range
+            && self.tags().len() <= 1
+            && (!self.is_collated()
+                || self.kind == Type::String && self.collation.as_deref() == Some("und:ci"))
             && self.max_length.is_none_or(|n| n > 0 && matches!(self.kind, Type::String | Type::Bytes))
             && self.fields.is_empty() != (self.kind == Type::Record)
             && self.description.as_ref().is_none_or(|text| text.chars().count() <= 1024)
@@ -206,7 +236,12 @@ pub fn evolve(old: &[Field], new: &[Field]) -> ApiResult<Vec<Field>> {
             return Err(mismatch(before, "has changed mode"));
         }
         let fields = evolve(&before.fields, &after.fields)?;
-        result.push(Field { name: before.name.clone(), fields, ..after.clone() });
+        if after.collation.is_some() && after.is_collated() != before.is_collated() {
+            return Err(mismatch(before, "has changed collation"));
+        }
+        let (name, collation) = (before.name.clone(), before.collation.clone());
+        let policy_tags = after.policy_tags.clone().or_else(|| before.policy_tags.clone());
+        result.push(Field { name, fields, policy_tags, collation, ..after.clone() });
     }
     for added in new.iter().filter(|field| position(old, &field.name).is_none()) {
         if added.is(Mode::Required) {

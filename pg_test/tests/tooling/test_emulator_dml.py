@@ -181,8 +181,6 @@ def test_a_test_can_tamper_with_a_cdc_table_and_make_it_stale(bq: BigQuery) -> N
     upsert("b")
     assert sorted(bq.rows("t")) == [(1, "b"), (2, "b"), (3, "y")]
 
-    with pytest.raises(RuntimeError, match="max_staleness"):
-        bq.emulator.freeze("p.d.t")
     bq.query("ALTER TABLE d.t SET OPTIONS (max_staleness = INTERVAL 15 MINUTE)")
     watermark = "SELECT upsert_stream_apply_watermark FROM d.INFORMATION_SCHEMA.TABLES"
     bq.emulator.freeze("p.d.t")

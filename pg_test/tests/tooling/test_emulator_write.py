@@ -138,7 +138,7 @@ def test_headers_wait_for_the_first_request(bq: BigQuery) -> None:
 
 
 def test_default_streams_share_a_connection(bq: BigQuery) -> None:
-    connection = bq.connect(bq.table("a", COLUMNS), PLAIN, routing="write_location=projects/p/locations/us")
+    connection = bq.connect(bq.table("a", COLUMNS), PLAIN)
     connection.append({"id": 1})
     connection.stream, connection.proto = bq.table("b", {"x": "BOOL"}), Proto(x="bool")
     assert connection.append({"x": False}).write_stream == connection.stream

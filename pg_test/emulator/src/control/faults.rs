@@ -8,7 +8,7 @@ use tonic::{Code, Status};
 
 use crate::error::{ApiError, ApiResult, require};
 
-const CALLS: [&str; 33] = [
+const CALLS: [&str; 40] = [
     "append",
     "create_stream",
     "get_stream",
@@ -29,6 +29,13 @@ const CALLS: [&str; 33] = [
     "tables.update",
     "tables.delete",
     "tables.testIamPermissions",
+    "tables.getIamPolicy",
+    "tables.setIamPolicy",
+    "rowAccessPolicies.list",
+    "rowAccessPolicies.insert",
+    "rowAccessPolicies.update",
+    "rowAccessPolicies.delete",
+    "rowAccessPolicies.getIamPolicy",
     "tabledata.list",
     "routines.insert",
     "routines.get",
@@ -90,7 +97,7 @@ pub enum Effect {
     // Braces, because serde lets a unit variant have unknown fields.
     Hang {},
     StoreAndHang {},
-    RefuseRows { containing: String },
+    RefuseRows { containing: String, message: Option<String> },
     Delay { ms: u32 },
 }
 
@@ -173,7 +180,7 @@ impl Faults {
         for fault in self.list.lock().iter_mut() {
             if fault.call != call
                 || fault.table.as_ref().is_some_and(|part| !subject.contains(part))
-                || matches!(&fault.effect, Effect::RefuseRows { containing } if !has_row_with(containing))
+                || matches!(&fault.effect, Effect::RefuseRows { containing, .. } if !has_row_with(containing))
             {
                 continue;
             }

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 pub use clock::{Clock, Micros, SECOND};
 pub use faults::{Effect, Failure, Faults};
-pub use permissions::Permissions;
-pub use tokens::Tokens;
+pub use permissions::{Grant, Permissions, Sight, is_among};
+pub use tokens::{ADMINISTRATOR, SERVICE_ACCOUNT, Tokens};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -28,7 +28,14 @@ pub enum SecondConnection {
     Refuse,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ExpiredStream {
+    NotFound,
+    FailedPrecondition,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
     pub require_token: bool,
@@ -45,6 +52,13 @@ pub struct Settings {
     /// The most append connections at once, if not BigQuery's own limit.
     pub connection_quota: Option<u64>,
     pub unstoppable_jobs: bool,
+    pub expired_stream: ExpiredStream,
+    pub first_answer_ms: u32,
+    pub applies_without_staleness: bool,
+    pub view_keeps_descriptions: bool,
+    pub rename_inherits_expiry: bool,
+    /// The project's. UTC when absent.
+    pub default_time_zone: Option<String>,
 }
 
 impl Default for Settings {
@@ -62,6 +76,12 @@ impl Default for Settings {
             defer_decoding: false,
             connection_quota: None,
             unstoppable_jobs: false,
+            expired_stream: ExpiredStream::NotFound,
+            first_answer_ms: 0,
+            applies_without_staleness: true,
+            view_keeps_descriptions: false,
+            rename_inherits_expiry: true,
+            default_time_zone: None,
         }
     }
 }

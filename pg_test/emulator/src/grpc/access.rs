@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tonic::Code;
 
-use crate::control::{Micros, millis};
+use crate::control::{ExpiredStream, SERVICE_ACCOUNT, Sight, millis};
 use crate::emulator::Emulator;
 use crate::names::TableId;
 use crate::store::Table;
@@ -19,7 +19,20 @@ pub fn denied() -> Refusal {
 }
 
 pub fn may_write(emulator: &Emulator, id: &TableId) -> Result<(), Refusal> {
-    emulator.permissions.check("bigquery.tables.updateData", &id.dotted()).map_err(|_| denied())
+    emulator
+        .permissions
+        .check(SERVICE_ACCOUNT, "bigquery.tables.updateData", &id.dotted())
+        .map_err(|_| denied())
+}
+
+/// An upsert has to find its row, so it takes the right to read every row and the key.
+pub fn may_upsert(emulator: &Emulator, table: &Table) -> Result<(), Refusal> {
+    let definition = table.definition();
+    let is_clear = |&column: &usize| {
+        emulator.permissions.sight(SERVICE_ACCOUNT, definition.fields[column].tags()) == Sight::Clear
+    };
+    let may = definition.key.iter().all(is_clear) && table.access.lock().filter(SERVICE_ACCOUNT).is_none();
+    if may || definition.key.is_empty() { Ok(()) } else { Err(denied()) }
 }
 
 pub fn recreated() -> Refusal {
@@ -49,9 +62,13 @@ pub fn writable_table(emulator: &Emulator, id: &TableId) -> Result<Arc<Table>, R
 pub fn live_stream<'a>(
     streams: &'a mut HashMap<String, Stream>,
     id: &str,
-    now: Micros,
+    emulator: &Emulator,
 ) -> Result<&'a mut Stream, Refusal> {
-    let stream = streams.get_mut(id).filter(|stream| !stream.is_expired(now));
-    stream
-        .ok_or_else(|| Refusal::new(Code::NotFound, StorageErrorCode::StreamNotFound, "Stream is not found."))
+    match streams.get_mut(id) {
+        Some(stream) if !stream.is_expired(emulator.clock.now()) => Ok(stream),
+        Some(_) if emulator.settings().expired_stream == ExpiredStream::FailedPrecondition => {
+            Err(Refusal::plain(Code::FailedPrecondition, "Stream has expired."))
+        }
+        _ => Err(Refusal::new(Code::NotFound, StorageErrorCode::StreamNotFound, "Stream is not found.")),
+    }
 }

@@ -9,7 +9,7 @@ use api::append_rows_response::{AppendResult, Response};
 use bytes::Bytes;
 use tonic::{Code, Status};
 
-use super::access::{denied, is_replacing, live_stream, may_write, recreated, writable_table};
+use super::access::{denied, is_replacing, live_stream, may_upsert, may_write, recreated, writable_table};
 use super::api;
 use super::schema::table_schema;
 use crate::control::millis;
@@ -151,7 +151,7 @@ impl Writer {
         }
         let binding = Binding::new(descriptor, definition, id.is_none())?;
         if let Some(id) = &id {
-            live_stream(&mut table.streams.lock(), id, now)?
+            live_stream(&mut table.streams.lock(), id, &self.emulator)?
                 .connect(&self.identity, settings.second_connection)?;
         }
         let name = request.write_stream.clone();
@@ -164,11 +164,11 @@ impl Writer {
         api::AppendRowsResponse { response, write_stream: name, ..Default::default() }
     }
 
-    /// Serves a request that `direct` has accepted. The rows at `refused` count as bad whatever they hold.
+    /// Serves a request that `direct` has accepted. The `refused` rows count as bad whatever they hold.
     pub fn append(
         &mut self,
         request: &Request,
-        refused: &[usize],
+        refused: RowErrors,
     ) -> Result<api::AppendRowsResponse, Status> {
         let Some(destination) = &mut self.destination else { return Err(Status::internal("No destination")) };
         let (name, table) = (destination.name.clone(), destination.table.clone());
@@ -213,7 +213,7 @@ impl Writer {
         stream: Option<&str>,
         binding: Arc<Binding>,
         request: &Request,
-        refused: &[usize],
+        refused: RowErrors,
     ) -> Result<Option<i64>, Rejection> {
         let emulator = &self.emulator;
         let current =
@@ -232,9 +232,7 @@ impl Writer {
         let undecoded = Undecoded { binding, rows, count, at: now, uses_cdc: self.uses_cdc.clone() };
         let prepare = |may_defer: bool| {
             if !refused.is_empty() {
-                Err(Rejection::Rows(
-                    refused.iter().map(|index| (*index, "Injected fault".to_owned())).collect(),
-                ))
+                Err(Rejection::Rows(refused))
             } else if may_defer && emulator.settings().defer_decoding {
                 // One copy frees the receive buffer, which is up to twice as large, for the next request.
                 Ok(Batch::Undecoded(Undecoded { rows: Bytes::copy_from_slice(&undecoded.rows), ..undecoded }))
@@ -248,16 +246,21 @@ impl Writer {
                 return Err(Rejection::Request(Refusal::invalid("The default stream takes no offset.")));
             }
             None => {
-                table.store([prepare(true)?]);
+                may_upsert(emulator, table).map_err(Rejection::Connection)?;
+                let batch = prepare(true)?;
+                if !table.admit_partitions(&batch) {
+                    return Err(Rejection::Request(Refusal::invalid("Too many partitions in the table.")));
+                }
+                table.store([batch]);
                 None
             }
             Some(id) => {
                 let kind =
-                    live_stream(&mut table.streams.lock(), id, now).map_err(Rejection::Connection)?.kind;
+                    live_stream(&mut table.streams.lock(), id, emulator).map_err(Rejection::Connection)?.kind;
                 // Decoded outside the lock, so that the streams of one table do not wait for each other.
                 let batch = prepare(kind != api::write_stream::Type::Buffered);
                 let mut streams = table.streams.lock();
-                let stream = live_stream(&mut streams, id, now).map_err(Rejection::Connection)?;
+                let stream = live_stream(&mut streams, id, emulator).map_err(Rejection::Connection)?;
                 if !stream.is_written_by(&self.identity) {
                     let message = "Another connection has taken over the stream.";
                     return Err(Rejection::Connection(Refusal::plain(Code::Aborted, message)));

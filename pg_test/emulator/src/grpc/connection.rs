@@ -21,7 +21,7 @@ use super::append::{Request, Writer};
 use super::routing::{routing, unrouted};
 use crate::control::{Effect, Micros, SECOND};
 use crate::emulator::Emulator;
-use crate::write::{Refusal, StreamName};
+use crate::write::{Refusal, RowErrors, StreamName};
 
 pub const MAX_REQUEST_BYTES: usize = 20 << 20;
 const IDLE_LIMIT: Micros = 600 * SECOND;
@@ -70,7 +70,7 @@ pub async fn open(
         () = emulator.clock.sleep_until(emulator.clock.now() + IDLE_LIMIT) => return Err(idle()),
     };
     let first = first.ok_or_else(|| Status::invalid_argument("No request was sent."))??;
-    check_routing(&emulator, &metadata, &first.write_stream)?;
+    check_routing(&metadata, &first.write_stream)?;
     block_in_place(|| admit(&emulator, &metadata, &first.write_stream))?;
 
     let (requests, arrivals) = mpsc::channel(READ_AHEAD);
@@ -119,16 +119,9 @@ async fn wait_until(due: Instant) {
     }
 }
 
-fn check_routing(emulator: &Emulator, metadata: &MetadataMap, stream: &str) -> Result<(), Status> {
-    let name = StreamName::parse(stream).map_err(|refusal| refusal.status(stream))?;
-    let by_location = |header: String| {
-        let location = header.strip_prefix(&format!("projects/{}/locations/", name.table.project));
-        let table = emulator.catalog.lock().table(&name.table).ok();
-        name.id.is_none()
-            && location.is_some_and(|given| table.is_none_or(|t| t.location.eq_ignore_ascii_case(given)))
-    };
-    let routed = routing(metadata, "write_stream").as_deref() == Some(stream)
-        || routing(metadata, "write_location").is_some_and(by_location);
+fn check_routing(metadata: &MetadataMap, stream: &str) -> Result<(), Status> {
+    StreamName::parse(stream).map_err(|refusal| refusal.status(stream))?;
+    let routed = routing(metadata, "write_stream").as_deref() == Some(stream);
     if routed { Ok(()) } else { Err(unrouted("write_stream", stream)) }
 }
 
@@ -180,6 +173,7 @@ async fn serve(
     mut arrivals: mpsc::Receiver<Timed<Result<Request, Status>>>,
     answers: mpsc::UnboundedSender<Timed<Answer>>,
 ) {
+    wait_until(Instant::now() + Duration::from_millis(emulator.settings().first_answer_ms.into())).await;
     let mut last_active = emulator.clock.now();
     loop {
         let (arrival, request) = tokio::select! {
@@ -208,25 +202,28 @@ async fn serve(
 async fn answer(emulator: &Emulator, writer: &mut Writer, request: &Request) -> Answer {
     let table = block_in_place(|| writer.direct(request))?;
     let fired = emulator.faults.fire("append", &table, |text| !request.rows_containing(text).is_empty());
-    let mut append = |refused: &[usize]| block_in_place(|| writer.append(request, refused));
-    let Some(mut fired) = fired else { return append(&[]) };
+    let mut append = |refused: RowErrors| block_in_place(|| writer.append(request, refused));
+    let Some(mut fired) = fired else { return append(Vec::new()) };
     match &fired.effect {
         Effect::Error(failure) => Err(failure.status()),
         Effect::InBand(failure) => {
             let status = failure.status();
             Ok(writer.refuse(&Refusal::plain(status.code(), status.message())))
         }
-        Effect::LoseAck(failure) => append(&[]).and(Err(failure.status())),
+        Effect::LoseAck(failure) => append(Vec::new()).and(Err(failure.status())),
         Effect::Hang {} => {
             fired.until_cleared().await;
-            append(&[])
+            append(Vec::new())
         }
         Effect::StoreAndHang {} => {
-            let answer = append(&[]);
+            let answer = append(Vec::new());
             fired.until_cleared().await;
             answer
         }
-        Effect::Delay { .. } => append(&[]),
-        Effect::RefuseRows { containing } => append(&request.rows_containing(containing)),
+        Effect::Delay { .. } => append(Vec::new()),
+        Effect::RefuseRows { containing, message } => {
+            let message = message.as_deref().unwrap_or("Injected fault");
+            append(request.rows_containing(containing).into_iter().map(|row| (row, message.into())).collect())
+        }
     }
 }

@@ -92,7 +92,7 @@ impl Call for api::GetWriteStreamRequest {
         let table = writable_table(emulator, &name.table)?;
         let (kind, created, committed) = match name.id {
             None => (Type::Committed, table.created, None),
-            Some(id) => live_stream(&mut table.streams.lock(), &id, emulator.clock.now())
+            Some(id) => live_stream(&mut table.streams.lock(), &id, emulator)
                 .map(|stream| (stream.kind, stream.created, stream.committed))?,
         };
         Ok(api::WriteStream {
@@ -122,7 +122,7 @@ impl Call for api::FinalizeWriteStreamRequest {
         let table = writable_table(emulator, &table)?;
         let now = emulator.clock.now();
         let mut streams = table.streams.lock();
-        let stream = live_stream(&mut streams, &id, now)?;
+        let stream = live_stream(&mut streams, &id, emulator)?;
         emulator.stats.lock().streams_finalized += u64::from(!stream.is_finalized());
         Ok(Self::Answer { row_count: stream.finalize(emulator.settings().repeated_finalize, now)? })
     }
@@ -142,7 +142,7 @@ impl Call for api::FlushRowsRequest {
         let offset = self.offset.ok_or_else(|| Refusal::invalid("The offset must be specified."))?;
         let now = emulator.clock.now();
         let mut streams = table.streams.lock();
-        table.store(live_stream(&mut streams, &id, now)?.flush(offset, now)?);
+        table.store(live_stream(&mut streams, &id, emulator)?.flush(offset, now)?);
         Ok(Self::Answer { offset })
     }
 }
@@ -170,7 +170,7 @@ impl Call for api::BatchCommitWriteStreamsRequest {
                     "Stream {name} is of another table, or is given twice."
                 )));
             }
-            let checked = live_stream(&mut streams, &id, now).and_then(|stream| stream.check_commit());
+            let checked = live_stream(&mut streams, &id, emulator).and_then(|stream| stream.check_commit());
             stream_errors.extend(checked.err().and_then(|refusal| refusal.storage_error(name)));
             ids.push(id);
         }

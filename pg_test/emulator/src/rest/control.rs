@@ -8,6 +8,7 @@ use tokio::task::block_in_place;
 
 use super::digest;
 use super::request::Request;
+use crate::control::{ADMINISTRATOR, Grant};
 use crate::emulator::Emulator;
 use crate::error::{ApiError, ApiResult, parse, require};
 use crate::job::Changed;
@@ -36,6 +37,12 @@ struct Advance {
 #[serde(deny_unknown_fields)]
 struct Warming {
     megabytes: u16,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Roles {
+    grants: Option<Vec<Grant>>,
 }
 
 pub async fn route(emulator: &Emulator, method: &str, name: &str, request: &Request) -> ApiResult<Json> {
@@ -76,6 +83,14 @@ pub async fn route(emulator: &Emulator, method: &str, name: &str, request: &Requ
             Ok(stats)
         }
         ("POST", "permissions") => emulator.permissions.set(parse(&request.body)?).map(|()| json!({})),
+        ("POST", "roles") => {
+            let Roles { grants } = parse(&request.body)?;
+            emulator.permissions.set_roles(grants).map(|()| json!({}))
+        }
+        ("POST", "policy_tags") => {
+            emulator.permissions.set_tag(parse(&request.body)?);
+            Ok(json!({}))
+        }
         ("POST", "tamper") => tamper(emulator, parse(&request.body)?).await,
         ("POST", "freeze") => {
             let Freezing { table } = parse(&request.body)?;
@@ -97,7 +112,7 @@ pub async fn route(emulator: &Emulator, method: &str, name: &str, request: &Requ
 /// Runs a statement as no client could: on any table, and leaving no job behind.
 async fn tamper(emulator: &Emulator, Tampering { sql }: Tampering) -> ApiResult<Json> {
     let query = json!({"query": sql, "useLegacySql": false});
-    let statement = Statement::from_configuration("", &query, Purpose::Tamper)?;
+    let statement = Statement::from_configuration("", ADMINISTRATOR, &query, Purpose::Tamper)?;
     let outcome = sql::execute(emulator, &statement, &OnceLock::new()).await?;
     Ok(json!({"rows": outcome.changed.map_or(0, Changed::total)}))
 }

@@ -3,6 +3,7 @@
 use serde_json::{Value as Json, json};
 
 use super::request::Request;
+use crate::control::Sight;
 use crate::emulator::Emulator;
 use crate::error::{ApiError, ApiResult, require};
 use crate::names::TableId;
@@ -73,6 +74,13 @@ pub fn list(emulator: &Emulator, id: &TableId, request: &Request) -> ApiResult<J
     // BigQuery returns them in the table's order, whatever order was asked for.
     columns.sort_unstable();
     columns.dedup();
+    table.access.lock().require_all_rows(&request.member)?;
+    let mut fields = columns.iter().map(|&column| &definition.fields[column]);
+    if let Some(field) =
+        fields.find(|field| emulator.permissions.sight(&request.member, field.tags()) != Sight::Clear)
+    {
+        return Err(field.denied(id));
+    }
     let mut answer = json!({"kind": "bigquery#tableDataList"});
     let rows = table.read()?;
     Page::of(request)?.fill(&mut answer, &definition.fields, &columns, rows.iter(), rows.count())?;

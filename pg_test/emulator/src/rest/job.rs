@@ -59,7 +59,8 @@ async fn stopped(job: &Job, emulator: &Emulator) -> ApiError {
     if emulator.settings().unstoppable_jobs {
         std::future::pending::<()>().await;
     }
-    ApiError::new(400, "stopped", format!("Job execution was cancelled: {cause}"))
+    // Clients have recorded this status from the real service.
+    ApiError::new(499, "stopped", format!("Job execution was cancelled: {cause}"))
 }
 
 pub fn results(job: &Job, kind: &str, page: &Page) -> ApiResult<Json> {

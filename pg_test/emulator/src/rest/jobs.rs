@@ -25,12 +25,13 @@ fn find(jobs: &Jobs, project: &str, id: &str, request: &Request) -> ApiResult<Ar
 fn start(
     emulator: &Arc<Emulator>,
     project: &str,
+    member: &str,
     reference: &Json,
     configuration: Json,
 ) -> ApiResult<Arc<Job>> {
     let query = configuration.get("query").ok_or_else(|| ApiError::unsupported("jobs other than queries"))?;
     let purpose = if configuration["dryRun"] == true { Purpose::DryRun } else { Purpose::Run };
-    let statement = Statement::from_configuration(project, query, purpose)?;
+    let statement = Statement::from_configuration(project, member, query, purpose)?;
     definition::check_labels(&configuration)?;
     let location = parse::<Option<&str>>(&reference["location"])?.filter(|text| !text.is_empty());
     let now = emulator.clock.now();
@@ -73,7 +74,8 @@ pub async fn query(emulator: &Arc<Emulator>, project: &str, request: &Request) -
         .filter_map(|key| Some((key, body.get(key)?.clone())))
         .collect();
     configuration["query"] = body.clone();
-    let job = start(emulator, project, &json!({"location": body["location"]}), configuration)?;
+    let job =
+        start(emulator, project, &request.member, &json!({"location": body["location"]}), configuration)?;
     job.wait(if job.is_dry_run() { Some(MAX_WAIT_MS) } else { number("timeoutMs") }).await;
     job.wait_for_location().await;
     let int64_timestamps = body["formatOptions"]["useInt64Timestamp"] == true;
@@ -85,7 +87,13 @@ pub async fn query(emulator: &Arc<Emulator>, project: &str, request: &Request) -
 }
 
 pub async fn insert(emulator: &Arc<Emulator>, project: &str, request: &Request) -> ApiResult<Json> {
-    let job = start(emulator, project, &request.body["jobReference"], request.body["configuration"].clone())?;
+    let job = start(
+        emulator,
+        project,
+        &request.member,
+        &request.body["jobReference"],
+        request.body["configuration"].clone(),
+    )?;
     job.wait_for_location().await;
     if job.is_dry_run() {
         job.wait(Some(MAX_WAIT_MS)).await;

@@ -7,6 +7,7 @@ use crate::control::Permissions;
 use crate::emulator::Emulator;
 use crate::error::{ApiError, ApiResult, parse, require};
 use crate::names::TableId;
+use crate::schema::Field;
 use crate::store::Edit;
 use crate::{schema, sql};
 
@@ -49,7 +50,8 @@ pub fn list_datasets(emulator: &Emulator, project: &str, request: &Request) -> A
 pub fn insert_dataset(emulator: &Emulator, project: &str, name: &str, request: &Request) -> ApiResult<Json> {
     let owner = &request.body["datasetReference"]["projectId"];
     require(owner.is_null() || owner == project, || "The datasetReference does not match the URL".into())?;
-    emulator.catalog.lock().insert_dataset(project, name, &request.body, emulator.clock.now())
+    let made = emulator.catalog.lock().insert_dataset(project, name, &request.body, emulator.clock.now())?;
+    emulator.permissions.note_creator(&request.member, name).map(|()| made)
 }
 
 pub fn edit_dataset(
@@ -64,8 +66,17 @@ pub fn edit_dataset(
 }
 
 pub fn list_tables(emulator: &Emulator, project: &str, dataset: &str, request: &Request) -> ApiResult<Json> {
-    let shown =
-        ["kind", "id", "tableReference", "type", "labels", "creationTime", "timePartitioning", "clustering"];
+    let shown = [
+        "kind",
+        "id",
+        "tableReference",
+        "type",
+        "labels",
+        "creationTime",
+        "expirationTime",
+        "timePartitioning",
+        "clustering",
+    ];
     let tables: Vec<_> =
         emulator.catalog.lock().dataset(project, dataset)?.tables.values().cloned().collect();
     let answer = json!({"kind": "bigquery#tableList", "totalItems": tables.len()});
@@ -82,13 +93,20 @@ pub fn test_permissions(emulator: &Emulator, id: &TableId, request: &Request) ->
         })?;
     }
     let exists = emulator.catalog.lock().table(id).is_ok();
-    held.retain(|permission| exists && emulator.permissions.check(permission, &id.dotted()).is_ok());
+    held.retain(|permission| {
+        exists && emulator.permissions.check(&request.member, permission, &id.dotted()).is_ok()
+    });
     Ok(if held.is_empty() { json!({}) } else { json!({"permissions": held}) })
 }
 
 /// The body, with the schema that a view's query gives it.
-async fn with_view_schema(emulator: &Emulator, id: &TableId, body: &Json) -> ApiResult<Json> {
-    let mut body = body.clone();
+async fn with_view_schema(
+    emulator: &Emulator,
+    id: &TableId,
+    request: &Request,
+    old: &[Field],
+) -> ApiResult<Json> {
+    let mut body = request.body.clone();
     let view = &body["view"];
     if !view.is_null() {
         if view["useLegacySql"] != false {
@@ -97,10 +115,26 @@ async fn with_view_schema(emulator: &Emulator, id: &TableId, body: &Json) -> Api
             ));
         }
         let query = view["query"].as_str().ok_or_else(|| ApiError::invalid("A view needs a query"))?;
-        let fields = sql::view_schema(emulator, id, query, &[]).await?;
+        let mut fields = sql::view_schema(emulator, &request.member, id, query, &[]).await?;
+        for field in fields.iter_mut().filter(|_| emulator.settings().view_keeps_descriptions) {
+            field.description = schema::position(old, &field.name).and_then(|at| old[at].description.clone());
+        }
         body["schema"] = json!({"fields": schema::to_json(&fields)});
     }
     Ok(body)
+}
+
+/// Setting, changing or removing a policy tag takes more than changing the table does.
+fn permit_tags(emulator: &Emulator, id: &TableId, request: &Request, old: &[Field]) -> ApiResult<()> {
+    let differs = |field: &Field| {
+        let before = schema::position(old, &field.name).map_or(&[][..], |at| old[at].tags());
+        field.policy_tags.as_ref().is_some_and(|tags| tags != before)
+    };
+    if schema::from_json(&request.body["schema"]["fields"])?.iter().any(differs) {
+        emulator.permissions.check(&request.member, "bigquery.tables.setCategory", &id.dotted())?;
+        emulator.permissions.check(&request.member, "datacatalog.taxonomies.get", &id.project)?;
+    }
+    Ok(())
 }
 
 pub async fn insert_table(emulator: &Emulator, id: &TableId, request: &Request) -> ApiResult<Json> {
@@ -108,7 +142,8 @@ pub async fn insert_table(emulator: &Emulator, id: &TableId, request: &Request) 
     let matches = reference["projectId"] == id.project && reference["datasetId"] == id.dataset;
     require(matches, || "The tableReference does not match the URL".into())?;
     emulator.catalog.lock().admit_insert(&id.project, emulator.clock.now())?;
-    let body = with_view_schema(emulator, id, &request.body).await?;
+    permit_tags(emulator, id, request, &[])?;
+    let body = with_view_schema(emulator, id, request, &[]).await?;
     Ok(emulator.catalog.lock().insert_table(id, &body, emulator.clock.now())?.to_json())
 }
 
@@ -121,7 +156,7 @@ pub async fn edit_table(
     let definition = emulator.catalog.lock().table(id)?.definition();
     if definition.view.is_some() && !request.body["schema"].is_null() && request.body["view"].is_null() {
         let shape = |fields: &Json| -> ApiResult<Vec<_>> {
-            let shape = |field: schema::Field| (field.is(schema::Mode::Nullable), field.name, field.kind);
+            let shape = |field: Field| (field.is(schema::Mode::Nullable), field.name, field.kind);
             Ok(schema::from_json(fields)?.into_iter().map(shape).collect())
         };
         let is_same =
@@ -130,7 +165,12 @@ pub async fn edit_table(
             format!("Provided Schema does not match Table {id}. Only descriptions can be set on a view")
         })?;
     }
-    let body = with_view_schema(emulator, id, &request.body).await?;
+    permit_tags(emulator, id, request, &definition.fields)?;
+    if !request.body["view"].is_null() && emulator.catalog.lock().is_authorized(id) {
+        let dataset = format!("{}.{}", id.project, id.dataset);
+        emulator.permissions.check(&request.member, "bigquery.datasets.update", &dataset)?;
+    }
+    let body = with_view_schema(emulator, id, request, &definition.fields).await?;
     let edit = Edit { body: &body, replace, if_match: request.if_match.as_deref() };
     Ok(emulator.catalog.lock().edit_table(id, &edit, emulator.clock.now())?.to_json())
 }

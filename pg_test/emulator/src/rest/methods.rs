@@ -6,7 +6,7 @@ use serde_json::Value as Json;
 use tokio::task::block_in_place;
 
 use super::request::Request;
-use super::{data, jobs, metadata, routines};
+use super::{data, jobs, metadata, policies, routines};
 use crate::control::{Failure, Permissions};
 use crate::emulator::Emulator;
 use crate::error::{ApiError, ApiResult};
@@ -27,8 +27,8 @@ impl Call<'_> {
             if let Some(token) = &self.request.token {
                 self.emulator.catalog.lock().admit_request(method, token, self.emulator.clock.now())?;
             }
-            if let Some(permission) = Permissions::of_method(method) {
-                self.emulator.permissions.check(&permission, &self.resource)?;
+            for permission in Permissions::of_method(method) {
+                self.emulator.permissions.check(&self.request.member, &permission, &self.resource)?;
             }
             work.await
         };
@@ -98,11 +98,12 @@ pub async fn route(
             let id = TableId::new(project, dataset, text("/tableReference/tableId"));
             on(e, r, &id).to("tables.insert", metadata::insert_table(e, &id, r)).await
         }
-        ("POST", ["datasets", dataset, "tables", last]) if last.ends_with(":testIamPermissions") => {
-            let id = TableId::new(project, dataset, last.trim_end_matches(":testIamPermissions"));
-            on(e, r, &id)
-                .to("tables.testIamPermissions", async { metadata::test_permissions(e, &id, r) })
-                .await
+        ("POST", ["datasets", dataset, "tables", last]) => {
+            let (table, verb) = last.rsplit_once(':').unwrap_or((last, ""));
+            iam_call(e, verb, &TableId::new(project, dataset, table), r).await
+        }
+        (_, ["datasets", dataset, "tables", table, "rowAccessPolicies", rest @ ..]) => {
+            policy_call(e, method, &TableId::new(project, dataset, table), rest, r).await
         }
         (_, ["datasets", dataset, "tables", table, rest @ ..]) => {
             table_call(e, method, &TableId::new(project, dataset, table), rest, r).await
@@ -147,6 +148,44 @@ async fn table_call(e: &Emulator, method: &str, id: &TableId, rest: &[&str], r: 
             call.to("tabledata.list", async { block_in_place(|| data::list(e, id, r)) }).await
         }
         _ => Err(ApiError::unsupported(format!("{method} {} on a table", rest.join("/")))),
+    }
+}
+
+async fn iam_call(e: &Emulator, verb: &str, id: &TableId, r: &Request) -> ApiResult<Json> {
+    let call = on(e, r, id);
+    match verb {
+        "testIamPermissions" => {
+            call.to("tables.testIamPermissions", async { metadata::test_permissions(e, id, r) }).await
+        }
+        "getIamPolicy" => call.to("tables.getIamPolicy", async { policies::iam_policy(e, id, None) }).await,
+        "setIamPolicy" => {
+            call.to("tables.setIamPolicy", async { policies::iam_policy(e, id, Some(&r.body["policy"])) })
+                .await
+        }
+        _ => Err(ApiError::unsupported(format!("POST :{verb} on a table"))),
+    }
+}
+
+async fn policy_call(
+    e: &Emulator,
+    method: &str,
+    id: &TableId,
+    rest: &[&str],
+    r: &Request,
+) -> ApiResult<Json> {
+    let call = on(e, r, id);
+    match (method, rest) {
+        ("GET", []) => call.to("rowAccessPolicies.list", async { policies::list(e, id, r) }).await,
+        ("POST", []) => call.to("rowAccessPolicies.insert", policies::put(e, id, None, r)).await,
+        ("PUT", [name]) => call.to("rowAccessPolicies.update", policies::put(e, id, Some(name), r)).await,
+        ("DELETE", [name]) => {
+            call.to("rowAccessPolicies.delete", async { policies::delete(e, id, name, r) }).await
+        }
+        ("POST", [last]) if last.ends_with(":getIamPolicy") => {
+            let name = last.trim_end_matches(":getIamPolicy");
+            call.to("rowAccessPolicies.getIamPolicy", async { policies::grantees(e, id, name) }).await
+        }
+        _ => Err(ApiError::unsupported(format!("{method} on a row access policy"))),
     }
 }
 

@@ -7,6 +7,7 @@ mod job;
 mod jobs;
 mod metadata;
 mod methods;
+mod policies;
 mod request;
 mod routines;
 
@@ -20,7 +21,7 @@ use serde_json::{Value as Json, json};
 use tokio::net::TcpListener;
 
 use self::request::Request;
-use crate::control::SECOND;
+use crate::control::{ADMINISTRATOR, SECOND};
 use crate::emulator::Emulator;
 use crate::error::{ApiError, ApiResult, require};
 
@@ -68,16 +69,20 @@ async fn route(emulator: Arc<Emulator>, request: axum::extract::Request) -> ApiR
     let body = body.map_err(|error| ApiError::invalid(format!("Invalid JSON payload received: {error}")))?;
     require(body.is_object(), || "The body must be a JSON object".into())?;
     let header = |name| head.headers.get(name).map(|value| value.to_str().unwrap_or_default().to_owned());
-    let request = Request {
+    let mut request = Request {
         query: form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()).into_owned().collect(),
         body,
         if_match: header(header::IF_MATCH),
         token: header(header::AUTHORIZATION),
+        member: ADMINISTRATOR.to_owned(),
     };
+    if emulator.catalog.lock().has_expiry {
+        tokio::task::block_in_place(|| emulator.catalog.lock().expire(emulator.clock.now()));
+    }
     match segments[..] {
         ["emulator", name] => control::route(&emulator, method, name, &request).await,
         ["bigquery", "v2", "projects", project, ref rest @ ..] => {
-            emulator
+            request.member = emulator
                 .authenticate(&head.headers)
                 .map_err(|message| ApiError::new(401, "authError", message))?;
             methods::route(&emulator, method, project, rest, &request).await
@@ -90,10 +95,11 @@ fn token(emulator: &Emulator, body: &[u8]) -> ApiResult<Json> {
     let grant: Json = serde_json::from_slice(body).unwrap_or_else(|_| form_urlencoded::parse(body).collect());
     if grant["grant_type"] != "refresh_token" {
         return Err(ApiError::new(400, "unsupported_grant_type", "The grant_type must be refresh_token"));
-    } else if grant["refresh_token"].as_str().is_none_or(str::is_empty) {
-        return Err(ApiError::new(400, "invalid_request", "Missing required parameter: refresh_token"));
     }
+    let Some(refresh_token) = grant["refresh_token"].as_str().filter(|token| !token.is_empty()) else {
+        return Err(ApiError::new(400, "invalid_request", "Missing required parameter: refresh_token"));
+    };
     let lifetime = emulator.settings().token_lifetime_s;
-    let token = emulator.tokens.issue(emulator.clock.now() + i64::from(lifetime) * SECOND);
+    let token = emulator.tokens.issue(refresh_token, emulator.clock.now() + i64::from(lifetime) * SECOND);
     Ok(json!({"access_token": token, "token_type": "Bearer", "expires_in": lifetime}))
 }

@@ -11,8 +11,10 @@ pub struct Request {
     /// Always an object; empty where no body was sent.
     pub body: Json,
     pub if_match: Option<String>,
-    /// Stands in for the user.
+    /// Rate limits count by it.
     pub token: Option<String>,
+    /// Who is calling, as IAM names them.
+    pub member: String,
 }
 
 impl Request {

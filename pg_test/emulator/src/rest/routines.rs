@@ -25,7 +25,8 @@ pub async fn put(emulator: &Emulator, id: &TableId, request: &Request, replace: 
         "The routineReference does not match the URL".into()
     })?;
     let routine = Routine::from_json(&request.body, emulator.clock.now())?;
-    sql::view_schema(emulator, id, &routine.body, &routine.arguments).await?;
+    let fields = sql::view_schema(emulator, &request.member, id, &routine.body, &routine.arguments).await?;
+    Routine::check_width(fields.len())?;
     let mut catalog = emulator.catalog.lock();
     if replace {
         let edit = Edit { body: &request.body, replace, if_match: request.if_match.as_deref() };

@@ -7,12 +7,11 @@ use serde_json::{Value as Json, json};
 
 use super::dml;
 use super::options::Options;
-use crate::control::Micros;
-use crate::definition::Definition;
+use crate::control::{Grant, Micros};
 use crate::emulator::Emulator;
 use crate::error::{ApiError, ApiResult, parse, require};
 use crate::names::TableId;
-use crate::store::{Catalog, Edit, Routine};
+use crate::store::{Catalog, Edit, Routine, RowPolicy};
 use crate::value::Cells;
 use crate::{schema, wire};
 
@@ -54,6 +53,7 @@ pub fn apply(emulator: &Emulator, id: &TableId, order: &Json, data: &[u8]) -> Ap
             create_table(catalog, id, &order["resource"], options, rows, replace, now)
         }
         "CREATE_TABLE_FUNCTION" => {
+            Routine::check_width(parse(&order["width"])?)?;
             let routine = Routine {
                 arguments: schema::from_json(&order["fields"])?,
                 body: parse(&order["query"])?,
@@ -63,8 +63,20 @@ pub fn apply(emulator: &Emulator, id: &TableId, order: &Json, data: &[u8]) -> Ap
             };
             catalog.put_routine(id, routine, replace).map(drop)
         }
+        "CREATE_ROW_ACCESS_POLICY" => {
+            let policy =
+                RowPolicy { predicate: parse(&order["query"])?, grantees: parse(&order["members"])? };
+            catalog.table(id)?.access.lock().put_policy(parse(&order["name"])?, policy, replace)
+        }
+        "GRANT" => parse::<Vec<&str>>(&order["members"])?.into_iter().try_for_each(|member| {
+            emulator
+                .permissions
+                .grant(member, Grant { role: parse(&order["role"])?, dataset: Some(id.dataset.clone()) })
+        }),
         "DROP_TABLE_FUNCTION" => catalog.delete_routine(id),
-        "ALTER_TABLE" if !order["new_name"].is_null() => rename(catalog, id, parse(&order["new_name"])?, now),
+        "ALTER_TABLE" if !order["new_name"].is_null() => {
+            rename(catalog, id, parse(&order["new_name"])?, emulator.settings().rename_inherits_expiry, now)
+        }
         _ => alter_or_drop(catalog, kind, id, &order["fields"], options, now),
     }
 }
@@ -82,7 +94,7 @@ fn create_table<'a>(
     for (key, value) in resource.as_object().into_iter().flatten() {
         body[key] = value.clone();
     }
-    let definition = Definition::new(&body, None)?;
+    let definition = catalog.define(id, &body, now)?;
     if replace && !catalog.table(id)?.definition().has_layout_of(&definition) {
         return Err(ApiError::invalid(
             "Cannot replace a view, or a table with a different partitioning spec or clustering. \
@@ -97,9 +109,9 @@ fn create_table<'a>(
     Ok(())
 }
 
-fn rename(catalog: &mut Catalog, id: &TableId, name: &str, now: Micros) -> ApiResult<()> {
+fn rename(catalog: &mut Catalog, id: &TableId, name: &str, inherits: bool, now: Micros) -> ApiResult<()> {
     let table = catalog.table(id)?;
-    let definition = Definition::new(&table.definition().resource.clone().into(), None)?;
+    let definition = catalog.redefine(&table, inherits)?;
     let is_streamed = table.streamed_rows.load(Ordering::Relaxed) > 0;
     if definition.view.is_some() || !definition.key.is_empty() || is_streamed {
         let message =
@@ -110,6 +122,7 @@ fn rename(catalog: &mut Catalog, id: &TableId, name: &str, now: Micros) -> ApiRe
     let renamed =
         catalog.put_table(&TableId::new(&id.project, &id.dataset, name), definition, rows, false, now)?;
     *renamed.max_staleness.lock() = table.max_staleness.lock().clone();
+    *renamed.access.lock() = table.access.lock().clone();
     catalog.delete_table(id).map(drop)
 }
 

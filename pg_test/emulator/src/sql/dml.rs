@@ -9,7 +9,7 @@ use serde_json::Value as Json;
 
 use super::sources::{Seen, Sources};
 use super::statement::Purpose;
-use crate::definition::Definition;
+use crate::definition::{Definition, MAX_PARTITIONS};
 use crate::error::{ApiError, ApiResult, parse};
 use crate::job::Changed;
 use crate::names::TableId;
@@ -18,7 +18,6 @@ use crate::value::{Cell, Cells, Value, decimal};
 use crate::wire;
 
 pub const MAX_PARTITIONS_PER_JOB: usize = 4000;
-const MAX_PARTITIONS_PER_TABLE: usize = 10_000;
 
 /// What one clause does.
 #[derive(Deserialize)]
@@ -75,7 +74,7 @@ pub fn apply(
         let old = removed.iter().filter_map(|number| rows.get(*number));
         check_partitions(&definition, old.chain(new()), MAX_PARTITIONS_PER_JOB)?;
         let kept = rows.numbered().filter(|(number, _)| !removed.contains(number)).map(|(_, row)| row);
-        check_partitions(&definition, kept.chain(new()), MAX_PARTITIONS_PER_TABLE)?;
+        check_partitions(&definition, kept.chain(new()), MAX_PARTITIONS)?;
     }
     rows.mutate(removed, added);
     Ok(Some(changed))

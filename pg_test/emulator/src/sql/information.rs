@@ -24,12 +24,12 @@ fn columns(texts: &[&str], times: &[&str]) -> Vec<Field> {
 }
 
 /// The columns and the encoded rows.
-pub fn view(emulator: &Emulator, id: &TableId, view: &str) -> ApiResult<(Vec<Field>, Vec<u8>)> {
+pub fn view(emulator: &Emulator, member: &str, id: &TableId, view: &str) -> ApiResult<(Vec<Field>, Vec<u8>)> {
     let (fields, rows) = match (id.dataset.strip_prefix("region-"), view) {
         (Some(region), "JOBS" | "JOBS_BY_PROJECT" | "JOBS_BY_USER") => {
             let permission =
                 if view == "JOBS_BY_USER" { "bigquery.jobs.list" } else { "bigquery.jobs.listAll" };
-            emulator.permissions.check(permission, &id.project)?;
+            emulator.permissions.check(member, permission, &id.project)?;
             let mut fields = columns(
                 &["project_id", "job_id", "job_type", "statement_type", "query", "state"],
                 &["creation_time", "start_time", "end_time"],
@@ -78,10 +78,8 @@ fn per_table(
 }
 
 fn table_rows(emulator: &Emulator, table: &Table) -> Vec<Row> {
-    // Changes are applied as they arrive, so unless a test holds them back the watermark is the present.
-    let now = emulator.clock.now();
-    let applied = table.baseline(now).map_or(now, |baseline| baseline.at);
-    let watermark = time::timestamp(applied).filter(|_| table.read().is_ok_and(|rows| rows.had_cdc));
+    let applied = table.applied_at(emulator.clock.now(), emulator.settings().applies_without_staleness);
+    let watermark = applied.and_then(time::timestamp).filter(|_| table.read().is_ok_and(|rows| rows.had_cdc));
     let kind = if table.definition().view.is_some() { "VIEW" } else { "BASE TABLE" };
     vec![vec![text(kind), time::timestamp(table.created), watermark]]
 }

@@ -27,10 +27,15 @@ use crate::value::{Cells, Value};
 use crate::wire;
 
 /// Gives the evaluator a task and serves its questions until it has a verdict.
-async fn converse(emulator: &Emulator, task: Json, sources: &mut Sources<'_>) -> ApiResult<(Json, Vec<u8>)> {
+async fn converse(
+    emulator: &Emulator,
+    mut task: Json,
+    sources: &mut Sources<'_>,
+) -> ApiResult<(Json, Vec<u8>)> {
     let broken =
         |error| ApiError::internal(format!("The SQL evaluator failed; see the emulator's log: {error}"));
     let (mut evaluator, _permit) = emulator.evaluators.take().await.map_err(broken)?;
+    task["zone"] = json!(emulator.settings().default_time_zone);
     evaluator.send(task, &[]).await.map_err(broken)?;
     let mut refusal = None;
     let (verdict, bytes) = loop {
@@ -57,6 +62,7 @@ async fn converse(emulator: &Emulator, task: Json, sources: &mut Sources<'_>) ->
 /// The columns of a view, or of a table function with these arguments.
 pub async fn view_schema(
     emulator: &Emulator,
+    member: &str,
     view: &TableId,
     query: &str,
     arguments: &[Field],
@@ -64,7 +70,8 @@ pub async fn view_schema(
     ddl::check_view_length(query)?;
     let location = emulator.catalog.lock().dataset(&view.project, &view.dataset)?.location.clone().into();
     let task = json!({"goal": "view", "sql": query, "project": view.project, "arguments": schema::to_json(arguments)});
-    let verdict = converse(emulator, task, &mut Sources::new(emulator, &location, Purpose::DryRun)).await;
+    let verdict =
+        converse(emulator, task, &mut Sources::new(emulator, member, &location, Purpose::DryRun)).await;
     let (verdict, _) =
         verdict.map_err(|error| if error.http == 400 { ApiError::invalid(error.message) } else { error })?;
     schema::from_json(&verdict["fields"])
@@ -78,7 +85,7 @@ pub async fn execute(
 ) -> ApiResult<Outcome> {
     let mut whole = execute_one(emulator, statement, location).await?;
     for sql in std::mem::take(&mut whole.script) {
-        let mut part = Statement { task: statement.task.clone(), purpose: statement.purpose };
+        let mut part = statement.clone();
         part.task["sql"] = json!(sql);
         let work = execute_one(emulator, &part, location);
         let done = match part.purpose {
@@ -89,6 +96,7 @@ pub async fn execute(
             fields: done.fields,
             rows: done.rows,
             bytes_read: whole.bytes_read + done.bytes_read,
+            met_row_policies: whole.met_row_policies || done.met_row_policies,
             ..whole
         };
         // What follows DDL may depend on it, so a dry run can go no further.
@@ -108,7 +116,7 @@ async fn execute_one(
     location: &OnceLock<String>,
 ) -> ApiResult<Outcome> {
     loop {
-        let mut sources = Sources::new(emulator, location, statement.purpose);
+        let mut sources = Sources::new(emulator, &statement.member, location, statement.purpose);
         let (verdict, rows) = match converse(emulator, statement.task.clone(), &mut sources).await {
             // BigQuery reads a view and its tables as of one moment. Here they are looked up in turn.
             Err(error) if error.http == 404 && sources.has_outdated_view() => continue,
@@ -131,7 +139,8 @@ async fn execute_one(
         }
         let (statement_type, bytes_read) = (parse(&verdict["type"])?, sources.bytes_read);
         let script = parse::<Option<_>>(&verdict["script"])?.unwrap_or_default();
-        return Ok(Outcome { statement_type, fields, rows, bytes_read, changed, script });
+        let met_row_policies = sources.met_row_policies;
+        return Ok(Outcome { statement_type, fields, rows, bytes_read, met_row_policies, changed, script });
     }
 }
 

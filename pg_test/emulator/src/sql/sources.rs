@@ -8,6 +8,7 @@ use serde_json::{Value as Json, json};
 
 use super::information;
 use super::statement::Purpose;
+use crate::control::Sight;
 use crate::definition::Definition;
 use crate::emulator::Emulator;
 use crate::error::{ApiError, ApiResult, parse};
@@ -32,13 +33,29 @@ pub struct Sources<'a> {
     /// The change that the statement makes, kept until it has its verdict.
     pub order: Option<(Json, Vec<u8>)>,
     pub bytes_read: usize,
+    pub met_row_policies: bool,
+    member: &'a str,
     location: &'a OnceLock<String>,
     tables: HashMap<TableId, Seen>,
 }
 
 impl<'a> Sources<'a> {
-    pub fn new(emulator: &'a Emulator, location: &'a OnceLock<String>, purpose: Purpose) -> Self {
-        Self { emulator, purpose, order: None, bytes_read: 0, location, tables: HashMap::new() }
+    pub fn new(
+        emulator: &'a Emulator,
+        member: &'a str,
+        location: &'a OnceLock<String>,
+        purpose: Purpose,
+    ) -> Self {
+        Self {
+            emulator,
+            purpose,
+            order: None,
+            bytes_read: 0,
+            met_row_policies: false,
+            member,
+            location,
+            tables: HashMap::new(),
+        }
     }
 
     /// A statement runs in one location, and sees no dataset of any other.
@@ -58,7 +75,7 @@ impl<'a> Sources<'a> {
         if self.purpose == Purpose::Tamper {
             return Ok(());
         }
-        self.emulator.permissions.check(permission, &id.dotted())
+        self.emulator.permissions.check(self.member, permission, &id.dotted())
     }
 
     pub fn seen(&mut self, id: &TableId) -> ApiResult<Seen> {
@@ -105,6 +122,9 @@ impl<'a> Sources<'a> {
         if definition.view.is_some() {
             return Err(ApiError::invalid_query(format!("DML over the view {id} is not supported")));
         }
+        if self.purpose != Purpose::Tamper {
+            table.access.lock().require_all_rows(self.member)?;
+        }
         if self.purpose != Purpose::Tamper && kind != "INSERT" && table.read()?.had_cdc {
             let message = format!("{kind} is not supported on table {id}, because it has had UPSERT streams");
             return Err(ApiError::invalid_query(message));
@@ -112,11 +132,27 @@ impl<'a> Sources<'a> {
         Ok(())
     }
 
+    /// Those of the columns that the caller reads as NULL. Fails if it may not read one at all.
+    fn masked(&self, id: &TableId, fields: &[Field], used: &[usize]) -> ApiResult<Vec<usize>> {
+        let mut masked = Vec::new();
+        let columns = fields.iter().enumerate().filter(|_| self.purpose != Purpose::Tamper);
+        for (column, field) in
+            columns.filter(|(column, field)| !field.tags().is_empty() && used.contains(column))
+        {
+            match self.emulator.permissions.sight(self.member, field.tags()) {
+                Sight::Clear => {}
+                Sight::Masked => masked.push(column),
+                Sight::Denied => return Err(field.denied(id)),
+            }
+        }
+        Ok(masked)
+    }
+
     fn read(&mut self, id: &TableId, question: &Json) -> ApiResult<(Json, Vec<u8>)> {
         let columns = parse::<Option<Vec<usize>>>(&question["columns"])?.unwrap_or_default();
         if let Some(view) = id.table.strip_prefix("INFORMATION_SCHEMA.") {
-            let (fields, rows) = information::view(self.emulator, id, view)?;
-            let rows = project(wire::items(&rows).enumerate(), &fields, &columns)?;
+            let (fields, rows) = information::view(self.emulator, self.member, id, view)?;
+            let rows = project(wire::items(&rows).enumerate(), &fields, &columns, &[])?;
             return Ok((json!({"fields": schema::to_json(&fields), "view": null}), rows));
         }
         let Seen { table, definition, .. } = match self.seen(id) {
@@ -129,12 +165,18 @@ impl<'a> Sources<'a> {
                 self.permit("bigquery.tables.getData", id)?;
             }
             let fields = schema::to_json(&definition.fields);
-            return Ok((json!({"fields": fields, "view": definition.view}), Vec::new()));
+            let access = table.access.lock();
+            self.met_row_policies |= !access.policies.is_empty();
+            let filter = access.filter(self.member).filter(|_| self.purpose != Purpose::Tamper);
+            return Ok((json!({"fields": fields, "view": definition.view, "filter": filter}), Vec::new()));
         }
+        let masked = self.masked(id, &definition.fields, &parse::<Vec<usize>>(&question["used"])?)?;
         let stale = table.baseline(self.emulator.clock.now()).filter(|_| self.purpose != Purpose::Tamper);
         let rows = match stale {
-            Some(baseline) => project(wire::items(&baseline.rows).enumerate(), &definition.fields, &columns)?,
-            None => project(table.read()?.numbered(), &definition.fields, &columns)?,
+            Some(baseline) => {
+                project(wire::items(&baseline.rows).enumerate(), &definition.fields, &columns, &masked)?
+            }
+            None => project(table.read()?.numbered(), &definition.fields, &columns, &masked)?,
         };
         self.bytes_read += rows.len();
         Ok((json!({}), rows))
@@ -149,6 +191,8 @@ fn permission(kind: &str) -> &'static str {
         "ALTER_TABLE" => "bigquery.tables.update",
         "CREATE_TABLE_FUNCTION" => "bigquery.routines.create",
         "DROP_TABLE_FUNCTION" => "bigquery.routines.delete",
+        "CREATE_ROW_ACCESS_POLICY" => "bigquery.rowAccessPolicies.create",
+        "GRANT" => "bigquery.datasets.update",
         _ => "bigquery.tables.updateData",
     }
 }
@@ -158,6 +202,7 @@ fn project<'a>(
     rows: impl Iterator<Item = (usize, &'a [u8])>,
     fields: &[Field],
     columns: &[usize],
+    masked: &[usize],
 ) -> ApiResult<Vec<u8>> {
     let wanted: Vec<bool> = (0..fields.len()).map(|column| columns.contains(&column)).collect();
     let is_numbered = columns.contains(&fields.len());
@@ -165,8 +210,8 @@ fn project<'a>(
     for (number, row) in rows {
         projected.clear();
         let mut cells = wire::items(row);
-        for (field, wanted) in fields.iter().zip(&wanted) {
-            let stored = cells.next().unwrap_or_default();
+        for (column, (field, wanted)) in fields.iter().zip(&wanted).enumerate() {
+            let stored = cells.next().filter(|_| !masked.contains(&column)).unwrap_or_default();
             if !wanted {
                 continue;
             }

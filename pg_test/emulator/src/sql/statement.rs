@@ -14,14 +14,22 @@ pub enum Purpose {
     Tamper,
 }
 
+#[derive(Clone)]
 pub struct Statement {
     /// The first message to the evaluator.
     pub(super) task: Json,
     pub(super) purpose: Purpose,
+    /// Who runs it.
+    pub(super) member: String,
 }
 
 impl Statement {
-    pub fn from_configuration(project: &str, query: &Json, purpose: Purpose) -> ApiResult<Self> {
+    pub fn from_configuration(
+        project: &str,
+        member: &str,
+        query: &Json,
+        purpose: Purpose,
+    ) -> ApiResult<Self> {
         let sql = query["query"]
             .as_str()
             .ok_or_else(|| ApiError::invalid("Required parameter is missing: query"))?;
@@ -42,12 +50,12 @@ impl Statement {
             "dataset": parse::<Option<&str>>(&default["datasetId"])?,
             "parameters": parse::<Option<Vec<Json>>>(&query["queryParameters"])?.unwrap_or_default(),
         });
-        Ok(Self { task, purpose })
+        Ok(Self { task, purpose, member: member.to_owned() })
     }
 
     pub fn dry_run(&self) -> Self {
         let mut task = self.task.clone();
         task["goal"] = json!("analyze");
-        Self { task, purpose: Purpose::DryRun }
+        Self { task, purpose: Purpose::DryRun, member: self.member.clone() }
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde_json::{Value as Json, json};
 
+use super::defaults;
 use super::rates::Rates;
 use super::routine::Routine;
 use super::rows::Rows;
@@ -74,6 +75,8 @@ pub struct Catalog {
     datasets: BTreeMap<(String, String), Dataset>,
     used_names: HashSet<TableId>,
     rates: Rates,
+    /// Some table has had an expiry, so [`Self::expire`] may have work.
+    pub has_expiry: bool,
 }
 
 fn dataset_resource(project: &str, name: &str, location: &str, body: &Json, now: Micros) -> ApiResult<Json> {
@@ -185,8 +188,55 @@ impl Catalog {
     }
 
     pub fn insert_table(&mut self, id: &TableId, body: &Json, now: Micros) -> ApiResult<Arc<Table>> {
-        self.dataset(&id.project, &id.dataset)?;
-        self.put_table(id, Definition::new(body, None)?, Vec::new(), false, now)
+        self.put_table(id, self.define(id, body, now)?, Vec::new(), false, now)
+    }
+
+    /// A new table's definition, with what it takes from its dataset.
+    pub fn define(&self, id: &TableId, body: &Json, now: Micros) -> ApiResult<Definition> {
+        let (dataset, mut body) = (&self.dataset(&id.project, &id.dataset)?.resource, body.clone());
+        defaults::inherit_collation(&mut body, dataset);
+        defaults::inherit_expiry(&mut body, dataset, now);
+        Definition::new(&body, None)
+    }
+
+    /// The definition of a table that is renamed, if that brings it under its dataset's expiry again.
+    pub fn redefine(&self, table: &Table, inherits: bool) -> ApiResult<Definition> {
+        let old = table.definition();
+        let mut body = old.resource.clone().into();
+        if inherits && !old.is_partitioned() {
+            let dataset = self.dataset(&table.id.project, &table.id.dataset)?;
+            defaults::inherit_expiry(&mut body, &dataset.resource, table.created);
+        }
+        Definition::new(&body, Some(&old))
+    }
+
+    /// Deletes the tables and the partitions whose time is up.
+    pub fn expire(&mut self, now: Micros) {
+        for dataset in self.datasets.values_mut() {
+            dataset.tables.retain(|_, table| defaults::outlives(table, now));
+        }
+    }
+
+    fn note_expiry(&mut self, definition: &Definition) {
+        self.has_expiry |= definition.expires_ms().or(definition.partition_lifetime()).is_some();
+    }
+
+    /// Whether some dataset has authorized the view, or all views of its dataset.
+    pub fn is_authorized(&self, view: &TableId) -> bool {
+        let dataset = json!({"projectId": view.project, "datasetId": view.dataset});
+        let table = json!({"projectId": view.project, "datasetId": view.dataset, "tableId": view.table});
+        let mut entries =
+            self.datasets.values().filter_map(|found| found.resource["access"].as_array()).flatten();
+        entries.any(|entry| entry["view"] == table || entry["dataset"]["dataset"] == dataset)
+    }
+
+    fn end_authorizations(&mut self, id: &TableId) {
+        let routine = json!({"projectId": id.project, "datasetId": id.dataset, "routineId": id.table});
+        for dataset in self.datasets.values_mut() {
+            if let Some(Json::Array(entries)) = dataset.resource.get_mut("access") {
+                entries.retain(|entry| entry["routine"] != routine);
+            }
+        }
     }
 
     pub fn put_table(
@@ -203,6 +253,7 @@ impl Catalog {
             return Err(ApiError::duplicate(format!("Table {id}")));
         }
         self.rates.admit_table(id, &definition, now)?;
+        self.note_expiry(&definition);
         let mut rows = Rows::default();
         rows.mutate([], first_rows);
         let table = Arc::new(Table {
@@ -213,6 +264,8 @@ impl Catalog {
             history: Mutex::new(vec![(now, Arc::new(definition))]),
             max_staleness: Default::default(),
             baseline: Default::default(),
+            access: Default::default(),
+            partitions: Default::default(),
             streamed_rows: Default::default(),
             streams: Default::default(),
             rows: Mutex::new(rows),
@@ -226,6 +279,7 @@ impl Catalog {
         let old = table.definition();
         let new = Definition::new(&edit.apply(old.resource.clone().into(), &table.etag())?, Some(&old))?;
         self.rates.admit_table(id, &new, now)?;
+        self.note_expiry(&new);
         table.history.lock().push((now, Arc::new(new)));
         Ok(table)
     }
@@ -254,6 +308,9 @@ impl Catalog {
             routine.created = old.created;
         }
         self.rates.admit("routine update operations", format!("routine {id}"), 5, 10, routine.modified)?;
+        if replace {
+            self.end_authorizations(id);
+        }
         let routine = Arc::new(routine);
         self.dataset_mut(&id.project, &id.dataset)?.routines.insert(id.table.clone(), routine.clone());
         Ok(routine)

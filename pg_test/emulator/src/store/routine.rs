@@ -7,6 +7,8 @@ use crate::error::{ApiError, ApiResult, parse, require};
 use crate::names::{self, TableId};
 use crate::schema::{self, Field, Type};
 
+const MAX_COLUMNS: usize = 1024;
+
 pub struct Routine {
     pub arguments: Vec<Field>,
     pub body: String,
@@ -34,6 +36,12 @@ impl Routine {
         })?;
         let (body, description) = (parse(&json["definitionBody"])?, parse(&json["description"])?);
         Ok(Self { arguments, body, description, created: now, modified: now })
+    }
+
+    pub fn check_width(columns: usize) -> ApiResult<()> {
+        require(columns <= MAX_COLUMNS, || {
+            format!("A table function can return {MAX_COLUMNS} columns at most")
+        })
     }
 
     pub fn etag(&self) -> String {

@@ -1,15 +1,16 @@
 //! One table or view: its definitions over time, its streams and its rows.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::{Mutex, MutexGuard};
 use serde_json::{Value as Json, json};
 
+use super::access::Access;
 use super::rows::Rows;
 use crate::control::Micros;
-use crate::definition::Definition;
+use crate::definition::{Definition, MAX_PARTITIONS};
 use crate::error::{ApiError, ApiResult, require};
 use crate::names::TableId;
 use crate::value::time;
@@ -38,6 +39,9 @@ pub struct Table {
     /// An encoded interval.
     pub max_staleness: Mutex<Option<Vec<u8>>>,
     pub(super) baseline: Mutex<Option<Arc<Baseline>>>,
+    pub access: Mutex<Access>,
+    /// Those that the default stream has written to.
+    pub(super) partitions: Mutex<HashSet<Option<i64>>>,
     pub streamed_rows: AtomicU64,
     pub streams: Mutex<HashMap<String, Stream>>,
     pub(super) rows: Mutex<Rows>,
@@ -71,6 +75,20 @@ impl Table {
         }
     }
 
+    /// False if the batch would give the table too many partitions. One that is not decoded yet passes.
+    pub fn admit_partitions(&self, batch: &Batch) -> bool {
+        let definition = self.definition();
+        let (Batch::Decoded { changes, .. }, true) = (batch, definition.is_partitioned()) else {
+            return true;
+        };
+        let mut known = self.partitions.lock();
+        let all = changes.iter().map(|change| definition.partition_of(&change.row));
+        let new: HashSet<_> = all.filter(|partition| !known.contains(partition)).collect();
+        let fits = known.len() + new.len() <= MAX_PARTITIONS;
+        known.extend(new.into_iter().filter(|_| fits));
+        fits
+    }
+
     /// The current rows, with any deferred appends decoded.
     pub fn read(&self) -> ApiResult<MutexGuard<'_, Rows>> {
         let mut rows = self.rows.lock();
@@ -98,13 +116,24 @@ impl Table {
     /// Does what a background job does, after which BigQuery need apply nothing for `max_staleness`.
     pub fn freeze(&self, now: Micros) -> ApiResult<()> {
         let current = self.read()?;
-        require(self.staleness() > 0 && !self.definition().key.is_empty(), || {
-            format!("Table {} needs a key and a max_staleness to serve stale rows", self.id)
+        require(!self.definition().key.is_empty(), || {
+            format!("Table {} needs a key to serve stale rows", self.id)
         })?;
         let mut rows = Vec::new();
         current.iter().for_each(|row| wire::push_item(&mut rows, row));
         *self.baseline.lock() = Some(Arc::new(Baseline { at: now, rows }));
         Ok(())
+    }
+
+    /// When changes were last applied. Without `max_staleness`, that is as they arrive only if `is_eager`.
+    pub fn applied_at(&self, now: Micros, is_eager: bool) -> Option<Micros> {
+        if self.staleness() == 0 && !is_eager {
+            return self.baseline.lock().as_ref().map(|baseline| baseline.at);
+        }
+        let baseline = self.baseline(now);
+        // The watermark never goes back, also if the option is raised.
+        self.baseline.lock().clone_from(&baseline);
+        Some(baseline.map_or(now, |baseline| baseline.at))
     }
 
     /// What queries read, if not the current rows.
