@@ -95,7 +95,7 @@ COMMENT ON VIEW bq_cdc._compactions IS 'Internal: what the sidecar has stored ab
 CREATE VIEW bq_cdc.compactions AS
 SELECT table_name,
        CASE WHEN stored->>'failure' IS NOT NULL THEN 'failed'
-            WHEN stored->>'claim' IS NOT NULL THEN 'running'
+            WHEN stored->>'claim' IS NOT NULL OR stored->'is_aside' = 'true' THEN 'running'
             WHEN stored->>'last' IS NULL THEN 'pending'
             WHEN stored#>>'{trail,backlog}' IS NULL AND stored#>'{base,generation}' = generation THEN 'current'
             ELSE 'behind'

@@ -64,6 +64,38 @@ RETURNS SETOF bq_cdc._planned_column LANGUAGE sql SET search_path = pg_catalog, 
 $$;
 COMMENT ON FUNCTION bq_cdc._plan_columns IS 'Internal: the rows of bq_cdc.plan for a table as described';
 
+CREATE FUNCTION bq_cdc._plan_in_bigquery(relation regclass, facts jsonb) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    place jsonb := facts->'place';
+    hours numeric;
+    finding record;
+BEGIN
+    IF facts#>>'{partition,granularity}' = 'hour' THEN
+        SELECT extract(epoch FROM max(bound) - min(bound)) / 3600 INTO hours
+        FROM pg_statistic s JOIN pg_attribute a ON (a.attrelid, a.attnum) = (s.starelid, s.staattnum),
+             unnest(s.stavalues1::text::text[] || s.stavalues2::text::text[]) value, CAST(value AS timestamptz) bound
+        WHERE a.attrelid = relation AND a.attnum = (facts#>'{partition,attnum}')::int
+          AND a.atttypid IN ('timestamp'::regtype, 'timestamptz'::regtype) AND isfinite(bound);
+        IF hours > 10000 THEN
+            RAISE WARNING 'table "%" spans more hours than BigQuery allows partitions', relation
+                USING DETAIL = 'It would get larger partitions than partition_by asks for.', HINT = 'Partition it by day or by month.';
+        END IF;
+    END IF;
+    IF place->>'project' = '' THEN
+        RETURN;
+    END IF;
+    place := place || jsonb_build_object('table_name', relation::text, 'source', bq_cdc._source_label(place->>'added_as'));
+    FOR finding IN SELECT * FROM bq_cdc._ask_sidecar(jsonb_build_array(place), true) WHERE status <> 'ok' AND name <> 'expiry' LOOP
+        IF (finding.name, finding.status) = ('names', 'error') THEN
+            RAISE WARNING '%', finding.detail USING HINT = finding.fix;
+        ELSIF finding.name = 'names' OR finding.status = 'error' THEN
+            RAISE NOTICE 'BigQuery was not asked whether its name is free: %', finding.detail USING HINT = finding.fix;
+        END IF;
+    END LOOP;
+END $$;
+COMMENT ON FUNCTION bq_cdc._plan_in_bigquery IS 'Internal: warns of a name that is taken in BigQuery, and of too many partitions';
+
 CREATE FUNCTION bq_cdc._plan(relation regclass, facts jsonb) RETURNS SETOF bq_cdc._planned_column
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -75,6 +107,7 @@ BEGIN
     IF facts->'refusal' <> 'null' THEN
         RAISE WARNING 'add_table would refuse table "%"', relation USING DETAIL = facts#>>'{refusal,detail}', HINT = facts#>>'{refusal,hint}';
     ELSE
+        PERFORM bq_cdc._plan_in_bigquery(relation, facts);
         RAISE NOTICE '"%" would become the % "%"', relation,
                      CASE facts#>>'{place,write_mode}' WHEN 'append_only' THEN 'history' ELSE 'mirror' END,
                      concat_ws('.', nullif(facts#>>'{place,dataset}', ''), facts#>>'{place,bq_name}')

@@ -40,6 +40,12 @@ CREATE VIEW bq_cdc.status AS
 SELECT state, sidecar, lag_bytes, lag_time, retained_wal, last_error FROM bq_cdc._status;
 COMMENT ON VIEW bq_cdc.status IS 'One row: whether replication works, and how far behind it is';
 
+CREATE VIEW bq_cdc._cautions AS
+SELECT t.table_name, c.subject, caution->>'message' AS message, caution->>'hint' AS hint
+FROM bq_cdc._named t JOIN bq_cdc.table_state s ON s.table_id = t.id,
+     jsonb_each(s.state->'cautions') c (subject, cautions), jsonb_array_elements(c.cautions) caution;
+COMMENT ON VIEW bq_cdc._cautions IS 'Internal: what the sidecar warns of, though rows go on';
+
 -- Causes come before their effects: `kind` is the order.
 CREATE VIEW bq_cdc._problems (kind, severity, subject, problem, hint) AS
 WITH live AS MATERIALIZED (SELECT bq_cdc._json(bq_cdc._live_bytes()) AS l),
@@ -115,7 +121,9 @@ SELECT 16, 'warning', t.table_name, format('its history lacks the changes of a t
        'bq_cdc.events says why. It is whole again from then on, and its _as_of fails for that time. This shows for a week.'
 FROM bq_cdc._named t JOIN bq_cdc.table_state s ON s.table_id = t.id,
 LATERAL (SELECT timestamptz '2000-01-01 00:00+00' + (s.state->>'gap_ended')::bigint * interval '1 microsecond') AS gap (ended)
-WHERE ended > clock_timestamp() - interval '7 days';
+WHERE ended > clock_timestamp() - interval '7 days'
+UNION ALL
+SELECT 17, 'warning', table_name, message, hint FROM bq_cdc._cautions;
 COMMENT ON VIEW bq_cdc._problems IS 'Internal: the problems, each with its kind';
 
 CREATE VIEW bq_cdc.problems AS

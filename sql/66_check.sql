@@ -88,23 +88,39 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION bq_cdc._check_server IS 'Internal: the checks that need no sidecar';
 
+CREATE FUNCTION bq_cdc._ask_sidecar(placed jsonb, is_plan boolean) RETURNS SETOF bq_cdc._finding
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    request jsonb := jsonb_build_object(
+        'destination', (SELECT jsonb_build_object('project', project, 'dataset', dataset, 'location', location)
+                        FROM bq_cdc.destination),
+        'other_datasets', ARRAY(SELECT placement->>'dataset' FROM bq_cdc.sources WHERE placement->>'dataset' IS NOT NULL
+                                EXCEPT SELECT dataset FROM bq_cdc.destination ORDER BY 1),
+        'owner', coalesce((SELECT owner FROM bq_cdc.destination), ''), 'tables', placed, 'is_plan', is_plan);
+BEGIN
+    -- Otherwise bq_cdc.socket is not defined.
+    IF (bq_cdc._json(bq_cdc._live_bytes())->'preloaded')::boolean THEN
+        RETURN QUERY SELECT * FROM jsonb_populate_recordset(
+            NULL::bq_cdc._finding, bq_cdc._json(bq_cdc._check_bytes(convert_to(request::text, 'UTF8'))));
+    END IF;
+END $$;
+COMMENT ON FUNCTION bq_cdc._ask_sidecar IS 'Internal: what the sidecar finds in BigQuery, for these tables';
+
 CREATE FUNCTION bq_cdc.check() RETURNS TABLE (name text, status text, detail text, fix text)
 LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_column
 DECLARE
     live jsonb := bq_cdc._json(bq_cdc._live_bytes());
     findings bq_cdc._finding[] := ARRAY(SELECT f FROM bq_cdc._check_server(live) f);
-    request jsonb := jsonb_build_object(
-        'destination', (SELECT jsonb_build_object('project', project, 'dataset', dataset, 'location', location)
-                        FROM bq_cdc.destination),
-        'other_datasets', ARRAY(SELECT placement->>'dataset' FROM bq_cdc.sources WHERE placement->>'dataset' IS NOT NULL
-                                EXCEPT SELECT dataset FROM bq_cdc.destination ORDER BY 1));
+    placed jsonb := to_jsonb(ARRAY(
+        SELECT jsonb_build_object('table_name', t.table_name, 'dataset', coalesce(t.placement->>'dataset', d.dataset),
+                                  'bq_name', t.bq_name, 'write_mode', t.write_mode, 'source', bq_cdc._source_label(t.added_as))
+        FROM bq_cdc._named t, bq_cdc.destination d));
 BEGIN
-    -- Otherwise bq_cdc.socket is not defined.
-    IF (live->'preloaded')::boolean THEN
-        findings := findings || ARRAY(SELECT f FROM jsonb_populate_recordset(
-            NULL::bq_cdc._finding, bq_cdc._json(bq_cdc._check_bytes(convert_to(request::text, 'UTF8')))) f);
-    END IF;
+    findings := findings || ARRAY(SELECT f FROM bq_cdc._ask_sidecar(placed, false) f) || ARRAY(
+        SELECT ('limits', 'warning', table_name || ': ' || message, hint)::bq_cdc._finding
+        FROM bq_cdc._cautions WHERE subject LIKE 'limit:%'
+        UNION ALL SELECT ('limits', 'ok', 'no table is past one of BigQuery''s', NULL)::bq_cdc._finding);
     RETURN QUERY
     WITH found AS (SELECT DISTINCT * FROM unnest(findings) f
                    WHERE status <> 'ok' OR name NOT IN (SELECT name FROM unnest(findings) WHERE status <> 'ok')),
@@ -116,7 +132,9 @@ BEGIN
             ('location', '{preload,sidecar,credentials,destination,dataset}', 13),
             ('jobs', '{preload,sidecar,credentials,destination}', 14),
             ('permissions', '{preload,sidecar,credentials,destination,dataset,jobs}', 15),
-            ('write_api', '{preload,sidecar,credentials,destination}', 16))
+            ('write_api', '{preload,sidecar,credentials,destination}', 16),
+            ('names', '{preload,sidecar,credentials,destination,dataset}', 17),
+            ('expiry', '{preload,sidecar,credentials,destination,dataset,permissions}', 18), ('limits', '{}', 19))
     SELECT name, coalesce(status, 'warning'), coalesce(detail, 'not checked'),
            CASE WHEN status IS NOT NULL THEN fix
                 ELSE (SELECT format('Mend %s first.', cause) FROM unnest(causes) WITH ORDINALITY c (cause, n)

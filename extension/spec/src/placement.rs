@@ -67,6 +67,15 @@ pub struct Place {
 }
 
 impl Place {
+    /// The objects of an earlier place are labelled with the name that the table had then.
+    pub fn keep_label(&mut self, mut earlier: impl Iterator<Item = Self>) {
+        let is_here =
+            |place: &Self| self.has_same_objects(&Self { added_as: self.added_as.clone(), ..place.clone() });
+        if let Some(place) = earlier.find(is_here) {
+            self.added_as = place.added_as;
+        }
+    }
+
     pub fn has_same_objects(&self, other: &Self) -> bool {
         (&self.project, &self.dataset, &self.bq_name, self.write_mode, &self.added_as)
             == (&other.project, &other.dataset, &other.bq_name, other.write_mode, &other.added_as)

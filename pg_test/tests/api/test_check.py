@@ -6,8 +6,8 @@ from support import add
 from harness.wait import until
 
 SERVER = ["preload", "version", "wal_level", "database", "slots", "workers", "wal_limit", "failover"]
-GOOGLE = ["dataset", "location", "jobs", "permissions", "write_api"]
-ALL = [*SERVER, "sidecar", "credentials", "destination", *GOOGLE]
+GOOGLE = ["dataset", "location", "jobs", "permissions", "write_api", "names", "expiry"]
+ALL = [*SERVER, "sidecar", "credentials", "destination", *GOOGLE, "limits"]
 
 
 def faults(stack):

@@ -240,15 +240,12 @@ def test_the_users_layout_is_followed_and_too_many_partitions_are_refused(stack)
     # The partition that the row leaves is one, and NULL is another.
     stack.sql("UPDATE t SET at = NULL")
     stack.sql("INSERT INTO t SELECT g, date '2000-01-01' + g, 'us' FROM generate_series(1, 3999) g")
-    result = compact(stack)
-    assert (
-        result["outcome"] == "failed" and "4001 partitions" in result["error"] and "month" in result["hint"]
-    )
-    assert len(jobs(stack)) == 1 and len(base(stack)) == 1
-
-    stack.sql("SELECT bq_cdc.alter_table('t', partition_by => 'month(at)')")
     assert_compacts(stack)
     assert stack.bq.table("t_compacted")["timePartitioning"] == {"type": "MONTH", "field": "at"}
+    assert "partitioned by month" in stack.value("SELECT problem FROM bq_cdc.problems")
+
+    stack.sql("SELECT bq_cdc.alter_table('t', partition_by => 'month(at)')")
+    until(lambda: not stack.sql("TABLE bq_cdc.problems"), "the warning to go")
 
 
 def test_the_schedule_follows_a_random_workload_and_rests_with_it(stack):

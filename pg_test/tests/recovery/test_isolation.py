@@ -102,15 +102,15 @@ def test_a_refused_row_becomes_a_placeholder_and_delays_no_other(stack, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_row_whose_key_is_refused_is_counted(stack, mode):
+def test_a_row_whose_key_is_refused_is_held(stack, mode):
     stack.sql("CREATE TABLE t (id text PRIMARY KEY)")
     add(stack, "t", mode)
     stack.emulator.inject("append", POISON, times=None)
-    for statement in ("INSERT INTO t VALUES ('poison')", "INSERT INTO t VALUES ('fine')"):
-        stack.sql(statement)
-        stack.sync()
-    assert [row["id"] for row in stack.physical("t") if row["id"]] == ["fine"]
-    assert ("t", None, "key_refused" if mode == "current_state" else "refused", 1) in flags(stack)
+    stack.sql("INSERT INTO t VALUES ('poison'), ('fine')")
+    assert "holds its changes" in wait_for_state(stack, "t", "error")["hint"]
+    stack.emulator.clear_faults()
+    assert_in_step(stack, "t")
+    assert flags(stack) == []
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -138,7 +138,7 @@ def test_a_new_table_and_a_new_column_that_bigquery_is_slow_to_accept_are_waited
     stack.emulator.advance(301)
     stack.sync()
     stack.sql("ALTER TABLE t ADD v int; INSERT INTO t VALUES (2, 2)")
-    until(lambda: "new column" in (stack.table("t")["hint"] or ""), "the new column to be refused")
+    until(lambda: events(stack, "waiting"), "the new column to be refused")
     stack.emulator.advance(301)
     assert_in_step(stack, "t")
     assert stack.table("t")["generation"] == 0

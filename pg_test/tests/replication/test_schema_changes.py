@@ -290,9 +290,12 @@ def test_a_new_column_that_bigquery_is_slow_to_accept_arrives_in_the_end(stack):
     add_pair(stack, BASIC)
     stack.emulator.settings(schema_lag_ms=60_000)
     on_pair(stack, "ALTER TABLE {t} ADD d int; INSERT INTO {t} VALUES (2, 8, 9)")
-    assert "minutes" in wait_for_state(stack, "history", "error")["hint"]
+    waiting = "SELECT subject FROM bq_cdc.problems WHERE problem ~ 'accept a new column' ORDER BY 1"
+    until(lambda: stack.sql(waiting) == [("history",), ("mirror",)], "both to say why they wait")
     stack.emulator.advance(61)
     assert_pair_in_step(stack)
+    until(lambda: not stack.sql(waiting), "the warnings to go")
+    assert len(events(stack, "waiting")) == 2 and events(stack, "error") == []
 
 
 @pytest.mark.parametrize("change", ["ALTER TABLE {t} ADD c{n} int DEFAULT {n}", "TRUNCATE {t}"])

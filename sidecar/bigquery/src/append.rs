@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use crate::call::{Call, Route};
+use crate::call::Call;
 use crate::outgoing::{Answer, Outgoing, Target};
 use crate::{Client, Descriptor, Error, TableRef};
 
@@ -23,7 +23,7 @@ impl Client {
     /// Prepares to append to `stream`. The call begins with the first request.
     pub fn append(&self, stream: &str, descriptor: &Descriptor) -> Appender {
         let target = Target { stream: stream.to_owned(), descriptor: descriptor.clone() };
-        Appender::new(Call::new(&self.transport, Route::Stream(stream.to_owned())), target)
+        Appender::new(Call::new(&self.transport, stream, false), target)
     }
 
     /// As [`Client::append`] to the table's default stream, but with many tables, they share calls.
@@ -42,6 +42,11 @@ impl Appender {
     /// If so, the end of the call or its silence may be another table's fault.
     pub fn is_shared(&self) -> bool {
         self.call.is_shared()
+    }
+
+    /// Whether BigQuery has answered any request on the call, which can take seconds longer the first time.
+    pub fn is_warm(&self) -> bool {
+        self.call.is_warm()
     }
 
     /// Queues `rows`, the encoded body of a `ProtoRows` message. The caller bounds what is in flight.
@@ -70,7 +75,9 @@ impl Appender {
             // An answer can have come between the two looks.
             error = self.call.ended() => self.answers.try_recv().unwrap_or(Err(error)),
         };
-        let named = |error: Error| error.during(format_args!("AppendRows {}", self.target.stream));
+        let stream = &self.target.stream;
+        let named =
+            |error| self.call.transport.advise_on(error, stream).during(format_args!("AppendRows {stream}"));
         let answer = answer.map(|verdict| verdict.map_err(named)).map_err(named);
         match &answer {
             Ok(_) => self.unanswered -= 1,

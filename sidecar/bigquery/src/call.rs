@@ -27,28 +27,22 @@ use crate::outgoing::{self, Answer, Outgoing, Target};
 use crate::pool::Connection;
 use crate::proto::AppendRowsResponse;
 use crate::transport::Transport;
-use crate::{Dataset, Error, ErrorKind};
+use crate::{Error, ErrorKind, reason};
 
-const PATH: &str = "/google.cloud.bigquery.storage.v1.BigQueryWrite/AppendRows";
+const APPEND: Rpc =
+    Rpc { path: "/google.cloud.bigquery.storage.v1.BigQueryWrite/AppendRows", routed_by: "write_stream" };
 
-/// A request that has left: its offset, and who waits for its answer.
-type Expected = (Option<u64>, UnboundedSender<Answer>);
-
-/// How Google finds the region that a call belongs in.
-#[derive(Clone)]
-pub(crate) enum Route {
-    Stream(String),
-    /// For the default streams of any of its tables.
-    Dataset {
-        project: String,
-        dataset: String,
-    },
-}
+/// A request that has left: its stream, its offset, and who waits for its answer.
+type Expected = (Arc<Target>, Option<u64>, UnboundedSender<Answer>);
 
 /// Dropping it cancels the call.
 pub(crate) struct Call {
-    transport: Arc<Transport>,
-    route: Route,
+    pub transport: Arc<Transport>,
+    /// Google finds the call's region by it, whichever others follow.
+    first_stream: String,
+    /// It is for the default streams of any tables of that one's dataset.
+    is_shared: bool,
+    is_warm: Arc<AtomicBool>,
     requests: UnboundedSender<Outgoing>,
     /// Until the first request.
     queued: Mutex<Option<UnboundedReceiver<Outgoing>>>,
@@ -59,14 +53,30 @@ pub(crate) struct Call {
 }
 
 impl Call {
-    pub fn new(transport: &Arc<Transport>, route: Route) -> Arc<Self> {
-        let ((requests, queued), (running, end, is_retired)) = (unbounded_channel(), Default::default());
+    pub fn new(transport: &Arc<Transport>, first_stream: &str, is_shared: bool) -> Arc<Self> {
+        let ((requests, queued), (running, end, is_retired, is_warm)) =
+            (unbounded_channel(), Default::default());
         let queued = Mutex::new(Some(queued));
-        Arc::new(Self { transport: transport.clone(), route, requests, queued, running, end, is_retired })
+        let (transport, first_stream) = (transport.clone(), first_stream.into());
+        Arc::new(Self {
+            transport,
+            first_stream,
+            is_shared,
+            is_warm,
+            requests,
+            queued,
+            running,
+            end,
+            is_retired,
+        })
     }
 
     pub fn is_shared(&self) -> bool {
-        matches!(self.route, Route::Dataset { .. })
+        self.is_shared
+    }
+
+    pub fn is_warm(&self) -> bool {
+        self.is_warm.load(Ordering::Relaxed)
     }
 
     /// Whether it may be given further streams.
@@ -85,12 +95,15 @@ impl Call {
         let _ = self.requests.send(request);
         // Only now, because BigQuery may send no headers until it has a request.
         if let Some(queued) = self.queued.lock().unwrap_or_else(PoisonError::into_inner).take() {
-            let (transport, route, end) = (self.transport.clone(), self.route.clone(), self.end.clone());
+            let (transport, stream, end) =
+                (self.transport.clone(), self.first_stream.clone(), self.end.clone());
+            let (is_shared, is_warm) = (self.is_shared, Arc::clone(&self.is_warm));
             let _runtime = self.transport.runtime.enter();
             let connection = transport.appends.lease();
             let weak = Arc::downgrade(&connection);
             let task = tokio::spawn(async move {
-                let Err(error) = converse(&transport, &route, &connection, queued).await;
+                let Err(error) =
+                    converse(&transport, (&stream, is_shared), &connection, queued, &is_warm).await;
                 end.send_replace(Some(error));
             });
             let _ = self.running.set((task.abort_handle(), weak));
@@ -106,23 +119,6 @@ impl Call {
 impl Drop for Call {
     fn drop(&mut self) {
         self.running.get().inspect(|(task, _)| task.abort());
-    }
-}
-
-impl Route {
-    async fn resolve(&self, transport: &Arc<Transport>) -> Result<(Rpc, String), Error> {
-        let (project, dataset) = match self {
-            Route::Stream(stream) => {
-                return Ok((Rpc { path: PATH, routed_by: "write_stream" }, stream.clone()));
-            }
-            Route::Dataset { project, dataset } => (project, dataset),
-        };
-        let missing = || Error::new(ErrorKind::NotFound, format!("there is no dataset {project}.{dataset}"));
-        let location = Dataset::get(transport, project, dataset).await?.ok_or_else(missing)?.location;
-        Ok((
-            Rpc { path: PATH, routed_by: "write_location" },
-            format!("projects/{project}/locations/{location}"),
-        ))
     }
 }
 
@@ -154,7 +150,7 @@ fn body(
             let switches = previous.replace(Arc::clone(&request.target)).as_ref() != Some(&request.target);
             let head = request.head(switches || is_shared, switches);
             // This goes first, to be there when the answer comes.
-            let _ = expected.send((request.offset, request.reply));
+            let _ = expected.send((request.target, request.offset, request.reply));
             let rows = request.rows;
             async move {
                 stream::iter(match gzip {
@@ -169,11 +165,11 @@ fn body(
 
 async fn converse(
     transport: &Arc<Transport>,
-    route: &Route,
+    (first_stream, is_shared): (&str, bool),
     connection: &Connection,
     queued: UnboundedReceiver<Outgoing>,
+    is_warm: &AtomicBool,
 ) -> Result<Infallible, Error> {
-    let (rpc, resource) = route.resolve(transport).await?;
     let (headers, receipt) = transport.tokens.headers(transport.timeout).await?;
     let failed = |status| {
         let error = call_failure(&status);
@@ -183,7 +179,7 @@ async fn converse(
     // hyper sends the requests from another task, which must not outlive this one.
     let ((_running, stopped), (sent, mut expected)) = (oneshot::channel(), unbounded_channel());
     let gzip = transport.gzip;
-    let mut body = Some(body(queued, sent, (matches!(route, Route::Dataset { .. }), gzip), stopped));
+    let mut body = Some(body(queued, sent, (is_shared, gzip), stopped));
     let with_our_body = move |mut request: http::Request<tonic::body::Body>| {
         if gzip {
             request.headers_mut().insert("grpc-encoding", HeaderValue::from_static("gzip"));
@@ -191,25 +187,30 @@ async fn converse(
         request.map(|empty| body.take().map_or(empty, tonic::body::Body::new))
     };
     let service = tower::util::MapRequest::new(connection.channel(), with_our_body);
-    let (request, path) =
-        (rpc.request(&resource, headers, stream::empty::<()>())?, PathAndQuery::from_static(PATH));
+    let (request, path) = (
+        APPEND.request(first_stream, headers, stream::empty::<()>())?,
+        PathAndQuery::from_static(APPEND.path),
+    );
     let opened = crate::pool::grpc(service).await?.streaming(request, path, ProstCodec::default()).await;
     let mut responses = opened.map_err(failed)?.into_inner();
     while let Some(response) = responses.message().await.map_err(failed)? {
-        let (offset, reply) = expected.try_recv().map_err(|_| malformed("no request was waiting for it"))?;
-        let _ = reply.send(Ok(judge(response, offset)?.inspect_err(|error| receipt.report(error))));
+        is_warm.store(true, Ordering::Relaxed);
+        let (target, offset, reply) =
+            expected.try_recv().map_err(|_| malformed("no request was waiting for it"))?;
+        let _ = reply.send(Ok(judge(response, &target, offset)?.inspect_err(|error| receipt.report(error))));
     }
     Err(Error::new(ErrorKind::Transient, "the server ended the call"))
 }
 
-fn judge(response: AppendRowsResponse, sent: Option<u64>) -> Answer {
+fn judge(response: AppendRowsResponse, target: &Target, sent: Option<u64>) -> Answer {
     // The status that comes with row errors can quote values, so it is left out.
-    if !response.row_errors.is_empty() {
+    if let Some(first) = response.row_errors.first() {
         let indexes = response.row_errors.iter().map(|row| usize::try_from(row.index));
         let mut indexes: Vec<_> = indexes.collect::<Result<_, _>>().map_err(malformed)?;
         indexes.sort_unstable();
         indexes.dedup();
-        let message = format!("BigQuery refused {} of the request's rows", indexes.len());
+        let reason = reason::without_values(&first.message, &target.descriptor);
+        let message = format!("BigQuery refused {} of the request's rows: {reason}", indexes.len());
         return Ok(Err(Error::new(ErrorKind::RowsRefused(indexes), message)));
     }
     if let Some(status) = &response.error {

@@ -20,7 +20,9 @@ struct Listing {
 
 impl Client {
     pub async fn get_dataset(&self, project: &str, dataset: &str) -> Result<Option<Dataset>, Error> {
-        Dataset::get(&self.transport, project, dataset).await
+        let answer =
+            self.transport.rest(Method::GET, &["projects", project, "datasets", dataset], |get| get).await;
+        if_found(answer).map_err(|error| error.during(format_args!("datasets.get {project}.{dataset}")))
     }
 
     /// Fails with [`ErrorKind::AlreadyExists`](crate::ErrorKind::AlreadyExists) if the dataset is there.
@@ -41,7 +43,7 @@ impl Client {
         done(answer).map_err(|error| error.during(format_args!("datasets.insert {project}.{dataset}")))
     }
 
-    /// A dataset's tables and views by name, with only their labels, partitioning and clustering.
+    /// A dataset's tables and views by name, with only their labels, partitioning, clustering and expiry.
     /// A missing dataset has none.
     pub async fn list_tables(&self, project: &str, dataset: &str) -> Result<Vec<(String, Table)>, Error> {
         let (path, mut listed, mut token) =
@@ -98,6 +100,6 @@ impl Client {
     }
 }
 
-fn path(table: &TableRef) -> [&str; 6] {
+pub(crate) fn path(table: &TableRef) -> [&str; 6] {
     ["projects", &table.project, "datasets", &table.dataset, "tables", &table.table]
 }

@@ -18,4 +18,9 @@ impl Client {
     pub fn new(settings: Settings) -> Result<Client, Error> {
         Ok(Client { transport: Arc::new(Transport::new(settings)?), default_calls: Arc::default() })
     }
+
+    /// Gives a denial the fix for this dataset. Calls do that themselves, but for a job's, which name none.
+    pub fn advise(&self, error: Error, project: &str, dataset: &str) -> Error {
+        self.transport.advise(error, &["projects", project, "datasets", dataset])
+    }
 }

@@ -21,6 +21,8 @@ const MAX_CAUSE_CHARS: usize = 1000;
 pub(crate) struct Identity {
     pub credentials: Credentials,
     pub origin: Origin,
+    /// As IAM names it, if the file says.
+    pub member: Option<String>,
 }
 
 /// Where credentials came from, and what of them must stay out of messages.
@@ -47,7 +49,7 @@ pub(crate) fn load(explicit: Option<&Path>) -> Result<Identity, Error> {
             let name = "the metadata server (no credentials file was found)".to_owned();
             let origin = Origin { name, secrets: Vec::new() };
             let credentials = Builder::default().build().map_err(|error| origin.error(&causes(&error)))?;
-            Ok(Identity { credentials, origin })
+            Ok(Identity { credentials, origin, member: None })
         }
     }
 }
@@ -77,8 +79,20 @@ fn load_file(path: &Path) -> Result<Identity, Error> {
             return Err(origin.error("its private_key is not a PKCS #8 key in PEM form"));
         }
     }
+    let member = member(&json);
     let credentials = build(json).map_err(|cause| origin.error(&cause))?;
-    Ok(Identity { credentials, origin })
+    Ok(Identity { credentials, origin, member })
+}
+
+/// It goes into commands for a shell, so anything but a plain address is passed over.
+fn member(json: &Value) -> Option<String> {
+    let impersonated = json["service_account_impersonation_url"].as_str();
+    let impersonated = impersonated.and_then(|url| url.rsplit_once('/')?.1.split(':').next());
+    let email = impersonated.or(json["client_email"].as_str()).or(json["account"].as_str())?;
+    let kind = if email.ends_with(".gserviceaccount.com") { "serviceAccount" } else { "user" };
+    let is_plain =
+        email.contains('@') && email.chars().all(|c| c.is_ascii_alphanumeric() || "@.-_+".contains(c));
+    is_plain.then(|| format!("{kind}:{email}"))
 }
 
 /// Scopes stay at their defaults: a refresh token cannot be traded for a scope it was not granted.

@@ -5,12 +5,13 @@
 
 #![forbid(unsafe_code)]
 
+mod access;
 mod append;
 mod call;
 mod catalog;
 mod client;
 mod credentials;
-mod dataset;
+mod denial;
 mod error;
 mod grpc;
 mod jobs;
@@ -21,6 +22,7 @@ mod probe;
 mod proto;
 mod query;
 mod rate_limit;
+mod reason;
 mod rest;
 mod rest_limits;
 mod routine;
@@ -31,11 +33,11 @@ mod transport;
 
 pub use append::Appender;
 pub use bq_cdc_bigquery_types::{
-    Descriptor, Error, ErrorKind, Field, MAX_REQUEST_BYTES, Mode, Partitioning, Routine, Table, TableRef,
-    Wire, WireField, quote_identifier, quote_string,
+    Dataset, Descriptor, Error, ErrorKind, Expiry, Field, Grants, MAX_REQUEST_BYTES, Mode, Partitioning,
+    Routine, RowPolicy, Table, TableRef, Wire, WireField, quote_identifier, quote_string,
 };
 pub use client::Client;
-pub use dataset::Dataset;
 pub use jobs::{Job, JobRef};
+pub use query::{Pages, Rows};
 pub use rate_limit::{RateLimit, Turn};
 pub use settings::{DEFAULT_REST_ENDPOINT, DEFAULT_WRITE_ENDPOINT, Settings};

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use crate::call::{Call, Route};
+use crate::call::Call;
 use crate::outgoing::Target;
 use crate::transport::Transport;
 use crate::{Descriptor, TableRef};
@@ -38,12 +38,11 @@ impl DefaultCalls {
         let Calls { own, shared } = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         own.retain(|call| call.strong_count() > 0);
         if own.len() < OWN_CALLS {
-            let call = Call::new(transport, Route::Stream(target.stream.clone()));
+            let call = Call::new(transport, &target.stream, false);
             own.push(Arc::downgrade(&call));
             return call;
         }
-        let (project, dataset) = (table.project.clone(), table.dataset.clone());
-        let calls = shared.entry((project.clone(), dataset.clone())).or_default();
+        let calls = shared.entry((table.project.clone(), table.dataset.clone())).or_default();
         calls.retain(|shared| {
             shared.descriptors.len() < MAX_STREAMS
                 && shared.call.upgrade().is_some_and(|call| call.is_sound())
@@ -59,7 +58,7 @@ impl DefaultCalls {
             shared.descriptors.extend([known]);
             return call;
         }
-        let call = Call::new(transport, Route::Dataset { project, dataset });
+        let call = Call::new(transport, &target.stream, true);
         calls.push(Shared { call: Arc::downgrade(&call), descriptors: [known].into() });
         call
     }

@@ -5,6 +5,7 @@ use prost::Message;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
+use crate::catalog::path;
 use crate::grpc::Rpc;
 use crate::proto::WriteStream;
 use crate::{Client, Error, TableRef};
@@ -24,13 +25,18 @@ impl Client {
         self.transport.authorized(async |_| Ok(())).await
     }
 
-    /// Has BigQuery check a statement, and the right to run it, without running it.
-    pub async fn probe_statement(&self, project: &str, sql: &str) -> Result<(), Error> {
+    /// Has BigQuery check a statement, and the right to run it in the dataset of this table, without running it.
+    pub async fn probe_statement(
+        &self,
+        TableRef { project, dataset, .. }: &TableRef,
+        sql: &str,
+    ) -> Result<(), Error> {
         let body = json!({ "query": sql, "useLegacySql": false, "dryRun": true });
         let answer: Result<IgnoredAny, _> = self
             .transport
             .rest(Method::POST, &["projects", project, "queries"], |post| post.json(&body))
             .await;
+        let answer = answer.map_err(|error| self.advise(error, project, dataset));
         answer.map(drop).map_err(|error| error.during(format_args!("a dry run in project {project}")))
     }
 
@@ -49,16 +55,23 @@ impl Client {
             .await
             .map_err(|error| error.during(format_args!("tables.list {project}.{dataset}")))?;
         let Some(table) = listed["tables"][0]["tableReference"]["tableId"].as_str() else { return Ok(None) };
-        let (path, body) = ([&tables[..], &[table]].concat(), json!({ "permissions": wanted }));
+        let table = TableRef { project: project.into(), dataset: dataset.into(), table: table.into() };
+        self.lacking(&table, wanted).await.map(Some)
+    }
+
+    pub(crate) async fn lacking(
+        &self,
+        table: &TableRef,
+        wanted: &[&'static str],
+    ) -> Result<Vec<&'static str>, Error> {
+        let (path, body) = (path(table), json!({ "permissions": wanted }));
         let answer: Value = self
             .transport
             .rest_with_suffix(Method::POST, &path, ":testIamPermissions", |post| post.json(&body))
             .await
-            .map_err(|error| {
-                error.during(format_args!("tables.testIamPermissions {project}.{dataset}.{table}"))
-            })?;
+            .map_err(|error| error.during(format_args!("tables.testIamPermissions {table}")))?;
         let held = answer["permissions"].as_array().map_or(&[][..], Vec::as_slice);
-        Ok(Some(wanted.iter().copied().filter(|&name| !held.iter().any(|held| held == name)).collect()))
+        Ok(wanted.iter().copied().filter(|&name| !held.iter().any(|held| held == name)).collect())
     }
 
     /// Asks the Storage Write API about the table's default stream.

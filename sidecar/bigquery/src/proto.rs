@@ -93,11 +93,13 @@ pub struct AppendResult {
     pub offset: Option<Offset>,
 }
 
-/// Its message is left undecoded, because it can quote the row.
 #[derive(Message)]
 pub struct RowError {
     #[prost(int64, tag = "1")]
     pub index: i64,
+    /// It can quote the row.
+    #[prost(string, tag = "3")]
+    pub message: String,
 }
 
 #[derive(Message)]

@@ -86,15 +86,15 @@ fn refusal(status: StatusCode, body: &[u8]) -> Error {
 
 pub(crate) fn kind_of_reason(reason: &str) -> Option<ErrorKind> {
     Some(match reason {
-        "backendError" | "internalError" | "rateLimitExceeded" | "tableUnavailable" | "timeout" => {
-            ErrorKind::Transient
-        }
+        "backendError" | "internalError" | "rateLimitExceeded" | "tableUnavailable" => ErrorKind::Transient,
         "jobBackendError" | "jobInternalError" | "jobRateLimitExceeded" => ErrorKind::Transient,
         "quotaExceeded" => ErrorKind::Quota,
         "accessDenied" | "billingNotEnabled" | "blocked" => ErrorKind::Denied,
         "invalid" | "invalidQuery" | "resourcesExceeded" | "responseTooLarge" | "notImplemented" => {
             ErrorKind::Invalid
         }
+        // The job has run out of time, or was cancelled.
+        "stopped" | "timeout" => ErrorKind::Invalid,
         "notFound" => ErrorKind::NotFound,
         "duplicate" => ErrorKind::AlreadyExists,
         _ => return None,

@@ -18,6 +18,7 @@ use google_cloud_auth::credentials::CacheableResource;
 use http::{Extensions, HeaderMap};
 
 use crate::credentials::{self, Identity};
+use crate::denial::UNKNOWN_MEMBER;
 use crate::error::causes;
 use crate::{Error, ErrorKind};
 
@@ -62,6 +63,17 @@ impl Tokens {
         Ok((headers, Receipt(source)))
     }
 
+    /// The identity as IAM names it, for commands that grant it something.
+    pub fn member(&self) -> String {
+        let current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
+        current
+            .identity
+            .as_ref()
+            .ok()
+            .and_then(|identity| identity.member.clone())
+            .unwrap_or(UNKNOWN_MEMBER.into())
+    }
+
     fn source(&self) -> Arc<Source> {
         let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
         if current.spoiled.get().is_some() && current.loaded.elapsed() >= RELOAD_INTERVAL {
@@ -77,7 +89,7 @@ impl Source {
     }
 
     async fn headers(&self, timeout: Duration) -> Result<HeaderMap, Error> {
-        let Identity { credentials, origin } = self.identity.as_ref().map_err(Error::clone)?;
+        let Identity { credentials, origin, .. } = self.identity.as_ref().map_err(Error::clone)?;
         // The cache panics if its task has died, as that does of a token that a skewed clock makes
         // look expired. The source is then replaced, so no broken state is used again.
         let fetch = AssertUnwindSafe(credentials.headers(Extensions::new())).catch_unwind();

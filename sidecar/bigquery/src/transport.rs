@@ -18,7 +18,7 @@ use crate::rest::{escape, exchange};
 use crate::rest_limits::RestLimits;
 use crate::settings::{parse_endpoint, read_roots};
 use crate::tokens::Tokens;
-use crate::{Error, ErrorKind, Settings, pool, rest};
+use crate::{Error, ErrorKind, Settings, denial, pool, rest};
 
 const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -116,7 +116,23 @@ impl Transport {
         let api_method = format!("{method} {}{suffix}", words.collect::<Vec<_>>().join("/"));
         let (transport, request) = (Arc::clone(self), complete(self.http.request(method, url + suffix)));
         let call = async move { transport.authorized(|headers| exchange(request.headers(headers))).await };
-        self.limits.run(api_method, call).await
+        self.limits.run(api_method, call).await.map_err(|error| self.advise(error, path))
+    }
+
+    /// Gives a denial its fix. `path` is that of the resource: `projects`, its project, and so on.
+    pub fn advise(&self, error: Error, path: &[&str]) -> Error {
+        match path {
+            [_, project, "datasets", dataset, ..] => {
+                denial::advise(error, &self.tokens.member(), project, Some(dataset))
+            }
+            [_, project, ..] => denial::advise(error, &self.tokens.member(), project, None),
+            _ => error,
+        }
+    }
+
+    /// As [`Self::advise`], for a table or a stream of the Storage Write API.
+    pub fn advise_on(&self, error: Error, resource: &str) -> Error {
+        self.advise(error, &resource.split('/').collect::<Vec<_>>())
     }
 
     pub async fn unary<Q, A>(&self, rpc: &Rpc, resource: &str, body: Q) -> Result<A, Error>
@@ -132,7 +148,7 @@ impl Transport {
                 pool::grpc(connection.channel()).await?.unary(request, path, ProstCodec::default()).await;
             answer.map(tonic::Response::into_inner).map_err(|status| call_failure(&status))
         };
-        self.authorized(call).await.inspect_err(|error| {
+        self.authorized(call).await.map_err(|error| self.advise_on(error, resource)).inspect_err(|error| {
             if error.kind == ErrorKind::Transient {
                 connection.retire();
             }

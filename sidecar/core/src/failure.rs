@@ -17,11 +17,13 @@ pub struct Failure {
     pub problem: Problem,
     /// The write that failed. A replay is costly, so none is asked for until this succeeds.
     pub probe: Option<Box<Probe>>,
+    /// BigQuery refused a permission, which a row access policy may be the cause of.
+    pub is_denied: bool,
 }
 
 impl From<Problem> for Failure {
     fn from(problem: Problem) -> Self {
-        Self { problem, probe: None }
+        Self { problem, probe: None, is_denied: false }
     }
 }
 
@@ -37,9 +39,7 @@ impl From<Error> for Failure {
             ErrorKind::Credentials => {
                 "Check the sidecar's Google credentials. It picks up mended ones by itself."
             }
-            ErrorKind::Denied => {
-                "Grant the sidecar's identity roles/bigquery.dataEditor. The table then catches up by itself."
-            }
+            ErrorKind::Denied => "To see what is missing, run: SELECT * FROM bq_cdc.check();",
             ErrorKind::Quota => {
                 "Wait, or raise the project's BigQuery quota. The table then catches up by itself."
             }
@@ -50,13 +50,22 @@ impl From<Error> for Failure {
             ErrorKind::SchemaMismatch => {
                 "BigQuery can take minutes to accept a new column. The sidecar keeps trying."
             }
-            ErrorKind::Invalid | ErrorKind::RowsRefused(_) => {
+            ErrorKind::RowsRefused(_) => {
+                "The table holds its changes, and goes on once BigQuery takes them. If the rows are at fault, mend them in \
+                 the source. Then call bq_cdc.resync, or remove a history with force => true and add it again."
+            }
+            ErrorKind::Invalid => {
                 "If someone changed the table in BigQuery, undo that, or call bq_cdc.resync."
             }
             _ => "The sidecar keeps trying. If this lasts, check its network and BigQuery's status.",
         };
-        Problem::new(error, hint).into()
+        Self { is_denied: error.kind == ErrorKind::Denied, ..explain(error, hint).into() }
     }
+}
+
+/// A failed call in words, with this hint unless the error has its own fix.
+pub fn explain(error: Error, hint: &str) -> Problem {
+    Problem::new(&error, error.fix.as_deref().unwrap_or(hint))
 }
 
 /// What a machine needs before it can go on. It is called again once that has been done, and
@@ -73,6 +82,7 @@ impl<A, F: Into<Failure>> From<F> for Pending<A> {
 }
 
 /// A write that failed, to try again on its own.
+#[derive(Clone)]
 pub struct Probe {
     pub table: TableRef,
     /// `None` if it was the creation of a stream.
@@ -80,11 +90,14 @@ pub struct Probe {
 }
 
 /// Repeating it is safe: it has its offset or its sequence numbers, and recovery comes after it.
+#[derive(Clone)]
 pub struct Append {
     pub stream: String,
     pub descriptor: Descriptor,
     pub offset: Option<u64>,
     pub rows: Bytes,
+    /// How many of them BigQuery refused, if that is why it failed.
+    pub refused: Option<usize>,
 }
 
 impl Probe {
@@ -92,7 +105,11 @@ impl Probe {
     pub fn judge(&self, answer: Result<(), Error>) -> Result<(), Failure> {
         let Err(error) = answer else { return Ok(()) };
         let has_offset = self.append.as_ref().is_some_and(|append| append.offset.is_some());
+        let refused = self.append.as_ref().and_then(|append| append.refused);
         match &error.kind {
+            ErrorKind::RowsRefused(rows) if refused.is_some_and(|before| rows.len() >= before) => {
+                Err(error.into())
+            }
             ErrorKind::OffsetTaken | ErrorKind::OffsetAhead | ErrorKind::RowsRefused(_) => Ok(()),
             kind if has_offset && is_closed(kind) => Ok(()),
             _ => Err(error.into()),

@@ -104,6 +104,9 @@ pub struct Layout {
     /// By attnum, the least width that an integer of the key had before it was widened. See [`Self::key_width`].
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub key_widths: Vec<(i16, usize)>,
+    /// By attnum, the names that the views' columns had before, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub former_names: Vec<(i16, String)>,
 }
 
 /// What rows older than a column show for it.
@@ -177,7 +180,11 @@ impl Layout {
     pub fn show(&mut self, schema: &Schema) {
         let is_current =
             |shown: &Mapped| schema.column(shown.attnum).is_some_and(|column| shown.has_name(column, schema));
-        self.shown.retain(is_current);
+        for gone in self.shown.extract_if(.., |shown| !is_current(shown)) {
+            self.former_names.retain(|(_, name)| *name != gone.name);
+            self.former_names.push((gone.attnum, gone.name));
+        }
+        self.former_names.retain(|&(attnum, _)| schema.column(attnum).is_some());
         for column in in_naming_order(&schema.columns).into_iter().filter(|column| column.attnum > 0) {
             if let Some(shown) = self.shown.iter_mut().find(|shown| shown.attnum == column.attnum) {
                 (shown.bq_type, shown.source_name) = (column.bq_type, column.name.clone());
@@ -187,6 +194,11 @@ impl Layout {
             }
         }
         self.shown.sort_by_key(|shown| shown.attnum);
+    }
+
+    /// Each field's name with its column's attnum.
+    pub fn field_names(&self) -> Vec<(i16, String)> {
+        self.fields.iter().map(|field| (field.attnum, field.name.clone())).collect()
     }
 
     /// A field that holds the values of a column which was dropped, or is no longer sent.
@@ -227,15 +239,23 @@ impl Layout {
 /// Whether a mirror's key columns can be BigQuery's primary key as they are. Otherwise [`KEY`] is:
 /// BigQuery refuses some types and wide keys, and a stand-in could make two keys one.
 pub fn has_plain_key(schema: &Schema) -> bool {
-    let is_always_exact = |column: &Column| match column.kind {
+    schema.key.len() <= MAX_KEY_COLUMNS
+        && schema
+            .key
+            .iter()
+            .filter_map(|&attnum| schema.column(attnum))
+            .all(|column| is_always_exact(schema, column))
+}
+
+/// Whether BigQuery holds every value of the column as it is, so that none is flagged with its text.
+pub fn is_always_exact(schema: &Schema, column: &Column) -> bool {
+    match column.kind {
         Kind::Bool | Kind::Int2 | Kind::Int4 | Kind::Int8 | Kind::Uuid | Kind::Bytea => {
             column.bq_type != Type::Float64
         }
         Kind::Text | Kind::Char | Kind::Other { .. } => schema.utf8,
         _ => false,
-    };
-    schema.key.len() <= MAX_KEY_COLUMNS
-        && schema.key.iter().filter_map(|&attnum| schema.column(attnum)).all(is_always_exact)
+    }
 }
 
 /// Whether rows of this schema have [`KEY`].

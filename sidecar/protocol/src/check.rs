@@ -3,13 +3,29 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::message::Destination;
+use crate::message::{Destination, WriteMode};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
     pub destination: Option<Destination>,
     /// Those that single tables go to, beside the destination's.
     pub other_datasets: Vec<String>,
+    /// See [`crate::message::Start::owner`].
+    pub owner: String,
+    pub tables: Vec<Placed>,
+    /// `bq_cdc.plan` asks only whether the tables' names are free.
+    pub is_plan: bool,
+}
+
+/// A table that is replicated, or is about to be.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Placed {
+    pub table_name: String,
+    pub dataset: String,
+    pub bq_name: String,
+    pub write_mode: WriteMode,
+    /// See [`crate::message::TableIntent::source`].
+    pub source: String,
 }
 
 /// From best to worst.

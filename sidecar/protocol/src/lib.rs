@@ -8,6 +8,7 @@ pub mod check;
 pub mod compact;
 pub mod frame;
 pub mod intent;
+pub mod limits;
 pub mod message;
 pub mod naming;
 pub mod poll;

@@ -16,6 +16,8 @@ pub struct Request {
     pub preview: Option<u32>,
     /// What differs is to be mended.
     pub repair: bool,
+    /// The session hangs up by then, and no query need run longer.
+    pub timeout_ms: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

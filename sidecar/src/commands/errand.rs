@@ -4,16 +4,18 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bq_cdc_bigquery::{Client, Error, ErrorKind, TableRef};
+use bq_cdc_bigquery::{Client, Error, TableRef};
 use bq_cdc_core::failure::Failure;
+use bq_cdc_core::objects::Objects;
 use bq_cdc_core::objects::errand::{Sweep, Treatment};
+use bq_cdc_core::scheduler::Table;
 use bq_cdc_core::time::Backoff;
 use bq_cdc_protocol::intent::{Destination, Errand, ErrandKind};
 use tokio::time::sleep;
 
-use crate::sink::Dataset;
+use crate::sink::{Dataset, objects};
 use crate::support::retry::retry;
-use crate::table::Database;
+use crate::table::{Database, Task};
 
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(30));
 /// Before looking again: whoever wrote there last may have had a creation on its way.
@@ -52,13 +54,17 @@ async fn persist(database: &Database, errand: &Errand) {
         ErrandKind::Claim | ErrandKind::Adopt => ("take over", "taken over", "objects_taken"),
     };
     let (name, mut backoff, mut last_error) = (sweeper.sweep.object(&errand.bq_name), RETRIES, None);
-    while let Err(error) = sweeper.sweep_twice().await {
+    let mut attempt = async || {
+        bequeath(database, errand).await?;
+        Ok::<_, Failure>(sweeper.sweep_twice().await?)
+    };
+    while let Err(Failure { problem, is_denied, .. }) = attempt().await {
         // No table waits for a former place, and this identity could not delete what is there either.
-        if errand.kind == ErrandKind::Claim && matches!(error.kind, ErrorKind::Denied) {
+        if errand.kind == ErrandKind::Claim && is_denied {
+            let cause = problem.message;
             return scheduler
-                .log("error", format!("{name} is not taken over, so drop_data will leave it: {error}."));
+                .log("error", format!("{name} is not taken over, so drop_data will leave it: {cause}."));
         }
-        let Failure { problem, .. } = error.into();
         let detail = format!("Cannot {verb} {name} yet: {}. {}", problem.message, problem.hint);
         if last_error.replace(problem.hint.clone()) != Some(problem.hint) {
             scheduler.log("error", detail);
@@ -68,6 +74,27 @@ async fn persist(database: &Database, errand: &Errand) {
     let spared: String =
         sweeper.spared.iter().map(|name| format!(" {name} is not this table's, and stays.")).collect();
     scheduler.log(event, format!("{} objects of {name} were {participle}.{spared}", sweeper.changed));
+}
+
+/// A table that waits for the deletion is to get what users have set on the objects.
+async fn bequeath(database: &Database, errand: &Errand) -> Result<(), Failure> {
+    let is_waiting = |table: &Arc<Table>| {
+        let TableRef { project, dataset, table: name } = table.public_table();
+        (&project, &dataset, &name) == (&errand.project, &errand.dataset, &errand.bq_name)
+            && table.is_readable
+            && table.intent().departure.is_none()
+    };
+    let heir = database
+        .scheduler
+        .tables()
+        .into_iter()
+        .find(is_waiting)
+        .filter(|_| errand.kind == ErrandKind::Delete);
+    let Some(Task { sink, .. }) = heir.and_then(|heir| database.task(heir.id)) else { return Ok(()) };
+    tokio::select! {
+        taken = async { objects::drive(&sink, &mut Objects::new(&sink.table, Vec::new()), Objects::take_bequests).await } => taken,
+        () = sink.table.until(|| sink.table.is_removed().then_some(())) => Ok(()),
+    }
 }
 
 impl Sweeper<'_> {

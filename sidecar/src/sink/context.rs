@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bq_cdc_bigquery::{Error, RateLimit, Turn};
+use bq_cdc_bigquery::{RateLimit, Turn};
 use bq_cdc_core::objects::views::Wanted;
 use bq_cdc_core::scheduler::{Scheduler, Table};
 use bq_cdc_core::state::Physical;
@@ -12,7 +12,6 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::dataset::Dataset;
-use crate::support::retry::retry;
 use crate::support::services::Services;
 
 const WATCH_EVERY: Duration = Duration::from_secs(15);
@@ -46,11 +45,6 @@ impl Sink {
             tried_views: watch::Sender::new(None),
             updates: Mutex::default(),
         }
-    }
-
-    /// Runs a statement in the table's project.
-    pub async fn query(&self, sql: &str) -> Result<Vec<Vec<Option<String>>>, Error> {
-        retry(|| self.services.client.query(&self.table.destination.project, sql)).await
     }
 
     /// How long to leave between two looks at BigQuery that take so many calls.

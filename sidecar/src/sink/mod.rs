@@ -4,6 +4,7 @@ mod context;
 mod dataset;
 mod listing;
 pub mod objects;
+mod reads;
 mod target;
 mod transport;
 pub mod views;

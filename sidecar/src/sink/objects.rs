@@ -2,6 +2,7 @@
 
 use bq_cdc_core::failure::{Failure, Pending};
 use bq_cdc_core::objects::{Call, Objects, Step};
+use bq_cdc_protocol::message::Destination;
 
 use super::Sink;
 use crate::support::retry::retry;
@@ -12,7 +13,7 @@ pub async fn drive<T>(
     objects: &mut Objects,
     mut poll: impl FnMut(&mut Objects) -> Step<T>,
 ) -> Result<T, Failure> {
-    let client = &sink.services.client;
+    let (client, Destination { project, dataset, .. }) = (&sink.services.client, &sink.table.destination);
     loop {
         let call = match poll(objects) {
             Ok(result) => return Ok(result),
@@ -35,6 +36,20 @@ pub async fn drive<T>(
                 objects.handle_read(name.clone(), None);
             }
             Call::CreateDataset => sink.dataset.create(client).await?,
+            Call::GetDataset => objects.handle_dataset(retry(|| client.get_dataset(project, dataset)).await?),
+            Call::GetPolicies(name) => {
+                objects.handle_policies(name, retry(|| client.row_policies(name)).await?)
+            }
+            Call::GetGrants(name) => objects.handle_grants(name, retry(|| client.get_grants(name)).await?),
+            Call::PutPolicy(name, policy) => {
+                objects.handle_written(&call, retry(|| client.put_row_policy(name, policy)).await)?;
+            }
+            Call::DeletePolicy(name, id) => {
+                objects.handle_written(&call, retry(|| client.delete_row_policy(name, id)).await)?;
+            }
+            Call::SetGrants(name, grants) => {
+                objects.handle_written(&call, retry(|| client.set_grants(name, grants)).await)?;
+            }
         }
     }
 }

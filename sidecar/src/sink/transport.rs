@@ -28,6 +28,10 @@ impl Transport for Appends {
         self.0.request_timeout
     }
 
+    fn max_idle(&self) -> Duration {
+        self.0.max_stream_idle
+    }
+
     fn observe(&self, outcome: Result<Duration, &ErrorKind>) {
         match outcome {
             Ok(latency) => self.0.metrics.appended(latency),
@@ -39,6 +43,10 @@ impl Transport for Appends {
 impl Connection for Line {
     fn is_shared(&self) -> bool {
         self.0.is_shared()
+    }
+
+    fn is_warm(&self) -> bool {
+        self.0.is_warm()
     }
 
     fn send(&mut self, offset: Option<u64>, rows: Bytes) {

@@ -4,16 +4,18 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use bq_cdc_bigquery::{ErrorKind, Routine};
-use bq_cdc_core::failure::Failure;
-use bq_cdc_core::objects::Objects;
+use bq_cdc_core::failure::{Failure, explain};
+use bq_cdc_core::googlesql::history::COMPACTED;
 use bq_cdc_core::objects::definition::{Owner, Queries};
 use bq_cdc_core::objects::views::{self, Wanted};
+use bq_cdc_core::objects::{Objects, cautions};
 use bq_cdc_core::state::Views;
 use bq_cdc_core::time::Backoff;
+use bq_cdc_protocol::limits::{FEWER_COLUMNS, MAX_HISTORY_COLUMNS, MAX_VIEW_CHARACTERS};
 use bq_cdc_protocol::message::Problem;
 use tokio::time::timeout;
 
-use super::{Sink, objects};
+use super::{Sink, objects, watermark};
 use crate::support::retry::retry;
 
 /// Longer than a view's rate limit can hold an update back.
@@ -21,7 +23,6 @@ const SETTLE_LIMIT: Duration = Duration::from_secs(30);
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(15));
 /// A first copy that ends within this spares its history the views that fail meanwhile.
 const FIRST_COPY_GRACE: Duration = Duration::from_secs(1);
-const MAX_VIEW_CHARACTERS: usize = 256_000;
 
 pub(super) fn want(sink: &Sink, new: Wanted) {
     sink.wanted_views.send_if_modified(|wanted| wanted.replace(new) != *wanted);
@@ -46,12 +47,15 @@ pub async fn run(sink: &Sink) -> Infallible {
         if is_new && timeout(FIRST_COPY_GRACE, wishes.changed()).await.is_ok() {
             continue;
         }
-        let mut pause = sink.watch_period(3);
+        let mut pause = sink.watch_period(4);
         if let Some(wanted) = wish.as_ref().filter(|_| !sink.table.orders().paused) {
             let outcome = match wanted {
                 Wanted::Queries(queries) if wish == done && all_exist(sink, queries).await => Ok(()),
                 Wanted::Queries(queries) => put_queries(sink, queries).await,
-                Wanted::Staleness { physical, seconds } => set_staleness(sink, physical, *seconds).await,
+                Wanted::Staleness { physical, seconds } => tokio::select! {
+                    outcome = set_staleness(sink, physical, *seconds) => outcome,
+                    _ = wishes.changed() => continue,
+                },
             };
             done = wish.clone().filter(|_| outcome.is_ok());
             match outcome {
@@ -70,8 +74,16 @@ pub async fn run(sink: &Sink) -> Infallible {
 /// Only a deletion is mended unasked, so that a server that has been replaced undoes nothing.
 async fn all_exist(sink: &Sink, queries: &Queries) -> bool {
     let client = &sink.services.client;
+    let look = async |name: &str| {
+        let found = client.get_table(&sink.table.object(name)).await.ok()?;
+        cautions::note(&sink.table, name, found.as_ref().filter(|found| Owner::of(&sink.table).owns(found)));
+        Some(found.is_some())
+    };
+    if sink.table.state(|state| state.compaction.last.is_some()) {
+        look(&format!("{}{COMPACTED}", sink.table.choices.bq_name)).await;
+    }
     for (name, _) in &queries.views {
-        if matches!(client.get_table(&sink.table.object(name)).await, Ok(None)) {
+        if look(name).await == Some(false) {
             return false;
         }
     }
@@ -84,13 +96,20 @@ async fn put_queries(sink: &Sink, queries: &Queries) -> Result<(), Failure> {
         let put = match view.view.as_ref().is_some_and(|query| query.chars().count() > MAX_VIEW_CHARACTERS) {
             true => Err(Failure::from(Problem::new(
                 format!("the view {name} would be longer than BigQuery's limit of 256,000 characters"),
-                "Leave out some columns with bq_cdc.alter_table.",
+                FEWER_COLUMNS,
             ))),
-            false => objects::drive(sink, &mut objects, |objects| objects.put(name, view)).await,
+            false => objects::drive(sink, &mut objects, |objects| objects.put_view(name, view)).await,
         };
         outcome = outcome.and(put);
     }
     outcome?;
+    if queries.width > MAX_HISTORY_COLUMNS {
+        let message = format!(
+            "BigQuery lets the function {} return {MAX_HISTORY_COLUMNS} columns at most",
+            queries.function.0
+        );
+        return Err(Problem::new(message, FEWER_COLUMNS).into());
+    }
     put_function(sink, &queries.function.0, &queries.function.1).await
 }
 
@@ -103,9 +122,20 @@ async fn put_function(sink: &Sink, name: &str, wanted: &Routine) -> Result<(), F
             return Ok(());
         }
         let body = Routine { etag: actual.and_then(|actual| actual.etag), ..wanted.clone() };
+        let dataset = match body.etag {
+            Some(_) => retry(|| client.get_dataset(&reference.project, &reference.dataset)).await?,
+            None => None,
+        };
         let _turn = sink.admit_update(name).await;
         match retry(|| client.put_routine(&reference, &body)).await {
             Err(error) if matches!(error.kind, ErrorKind::AlreadyExists | ErrorKind::Stale) => {}
+            Ok(()) if dataset.is_some_and(|dataset| dataset.has_authorized(&reference)) => {
+                let detail = format!(
+                    "{reference} had to change, and BigQuery then ends its authorization. Authorize it again."
+                );
+                sink.table.log("authorization_lost", detail);
+                return Ok(());
+            }
             outcome => return Ok(outcome?),
         }
     }
@@ -114,13 +144,15 @@ async fn put_function(sink: &Sink, name: &str, wanted: &Routine) -> Result<(), F
 }
 
 async fn set_staleness(sink: &Sink, name: &str, seconds: Option<u64>) -> Result<(), Failure> {
+    let failed = |error| explain(error, "The sidecar keeps trying.");
+    if let Some(staleness) = seconds.filter(|_| views::could_serve_a_partial_copy(&sink.table, name, seconds))
+    {
+        watermark::applied(sink, Duration::from_secs(staleness)).await.map_err(failed)?;
+    }
     let Some(statement) = views::begin_staleness(&sink.table, name, seconds) else { return Ok(()) };
     sink.stored().await;
     let _turn = sink.admit_update(name).await;
-    if let Err(error) = sink.query(&statement).await {
-        let hint = "The sidecar keeps trying. Its identity needs roles/bigquery.jobUser on the project.";
-        return Err(Problem::new(error, hint).into());
-    }
+    sink.execute(&statement).await.map_err(failed)?;
     views::finish_staleness(&sink.table, name, seconds);
     Ok(())
 }

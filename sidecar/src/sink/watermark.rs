@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bq_cdc_bigquery::{quote_identifier, quote_string};
+use bq_cdc_bigquery::{Error, ErrorKind, quote_identifier, quote_string};
 use bq_cdc_core::time::Backoff;
 use tokio::time::{sleep, timeout};
 
@@ -19,7 +19,7 @@ pub fn staleness(Sink { table, .. }: &Sink) -> Option<Duration> {
 
 /// Waits until queries show all that a mirror has been sent so far: until BigQuery says that it has
 /// applied that, or else for as long as it may put that off.
-pub async fn applied(sink: &Sink, staleness: Duration) {
+pub async fn applied(sink: &Sink, staleness: Duration) -> Result<(), Error> {
     let table = &sink.table;
     let name = table.state(|state| state.physical.as_ref().map(|physical| physical.name.clone()));
     let physical = table.object(&name.unwrap_or_default());
@@ -34,14 +34,18 @@ pub async fn applied(sink: &Sink, staleness: Duration) {
         // By BigQuery's clock, as the watermark is.
         let (mut sent_by, mut polls) = (None, WATERMARK_POLLS);
         loop {
-            let rows = sink.query(&sql).await.unwrap_or_default();
+            let rows = match sink.execute(&sql).await {
+                Err(error) if error.kind == ErrorKind::Denied => return Err(error),
+                // Waiting is right whatever else has failed.
+                answer => answer.unwrap_or_default(),
+            };
             let time = |place: usize| rows.first()?.get(place)?.as_ref()?.parse::<i64>().ok();
             sent_by = sent_by.or(time(0));
             if sent_by.is_some() && time(1) >= sent_by {
-                return;
+                return Ok(());
             }
             sleep(polls.delay()).await;
         }
     };
-    let _ = timeout(staleness, watch).await;
+    timeout(staleness, watch).await.unwrap_or(Ok(()))
 }

@@ -1,15 +1,18 @@
 //! Carries out the [`Action`]s of the machines that write rows.
 
+use std::sync::Arc;
+
 use bq_cdc_bigquery::{Error, ErrorKind, TableRef};
 use bq_cdc_core::delivery::{self, Action, Encoded, Encoding, Recovery, Step, Writes};
 use bq_cdc_core::failure::{Failure, Pending, Probe, silence};
+use bq_cdc_core::layout::{SEQUENCE_NUMBER, SORT_KEYS};
 use bq_cdc_core::time::Time;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::timeout;
 
-use super::{Appends, Target};
+use super::{Appends, Sink, Target};
 use crate::support::clock::{self, now};
 use crate::support::retry::retry;
 use crate::support::services::Services;
@@ -29,7 +32,11 @@ pub async fn drive<M: Writes<Appends>, T>(
         match poll(machine, now()) {
             Ok(result) => return Ok(result),
             Err(Pending::Failed(failure)) => return Err(failure),
-            Err(Pending::Action(action)) => perform(target, machine.writer(), action).await?,
+            Err(Pending::Action(action)) => {
+                if let Err(failure) = perform(target, machine.writer(), action).await {
+                    return Err(target.sink.explain(failure).await);
+                }
+            }
         }
     }
 }
@@ -40,6 +47,13 @@ async fn perform(target: &Target, writer: Option<&mut Writer>, action: Action) -
         (Action::Store(ticket), _) => table.until_stored(ticket).await,
         (Action::Reconcile, _) => target.reconcile().await?,
         (Action::RenewEpoch, _) => target.renew_epoch().await?,
+        (Action::Retire(streams), _) => {
+            table.flush().await;
+            let services = Arc::clone(services);
+            tokio::spawn(async move {
+                join_all(streams.iter().map(|stream| services.client.finalize_stream(stream))).await
+            });
+        }
         (Action::Await, writer) => next_answer(writer).await?,
         (Action::Plan(schema, upcoming), Some(writer)) => {
             writer.handle_plan(target.plan(&schema, &upcoming).await?)
@@ -60,8 +74,7 @@ async fn perform(target: &Target, writer: Option<&mut Writer>, action: Action) -
             }
         }
         (Action::Recover(recoveries), Some(writer)) => {
-            let project = &table.destination.project;
-            let counts = join_all(recoveries.iter().map(|recovery| count(services, project, recovery))).await;
+            let counts = join_all(recoveries.iter().map(|recovery| count(&target.sink, recovery))).await;
             let handle = |(recovery, rows)| writer.handle_recovered(recovery, rows);
             let outcomes: Vec<_> = recoveries.iter().zip(counts).map(handle).collect();
             outcomes.into_iter().collect::<Result<(), _>>()?;
@@ -104,17 +117,25 @@ async fn create_stream(services: &Services, table: &TableRef) -> Result<String, 
     retry(|| services.client.create_stream(table)).await
 }
 
-async fn count(services: &Services, project: &str, recovery: &Recovery) -> Result<u64, Error> {
+async fn count(sink: &Sink, recovery: &Recovery) -> Result<u64, Error> {
+    let services = &sink.services;
     let Some(query) = &recovery.query else {
         return retry(|| services.client.finalize_stream(&recovery.stream)).await;
     };
-    let rows = retry(|| services.client.query(project, query)).await?;
+    let rows = sink.read(query, &[SORT_KEYS, SEQUENCE_NUMBER], services.job_timeout).await?;
     let number = rows.first().and_then(|row| row.first()?.as_ref()?.parse().ok());
     let message = format!("counting the rows of {} gave no number", recovery.stream);
     number.ok_or(Error::new(ErrorKind::Transient, message))
 }
 
-pub async fn probe(services: &Services, probe: &Probe) -> Result<(), Failure> {
+pub async fn probe(sink: &Sink, probe: &Probe) -> Result<(), Failure> {
+    match repeat(&sink.services, probe).await {
+        Err(failure) => Err(sink.explain(Failure { probe: Some(Box::new(probe.clone())), ..failure }).await),
+        Ok(()) => Ok(()),
+    }
+}
+
+async fn repeat(services: &Services, probe: &Probe) -> Result<(), Failure> {
     let Some(append) = &probe.append else {
         return probe.judge(services.client.create_stream(&probe.table).await.map(drop));
     };

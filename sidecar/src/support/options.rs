@@ -72,10 +72,15 @@ pub struct Options {
     #[arg(value_parser = value_parser!(u16).range(1..=256))]
     pub max_compactions: u16,
 
-    /// How long a compaction's job may take before it is cancelled
+    /// How long a job of a compaction, a repair or a recovery may take before it is cancelled
     #[arg(long, env = "BQ_CDC_JOB_TIMEOUT", value_name = "SECONDS", default_value_t = 4 * 60 * 60)]
     #[arg(value_parser = value_parser!(u32).range(1..=86_400))]
     pub job_timeout: u32,
+
+    /// How long a history keeps a write stream that it does not use
+    #[arg(long, env = "BQ_CDC_MAX_STREAM_IDLE", value_name = "SECONDS", default_value_t = 86_400)]
+    #[arg(value_parser = value_parser!(u32).range(1..=172_800))]
+    pub max_stream_idle: u32,
 
     /// Where to serve /metrics and /healthz, or "off" [default: 127.0.0.1:9487]
     #[arg(long, env = "BQ_CDC_METRICS_ADDRESS", value_name = "IP:PORT", value_parser = address)]

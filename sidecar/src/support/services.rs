@@ -26,6 +26,7 @@ pub struct Services {
     pub inspections: Semaphore,
     pub compactions: Semaphore,
     pub job_timeout: Duration,
+    pub max_stream_idle: Duration,
     pub metrics: Metrics,
     /// Cancelled when the process is asked to stop.
     pub draining: CancellationToken,
@@ -61,6 +62,7 @@ impl Services {
             inspections: Semaphore::new(32),
             compactions: Semaphore::new(options.max_compactions.into()),
             job_timeout: Duration::from_secs(options.job_timeout.into()),
+            max_stream_idle: Duration::from_secs(options.max_stream_idle.into()),
             metrics: Metrics::default(),
             draining: CancellationToken::new(),
         })

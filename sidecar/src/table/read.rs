@@ -133,7 +133,7 @@ impl<'a> Reader<'a> {
 
 async fn compare(sink: &Sink, reconciliation: &Reconciliation) -> Finding {
     let Some(sql) = reconciliation.query(&sink.table) else { return Finding::Unknown };
-    let ask = async || match sink.query(&sql).await {
+    let ask = async || match sink.read(&sql, &[], sink.services.job_timeout).await {
         Ok(answer) => reconciliation.judge(&answer),
         Err(error) => {
             tracing::warn!(?error, "a reconciliation cannot query the table");
@@ -142,8 +142,10 @@ async fn compare(sink: &Sink, reconciliation: &Reconciliation) -> Finding {
     };
     match (ask().await, watermark::staleness(sink)) {
         (Finding::Differs { .. } | Finding::Many { .. }, Some(staleness)) => {
-            watermark::applied(sink, staleness).await;
-            ask().await
+            match watermark::applied(sink, staleness).await {
+                Ok(()) => ask().await,
+                Err(_) => Finding::Unknown,
+            }
         }
         (finding, _) => finding,
     }

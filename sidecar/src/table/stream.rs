@@ -72,7 +72,7 @@ impl Attempt {
     async fn prepare(sink: &Arc<Sink>, delivery: &Delivery, is_first: bool) -> Result<Self, Failure> {
         let target = Arc::new(Target::inspect(sink, is_first).await?);
         if let Some(probe) = delivery.probe() {
-            writer::probe(&sink.services, probe).await?;
+            writer::probe(sink, probe).await?;
         }
         let mut changes = Changes::new(&sink.table, &target.streams, delivery.orders());
         drive(&target, &mut changes, Changes::poll_open).await?;
@@ -91,11 +91,13 @@ impl Attempt {
                 self.follow(instruction).await?;
             }
             let has_room = self.changes.has_room();
-            let resizes_at = self.changes.writer().and_then(|writer| writer.resizes_at());
-            let wake_at = resizes_at.into_iter().chain(self.copy.wake_at(at)).min();
+            let writer_at = self.changes.writer().and_then(|writer| writer.wakes_at());
+            let wake_at = writer_at.into_iter().chain(self.copy.wake_at(at)).min();
             let awaited = self.changes.awaited_lsn().into_iter().chain(self.copy.awaited_lsn(at)).min();
             tokio::select! {
-                answered = next_answer(self.changes.writer()) => answered?,
+                answered = next_answer(self.changes.writer()) => if let Err(failure) = answered {
+                    return Err(target.sink.explain(failure).await);
+                },
                 item = feed.next(), if has_room => if !self.gather(item, &feed, taps)? {
                     break;
                 },

@@ -145,11 +145,7 @@ pub fn add(
     {
         return Err(other_mode(subject, place, &draft.spec, ""));
     }
-    // The objects that are there are labelled with the name that the table had then.
-    if let Some(place) = places.iter().filter(is_same_name).find(|place| place.write_mode == next.write_mode)
-    {
-        next.added_as = place.added_as.clone();
-    }
+    next.keep_label(places.iter().cloned());
     let mut difference = Difference::default();
     for entry in earlier.iter().filter(|entry| entry.all_places().next().is_some()) {
         let found = Difference::new(&subject.adopt(entry), &draft.options.table);

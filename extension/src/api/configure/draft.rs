@@ -1,5 +1,6 @@
 //! Checks options against a table, and says what would become of it. It changes nothing.
 
+use bq_cdc_protocol::limits;
 use bq_cdc_protocol::schema::Column;
 use bq_cdc_spec::change::Request;
 use bq_cdc_spec::inherit::{self, Inheritance};
@@ -18,6 +19,8 @@ use crate::source::refusal::Refusal;
 use crate::source::selection;
 use crate::store::configuration::{self, Entry};
 use crate::store::options::{Filter, Options};
+
+const TOO_MANY_COLUMNS: &str = "54011";
 
 /// Options on their way to being checked. They name columns as Postgres stores them.
 pub struct Wish {
@@ -105,7 +108,7 @@ impl Draft {
         let mut warnings: Vec<_> = warnings.collect();
         if spec.partition_by.is_some() && spec.mode() == WriteMode::CurrentState {
             let limits = "BigQuery allows a table 10,000 partitions at most";
-            let hint = "Unless the column keeps within that, use cluster_by. Queries skip partitions only with max_staleness.";
+            let hint = "An hourly one that would pass that is copied again by day. Queries skip partitions only with max_staleness.";
             warnings.insert(0, Notice::warning(limits.into()).hint(hint));
         }
         let (key, keyless) = match table.keys().key(&options) {
@@ -116,9 +119,19 @@ impl Draft {
         Ok(Self { spec, options, columns, key, settled, keyless, warnings, polling_notices })
     }
 
-    /// Refuses it unless it has the key and the names that it needs. It takes those of `replaced`.
+    /// Refuses it unless it has the key and the names that it needs, and is within BigQuery's limits. It takes those of `replaced`.
     pub fn check(&self, subject: &Subject, replaced: &[&Entry]) -> Result<(), Error> {
         self.keyless.clone().map_or(Ok(()), Err)?;
+        // A table that has grown past the limit can still be altered, and be followed to its successor.
+        let is_new = replaced.iter().all(|entry| entry.place.is_none());
+        let excess = limits::history_excess(&self.columns, !self.key.is_empty());
+        if let Some(excess) = excess.filter(|_| is_new && self.spec.mode() == WriteMode::AppendOnly) {
+            return Err(Error::new(
+                TOO_MANY_COLUMNS,
+                format!("Its history would have {excess}."),
+                limits::FEWER_COLUMNS,
+            ));
+        }
         let ids: Vec<_> = replaced.iter().map(|entry| entry.id).collect();
         let Some(detail) = clash(&self.spec, subject.oid(), &ids) else { return Ok(()) };
         let hint =

@@ -46,9 +46,10 @@ pub fn plan(session: &mut Session, subject: &Subject, request: Request) -> Resul
     let replaced: Vec<_> = relatives.own.iter().chain(&relatives.predecessors).collect();
     let refusal = draft.check(subject, &replaced).err();
     session.notices.extend(draft.polling_notices.drain(..).chain(draft.warnings.drain(..)));
-    let place = session.place(&draft.spec, "");
+    let mut place = session.place(&draft.spec, &subject.name);
+    place.keep_label(replaced.iter().flat_map(|entry| entry.all_places()));
     Ok(json!({
-        "columns": columns(&draft), "cursor": cursor, "refusal": refusal, "place": place,
+        "columns": columns(&draft), "cursor": cursor, "refusal": refusal, "place": place, "partition": draft.options.spec().placement().partition,
         "has_filter": draft.options.filter.is_some(), "is_replicated": relatives.replicated().is_some(),
     }))
 }

@@ -96,7 +96,8 @@ fn persist(call: &Call) -> Result<Answer, Refusal> {
 
 fn converse(call: &Call, subject: &Subject, connection: &mut Connection) -> Result<Answer, Refusal> {
     source::readable(call, subject.id, connection)?;
-    connection.send(&Request { table: subject.id, preview: call.preview, repair: call.repair }, &[])?;
+    let Call { preview, repair, timeout_ms, .. } = *call;
+    connection.send(&Request { table: subject.id, preview, repair, timeout_ms }, &[])?;
     let (mut source, mut rows) = (None, Vec::new());
     loop {
         match connection.receive()? {

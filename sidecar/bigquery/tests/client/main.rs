@@ -26,7 +26,7 @@ const _: fn(bq_cdc_bigquery::Client, bq_cdc_bigquery::Appender) = |client, mut a
             client.insert_table(&table, &body),
             client.patch_table(&table, &body),
             client.delete_table(&table),
-            client.query("p", ""),
+            client.query(&table, "", std::time::Duration::ZERO),
             client.create_stream(&table),
             client.finalize_stream(""),
             appender.next(),

@@ -69,6 +69,12 @@ impl Descriptor {
         Self { encoded: DescriptorProto { name: "Row".to_owned(), field }.encode_to_vec().into() }
     }
 
+    /// Of its columns.
+    pub fn names(&self) -> Vec<String> {
+        let fields = DescriptorProto::decode(self.encoded()).into_iter().flat_map(|message| message.field);
+        fields.map(|field| field.options.map_or(field.name, |options| options.column_name)).collect()
+    }
+
     /// The bytes of its `DescriptorProto`.
     pub fn encoded(&self) -> Bytes {
         self.encoded.clone()

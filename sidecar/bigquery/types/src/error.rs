@@ -9,6 +9,8 @@ pub struct Error {
     pub kind: ErrorKind,
     /// Names the call, the object and the causes. Holds no token, credential or row value.
     pub message: String,
+    /// What to do about a denial, ending in a command where there is one.
+    pub fix: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,11 +42,11 @@ pub enum ErrorKind {
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), fix: None }
     }
 
     /// Puts the call and its object in front of the cause.
     pub fn during(self, call: impl Display) -> Self {
-        Self { kind: self.kind, message: format!("{call}: {}", self.message) }
+        Self { message: format!("{call}: {}", self.message), ..self }
     }
 }

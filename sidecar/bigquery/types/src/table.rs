@@ -51,6 +51,33 @@ pub struct Table {
     pub partitioning: Option<Partitioning>,
     /// A query in GoogleSQL.
     pub view: Option<String>,
+    /// Those of [`EXTRAS`] that are set.
+    pub extras: Map<String, Value>,
+    pub expiry: Expiry,
+}
+
+/// What users may set on a table, and bq_cdc only passes on.
+const EXTRAS: [&str; 3] = ["friendlyName", "resourceTags", "encryptionConfiguration"];
+/// The properties of a column that restrict who reads it.
+const PROTECTIONS: [&str; 4] = ["policyTags", "dataPolicies", "dataPolicyList", "dataGovernanceTagsInfo"];
+
+/// When BigQuery deletes a table or its partitions. Only the last two fields are sent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Expiry {
+    /// From its creation to its deletion.
+    pub table_ms: Option<i64>,
+    pub partition_ms: Option<i64>,
+    /// Whether there are rows to lose.
+    pub has_rows: bool,
+    pub clears_table: bool,
+    /// It takes [`Table::partitioning`].
+    pub clears_partitions: bool,
+}
+
+impl Expiry {
+    pub fn is_set(&self) -> bool {
+        self.table_ms.or(self.partition_ms).is_some()
+    }
 }
 
 /// By the time in a column.
@@ -105,6 +132,44 @@ impl Field {
     pub fn set_description(&mut self, description: &str) {
         self.other.insert("description".into(), description.into());
     }
+
+    /// A new STRING column otherwise takes the default collation of its table or its dataset.
+    pub fn without_collation(mut self) -> Self {
+        if self.type_name == "STRING" {
+            self.other.insert("collation".into(), "".into());
+        }
+        self
+    }
+
+    pub fn is_collated(&self) -> bool {
+        self.other.get("collation").is_some_and(|collation| !is_blank(collation))
+    }
+
+    fn protections(&self) -> impl Iterator<Item = (&String, &Value)> {
+        self.other.iter().filter(|(name, value)| PROTECTIONS.contains(&name.as_str()) && !is_blank(value))
+    }
+
+    /// Whether it has a policy tag, or something else that hides or masks it.
+    pub fn is_protected(&self) -> bool {
+        self.protections().next().is_some()
+    }
+
+    pub fn policy_tag(&self) -> Option<&str> {
+        self.other.get("policyTags")?["names"][0].as_str()
+    }
+
+    /// Gives it whatever protects the other.
+    pub fn protect_like(&mut self, other: &Self) {
+        self.other.extend(other.protections().map(|(name, value)| (name.clone(), value.clone())));
+    }
+}
+
+fn is_blank(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.is_empty(),
+        Value::Object(members) => members.values().all(is_blank),
+        _ => value.is_null() || value == "",
+    }
 }
 
 fn sql_type(name: &str) -> String {
@@ -133,7 +198,7 @@ fn read_mode<'de, D: Deserializer<'de>>(input: D) -> Result<Mode, D::Error> {
 
 impl Table {
     pub fn to_json(&self) -> Value {
-        let mut body = json!({});
+        let mut body = Value::Object(self.extras.clone());
         if !self.labels.is_empty() {
             body["labels"] = json!(self.labels);
         }
@@ -153,6 +218,12 @@ impl Table {
         }
         if let Some(partitioning) = &self.partitioning {
             body["timePartitioning"] = json!(partitioning);
+            if self.expiry.clears_partitions {
+                body["timePartitioning"]["expirationMs"] = Value::Null;
+            }
+        }
+        if self.expiry.clears_table {
+            body["expirationTime"] = Value::Null;
         }
         body
     }
@@ -161,7 +232,18 @@ impl Table {
         fn part<'de, T: Deserialize<'de> + Default>(value: &'de Value) -> Result<T, serde_json::Error> {
             Ok(Option::deserialize(value)?.unwrap_or_default())
         }
+        let number = |value: &Value| value.as_str()?.parse::<i64>().ok().filter(|&number| number > 0);
+        let extra =
+            |name: &str| Some((name.to_owned(), body.get(name).filter(|value| !is_blank(value))?.clone()));
         Ok(Self {
+            extras: EXTRAS.into_iter().filter_map(extra).collect(),
+            expiry: Expiry {
+                table_ms: number(&body["expirationTime"])
+                    .map(|at| at - number(&body["creationTime"]).unwrap_or(0)),
+                partition_ms: number(&body["timePartitioning"]["expirationMs"]),
+                has_rows: number(&body["numRows"]).is_some() || !body["streamingBuffer"].is_null(),
+                ..Expiry::default()
+            },
             etag: part(&body["etag"])?,
             labels: part(&body["labels"])?,
             description: part(&body["description"])?,

@@ -22,11 +22,11 @@
 //! 4. The watermark becomes 180, and the commits that were noted apart become the backlog.
 
 mod plan;
+pub mod rebuild;
 mod search;
 mod statements;
 mod step;
 
 pub use self::plan::{Plan, Work, base_table, check_running, conclude, digest, handle, plan};
 pub use self::search::Search;
-pub use self::statements::successor;
 pub use self::step::Action;

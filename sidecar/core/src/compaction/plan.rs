@@ -94,7 +94,7 @@ pub fn plan(
     let model = Model::new(table.public_table(), &state);
     let model = model.filter(|_| state.layout.fields.iter().all(|field| has(&field.name)));
     let Some((model, run)) = model.zip(state.run.as_ref()) else { return Ok(None) };
-    let mut wanted = Owner::of(table).compacted(run, &model, &table.intent().placement);
+    let mut wanted = Owner::of(table).compacted(run, &model, &table.placement());
     let column = |column: &history::Column| Column {
         attnum: column.attnum,
         name: column.name.clone(),
@@ -104,6 +104,7 @@ pub fn plan(
     let goal = Base { generation, columns: model.columns.iter().map(column).collect() };
 
     let mut next = state.compaction;
+    next.note_names();
     next.backlog.enter(generation);
     let recent = actual.and_then(|actual| actual.labels.get(RECENT_JOB)?.parse::<u32>().ok());
     if let Some(recent) = recent.map(u64::from).filter(|&recent| recent > next.next_job) {
@@ -121,8 +122,9 @@ pub fn plan(
             wanted: &wanted,
             step,
         };
-        let sql = statements.job(actual);
-        next.claim = Some(Claim { digest: digest(&sql), started_ms: now_ms, goal: goal.clone() });
+        let (sql, is_aside) = (statements.job(), step.action == Action::Rebuild);
+        next.claim =
+            Some(Claim { digest: digest(&sql), started_ms: now_ms, goal: Some(goal.clone()), is_aside });
         next.backlog.claim(step.before, &in_flight);
         // What calls for a rebuild may be patched away before the job fails.
         next.base.take_if(|_| step.starts_over());

@@ -14,9 +14,16 @@ const OLD: &str = "_etl_old";
 const NEW: &str = "_etl_new";
 const GONE: &str = "_etl_gone";
 
-/// Where [`Action::Recreate`] fills the new table.
+/// Where [`Action::Rebuild`] fills the new table.
 pub fn successor(base: &TableRef) -> TableRef {
     TableRef { table: format!("{}__next", base.table), ..base.clone() }
+}
+
+/// Puts the successor in the place of the base table.
+pub fn swap(base: &TableRef, exists: bool) -> String {
+    let rename =
+        format!("ALTER TABLE {} RENAME TO {}", successor(base).quoted(), quote_identifier(&base.table));
+    if exists { format!("DROP TABLE {};\n{rename}", base.quoted()) } else { rename }
 }
 
 pub struct Statements<'a> {
@@ -92,9 +99,9 @@ impl Statements<'_> {
         items.collect::<Vec<_>>().join(", ")
     }
 
-    /// The job. `actual` is the table that is there, whose labels and description stay.
-    pub fn job(&self, actual: Option<&Object>) -> String {
-        let base = self.base.quoted();
+    pub fn job(&self) -> String {
+        let base = if self.step.action == Action::Rebuild { successor(self.base) } else { self.base.clone() }
+            .quoted();
         let merge = || format!("MERGE {base} AS {OLD}\nUSING (\n{}\n) AS {NEW}", self.source());
         let insert = format!(
             "INSERT ({}) VALUES ({})",
@@ -110,79 +117,46 @@ impl Statements<'_> {
                 merge(),
                 self.columns(|name| format!("{name} = {NEW}.{name}"))
             ),
-            Action::Refill => format!(
+            Action::Refill | Action::Rebuild => format!(
                 "{} ON FALSE\nWHEN NOT MATCHED BY SOURCE THEN DELETE\nWHEN NOT MATCHED THEN {insert}",
                 merge()
             ),
-            Action::Create => format!("CREATE TABLE {base}{}", self.definition(actual)),
-            Action::Replace => format!("CREATE OR REPLACE TABLE {base}{}", self.definition(actual)),
-            Action::Recreate => format!(
-                "CREATE TABLE {next}{};\nDROP TABLE {base};\nALTER TABLE {next} RENAME TO {}",
-                self.definition(actual),
-                quote_identifier(&self.base.table),
-                next = successor(self.base).quoted(),
-            ),
         }
     }
 
-    fn definition(&self, actual: Option<&Object>) -> String {
-        let mut text = String::new();
-        if let Some(partition) = self.partition("") {
-            text += &format!("\nPARTITION BY {partition}");
-        }
-        if !self.wanted.clustering.is_empty() {
-            let columns: Vec<_> = self.wanted.clustering.iter().map(|name| quote_identifier(name)).collect();
-            text += &format!("\nCLUSTER BY {}", columns.join(", "));
-        }
-        let mut labels = actual.map(|actual| actual.labels.clone()).unwrap_or_default();
-        labels.extend(self.wanted.labels.clone());
-        let pair =
-            |(name, value): (&String, &String)| format!("({}, {})", quote_string(name), quote_string(value));
-        text += &format!("\nOPTIONS (labels = [{}]", labels.iter().map(pair).collect::<Vec<_>>().join(", "));
-        if let Some(description) = actual.and_then(|actual| actual.description.as_ref()) {
-            text += &format!(", description = {}", quote_string(description));
-        }
-        let columns = self.columns(|name| format!("{NEW}.{name}"));
-        format!("{text}) AS\nSELECT {columns} FROM (\n{}\n) AS {NEW}", self.source())
-    }
-
-    /// A row's partition, in one of the forms that PARTITION BY takes.
-    fn partition(&self, row: &str) -> Option<String> {
-        let partitioning = self.wanted.partitioning.as_ref()?;
-        let field = self.wanted.fields.iter().find(|field| field.name == partitioning.column)?;
-        let column = format!("{row}{}", quote_identifier(&field.name));
-        Some(match (field.type_name.as_str(), partitioning.unit.as_str()) {
-            ("DATE", "DAY") => column,
-            (type_name, unit) => format!("{type_name}_TRUNC({column}, {unit})"),
-        })
-    }
-
-    /// Counts the partitions that the job would change. `None` if they cannot be too many.
+    /// Counts the partitions that the job would change, and those that the table may have after it. `None` if they
+    /// cannot be too many.
     ///
     /// BigQuery has partitions for the years 1960 to 2159, one for all other values and one for
     /// NULL. By month, that makes 2,402.
     pub fn count_partitions(&self) -> Option<String> {
-        let partitioning = self.wanted.partitioning.as_ref();
-        let column =
-            quote_identifier(&partitioning.filter(|it| matches!(it.unit.as_str(), "HOUR" | "DAY"))?.column);
-        let select = |row: &str| {
-            let partition = self.partition(&format!("{row}."))?;
-            Some(format!(
-                "SELECT IF(EXTRACT(YEAR FROM {row}.{column}) NOT BETWEEN 1960 AND 2159, 'other', \
-                 CAST({partition} AS STRING))"
-            ))
+        let partitioning =
+            self.wanted.partitioning.as_ref().filter(|it| matches!(it.unit.as_str(), "HOUR" | "DAY"))?;
+        let field = self.wanted.fields.iter().find(|field| field.name == partitioning.column)?;
+        let select = |row: &str, changes: &str| {
+            let (column, unit) = (format!("{row}.{}", quote_identifier(&field.name)), &partitioning.unit);
+            let time =
+                format!("DATETIME({column}{})", if field.type_name == "TIMESTAMP" { ", 'UTC'" } else { "" });
+            format!(
+                "SELECT IF(EXTRACT(YEAR FROM {time}) NOT BETWEEN 1960 AND 2159, 'other', \
+                 CAST(DATETIME_TRUNC({time}, {unit}) AS STRING)) AS part, {changes} AS changes"
+            )
         };
-        let (old, new, base) = (select(OLD)?, select(NEW)?, self.base.quoted());
+        let (new, base) = (select(NEW, "TRUE"), self.base.quoted());
         let rows = match self.step.action {
             Action::Merge => format!(
-                "{new} AS part FROM {NEW} WHERE NOT {NEW}.{GONE}\nUNION ALL\n\
-                 {old} FROM {base} AS {OLD} JOIN {NEW} ON {OLD}.{KEY} = {NEW}.{KEY}"
+                "{new} FROM {NEW} WHERE NOT {NEW}.{GONE}\nUNION ALL\n\
+                 {} FROM {base} AS {OLD} LEFT JOIN {NEW} ON {OLD}.{KEY} = {NEW}.{KEY}",
+                select(OLD, &format!("{NEW}.{KEY} IS NOT NULL"))
             ),
-            Action::Refill => format!("{new} AS part FROM {NEW}\nUNION ALL\n{old} FROM {base} AS {OLD}"),
-            _ => format!("{new} AS part FROM {NEW}"),
+            Action::Refill => {
+                format!("{new} FROM {NEW}\nUNION ALL\n{} FROM {base} AS {OLD}", select(OLD, "TRUE"))
+            }
+            Action::Rebuild => format!("{new} FROM {NEW}"),
         };
         Some(format!(
-            "WITH {NEW} AS (\n{}\n)\nSELECT COUNT(*) FROM (SELECT DISTINCT part FROM (\n{rows}\n))",
+            "WITH {NEW} AS (\n{}\n)\nSELECT COUNTIF(changes), COUNT(*)\n\
+             FROM (SELECT LOGICAL_OR(changes) AS changes FROM (\n{rows}\n) GROUP BY part)",
             self.source()
         ))
     }

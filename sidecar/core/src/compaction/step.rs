@@ -31,18 +31,8 @@ pub enum Action {
     Merge,
     /// Replaces the rows, and keeps the table with all that users have set on it.
     Refill,
-    Create,
-    /// Replaces the table, to be rid of a column.
-    Replace,
-    /// Fills a table beside it and then swaps them, since BigQuery replaces none by one that is laid out otherwise.
-    Recreate,
-}
-
-impl Action {
-    /// Whether the statement needs the table to have today's columns already.
-    pub fn is_in_place(self) -> bool {
-        matches!(self, Action::Merge | Action::Refill)
-    }
+    /// Fills a table beside it, which [`super::rebuild`] then puts in its place.
+    Rebuild,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,7 +63,8 @@ pub fn next(state: &State, now: &Situation) -> Option<Step> {
     let stored = &state.backlog;
     // After a restart the table's acknowledged LSN is behind for a while.
     let before = now.acknowledged.max(stored.watermark);
-    let reshape = reshape(state.base.as_ref(), now);
+    let reshape =
+        needs_rebuild(state, now).then_some(Action::Rebuild).or_else(|| refill(state.base.as_ref(), now));
     if !state.base.as_ref().is_some_and(|base| serves(base, now)) {
         // A commit can be older than the snapshot that lacks it.
         let oldest = stored.oldest.unwrap_or(i64::MAX).min(now.snapshot_time);
@@ -105,28 +96,25 @@ fn serves(base: &Base, &Situation { goal, actual, .. }: &Situation) -> bool {
     actual.is_some() && base.generation == goal.generation && goal.columns.iter().all(is_kept)
 }
 
-/// What it takes to give the table today's columns and layout, if a patch is not enough.
-fn reshape(base: Option<&Base>, &Situation { goal, wanted, actual, .. }: &Situation) -> Option<Action> {
-    let Some(actual) = actual else { return Some(Action::Create) };
+/// Whether the table cannot be given today's columns and layout in place.
+fn needs_rebuild(state: &State, &Situation { goal, wanted, actual, .. }: &Situation) -> bool {
+    let Some(actual) = actual else { return true };
     let is_retyped = |new: &Field| field(actual, &new.name).is_some_and(|old| old.type_name != new.type_name);
-    let has_lost_column = match base {
-        Some(base) => {
-            base.columns.iter().any(|old| goal.column(old.attnum).is_none_or(|new| new.name != old.name))
-        }
-        None => actual.fields.iter().any(|old| wanted.fields.iter().all(|new| new.name != old.name)),
-    };
-    // Only NULL comes with a patch.
+    let is_lost = |(attnum, name): &(i16, String)| goal.column(*attnum).is_none_or(|new| new.name != *name);
+    let is_stray = |old: &Field| wanted.fields.iter().all(|new| new.name != old.name);
+    actual.partitioning != wanted.partitioning
+        || state.names.iter().any(is_lost)
+        || state.base.is_none() && actual.fields.iter().any(is_stray)
+        || wanted.fields.iter().any(is_retyped)
+}
+
+/// A new column takes that unless its values are NULL, which is all that comes with a patch.
+fn refill(base: Option<&Base>, &Situation { goal, actual, .. }: &Situation) -> Option<Action> {
     let needs_filling = |new: &Column| {
         base.is_some_and(|base| base.column(new.attnum).is_none())
-            && (new.default.is_some() || field(actual, &new.name).is_some())
+            && (new.default.is_some() || actual.is_some_and(|actual| field(actual, &new.name).is_some()))
     };
-    if actual.partitioning != wanted.partitioning {
-        Some(Action::Recreate)
-    } else if has_lost_column || wanted.fields.iter().any(is_retyped) {
-        Some(if actual.clustering == wanted.clustering { Action::Replace } else { Action::Recreate })
-    } else {
-        goal.columns.iter().any(needs_filling).then_some(Action::Refill)
-    }
+    goal.columns.iter().any(needs_filling).then_some(Action::Refill)
 }
 
 fn field<'a>(table: &'a Object, name: &str) -> Option<&'a Field> {
@@ -175,7 +163,7 @@ mod tests {
     }
 
     fn compacted(backlog: Option<(u64, Option<u64>)>) -> State {
-        let mut state = State { base: Some(usual()), ..Default::default() };
+        let mut state = State { base: Some(usual()), names: usual().names(), ..Default::default() };
         state.backlog.watermark = Lsn(100);
         state.backlog.commits =
             backlog.map(|(first, cut)| Commits { first: Lsn(first), oldest: 700, truncated: cut.map(Lsn) });
@@ -207,7 +195,7 @@ mod tests {
         for (commit, oldest) in [(None, 500), (Some(700), 500), (Some(300), 300)] {
             state.backlog.oldest = commit;
             let source = Source::History(Since { commit: None, oldest });
-            let expected = Step { action: Action::Create, source, before: Lsn(100) };
+            let expected = Step { action: Action::Rebuild, source, before: Lsn(100) };
             assert_eq!(step(&state, &usual(), None, 40), Some(expected));
         }
     }
@@ -229,11 +217,10 @@ mod tests {
         for columns in
             [&[(1, "id")][..], &[(1, "id"), (2, "A")], &[(1, "a"), (2, "id")], &[(1, "id"), (3, "a")]]
         {
-            assert_eq!(mend(&base(0, columns), &actual), Some((Action::Replace, false)), "{columns:?}");
+            assert_eq!(mend(&base(0, columns), &actual), Some((Action::Rebuild, false)), "{columns:?}");
         }
         let clustered = Object { clustering: vec!["a".into()], ..actual };
         assert_eq!(mend(&usual(), &clustered), None);
-        assert_eq!(mend(&base(0, &[(1, "id")]), &clustered), Some((Action::Recreate, false)));
     }
 
     #[test]
@@ -241,9 +228,9 @@ mod tests {
         let action =
             |goal| step(&State::default(), &goal, Some(&object(&usual())), 9).map(|step| step.action);
         assert_eq!(action(usual()), Some(Action::Refill));
-        assert_eq!(action(base(0, &[(1, "id")])), Some(Action::Replace));
+        assert_eq!(action(base(0, &[(1, "id")])), Some(Action::Rebuild));
         let mut retyped = usual();
         retyped.columns[1].bq_type = Type::String;
-        assert_eq!(action(retyped), Some(Action::Replace));
+        assert_eq!(action(retyped), Some(Action::Rebuild));
     }
 }

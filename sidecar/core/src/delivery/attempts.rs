@@ -145,7 +145,7 @@ impl Delivery {
             self.backoff.reset();
         }
         (self.feed, self.orders, self.state) = (None, self.table.orders(), State::Waiting { until: now });
-        let Err(Failure { problem, probe }) = outcome else { return };
+        let Err(Failure { problem, probe, .. }) = outcome else { return };
         // Each try at a blocking commit takes a replay.
         let delay = self.backoff.delay() * if self.table.blocking_commit().is_some() { 4 } else { 1 };
         warn!(error = problem.message.as_str(), "trying again in {delay:.1?}");

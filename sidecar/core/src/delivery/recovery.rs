@@ -1,7 +1,7 @@
 //! Finds out where a lane stands after a stop that was not clean.
 
 use bq_cdc_bigquery_types::{Error, TableRef, quote_identifier};
-use bq_cdc_protocol::message::{LaneState, Problem};
+use bq_cdc_protocol::message::LaneState;
 use bq_cdc_protocol::position::Position;
 
 use crate::encode::{Anchor, Tally};
@@ -85,9 +85,9 @@ pub(super) fn apply<R>(
             "Asked the table about"
         }
         (Err(error), Some(_)) => {
-            let hint = "A stream could not be finalized, so its rows must be counted. \
-                        That takes roles/bigquery.jobUser.";
-            return Err(Problem::new(error, hint).into());
+            return Err(error
+                .during("a stream could not be finalized, and its rows cannot be counted")
+                .into());
         }
     };
     let (stream, skip) = (&recovery.stream, lane.state().skip);

@@ -4,14 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bq_cdc_bigquery_types::{Error, ErrorKind};
-use bq_cdc_protocol::message::LaneState;
+use bq_cdc_protocol::message::{LaneState, Problem};
+use bytes::Bytes;
 use tracing::debug;
 
 use super::streams::{Connection, Line, Spare, Streams, Transport};
 use crate::encode::{Plan, Request, Tally};
 use crate::failure::{Append, Failure, PATIENCE, Probe, QUICK_RETRIES, silence};
 use crate::lanes::{Lane, Outcome};
-use crate::scheduler::{Memory, Table};
+use crate::scheduler::{Memory, NEW_COLUMN, Table};
 use crate::time::{Backoff, Time};
 
 /// Enough to keep one connection busy over a long round trip. When the window is full, rows
@@ -20,6 +21,10 @@ const WINDOW_BYTES: usize = 3 << 20;
 const WINDOW_REQUESTS: usize = 8;
 /// Silence on a shared connection may be another table's fault, so it is not borne for long.
 const SHARED_SILENCE: Duration = Duration::from_millis(750);
+const FIRST_SHARED_SILENCE: Duration = Duration::from_secs(10);
+/// How long appends wait for a column that BigQuery's table has, and its write path does not know yet.
+const COLUMN_PATIENCE: Duration = Duration::from_secs(300);
+const COLUMN_RETRY: Duration = Duration::from_secs(2);
 
 /// An inner error refuses one request. An outer one ends the connection.
 pub type Answer = Result<Result<(), Error>, Error>;
@@ -31,6 +36,8 @@ pub struct Flight {
     submitted_at: Time,
     /// For what the request has beyond its rows' own memory.
     _memory: Option<Memory>,
+    /// The rows as they were, and how many of them have become placeholders.
+    refused: Option<(Bytes, u64)>,
 }
 
 pub struct Sender<T: Transport> {
@@ -43,6 +50,8 @@ pub struct Sender<T: Transport> {
     /// A shared connection has failed. Until all is acknowledged the lane has its own, where a
     /// failure is known to be its table's.
     is_apart: bool,
+    /// The connection had had no answer when the lane took it, and the lane has had none on it.
+    is_cold: bool,
     /// The last answer, or the last send with nothing in flight.
     heard_at: Time,
     /// The last acknowledgement, likewise.
@@ -64,6 +73,7 @@ impl<T: Transport> Sender<T> {
             plan: None,
             line: None,
             is_apart: false,
+            is_cold: false,
             heard_at: Time::default(),
             progress_at: Time::default(),
             resend_at: Time::default(),
@@ -132,7 +142,7 @@ impl<T: Transport> Sender<T> {
         }
         self.plan = Some(Arc::clone(plan));
         let (rows, last) = (request.count, request.last);
-        self.lane.submit(Flight { request, number, submitted_at: now, _memory }, rows, last);
+        self.lane.submit(Flight { request, number, submitted_at: now, _memory, refused: None }, rows, last);
         if self.line.is_some() || self.resend_at <= now {
             self.transmit(plan, now);
         }
@@ -147,7 +157,9 @@ impl<T: Transport> Sender<T> {
         let may_share = state.stream_name.is_none() && state.width == 1 && !self.is_apart;
         let stream = (!may_share).then(|| self.stream(plan));
         self.heard_at = now;
-        Line { plan: Arc::clone(plan), connection: self.streams.transport.connect(plan, stream.as_deref()) }
+        let connection = self.streams.transport.connect(plan, stream.as_deref());
+        self.is_cold = !connection.is_warm();
+        Line { plan: Arc::clone(plan), connection }
     }
 
     fn transmit(&mut self, plan: &Arc<Plan>, now: Time) {
@@ -174,7 +186,9 @@ impl<T: Transport> Sender<T> {
         let limit = self.streams.transport.timeout();
         Some(match self.line {
             None => self.resend_at,
-            Some(_) if self.is_shared() => self.heard_at + limit.min(SHARED_SILENCE),
+            Some(_) if self.is_shared() => {
+                self.heard_at + limit.min(if self.is_cold { FIRST_SHARED_SILENCE } else { SHARED_SILENCE })
+            }
             Some(_) => self.heard_at + limit,
         })
     }
@@ -194,7 +208,7 @@ impl<T: Transport> Sender<T> {
     /// Returns the bytes that were acknowledged.
     pub fn handle_answer(&mut self, answer: Answer, now: Time) -> Result<usize, Failure> {
         let Some(plan) = self.plan.clone() else { return Ok(0) };
-        self.heard_at = now;
+        (self.heard_at, self.is_cold) = (now, false);
         let (outcome, error) = match answer {
             Ok(Ok(())) => (self.lane.handle_answer(Ok(())), None),
             Ok(Err(error)) => (self.lane.handle_answer(Err(&error.kind)), Some(error)),
@@ -210,7 +224,14 @@ impl<T: Transport> Sender<T> {
         self.act(&plan, outcome, error, now)
     }
 
-    fn stored(&mut self, Flight { request, submitted_at, .. }: Flight, now: Time) -> usize {
+    fn stored(&mut self, Flight { request, submitted_at, refused, .. }: Flight, now: Time) -> usize {
+        let (before, placeholders) =
+            (self.table.state(|state| state.refusals), refused.map_or(0, |(_, count)| count));
+        let whole = request.count.saturating_sub(placeholders);
+        if before.after(whole, placeholders) != before {
+            self.table.note_progress(|state| state.refusals = state.refusals.after(whole, placeholders));
+        }
+        self.table.caution(NEW_COLUMN, Vec::new());
         self.streams.transport.observe(Ok(now.since(submitted_at)));
         self.table.put_lane(self.lane.state(), request.tally);
         self.progress_at = now;
@@ -233,8 +254,11 @@ impl<T: Transport> Sender<T> {
             Outcome::Stored(flight) => return Ok(self.stored(flight, now)),
             Outcome::Recover => return Err(error.unwrap_or_else(unexpected).into()),
             Outcome::Foreign => return Err(self.table.report_fork()),
-            Outcome::Replace(rows) => {
-                !self.lane.oldest().is_some_and(|flight| flight.request.replace_refused(plan, &rows))
+            Outcome::Replace(rows) => !self.replace(plan, &rows),
+            Outcome::Resend
+                if error.as_ref().is_some_and(|error| error.kind == ErrorKind::SchemaMismatch) =>
+            {
+                !self.await_column(now)
             }
             Outcome::Resend => {
                 self.resend_at = now + self.backoff.delay();
@@ -244,18 +268,44 @@ impl<T: Transport> Sender<T> {
         let error = error.unwrap_or_else(unexpected);
         debug!("sending again after: {error}");
         self.line = None;
-        match self.lane.oldest().map(|flight| flight.request.rows.clone()) {
-            Some(rows) if gives_up => {
-                let (stream, descriptor) = (self.stream(plan), plan.descriptor.clone());
-                let append = Append { stream, descriptor, offset: self.lane.offset(), rows };
-                let probe = Probe { table: plan.table.clone(), append: Some(append) };
-                Err(Failure { probe: Some(Box::new(probe)), ..error.into() })
-            }
-            Some(rows) if rows.is_empty() => {
-                let outcome = self.lane.handle_answer(Ok(()));
-                self.act(plan, outcome, None, now)
-            }
-            _ => Ok(0),
+        let Some(flight) = self.lane.oldest().filter(|_| gives_up) else { return Ok(0) };
+        let (rows, placeholders) = flight.refused.clone().unwrap_or((flight.request.rows.clone(), 0));
+        let refused = match &error.kind {
+            ErrorKind::RowsRefused(rows) => Some(rows.len().max(placeholders as usize)),
+            _ => None,
+        };
+        let (stream, descriptor) = (self.stream(plan), plan.descriptor.clone());
+        let append = Append { stream, descriptor, offset: self.lane.offset(), rows, refused };
+        let probe = Probe { table: plan.table.clone(), append: Some(append) };
+        Err(Failure { probe: Some(Box::new(probe)), ..error.into() })
+    }
+
+    /// Puts placeholders in the place of these rows of the oldest request. False if they are more than a rare
+    /// few, or are placeholders already.
+    fn replace(&mut self, plan: &Plan, rows: &[usize]) -> bool {
+        let Some(flight) = self.lane.oldest() else { return false };
+        let Some(replaced) = flight.request.with_placeholders(plan, rows) else { return false };
+        let (original, before) = flight.refused.clone().unwrap_or((flight.request.rows.clone(), 0));
+        let new = rows.len() as u64;
+        let is_rare = self.table.edit(|state| state.refusals.tolerate(new, before + new, replaced.count));
+        if is_rare {
+            (flight.request, flight.refused) = (replaced, Some((original, before + new)));
         }
+        is_rare
+    }
+
+    /// Sets when to try again, and says why the table waits. False if it has waited long enough, or is to stop.
+    fn await_column(&mut self, now: Time) -> bool {
+        let (waited, orders) = (now.since(self.progress_at), self.table.orders());
+        self.resend_at = now + self.backoff.delay().max(COLUMN_RETRY.min(waited / 4));
+        let waits = waited <= if orders.paused || orders.draining { PATIENCE } else { COLUMN_PATIENCE };
+        let caution = Problem::new(
+            "its changes wait for BigQuery to accept a new column",
+            "That usually takes under a minute, and needs nothing from you.",
+        );
+        if self.table.caution(NEW_COLUMN, waits.then_some(caution).into_iter().collect()) && waits {
+            self.table.log("waiting", "BigQuery does not accept a new column yet.");
+        }
+        waits
     }
 }

@@ -26,6 +26,9 @@ pub trait Transport {
     /// How long an answer may take.
     fn timeout(&self) -> Duration;
 
+    /// How long a lane keeps a stream that it does not use.
+    fn max_idle(&self) -> Duration;
+
     /// For the metrics: an append was acknowledged this long after it was first sent, or it failed.
     fn observe(&self, outcome: Result<Duration, &ErrorKind>);
 }
@@ -33,6 +36,9 @@ pub trait Transport {
 pub trait Connection {
     /// If so, its end or its silence may be another table's fault.
     fn is_shared(&self) -> bool;
+
+    /// Whether BigQuery has answered on it before. A first answer can take seconds longer.
+    fn is_warm(&self) -> bool;
 
     /// Queues a request. Its answer goes to [`super::Writer::handle_answer`].
     fn send(&mut self, offset: Option<u64>, rows: Bytes);

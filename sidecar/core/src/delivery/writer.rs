@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 use bq_cdc_bigquery_types::{Error, TableRef};
 use bq_cdc_protocol::frame::FrameError;
+use bq_cdc_protocol::intent::Granularity;
+use bq_cdc_protocol::limits::MAX_PARTITIONS;
 use bq_cdc_protocol::message::{LaneState, Problem};
 use bq_cdc_protocol::position::Position;
 use bq_cdc_protocol::schema::Schema;
@@ -37,6 +39,8 @@ pub enum Action {
     /// Then [`Writer::handle_stream`], for each of so many. In between, look at the table for
     /// [`crate::objects::Objects::handle_watched`]: a stream is made by name, which may be another's by now.
     CreateStreams(TableRef, usize),
+    /// Finalize these streams, which no lane has any more, once the record is stored. A failure does not matter.
+    Retire(Vec<String>),
     /// Then [`Writer::handle_encoded`], in this order.
     Encode(Vec<Encoding>),
     /// Call [`Share::take_growth`], and then [`Writer::handle_growth`].
@@ -121,6 +125,7 @@ pub struct Writer<T: Transport> {
     plan: Option<Arc<Plan>>,
     plan_in_flight: Option<Arc<Plan>>,
     submitted: u64,
+    submitted_at: Time,
     autoscaler: Autoscaler,
     grant: Grant,
     /// The number of lanes to have once all is acknowledged.
@@ -170,6 +175,7 @@ impl<T: Transport> Writer<T> {
             plan: None,
             plan_in_flight: None,
             submitted: 0,
+            submitted_at: now,
             grant,
             resizing: None,
             is_recovered: false,
@@ -278,7 +284,8 @@ impl<T: Transport> Writer<T> {
     pub fn poll_send(&mut self, now: Time) -> Step<()> {
         let Some(plan) = self.plan.clone().filter(|_| self.has_rows()) else {
             self.claimed = None;
-            return self.poll_resize(now);
+            self.poll_resize(now)?;
+            return self.poll_retire(now);
         };
         if self.claimed.is_none() {
             self.check_upper_bound()?;
@@ -338,6 +345,7 @@ impl<T: Transport> Writer<T> {
         }
         self.outgrown = request.is_outgrown.then_some(encoding.lane).or(self.outgrown);
         if request.count > 0 {
+            request.hours.map_or(Ok(()), |hours| admit_hours(&self.table, hours))?;
             // Escapes and long numbers can make a row many times what it was admitted as.
             let growth = request.rows.len().checked_sub(scheduler::cost(2 * taken, request.count as usize));
             let memory = match encoding.growth {
@@ -345,7 +353,7 @@ impl<T: Transport> Writer<T> {
                 None => growth.map(|bytes| self.memory.charge(bytes)),
             };
             slot.sender.submit(&encoding.plan, request, (self.submitted, memory), now);
-            self.submitted += 1;
+            (self.submitted, self.submitted_at) = (self.submitted + 1, now);
             self.observe(0, now);
         }
         Ok(())
@@ -393,8 +401,25 @@ impl<T: Transport> Writer<T> {
     }
 
     /// When [`Self::poll_send`] wants to be called, if no rows come before.
-    pub fn resizes_at(&self) -> Option<Time> {
-        (self.slots.len() > usize::from(self.streams.allowance.least())).then(|| self.autoscaler.narrows_at())
+    pub fn wakes_at(&self) -> Option<Time> {
+        let is_wide = self.slots.len() > usize::from(self.streams.allowance.least());
+        is_wide.then(|| self.autoscaler.narrows_at()).into_iter().chain(self.retires_at()).min()
+    }
+
+    fn retires_at(&self) -> Option<Time> {
+        let has_streams = self.slots.iter().any(|slot| slot.state().stream_name.is_some());
+        (has_streams && !self.is_busy()).then(|| self.submitted_at + self.streams.transport.max_idle())
+    }
+
+    /// Gives up idle streams. Once one has expired, Google does not say how an append or a finalization fails.
+    fn poll_retire(&mut self, now: Time) -> Step<()> {
+        if self.has_rows() || self.retires_at().is_none_or(|at| at > now) {
+            return Ok(());
+        }
+        let streams =
+            self.slots.iter_mut().filter_map(|slot| Some(slot.sender.release().stream?.0)).collect();
+        self.table.put_lane_set(&self.slots.iter().map(|slot| slot.state().clone()).collect::<Vec<_>>());
+        Err(Pending::Action(Action::Retire(streams)))
     }
 
     /// Changes the number of lanes if the load calls for it and the set is at a resize point.
@@ -471,4 +496,28 @@ impl<T: Transport> Writer<T> {
         }
         Ok(())
     }
+}
+
+/// Sends no row that could take an hourly mirror past BigQuery's limit. A new copy leaves out the hours that have no
+/// rows any more, and is by day if that is not enough.
+fn admit_hours(table: &Table, (first, last): (i64, i64)) -> Result<(), Failure> {
+    let is_hourly = table.placement().partition.is_some_and(|by| by.granularity == Granularity::Hour);
+    let known = table.state(|state| state.physical.as_ref()?.hours);
+    let hours = known.map_or((first, last), |known| (known.0.min(first), known.1.max(last)));
+    if !is_hourly || known == Some(hours) {
+        return Ok(());
+    }
+    // NULL takes a partition too.
+    if hours.1 - hours.0 + 2 <= MAX_PARTITIONS as i64 {
+        table.note_progress(|state| {
+            state.physical.iter_mut().for_each(|physical| physical.hours = Some(hours))
+        });
+        return Ok(());
+    }
+    if table.state(|state| !state.is_whole() && state.sound_run().is_some()) {
+        table.coarsen();
+    }
+    table.recopy("Its rows span more hours than BigQuery allows partitions.");
+    Err(Problem::new("its rows span more hours than BigQuery allows partitions", "It is copied again.")
+        .into())
 }

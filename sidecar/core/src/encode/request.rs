@@ -56,51 +56,45 @@ impl Tally {
 pub struct Request {
     /// The next row is left out, because it grows far past its cells.
     pub is_outgrown: bool,
-    /// The body of a `ProtoRows` message. Empty if a mirror has had to leave out every row.
+    /// The body of a `ProtoRows` message.
     pub rows: Bytes,
     pub count: u64,
     pub last: Position,
     pub tally: Tally,
+    /// The first and the last hour since 2000 among the times that its rows are partitioned by.
+    pub hours: Option<(i64, i64)>,
 }
 
 impl Request {
-    /// Replaces the rows at these indexes, in ascending order, by placeholders.
-    /// False if nothing is left to take from them, so the fault is not in their values.
-    pub fn replace_refused(&mut self, plan: &Plan, refused: &[usize]) -> bool {
+    /// The request with placeholders for the rows at these indexes, in ascending order.
+    /// `None` if one of them is a placeholder already, so the fault is not in the values that can go.
+    pub fn with_placeholders(&self, plan: &Plan, refused: &[usize]) -> Option<Self> {
         let (mut rows, mut tally) = (Vec::with_capacity(self.rows.len()), self.tally.clone());
+        let is_note = |field: wire::Written| {
+            field.number == plan.exact && field.contents.starts_with(br#"{"_etl_row""#)
+        };
         for (index, row) in wire::fields(&self.rows).enumerate() {
             match refused.binary_search(&index) {
+                Ok(_) if wire::fields(row.contents).any(is_note) => return None,
                 Ok(_) => placeholder(&mut rows, plan, row.contents, "refused", &mut tally),
                 Err(_) => rows.extend_from_slice(row.whole),
             }
         }
-        let changed = rows != self.rows;
-        if changed {
-            tally.totals.bytes = rows.len() as u64;
-            (self.rows, self.tally) = (rows.into(), tally);
-        }
-        changed
+        tally.totals.bytes = rows.len() as u64;
+        (rows != self.rows).then(|| Self { rows: rows.into(), tally, ..self.clone() })
     }
 }
 
-/// Keeps the row's place with its key, its partition and our own columns. If that is all it has already,
-/// the key goes too; a mirror has no place for a row without one, and no offsets to keep.
+/// Keeps the row's place with its key, its partition and our own columns.
 #[cold]
 pub(super) fn placeholder(rows: &mut Vec<u8>, plan: &Plan, row: &[u8], reason: &str, tally: &mut Tally) {
-    let note = format!(r#"{{"_etl_row":"{reason}"}}"#);
-    let was_placeholder = wire::fields(row)
-        .any(|field| field.number == plan.exact && field.contents.starts_with(br#"{"_etl_row""#));
     let is_kept = |field: &wire::Written| match plan.columns.get(field.number as usize - 1) {
-        Some(column) => column.is_tableoid || column.is_key && !was_placeholder,
+        Some(column) => column.is_tableoid || column.is_key,
         None => field.number != plan.exact,
     };
     let mut placeholder: Vec<u8> =
         wire::fields(row).filter(is_kept).flat_map(|field| field.whole).copied().collect();
-    wire::bytes(&mut placeholder, plan.exact, note.as_bytes());
-    if was_placeholder && plan.is_mirror() {
-        return tally.add("", "key_refused", 1);
-    } else if !was_placeholder {
-        tally.add("", reason, 1);
-    }
+    wire::bytes(&mut placeholder, plan.exact, format!(r#"{{"_etl_row":"{reason}"}}"#).as_bytes());
+    tally.add("", reason, 1);
     wire::bytes(rows, ROWS, &placeholder);
 }

@@ -27,6 +27,8 @@ struct Scratch {
     rows: Vec<u8>,
     text: Vec<u8>,
     now: i64,
+    /// See [`Request::hours`].
+    hours: Option<(i64, i64)>,
     // These are of one row.
     /// The size of the request at which the row is given up.
     limit: usize,
@@ -72,6 +74,7 @@ impl Plan {
             (request.count, request.last) = (request.count + 1, stamp.position);
             batch.advance();
         }
+        request.hours = scratch.hours.take();
         request.tally.totals.bytes = scratch.rows.len() as u64;
         if scratch.rows.capacity() + scratch.text.capacity() > 4 * REQUEST_BYTES {
             request.rows = scratch.rows.into_boxed_slice().into();
@@ -145,7 +148,7 @@ impl Plan {
         cell: Cell<'a>,
         scratch: &mut Scratch,
     ) -> Option<&'a [u8]> {
-        let Scratch { rows: row, text, exact, exact_bytes, flags, now, limit, .. } = scratch;
+        let Scratch { rows: row, text, exact, exact_bytes, flags, now, limit, hours, .. } = scratch;
         // At most its key will be sent, and its other values could grow without bound.
         if row.len() + *exact_bytes >= *limit && !column.is_key && !column.is_tableoid {
             return None;
@@ -158,7 +161,13 @@ impl Plan {
             {
                 (cell, (Value::Null, Some(flag)))
             }
-            Cell::Value(cell) => (cell, convert(column.kind, column.bq_type, cell, text)),
+            Cell::Value(cell) => {
+                if let Some(hour) = column.partitions.then(|| time::hour(cell)).flatten() {
+                    *hours =
+                        Some(hours.map_or((hour, hour), |(first, last)| (first.min(hour), last.max(hour))));
+                }
+                (cell, convert(column.kind, column.bq_type, cell, text))
+            }
             Cell::Untranslatable(cell) => (cell, untranslatable(column.kind, cell, text)),
             Cell::Unchanged => {
                 wire::bytes(row, self.unchanged, column.name.as_bytes());

@@ -104,6 +104,11 @@ pub fn unstreamable(kind: Kind, cell: &[u8], now: i64) -> Option<Box<Flag>> {
     Some(flag)
 }
 
+/// The hours since 2000 of a timestamp's cell. `None` for a date's.
+pub fn hour(cell: &[u8]) -> Option<i64> {
+    Some(i64::from_le_bytes(*cell.first_chunk()?).div_euclid(DAY / 24))
+}
+
 #[cold]
 fn infinite(negative: bool) -> Option<Box<Flag>> {
     Flag::new("infinite", if negative { b"-infinity" } else { b"infinity" })

@@ -3,10 +3,13 @@
 //! It carries what a physical table cannot: renames, drops, the default of an added column, dates
 //! outside its partitions, and the rows of partitions that only an archive still has.
 
+use std::collections::BTreeMap;
+
 use bq_cdc_bigquery_types::{TableRef, quote_identifier, quote_string};
 use bq_cdc_protocol::schema::TABLEOID;
 use bq_cdc_protocol::types::Type;
 
+use super::cast::convert;
 use super::gate;
 use crate::layout::{EXACT, LAST_ATTNUM, Layout, Mapped};
 use crate::state::Archive;
@@ -118,7 +121,7 @@ fn select(table: &TableRef, layout: &Layout, columns: &[Mapped], restored: Optio
         if let Some(old) =
             stored.filter(|old| old.bq_type != wanted && has_text(old.bq_type) && has_text(wanted))
         {
-            value = format!("SAFE_CAST(CAST({} AS STRING) AS {})", cell(ROW, old), wanted.name());
+            value = convert(convert(cell(ROW, old), old.bq_type, Type::String), Type::String, wanted);
         } else if let Some(default) =
             layout.defaults.iter().find(|default| (default.attnum, default.bq_type) == (attnum, wanted))
         {
@@ -128,4 +131,13 @@ fn select(table: &TableRef, layout: &Layout, columns: &[Mapped], restored: Optio
     };
     let items: Vec<_> = columns.iter().map(item).chain([format!("{ROW}.{EXACT}")]).collect();
     format!("SELECT\n  {}\nFROM {} AS {ROW}", items.join(",\n  "), table.quoted())
+}
+
+/// By the field of the physical table, its name in a view that has this query. It reads what [`select`] writes first.
+pub fn aliases(query: &str) -> BTreeMap<String, String> {
+    let alias = |line: &str| {
+        let (value, name) = line.strip_suffix("`,")?.rsplit_once(" AS `")?;
+        Some((value.rsplit_once(&format!("{ROW}.`"))?.1.split_once('`')?.0.into(), name.into()))
+    };
+    query.lines().take_while(|line| !line.starts_with("FROM ")).filter_map(alias).collect()
 }

@@ -1,7 +1,9 @@
 //! The queries that read our tables in BigQuery as their sources.
 
 pub mod archives;
+mod cast;
 mod comment;
 mod gate;
 pub mod history;
 pub mod mirror;
+pub mod predicate;

@@ -3,11 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use bq_cdc_bigquery_types::{Error, ErrorKind, Table as Object, TableRef};
+use bq_cdc_bigquery_types::{
+    Dataset, Error, ErrorKind, Expiry, Grants, RowPolicy, Table as Object, TableRef,
+};
 use bq_cdc_protocol::message::Problem;
 
 use super::definition::{self, Owner};
 use super::views::Wanted;
+use super::{cautions, expiry};
 use crate::failure::{Failure, Pending};
 use crate::scheduler::{Table, Ticket};
 
@@ -25,6 +28,16 @@ pub enum Call {
     /// Then [`Objects::handle_read`], with nothing.
     Delete(TableRef),
     CreateDataset,
+    /// Then [`Objects::handle_dataset`].
+    GetDataset,
+    /// Then [`Objects::handle_policies`].
+    GetPolicies(TableRef),
+    /// Then [`Objects::handle_grants`].
+    GetGrants(TableRef),
+    /// Then [`Objects::handle_written`], as for the next two.
+    PutPolicy(TableRef, Box<RowPolicy>),
+    DeletePolicy(TableRef, String),
+    SetGrants(TableRef, Box<Grants>),
 }
 
 pub type Step<T> = Result<T, Pending<Call>>;
@@ -39,6 +52,14 @@ pub struct Objects {
     /// By name, how often in a row an object has been written without coming to serve.
     writes: BTreeMap<String, usize>,
     lacks_dataset: bool,
+    /// Those that have just been made, and have yet to serve.
+    made: BTreeSet<String>,
+    /// Read only for an object that has an expiry.
+    dataset: Option<Dataset>,
+    /// What users set is read again for each occasion on which it is carried over. With the objects that have been.
+    occasion: (String, BTreeSet<String>),
+    policies: BTreeMap<String, Vec<RowPolicy>>,
+    grants: BTreeMap<String, Grants>,
     /// The public object was there when it was last read. It stays watched while a new read is outstanding.
     is_public: bool,
     /// It has been checked that the objects are this server's to write.
@@ -60,6 +81,11 @@ impl Objects {
             known: listed.into_iter().map(|(name, object)| (name, Some(object))).collect(),
             writes: BTreeMap::new(),
             lacks_dataset: false,
+            made: BTreeSet::new(),
+            dataset: None,
+            occasion: Default::default(),
+            policies: BTreeMap::new(),
+            grants: BTreeMap::new(),
             is_inspected: false,
             adopted: None,
             has_grown: false,
@@ -86,20 +112,93 @@ impl Objects {
         self.listed.remove(name);
     }
 
+    /// Forgets an object, unless it has been read for this occasion. True if it has forgotten it.
+    pub(super) fn refresh(&mut self, name: &str, occasion: &str) -> bool {
+        if self.occasion.0 != occasion {
+            (self.occasion, self.policies, self.grants) =
+                ((occasion.into(), BTreeSet::new()), BTreeMap::new(), BTreeMap::new());
+        }
+        let is_due = self.occasion.1.insert(name.into());
+        if is_due {
+            self.forget(name);
+        }
+        is_due
+    }
+
+    pub(super) fn is_listed(&self, name: &str) -> bool {
+        self.listed.contains(name)
+    }
+
+    /// A job has made the object, so whatever expiry it has is its dataset's.
+    pub fn note_made(&mut self, name: &str) {
+        self.forget(name);
+        self.made.insert(name.into());
+    }
+
+    /// The object serves, so the writes that it took were no race.
+    pub(super) fn note_served(&mut self, name: &str) {
+        self.writes.remove(name);
+    }
+
+    pub fn handle_dataset(&mut self, dataset: Option<Dataset>) {
+        self.dataset = Some(dataset.unwrap_or_default());
+    }
+
+    pub fn handle_policies(&mut self, name: &TableRef, policies: Vec<RowPolicy>) {
+        self.policies.insert(name.table.clone(), policies);
+    }
+
+    pub fn handle_grants(&mut self, name: &TableRef, grants: Grants) {
+        self.grants.insert(name.table.clone(), grants);
+    }
+
+    pub(super) fn policies(&self, name: &str) -> Step<Vec<RowPolicy>> {
+        self.policies
+            .get(name)
+            .cloned()
+            .ok_or_else(|| Pending::Action(Call::GetPolicies(self.table.object(name))))
+    }
+
+    pub(super) fn grants(&self, name: &str) -> Step<Grants> {
+        self.grants
+            .get(name)
+            .cloned()
+            .ok_or_else(|| Pending::Action(Call::GetGrants(self.table.object(name))))
+    }
+
     pub fn handle_read(&mut self, name: TableRef, object: Option<Object>) {
+        if object.is_none() {
+            cautions::note(&self.table, &name.table, None);
+            self.policies.remove(&name.table);
+            self.grants.remove(&name.table);
+        }
         if name.table == self.table.choices.bq_name {
             self.is_public = object.is_some();
         }
         self.known.insert(name.table, object);
     }
 
-    /// The outcome of `call`, which was an insert or a patch.
+    /// The outcome of `call`, which was a write other than the deletion of an object.
     pub fn handle_written(&mut self, call: &Call, outcome: Result<(), Error>) -> Result<(), Failure> {
-        let Err(error) = outcome else { return Ok(()) };
-        match (&error.kind, call) {
-            (ErrorKind::NotFound, Call::Insert(..)) => self.lacks_dataset = true,
-            (ErrorKind::AlreadyExists | ErrorKind::Stale, _) => {}
-            _ => return Err(error.into()),
+        match (call, outcome) {
+            (Call::PutPolicy(name, policy), Err(error)) if error.kind == ErrorKind::Invalid => {
+                return Err(refused_policy(name, policy, &error.message).into());
+            }
+            (Call::PutPolicy(name, new), Ok(())) => {
+                let policies = self.policies.entry(name.table.clone()).or_default();
+                policies.retain(|policy| policy.id != new.id);
+                policies.push(RowPolicy::clone(new));
+            }
+            (Call::DeletePolicy(name, id), Ok(())) => {
+                self.policies.entry(name.table.clone()).or_default().retain(|policy| policy.id != *id);
+            }
+            (Call::SetGrants(name, grants), Ok(())) => self.handle_grants(name, Grants::clone(grants)),
+            (Call::Insert(name, _), Ok(())) => self.note_made(&name.table),
+            (_, Ok(())) => {}
+            (Call::Insert(..), Err(error)) if error.kind == ErrorKind::NotFound => self.lacks_dataset = true,
+            (Call::Insert(..) | Call::Patch(..), Err(error))
+                if matches!(error.kind, ErrorKind::AlreadyExists | ErrorKind::Stale) => {}
+            (_, Err(error)) => return Err(error.into()),
         }
         Ok(())
     }
@@ -116,10 +215,11 @@ impl Objects {
         if self.table.state(|state| state.is_behind(Some(&actual))) {
             return Err(self.table.report_fork());
         }
+        cautions::note(&self.table, name, Some(&actual));
         let (true, Some(Some(assumed))) = (self.listed.remove(name), self.known.get_mut(name)) else {
             return Ok(());
         };
-        let patch = definition::patch(&self.table.object(name), &actual, assumed);
+        let patch = definition::patch(&self.table.object(name), &actual, assumed, Expiry::default());
         *assumed = actual;
         let message = format!("the BigQuery table {name} is not as it was written");
         if matches!(patch, Ok(None)) {
@@ -144,7 +244,7 @@ impl Objects {
     }
 
     /// Every call that changes BigQuery comes after this.
-    fn require_stored(&self) -> Step<()> {
+    pub(super) fn require_stored(&self) -> Step<()> {
         self.table.unstored().map_or(Ok(()), |ticket| Err(Pending::Action(Call::Store(ticket))))
     }
 
@@ -181,13 +281,30 @@ impl Objects {
             Some(actual) if definition::generation(&actual) > definition::generation(wanted) => {
                 return Err(contested().into());
             }
-            Some(actual) => match definition::patch(&reference, &actual, wanted)? {
-                Some(patch) => Call::Patch(reference.clone(), Box::new(patch)),
-                None => {
-                    self.writes.remove(name);
-                    return Ok(());
+            Some(actual) => {
+                match definition::patch(&reference, &actual, wanted, self.inherited_expiry(name, &actual)?)? {
+                    Some(patch)
+                        if patch.expiry != Expiry::default()
+                            && actual.expiry.has_rows
+                            && !self.made.contains(name) =>
+                    {
+                        if !self.writes.contains_key(name) && self.table.unstored().is_none() {
+                            self.table.log(
+                                "placement",
+                                format!("The expiry that {name} had from its dataset is removed."),
+                            );
+                        }
+                        Call::Patch(reference.clone(), Box::new(patch))
+                    }
+                    Some(patch) => Call::Patch(reference.clone(), Box::new(patch)),
+                    None => {
+                        self.note_served(name);
+                        self.made.remove(name);
+                        cautions::note(&self.table, name, Some(&actual));
+                        return Ok(());
+                    }
                 }
-            },
+            }
             None => Call::Insert(reference.clone(), Box::new(wanted.clone())),
         };
         if self.writes.get(name) == Some(&MAX_WRITES) {
@@ -198,6 +315,21 @@ impl Objects {
         self.forget(name);
         Err(Pending::Action(call))
     }
+
+    fn inherited_expiry(&self, name: &str, actual: &Object) -> Step<Expiry> {
+        match &self.dataset {
+            _ if self.made.contains(name) || !actual.expiry.is_set() => Ok(expiry::all(actual)),
+            Some(dataset) => Ok(expiry::inherited(actual, dataset)),
+            None => Err(Pending::Action(Call::GetDataset)),
+        }
+    }
+}
+
+pub(super) fn refused_policy(heir: &TableRef, policy: &RowPolicy, why: &str) -> Problem {
+    Problem::new(
+        format!("the row access policy {} cannot be given to {heir}: {why}", policy.id),
+        "Change or drop the policy on the table that has it. Readers keep that table meanwhile, and no change is lost.",
+    )
 }
 
 pub(super) fn deleted(name: &str) -> Failure {

@@ -1,13 +1,13 @@
 //! What a table's objects in BigQuery should look like, and whose they are.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
-use bq_cdc_bigquery_types::{Field, Mode, Partitioning, Routine, Table as Object, TableRef};
+use bq_cdc_bigquery_types::{Expiry, Field, Mode, Partitioning, Routine, Table as Object, TableRef};
 use bq_cdc_protocol::intent::Placement;
 use bq_cdc_protocol::message::{Problem, WriteMode};
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::placement;
+use super::{expiry, placement};
 use crate::googlesql::archives::Archives;
 use crate::googlesql::history::{self, AS_OF_ARGUMENT, CURRENT, Model, VERSIONS};
 use crate::googlesql::mirror;
@@ -38,6 +38,8 @@ pub struct Owner<'a> {
 pub struct Queries {
     pub views: [(String, Object); 2],
     pub function: (String, Routine),
+    /// How many of the source's columns they have.
+    pub width: usize,
 }
 
 impl<'a> Owner<'a> {
@@ -64,14 +66,14 @@ impl<'a> Owner<'a> {
     }
 
     /// Whose a routine is. Only a history has one.
-    pub(super) fn of_routine(routine: &'a Routine) -> Option<Self> {
+    pub fn of_routine(routine: &'a Routine) -> Option<Self> {
         let (_, signature) = routine.description.rsplit_once(&format!("{SOURCE}="))?;
         let (source, server) = signature.split_once(&format!(" {OWNER}=")).unwrap_or((signature, ""));
         Some(Self { server, source, mode: WriteMode::AppendOnly })
     }
 
     /// Whose an object is, if bq_cdc has made it.
-    pub(super) fn of_object(object: &'a Object) -> Option<Self> {
+    pub fn of_object(object: &'a Object) -> Option<Self> {
         let label = |name| object.labels.get(name).map(String::as_str);
         let mode = [WriteMode::CurrentState, WriteMode::AppendOnly]
             .into_iter()
@@ -81,6 +83,19 @@ impl<'a> Owner<'a> {
 
     pub fn owns(self, object: &Object) -> bool {
         Owner::of_object(object) == Some(self)
+    }
+
+    /// Why an object with this owner, or with none, is not ours to write.
+    pub fn objection(self, found: Option<Owner>) -> Option<&'static str> {
+        Some(match found {
+            Some(found) if found == self => return None,
+            Some(found) if found.server != self.server && found.mode == self.mode => {
+                "belongs to another server"
+            }
+            Some(found) if found.source == self.source => "holds this table in the other write mode",
+            Some(_) => "holds another table, or this table of another database",
+            None => "was not made by bq_cdc",
+        })
     }
 
     /// The function of the history `name`.
@@ -109,7 +124,7 @@ impl<'a> Owner<'a> {
         let schema = &run.schema;
         let own = layout::own_columns(self.mode).into_iter();
         let own = own.map(|own| {
-            Field::new(
+            new_field(
                 own.name,
                 own.bq_type.name(),
                 if own.repeated { Mode::Repeated } else { Mode::Nullable },
@@ -118,15 +133,15 @@ impl<'a> Owner<'a> {
         let mut table = self.object(Some(generation), run, &layout.fields);
         table.fields.extend(own);
         if self.mode == WriteMode::AppendOnly {
-            table.fields.push(Field::new(layout::KEY, "STRING", Mode::Nullable));
-            table.partitioning = Some(Partitioning::new(layout::SOURCE_TIMESTAMP, "DAY"));
+            table.fields.push(new_field(layout::KEY, "STRING", Mode::Nullable));
+            partition(&mut table, Some(Partitioning::new(layout::SOURCE_TIMESTAMP, "DAY")));
             return table;
         }
-        table.partitioning = placement::partitioning(placed, &layout.fields);
+        partition(&mut table, placement::partitioning(placed, &layout.fields));
         table.clustering = placement::clustering(placed, schema, &layout.fields);
         table.primary_key = layout.key_fields(schema).iter().map(|field| field.name.clone()).collect();
         if !layout::has_plain_key(schema) {
-            table.fields.push(Field::new(layout::KEY, "STRING", Mode::Nullable));
+            table.fields.push(new_field(layout::KEY, "STRING", Mode::Nullable));
             table.primary_key = vec![layout::KEY.into()];
         }
         for field in table.fields.iter_mut().filter(|field| table.primary_key.contains(&field.name)) {
@@ -171,6 +186,7 @@ impl<'a> Owner<'a> {
                 view(VERSIONS, model.versions_view(), &renamed),
             ],
             function: (history::function_name(&name.table), function),
+            width: model.columns.len(),
         }
     }
 
@@ -179,8 +195,8 @@ impl<'a> Owner<'a> {
         let columns = model.shown();
         let mut table = self.object(None, run, &columns);
         let own = [(layout::EXACT, "JSON"), (layout::KEY, "STRING")];
-        table.fields.extend(own.map(|(name, type_name)| Field::new(name, type_name, Mode::Nullable)));
-        table.partitioning = placement::partitioning(placed, &columns);
+        table.fields.extend(own.map(|(name, type_name)| new_field(name, type_name, Mode::Nullable)));
+        partition(&mut table, placement::partitioning(placed, &columns));
         table.clustering = placement::clustering(placed, &run.schema, &columns);
         table
     }
@@ -191,7 +207,7 @@ impl<'a> Owner<'a> {
             run.relation_info.comments.iter().find(|comment| comment.0 == attnum).map(|comment| &comment.1)
         };
         let field = |column: &Mapped| {
-            let mut field = Field::new(&column.name, column.bq_type.name(), Mode::Nullable);
+            let mut field = new_field(&column.name, column.bq_type.name(), Mode::Nullable);
             if let Some(comment) = comment(column.attnum) {
                 field.set_description(comment);
             }
@@ -202,34 +218,56 @@ impl<'a> Owner<'a> {
     }
 }
 
+fn new_field(name: &str, type_name: &str, mode: Mode) -> Field {
+    Field::new(name, type_name, mode).without_collation()
+}
+
+fn partition(table: &mut Object, partitioning: Option<Partitioning>) {
+    table.labels.extend(partitioning.as_ref().map(|_| (expiry::LABEL.0.into(), expiry::LABEL.1.into())));
+    table.partitioning = partitioning;
+}
+
+pub(super) fn is_own_label(name: &str) -> bool {
+    name.starts_with("bq_cdc_")
+}
+
 /// Refuses an object that is not this table's on this server. Nothing is written or deleted but after this.
 pub fn check(table: &Table, name: &TableRef, object: &Object) -> Result<(), Problem> {
-    let own = Owner::of(table);
-    let fault = match Owner::of_object(object) {
-        Some(found) if found == own => return Ok(()),
-        Some(found) if found.server != own.server && found.mode == own.mode => {
-            return Err(table.report_other_owner(name));
-        }
-        Some(found) if found.source == own.source => "holds this table in the other write mode",
-        Some(_) => "holds another table, or this table of another database",
-        None => "was not made by bq_cdc",
-    };
+    let (own, found) = (Owner::of(table), Owner::of_object(object));
+    let Some(fault) = own.objection(found) else { return Ok(()) };
+    if found.is_some_and(|found| found.server != own.server && found.mode == own.mode) {
+        return Err(table.report_other_owner(name));
+    }
     let hint = "Give the table another bq_name with bq_cdc.alter_table, or delete that one in BigQuery.";
     Err(Problem::new(format!("the BigQuery table {name} {fault}"), hint))
 }
 
 fn with_shape(mut object: Object) -> Object {
-    let Object { etag: _, labels, description, fields, primary_key, clustering, partitioning, view } =
-        &object;
+    let Object {
+        etag: _,
+        labels,
+        description,
+        fields,
+        primary_key,
+        clustering,
+        partitioning,
+        view,
+        extras: _,
+        expiry: _,
+    } = &object;
     let text = serde_json::json!([labels, description, fields, primary_key, clustering, partitioning, view]);
     object.labels.insert(SHAPE.into(), format!("{:032x}", xxh3_128(text.to_string().as_bytes())));
     object
 }
 
-/// What counts of a listed object, if it is a mirror's.
-pub fn listed(Object { mut labels, partitioning, .. }: Object) -> Option<Object> {
-    labels.retain(|name, _| name.starts_with("bq_cdc_"));
-    labels.contains_key(SHAPE).then(|| Object { labels, partitioning, ..Default::default() })
+/// What counts of a listed object, if it is a mirror's and needs no closer look.
+pub fn listed(Object { mut labels, partitioning, expiry, .. }: Object) -> Option<Object> {
+    labels.retain(|name, _| is_own_label(name));
+    (labels.contains_key(SHAPE) && !expiry.is_set()).then(|| Object {
+        labels,
+        partitioning,
+        ..Default::default()
+    })
 }
 
 /// Whether the object with this listing metadata was last written as `wanted`.
@@ -251,10 +289,57 @@ pub fn shown_table(name: &TableRef, view: &Object) -> Option<String> {
         .map(|suffix| format!("{}{suffix}", name.table))
 }
 
+pub(super) fn is_same(one: &Field, other: &Field) -> bool {
+    one.name == other.name || folded(&one.name) == folded(&other.name)
+}
+
+pub fn missing_fields<'a>(actual: &Object, wanted: &'a Object) -> impl Iterator<Item = &'a Field> + use<'a> {
+    let present: HashSet<_> = actual.fields.iter().map(|field| folded(&field.name)).collect();
+    wanted.fields.iter().filter(move |field| !present.contains(&folded(&field.name)))
+}
+
+/// By column, the descriptions of a view that are not the source's comments.
+pub(super) fn users_descriptions(actual: &Object, wanted: &Object) -> BTreeMap<String, String> {
+    let comments: HashSet<_> = wanted.fields.iter().filter_map(Field::description).chain([""]).collect();
+    let users = |field: &Field| {
+        Some((field.name.clone(), field.description().filter(|it| !comments.contains(it))?.into()))
+    };
+    actual.fields.iter().filter_map(users).collect()
+}
+
+/// The view with these descriptions, under its columns' present names, where the source has no comment.
+pub(super) fn described(view: &Object, descriptions: BTreeMap<String, String>, layout: &Layout) -> Object {
+    let mut view = view.clone();
+    for (name, description) in descriptions {
+        let former = layout.former_names.iter().find(|former| former.1 == name);
+        let renamed = former.and_then(|former| layout.shown.iter().find(|shown| shown.attnum == former.0));
+        let place = |name: &str| view.fields.iter().position(|field| field.name == name);
+        let place = place(&name).or_else(|| place(&renamed?.name));
+        // Our own columns are not among the fields.
+        let place = place.unwrap_or_else(|| {
+            view.fields.push(Field::new(&name, "", Mode::Nullable));
+            view.fields.len() - 1
+        });
+        if view.fields[place].description().is_none() {
+            view.fields[place].set_description(&description);
+        }
+    }
+    view
+}
+
 /// The patch that makes `actual` serve as `wanted`, if it does not. Columns are only ever added,
-/// and the labels and descriptions that users have set are kept.
-pub fn patch(name: &TableRef, actual: &Object, wanted: &Object) -> Result<Option<Object>, Problem> {
-    let mut patch = Object { etag: actual.etag.clone(), labels: actual.labels.clone(), ..Default::default() };
+/// and the labels, descriptions and policy tags that users have set are kept. `expiry` says which of that to remove.
+pub fn patch(
+    name: &TableRef,
+    actual: &Object,
+    wanted: &Object,
+    expiry: Expiry,
+) -> Result<Option<Object>, Problem> {
+    let mut patch =
+        Object { etag: actual.etag.clone(), labels: actual.labels.clone(), expiry, ..Default::default() };
+    patch.partitioning = actual.partitioning.clone().filter(|_| expiry.clears_partitions);
+    patch.extras.clone_from(&wanted.extras);
+    patch.extras.retain(|name, value| actual.extras.get(name) != Some(value));
     patch.labels.extend(wanted.labels.clone());
     let differs = |wanted: &&str, actual: Option<&str>| *wanted != actual.unwrap_or_default();
     patch.description = wanted
@@ -279,6 +364,7 @@ pub fn patch(name: &TableRef, actual: &Object, wanted: &Object) -> Result<Option
                 {
                     found.set_description(description);
                 }
+                found.protect_like(field);
             }
             Some(found) => {
                 let message = format!(

@@ -13,13 +13,18 @@
 //! Say that the mirror `orders` is truncated. Its state now names the table `orders__g0_2f_1`.
 //!
 //! 1. `Get(orders__g0_2f_1)` finds nothing.
-//! 2. `Store` waits until Postgres has that name, and then `Insert` and `Get` make the table.
+//! 2. `Store` waits until Postgres has that name, and then `Insert` and `Get` make the table, with all that
+//!    users have set on the one before it: see [`carry`].
 //! 3. `Store`, `Patch(orders)` and `Get(orders)` move the view to it.
 //! 4. `Delete` drops the table that the view showed before.
 
+pub mod ancestry;
 mod cache;
+mod carry;
+pub mod cautions;
 pub mod definition;
 pub mod errand;
+mod expiry;
 mod placement;
 mod reconcile;
 pub mod views;

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use bq_cdc_bigquery_types::{Field, Table as Object};
+use bq_cdc_protocol::limits;
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::schema::Schema;
 
@@ -16,6 +17,7 @@ use super::views::Wanted;
 use crate::encode::Plan;
 use crate::googlesql::archives::Archives;
 use crate::googlesql::history::{Lineage, Model, VERSIONS};
+use crate::scheduler::LIMIT_OF_COLUMNS;
 use crate::state::{Physical, Run, TableState, kept};
 
 /// A table that was written with `keep_detached` has this field.
@@ -65,11 +67,13 @@ impl Objects {
         if !std::mem::replace(is_raised, true) {
             self.table.edit(|state| state.epoch.raise());
         }
-        self.open_epoch()
+        self.open_epoch()?;
+        self.note_served(&Arc::clone(&self.table).choices.bq_name);
+        Ok(())
     }
 
-    fn forget_deleted(&self) -> Step<()> {
-        let (table, state) = (&self.table, self.table.state(TableState::clone));
+    fn forget_deleted(&mut self) -> Step<()> {
+        let (table, state) = (Arc::clone(&self.table), self.table.state(TableState::clone));
         if let Some(physical) = state.physical.filter(|physical| physical.created)
             && self.get(&physical.name)?.is_none()
         {
@@ -77,7 +81,10 @@ impl Objects {
             table.log("gap", format!("The BigQuery table {} was deleted.", physical.name));
         }
         for name in state.predecessors.archives.into_iter().map(|archive| archive.name) {
-            if self.get(&name)?.is_none() {
+            if let Some(archive) = self.get(&name)? {
+                // It may have its dataset's expiry.
+                self.put(&name, &archive)?;
+            } else {
                 table.edit(|state| state.predecessors.forget(&name));
                 table.log("gap", format!("The BigQuery table {name}, which had kept rows, was deleted."));
             }
@@ -110,6 +117,7 @@ impl Objects {
         }
         let Some(state) = self.reconcile_physical(Vec::new())? else { return Ok(()) };
         self.log_ignored_options(&state);
+        self.table.note_coarsening();
         if !self.table.is_mirror() {
             self.want_queries(&state);
             return Ok(());
@@ -130,12 +138,16 @@ impl Objects {
         if let Some((run, model)) = state.run.as_ref().zip(Model::new(name.clone(), state)) {
             self.views = Some(Wanted::Queries(Arc::new(Owner::of(&self.table).queries(&name, run, &model))));
             self.has_grown = false;
+            let excess = limits::history_excess(&run.schema.columns, !run.schema.key.is_empty());
+            let caution =
+                excess.map(|excess| Problem::new(format!("its history has {excess}"), limits::FEWER_COLUMNS));
+            self.table.caution(LIMIT_OF_COLUMNS, caution.into_iter().collect());
         }
     }
 
     /// A mirror's options that a patch cannot set.
     fn follow_placement(&mut self, state: &TableState) -> Step<()> {
-        let (Some(physical), placed) = (&state.physical, self.table.intent().placement) else {
+        let (Some(physical), placed) = (&state.physical, self.table.placement()) else {
             return Ok(());
         };
         let wanted = placement::partitioning(&placed, &state.layout.fields);
@@ -149,7 +161,7 @@ impl Objects {
     }
 
     fn log_ignored_options(&self, state: &TableState) {
-        let (table, placed) = (&self.table, self.table.intent().placement);
+        let (table, placed) = (&self.table, self.table.placement());
         let ignored: Vec<_> =
             state.run.iter().flat_map(|run| placement::ignored(&placed, &run.schema)).collect();
         if ignored != state.ignored_options {
@@ -215,7 +227,7 @@ impl Objects {
         if fields == 0 && !existing.is_empty() {
             self.adopt_fields(&existing)?;
         }
-        let placed = table.intent().placement;
+        let placed = table.placement();
         let state = table.edit(|state| {
             for schema in state.run.iter().map(|run| &run.schema).chain(schemas) {
                 state.layout.extend(schema, table.choices.mode, &existing);
@@ -228,9 +240,13 @@ impl Objects {
         });
         self.has_grown |= state.layout.fields.len() > fields;
         let Some((run, generation)) = state.run.as_ref().zip(state.generation) else { return Ok(None) };
-        self.put(&physical.name, &Owner::of(&table).physical(generation, run, &state.layout, &placed))?;
+        let wanted = Owner::of(&table).physical(generation, run, &state.layout, &placed);
         if !physical.created {
-            table.edit(TableState::mark_created);
+            self.succeed(&state, &physical, &wanted)?;
+        }
+        self.grow(&state, &physical, wanted)?;
+        if !physical.created {
+            table.edit(|state| state.mark_created(&table.choices.bq_name));
         }
         Ok(Some(state))
     }
@@ -254,8 +270,15 @@ impl Objects {
             _ => {}
         }
         let state = table.state(TableState::clone);
-        let wanted = Owner::of(&table).view(&name, &table.object(&physical.name), generation, run, &state);
-        self.put(&name.table, &wanted)?;
+        let (owner, physical) = (Owner::of(&table), Physical { created: true, ..physical.clone() });
+        self.succeed(&state, &physical, &owner.physical(generation, run, &state.layout, &table.placement()))?;
+        self.put_view(
+            &name.table,
+            &owner.view(&name, &table.object(&physical.name), generation, run, &state),
+        )?;
+        if state.carrying.donor.is_some() {
+            table.edit(|state| state.carrying.donor = None);
+        }
         Ok(Some(physical.name.clone()))
     }
 

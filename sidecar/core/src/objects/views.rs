@@ -7,10 +7,11 @@
 use std::sync::Arc;
 
 use bq_cdc_protocol::message::Problem;
+use bq_cdc_protocol::position::Position;
 
 use super::definition::Queries;
 use crate::scheduler::Table;
-use crate::state::Views;
+use crate::state::{Physical, Views};
 
 #[derive(Clone, PartialEq)]
 pub enum Wanted {
@@ -35,6 +36,16 @@ pub fn report(table: &Table, problem: Option<Problem>) {
     if before != now {
         table.edit(|state| state.views = now);
     }
+}
+
+/// Whether a baseline from the middle of the table's copy could be served once it has this `max_staleness`.
+pub fn could_serve_a_partial_copy(table: &Table, name: &str, seconds: Option<u64>) -> bool {
+    table.state(|state| {
+        let was_copied =
+            |physical: &&Physical| physical.since == Position::default() && state.copied_rows > 0;
+        let physical = state.physical.as_ref().filter(|physical| physical.name == name).filter(was_copied);
+        physical.is_some_and(|physical| physical.max_staleness_s.unwrap_or(0) < seconds.unwrap_or(0))
+    })
 }
 
 /// The statement that gives a mirror's table this `max_staleness`, unless it has that. It is DDL, since

@@ -25,3 +25,4 @@ pub use self::shared::Server;
 pub use self::slot::Stream;
 pub use self::streams::Delay;
 pub use self::table::Table;
+pub(crate) use self::table::{LIMIT_OF_COLUMNS, NEW_COLUMN};

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bq_cdc_bigquery_types::TableRef;
 use bq_cdc_protocol::TableId;
+use bq_cdc_protocol::intent::{Granularity, Placement};
 use bq_cdc_protocol::message::{
     Destination, Event as Logged, LaneState, Problem, StoredTable, TableIntent, TableStatus, Totals,
     WriteMode,
@@ -29,6 +30,11 @@ use crate::time::Time;
 const FENCE_EVERY: Duration = Duration::from_secs(300);
 /// One table's label speaks for its whole database, so they take turns.
 const FENCE_ANY_EVERY: Duration = Duration::from_secs(10);
+
+/// The subjects of cautions that are not about one object. No table's name has a colon. `bq_cdc.check` shows those of limits.
+const LIMIT_OF_PARTITIONS: &str = "limit: partitions";
+pub(crate) const LIMIT_OF_COLUMNS: &str = "limit: columns";
+pub(crate) const NEW_COLUMN: &str = "wait: column";
 
 pub struct Table {
     pub id: TableId,
@@ -105,6 +111,58 @@ impl Table {
     /// With the options that can change in place.
     pub fn intent(&self) -> TableIntent {
         self.record.lock().intent.clone()
+    }
+
+    /// The options of the layout in BigQuery, as far as its limits allow them.
+    pub fn placement(&self) -> Placement {
+        let record = self.record.lock();
+        let mut placement = record.intent.placement.clone();
+        if let Some(((asked, granularity), partition)) =
+            record.state.coarsened.zip(placement.partition.as_mut())
+            && asked == *partition
+        {
+            partition.granularity = granularity;
+        }
+        placement
+    }
+
+    /// Has the table use fewer and larger partitions than it does. False if they are as large as need be.
+    pub fn coarsen(&self) -> bool {
+        let coarser = match self.placement().partition.map(|partition| partition.granularity) {
+            Some(Granularity::Hour) => Granularity::Day,
+            Some(Granularity::Day) => Granularity::Month,
+            _ => return false,
+        };
+        let asked = self.intent().placement.partition;
+        self.edit(|state| state.coarsened = asked.map(|asked| (asked, coarser)));
+        self.note_coarsening();
+        true
+    }
+
+    /// Says so for as long as the table is partitioned otherwise than was asked.
+    pub(crate) fn note_coarsening(&self) {
+        let used = self.placement().partition.filter(|used| Some(*used) != self.intent().placement.partition);
+        let unit = used.map(|used| if used.granularity == Granularity::Day { "day" } else { "month" });
+        let caution = unit.map(|unit| {
+            Problem::new(
+                format!("it is partitioned by {unit}, since its partition_by takes more partitions than BigQuery allows"),
+                format!("Give it partition_by => '{unit}(...)' with bq_cdc.alter_table."),
+            )
+        });
+        self.caution(LIMIT_OF_PARTITIONS, caution.into_iter().collect());
+    }
+
+    /// Replaces the warnings about a subject, and says whether they are new.
+    pub fn caution(&self, subject: &str, cautions: Vec<Problem>) -> bool {
+        let differs =
+            self.state(|state| state.cautions.get(subject).map_or(&[][..], Vec::as_slice) != cautions);
+        if differs {
+            self.note_progress(|state| match cautions.is_empty() {
+                true => drop(state.cautions.remove(subject)),
+                false => drop(state.cautions.insert(subject.into(), cautions)),
+            });
+        }
+        differs
     }
 
     /// Nothing of a removed table is stored any more, and so it writes nothing new.

@@ -349,12 +349,20 @@ impl Transport for Client {
         Duration::from_secs(if self.bigquery.hanging.get().is_some() { 3600 } else { 2 })
     }
 
+    fn max_idle(&self) -> Duration {
+        Duration::from_secs(5)
+    }
+
     fn observe(&self, _: Result<Duration, &ErrorKind>) {}
 }
 
 impl Connection for Line {
     fn is_shared(&self) -> bool {
         false
+    }
+
+    fn is_warm(&self) -> bool {
+        true
     }
 
     fn send(&mut self, offset: Option<u64>, rows: Bytes) {

@@ -304,6 +304,14 @@ impl Target {
                 self.objects.borrow_mut().forget(&table.choices.bq_name);
                 self.drive_objects(|objects| objects.renew_epoch(&mut is_raised)).await?;
             }
+            (Action::Retire(streams), _) => {
+                runtime.count("idle streams retired");
+                let ticket = table.unstored();
+                until(|| ticket.is_none_or(|ticket| table.is_stored(ticket))).await;
+                for stream in streams {
+                    let _ = client.finalize(&stream).await;
+                }
+            }
             (Action::Await, Some(writer)) => {
                 pause().await;
                 self.take_answer(writer)?;
@@ -371,6 +379,17 @@ impl Target {
                 Call::Patch(name, patch) => (client.patch(name, patch).await, None),
                 Call::Delete(name) => (Ok(client.delete(name).await?), Some((name, None))),
                 Call::CreateDataset => continue,
+                Call::GetPolicies(name) => {
+                    self.objects.borrow_mut().handle_policies(name, Vec::new());
+                    continue;
+                }
+                Call::GetGrants(name) => {
+                    self.objects.borrow_mut().handle_grants(name, Default::default());
+                    continue;
+                }
+                Call::GetDataset | Call::PutPolicy(..) | Call::DeletePolicy(..) | Call::SetGrants(..) => {
+                    unreachable!("the model has no expiry, policy or grant")
+                }
             };
             match read {
                 Some((name, object)) => self.objects.borrow_mut().handle_read(name.clone(), object),

@@ -16,6 +16,10 @@ pub struct State {
     pub backlog: Backlog,
     /// `None` unless the base table is known to hold the commits before the backlog's watermark.
     pub base: Option<Base>,
+    /// The table that holds `base` is still beside the base table, and has yet to take its place.
+    pub is_aside: bool,
+    /// The base table's columns with their attnums, also while its rows are in doubt. Empty if they are not known.
+    pub names: Vec<(i16, String)>,
     /// All jobs with a lower number have ended.
     pub next_job: u64,
     /// Stored before job `next_job` is started, and until its end is known.
@@ -32,6 +36,10 @@ pub struct Base {
 }
 
 impl Base {
+    pub fn names(&self) -> Vec<(i16, String)> {
+        self.columns.iter().map(|column| (column.attnum, column.name.clone())).collect()
+    }
+
     pub fn column(&self, attnum: i16) -> Option<&Column> {
         self.columns.iter().find(|column| column.attnum == attnum)
     }
@@ -52,7 +60,11 @@ pub struct Claim {
     pub digest: String,
     /// Since 1970.
     pub started_ms: u64,
-    pub goal: Base,
+    /// `None` if the job only puts a table in the base table's place.
+    pub goal: Option<Base>,
+    /// The job fills a table beside the base table.
+    #[serde(default)]
+    pub is_aside: bool,
 }
 
 /// The last job that succeeded.
@@ -68,6 +80,10 @@ pub enum Event {
     Succeeded(Option<u64>),
     /// The claimed job has failed, and changed nothing. Its id is used up.
     Failed,
+    /// The claimed job has succeeded, but a policy may have hidden rows or values from it.
+    Doubted,
+    /// The table that was to take the base table's place is gone, or is not known to hold anything.
+    Lost,
     /// The claimed job was never started.
     Released,
     /// Someone else ran the jobs before the one with this number, so nothing is known of the base table.
@@ -82,11 +98,19 @@ impl State {
     pub fn handle(&mut self, event: Event) {
         match event {
             Event::Succeeded(rows) => {
-                let Some(Claim { started_ms, goal, .. }) = self.claim.take() else { return };
-                self.backlog.settle(true);
-                (self.base, self.last) = (Some(goal), Some(Done { started_ms, rows }));
-                self.next_job += 1;
+                let Some(Claim { started_ms, goal, is_aside, .. }) = self.claim.take() else { return };
+                if goal.is_some() {
+                    self.backlog.settle(true);
+                    (self.base, self.last) = (goal, Some(Done { started_ms, rows }));
+                }
+                (self.is_aside, self.next_job) = (is_aside, self.next_job + 1);
+                self.note_names();
             }
+            Event::Doubted => {
+                self.base.take_if(|_| self.claim.as_ref().is_some_and(|claim| !claim.is_aside));
+                self.handle(Event::Failed);
+            }
+            Event::Lost => (self.base, self.is_aside) = (None, false),
             Event::Failed => {
                 self.release();
                 self.next_job += 1;
@@ -94,11 +118,22 @@ impl State {
             Event::Released => self.release(),
             Event::Overtaken(next_job) => {
                 self.release();
-                (self.base, self.next_job) = (None, next_job);
+                (self.base, self.is_aside, self.names, self.next_job) = (None, false, Vec::new(), next_job);
             }
             Event::Patched(base) => self.base = Some(base),
             Event::Concluded(failure) => self.failure = failure,
         }
+    }
+
+    pub fn note_names(&mut self) {
+        if let Some(base) = self.base.as_ref().filter(|_| !self.is_aside) {
+            self.names = base.names();
+        }
+    }
+
+    /// Whether a job has begun that is not known to have done all its work.
+    pub fn is_unfinished(&self) -> bool {
+        self.claim.is_some() || self.is_aside
     }
 
     fn release(&mut self) {

@@ -4,6 +4,7 @@
 //! Where a field has `serde(rename)`, that is its name in the stored JSON.
 
 pub mod backlog;
+mod carrying;
 pub mod compaction;
 mod copy_plan;
 mod cursor;
@@ -13,10 +14,12 @@ mod format_1;
 pub mod kept;
 mod physical;
 mod polled;
+mod refusals;
 mod repairing;
 mod repairs;
 mod table;
 
+pub use self::carrying::Legacy;
 pub use self::copy_plan::{CopyPlan, Job, Range};
 pub use self::cursor::Cursor;
 pub use self::fencing::FencingEpoch;

@@ -7,17 +7,20 @@
 use std::collections::BTreeMap;
 
 use bq_cdc_bigquery_types::Table as Object;
+use bq_cdc_protocol::intent::{Granularity, Partition};
 use bq_cdc_protocol::message::{LaneState, Phase, Problem, TableStatus, WriteMode};
 use bq_cdc_protocol::position::{Commit, Lsn, Position, Snapshot};
 use bq_cdc_protocol::scan::{Began, Predecessor, SNAPSHOT_TOO_OLD};
 use bq_cdc_protocol::schema::{RelationInfo, Schema, TABLEOID, TYPES_CHANGED};
 use serde::{Deserialize, Serialize};
 
+use super::carrying::{Carrying, Donor};
 use super::copy_plan::CopyPlan;
 use super::fencing::FencingEpoch;
 use super::kept::{self, Kept};
 use super::physical::{Archive, Physical, Predecessors};
 use super::polled::Polled;
+use super::refusals::Refusals;
 use super::repairs::{Damage, Repairs, Stage};
 use super::{compaction, drift, format_1};
 use crate::encode::literal;
@@ -80,6 +83,16 @@ pub struct TableState {
     pub ignored_options: Vec<String>,
     pub poll: Polled,
     pub compaction: compaction::State,
+    #[serde(default)]
+    pub carrying: Carrying,
+    #[serde(default)]
+    pub refusals: Refusals,
+    /// A `partition_by` that takes more partitions than BigQuery allows, and what is used in its place.
+    #[serde(default)]
+    pub coarsened: Option<(Partition, Granularity)>,
+    /// By what they are about, the warnings that `bq_cdc.problems` shows.
+    #[serde(default)]
+    pub cautions: BTreeMap<String, Vec<Problem>>,
 }
 
 /// Which kinds of generation a history may have. Each kind adds steps to its queries.
@@ -318,7 +331,7 @@ impl TableState {
 
     /// Takes up a call of `bq_cdc.resync`, which also asks for another try at a copy that is being refused.
     pub fn take_resyncs(&mut self, resyncs: i64, reason: &str) {
-        (self.resyncs, self.lacks_identity) = (resyncs, false);
+        (self.resyncs, self.lacks_identity, self.coarsened) = (resyncs, false, None);
         if let Some(run) = self.run.as_mut().filter(|run| run.stale.as_deref() == Some(SNAPSHOT_TOO_OLD)) {
             run.stale = Some(reason.into());
         }
@@ -328,6 +341,7 @@ impl TableState {
     pub fn lose_physical(&mut self) {
         (self.run, self.physical) = (None, None);
         self.kept.sealed.clear();
+        self.carrying.unguarded.clear();
     }
 
     /// Takes in a table with kept rows that an earlier state wrote.
@@ -345,16 +359,18 @@ impl TableState {
 
     /// Readers see the whole copy.
     pub fn finish_copy(&mut self, rows: u64) {
-        (self.copied_rows, self.unknown_since) = (rows, None);
+        (self.copied_rows, self.unknown_since, self.refusals) = (rows, None, self.refusals.proven());
         if let Some(run) = &mut self.run {
             run.copy = None;
         }
     }
 
-    pub fn mark_created(&mut self) {
+    /// The physical table exists, with all that it takes over from its predecessor under the name `bq_name`.
+    pub fn mark_created(&mut self, bq_name: &str) {
         if let Some(physical) = &mut self.physical {
             physical.created = true;
         }
+        self.carrying.bequests.remove(bq_name);
     }
 
     /// Notes the `max_staleness` that this table has in BigQuery, unless it has been replaced since.
@@ -438,7 +454,7 @@ impl TableState {
             copy: Some(copy),
         });
         (self.generation, self.takes_over, self.owner) = (Some(generation), false, at.owner.into());
-        (self.lacks_identity, self.repaired_keys) = (false, 0);
+        (self.lacks_identity, self.repaired_keys, self.refusals) = (false, 0, Refusals::UNPROVEN);
         self.follow_run(choices);
         generation
     }
@@ -486,6 +502,10 @@ impl TableState {
 
     fn replace_physical(&mut self, new: Physical) {
         if let Some(old) = self.physical.replace(new) {
+            if old.created && self.carrying.donor.is_none() {
+                self.carrying.donor =
+                    Some(Donor { name: old.name.clone(), fields: self.layout.field_names() });
+            }
             self.predecessors.add(old, &self.layout);
         }
     }

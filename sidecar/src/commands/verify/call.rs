@@ -3,7 +3,8 @@
 use std::pin::pin;
 use std::time::Duration;
 
-use bq_cdc_bigquery::ErrorKind;
+use bq_cdc_bigquery::{Error, ErrorKind, Rows};
+use bq_cdc_core::failure::explain;
 use bq_cdc_protocol::frame::FrameError;
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::verify::Order;
@@ -18,8 +19,6 @@ pub const TICK: Duration = Duration::from_millis(25);
 pub const GRACE: Duration = Duration::from_secs(5);
 
 pub const SEE_TABLES: &str = "Run: SELECT * FROM bq_cdc.tables;";
-
-pub type Rows = Vec<Vec<Option<String>>>;
 
 pub enum Stop {
     /// This attempt proves nothing, for the reason given, but another may.
@@ -55,22 +54,32 @@ pub async fn attend<T>(
     }
 }
 
-pub async fn query(sink: &Sink, sql: &str) -> Result<Rows, Stop> {
-    sink.query(sql).await.map_err(|error| {
-        let hint = match error.kind {
-            ErrorKind::Denied => "Grant the sidecar's identity roles/bigquery.jobUser on the project.",
-            ErrorKind::NotFound | ErrorKind::Invalid => {
-                "If someone changed or deleted the table in BigQuery, call bq_cdc.resync."
-            }
-            _ => "Try again. If this lasts, run: SELECT * FROM bq_cdc.check();",
-        };
-        Stop::Failed(Problem::new(error, hint))
-    })
+pub fn failed(error: Error) -> Stop {
+    let hint = match error.kind {
+        ErrorKind::NotFound | ErrorKind::Invalid => {
+            "If someone changed or deleted the table in BigQuery, call bq_cdc.resync."
+        }
+        _ => "Try again. If this lasts, run: SELECT * FROM bq_cdc.check();",
+    };
+    Stop::Failed(explain(error, hint))
 }
 
-/// A query that the user waits for.
-pub async fn ask(sink: &Sink, link: &mut Link, sql: &str) -> Result<Rows, Stop> {
-    attend(link, Problem::new("a query in BigQuery", "Give a longer timeout."), query(sink, sql)).await?
+/// Runs the queries that a user waits for. Each is cancelled if the user leaves.
+#[derive(Clone, Copy)]
+pub struct Asker<'a> {
+    pub sink: &'a Sink,
+    /// The caller's own timeout.
+    pub limit: Duration,
+}
+
+impl Asker<'_> {
+    pub async fn ask(self, link: &mut Link, sql: &str) -> Result<Rows, Stop> {
+        // The session says best that its time is over.
+        let read = self.sink.read(sql, &[], self.limit + GRACE);
+        attend(link, Problem::new("a query in BigQuery", "Give a longer timeout."), read)
+            .await?
+            .map_err(failed)
+    }
 }
 
 pub fn unreadable_answer() -> Stop {

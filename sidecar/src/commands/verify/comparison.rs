@@ -23,7 +23,7 @@ use futures_util::future::maybe_done;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use super::call::{Stop, TICK, ask, attend, unreadable_answer};
+use super::call::{Asker, Stop, TICK, attend, failed, unreadable_answer};
 use super::readiness::Edition;
 use super::{naming, readiness, scan};
 use crate::sink::{Sink, watermark};
@@ -35,6 +35,7 @@ const MAX_KEYS: usize = 100;
 
 struct Comparison<'a> {
     sink: &'a Sink,
+    asker: Asker<'a>,
     taps: &'a Taps,
     link: &'a mut Link,
     is_polled: bool,
@@ -55,10 +56,11 @@ struct Sums {
     incomplete: Vec<u64>,
 }
 
-pub async fn run(sink: &Sink, taps: &Taps, link: &mut Link, repairs: bool) -> Result<Verdict, Stop> {
-    let is_polled = sink.table.intent().polling.is_some();
+pub async fn run(asker: Asker<'_>, taps: &Taps, link: &mut Link, repairs: bool) -> Result<Verdict, Stop> {
+    let (sink, is_polled) = (asker.sink, asker.sink.table.intent().polling.is_some());
     let mut comparison = Comparison {
         sink,
+        asker,
         taps,
         link,
         is_polled,
@@ -129,7 +131,7 @@ impl Comparison<'_> {
         findings.add_incomplete(sums.incomplete);
         let sample = &findings.differences[..findings.differences.len().min(MAX_KEYS)];
         let differing_keys =
-            naming::keys(sink, self.link, &began.schema, &replica, sample).await?.to_string();
+            naming::keys(self.asker, self.link, &began.schema, &replica, sample).await?.to_string();
         if is_intact {
             remedy::confirm(table);
         }
@@ -173,14 +175,14 @@ impl Comparison<'_> {
                 "BigQuery to apply the latest changes, which may be all that differs",
                 format!("Give a timeout longer than the table's max_staleness of {} s.", staleness.as_secs()),
             );
-            attend(self.link, stale, watermark::applied(sink, staleness)).await?;
+            attend(self.link, stale, watermark::applied(sink, staleness)).await?.map_err(failed)?;
         }
         let state = table.state(Clone::clone);
         let replica = Replica::of(table, &state, &began.relation_info.leaves, began.snapshot.wal_end)
             .filter(|_| state.run.as_ref().is_some_and(|run| window::is_alike(&run.schema, &began.schema)))
             .ok_or_else(|| Stop::Again(ALTERED.into()))?;
         let answer =
-            ask(sink, self.link, &sums.sketch.query(&digest::query(&began.schema, &replica))).await?;
+            self.asker.ask(self.link, &sums.sketch.query(&digest::query(&began.schema, &replica))).await?;
         sums.bigquery_rows = sums.sketch.add_answer(&answer).ok_or_else(unreadable_answer)?;
         Ok(replica)
     }

@@ -7,11 +7,13 @@ mod preview;
 mod readiness;
 mod scan;
 
+use std::time::Duration;
+
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::verify::{Order, Request, Verdict};
 use tokio::time::timeout;
 
-use self::call::{GRACE, SEE_TABLES, Stop};
+use self::call::{Asker, GRACE, SEE_TABLES, Stop};
 use crate::support::link::{Link, LinkError};
 use crate::table::Database;
 
@@ -37,8 +39,9 @@ async fn answer(database: &Database, link: &mut Link) -> Result<Option<Verdict>,
     let Ok(task) = timeout(GRACE, database.until_task(request.table)).await else {
         return Err(Stop::Failed(Problem::new("the sidecar has not taken the table up", SEE_TABLES)));
     };
+    let asker = Asker { sink: &task.sink, limit: Duration::from_millis(request.timeout_ms) };
     match request.preview {
-        Some(rows) => preview::send(&task.sink, link, rows).await.map(|()| None),
-        None => comparison::run(&task.sink, &task.taps, link, request.repair).await.map(Some),
+        Some(rows) => preview::send(asker, link, rows).await.map(|()| None),
+        None => comparison::run(asker, &task.taps, link, request.repair).await.map(Some),
     }
 }

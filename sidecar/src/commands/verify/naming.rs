@@ -9,15 +9,14 @@ use bq_cdc_protocol::schema::{Column, Schema, TABLEOID};
 use bq_cdc_protocol::types::Type;
 use serde_json::{Number, Value, json};
 
-use super::call::{Stop, ask, unreadable_answer};
+use super::call::{Asker, Stop, unreadable_answer};
 use super::scan;
-use crate::sink::Sink;
 use crate::support::link::Link;
 
 /// A JSON array for differences that are in the order of their hashes. Only a missing row takes
 /// another scan of the source.
 pub async fn keys(
-    sink: &Sink,
+    asker: Asker<'_>,
     link: &mut Link,
     schema: &Schema,
     replica: &Replica,
@@ -32,7 +31,7 @@ pub async fn keys(
     };
     let (missing, present, mut names) = (hashes(true), hashes(false), HashMap::<u64, Name>::new());
     if !present.is_empty() {
-        for cells in ask(sink, link, &digest::names_query(schema, replica, &present)).await? {
+        for cells in asker.ask(link, &digest::names_query(schema, replica, &present)).await? {
             let key =
                 cells.first().and_then(|key| key.as_ref()?.parse().ok()).ok_or_else(unreadable_answer)?;
             names.insert(key, cells[1..].to_vec());
@@ -43,7 +42,7 @@ pub async fn keys(
             let key = digester.digest(image)?.0.key;
             missing.binary_search(&key).is_ok().then(|| Ok((key, digester.name(image)?))).transpose()
         };
-        scan::rows(sink, link, schema, name, |named| names.extend(named)).await?;
+        scan::rows(asker.sink, link, schema, name, |named| names.extend(named)).await?;
     }
     let mut named: Vec<_> =
         differences.iter().filter_map(|(key, difference)| Some((names.remove(key)?, difference))).collect();

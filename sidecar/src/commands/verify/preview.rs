@@ -9,16 +9,15 @@ use bq_cdc_protocol::message::WriteMode;
 use bq_cdc_protocol::types::Type;
 use bq_cdc_protocol::verify::Order;
 
-use super::call::{Stop, ask};
+use super::call::{Asker, Stop};
 use super::readiness;
-use crate::sink::Sink;
 use crate::support::link::Link;
 
 /// Keeps a preview's memory small. A larger row shows only its size.
 const MAX_ROW_BYTES: usize = 64 << 10;
 
-pub async fn send(sink: &Sink, link: &mut Link, rows: u32) -> Result<(), Stop> {
-    let table = &sink.table;
+pub async fn send(asker: Asker<'_>, link: &mut Link, rows: u32) -> Result<(), Stop> {
+    let (sink, table) = (asker.sink, &asker.sink.table);
     // After the first copy there is always something to show, also while the table has stopped.
     if table.state(|state| state.copied_rows == 0) {
         readiness::copied(sink, link).await?;
@@ -36,7 +35,7 @@ pub async fn send(sink: &Sink, link: &mut Link, rows: u32) -> Result<(), Stop> {
         table.public_table().quoted(),
         Vec::from_iter((0..order.len()).map(|place| format!("term_{place}"))).join(", "),
     );
-    for row in ask(sink, link, &sql).await?.into_iter().flatten().flatten() {
+    for row in asker.ask(link, &sql).await?.into_iter().flatten().flatten() {
         link.send(&Order::Row(row)).await?;
     }
     Ok(())

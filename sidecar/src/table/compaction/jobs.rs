@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use bq_cdc_bigquery::{Client, Error, ErrorKind, Job, JobRef, TableRef};
 use bq_cdc_core::compaction::{Search, digest};
+use bq_cdc_core::failure;
 use bq_cdc_core::time::Backoff;
-use bq_cdc_protocol::message::Problem;
+use bq_cdc_protocol::message::{Destination, Problem};
 use tokio::time::{Instant, sleep};
 
 use crate::sink::Sink;
@@ -26,16 +27,12 @@ const MAX_STRIDE: u64 = 1 << 24;
 pub fn explain(error: Error) -> Problem {
     let hint = match error.kind {
         ErrorKind::Credentials => "Check the sidecar's Google credentials.",
-        ErrorKind::Denied => {
-            "Grant the sidecar's identity roles/bigquery.jobUser on the project, \
-             and roles/bigquery.dataEditor on the dataset."
-        }
         ErrorKind::Quota => "Wait, raise the project's BigQuery quota, or compact less often.",
         _ => {
             "The history has every change, and the next compaction takes them up. To try now, call bq_cdc.compact."
         }
     };
-    Problem::new(error, hint)
+    failure::explain(error, hint)
 }
 
 pub enum Ending {
@@ -95,7 +92,12 @@ impl<'a> Jobs<'a> {
             match self.get(number).await {
                 Ok(None) => return Ok(Ending::Missing),
                 Ok(Some(job)) if !is_ours(&job) => return Ok(Ending::Foreign),
-                Ok(Some(Job { outcome: Some(outcome), .. })) => return Ok(Ending::Ours(outcome)),
+                Ok(Some(Job { outcome: Some(outcome), .. })) => {
+                    let Destination { project, dataset, .. } = &self.sink.table.destination;
+                    return Ok(Ending::Ours(
+                        outcome.map_err(|error| self.client.advise(error, project, dataset)),
+                    ));
+                }
                 Ok(Some(_)) => heard_at = Instant::now(),
                 Err(error) if error.kind == ErrorKind::Denied => return Ok(Ending::Hidden(error)),
                 Err(error) if heard_at.elapsed() > services.request_timeout => return Err(explain(error)),

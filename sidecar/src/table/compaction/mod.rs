@@ -31,14 +31,14 @@ pub async fn run(sink: &Sink, mut calls: mpsc::UnboundedReceiver<Caller>) -> Inf
             // What the user has changed may be the mend for a failure.
             looked_ms = None;
         }
-        let (is_claimed, due_in) = table.state(|state| {
+        let (is_unfinished, due_in) = table.state(|state| {
             let every = state.complete_generation().and(intent.compact_every_s).map(Duration::from_secs);
             (
-                state.compaction.claim.is_some(),
+                state.compaction.is_unfinished(),
                 every.map(|every| state.compaction.due_in(every, looked_ms, unix_ms())),
             )
         });
-        let due = if is_claimed { Some(retry_at) } else { due_in.map(|wait| now() + wait) };
+        let due = if is_unfinished { Some(retry_at) } else { due_in.map(|wait| now() + wait) };
         let mut callers = tokio::select! {
             Some(caller) = calls.recv() => vec![caller],
             () = changed => continue,
@@ -46,7 +46,7 @@ pub async fn run(sink: &Sink, mut calls: mpsc::UnboundedReceiver<Caller>) -> Inf
         };
         let _place = sink.services.compactions.acquire().await;
         callers.extend(std::iter::from_fn(|| calls.try_recv().ok()));
-        let outcome = if callers.is_empty() && is_claimed {
+        let outcome = if callers.is_empty() && is_unfinished {
             Round::new(sink).resume().await
         } else {
             looked_ms = Some(unix_ms());

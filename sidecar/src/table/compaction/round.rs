@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use bq_cdc_bigquery::{ErrorKind, Table as Object, TableRef};
-use bq_cdc_core::compaction::{self, Action, Plan, Work};
-use bq_cdc_core::objects::{Objects, Step};
+use bq_cdc_bigquery::{Error, ErrorKind, Table as Object, TableRef};
+use bq_cdc_core::compaction::{self, Action, Plan, Work, rebuild};
+use bq_cdc_core::objects::{Objects, Step, definition};
 use bq_cdc_core::state::compaction::{Base, Claim, Event, State};
 use bq_cdc_protocol::compact::{Outcome, Verdict};
+use bq_cdc_protocol::limits::{MAX_PARTITIONS, MAX_PARTITIONS_OF_A_JOB};
 use bq_cdc_protocol::message::Problem;
 use tokio::time::{Instant, sleep};
 
@@ -14,8 +15,6 @@ use super::jobs::{Ending, Jobs, explain};
 use crate::sink::{Sink, objects};
 use crate::support::clock::unix_ms;
 
-/// BigQuery's limit on the partitions that one job changes.
-const MAX_PARTITIONS: u64 = 4000;
 /// Before each further attempt. Together they outlast BigQuery's limit on changes to a table in ten seconds.
 const PAUSES: [Duration; 3] = [Duration::ZERO, Duration::from_secs(3), Duration::from_secs(8)];
 /// How often to ask BigQuery whether the history has gained a column.
@@ -73,9 +72,16 @@ impl<'a> Round<'a> {
         }
     }
 
-    /// Only learns what became of the claimed job. `None` if that says nothing new.
+    /// Only learns what became of the claimed job, and finishes a rebuild. `None` if that says nothing new.
     pub async fn resume(mut self) -> Result<Option<Outcome>, Problem> {
-        match self.settle(&Jobs::of(self.sink, &self.base).await?, false).await? {
+        let end = self.settle(&Jobs::of(self.sink, &self.base).await?, false).await?;
+        if self.state(|state| state.is_aside) {
+            return match self.swap().await? {
+                End::Done => Ok(Some(self.outcome())),
+                End::Again(problem) | End::Failed(problem) => Err(problem),
+            };
+        }
+        match end {
             End::Done => Ok(Some(self.outcome())),
             // Why a job was cancelled says more than that it has stopped.
             End::Failed(problem) if self.state(|state| state.failure.is_none()) => Err(problem),
@@ -89,27 +95,46 @@ impl<'a> Round<'a> {
     }
 
     async fn attempt(&mut self) -> Result<End, Problem> {
-        let mut objects = Objects::new(&self.sink.table, Vec::new());
-        let Plan { goal, wanted, work } = self.plan(&mut objects).await?;
-        let release = |_: &Problem| self.handle(Event::Released);
+        if let unfinished @ (End::Again(_) | End::Failed(_)) = self.swap().await? {
+            return Ok(unfinished);
+        }
+        let release = |_: &Problem| compaction::handle(&self.sink.table, Event::Released);
+        let (mut objects, Plan { goal, wanted, work }) = loop {
+            let mut objects = Objects::new(&self.sink.table, Vec::new());
+            let plan = self.plan(&mut objects).await?;
+            if self.fits(plan.work.as_ref()).await.inspect_err(release)? || !self.sink.table.coarsen() {
+                break (objects, plan);
+            }
+            self.handle(Event::Released);
+        };
         self.prepare(&mut objects, goal, &wanted, work.as_ref()).await.inspect_err(release)?;
         let Some(work) = work else { return Ok(End::Done) };
+        match self.run_job(&work.sql).await? {
+            End::Done if work.action == Action::Rebuild => self.swap().await,
+            end => Ok(end),
+        }
+    }
+
+    /// Puts a table that has been filled in the base table's place, if there is one.
+    async fn swap(&mut self) -> Result<End, Problem> {
+        let table = &self.sink.table;
+        let plan = |objects: &mut Objects| rebuild::plan_swap(table, objects, unix_ms());
+        match self.drive(&mut Objects::new(table, Vec::new()), plan).await? {
+            Some(sql) => self.run_job(&sql).await,
+            None => Ok(End::Done),
+        }
+    }
+
+    /// Starts the claimed job, and waits for its end.
+    async fn run_job(&mut self, sql: &str) -> Result<End, Problem> {
+        let release = |_: &Problem| self.handle(Event::Released);
         let jobs = Jobs::of(self.sink, &self.base).await.inspect_err(release)?;
-        let is_new = match jobs.start(self.state(|state| state.next_job), &work.sql).await {
+        let is_new = match jobs.start(self.state(|state| state.next_job), sql).await {
             // It may have begun all the same.
             Err(error) if error.kind == ErrorKind::Transient => Err(explain(error)),
             started => started.map_err(explain).inspect_err(release),
         }?;
-        let end = self.settle(&jobs, !is_new).await?;
-        if matches!(end, End::Done) && !work.action.is_in_place() {
-            // The new table lacks the descriptions. Should this fail, the next round adds them.
-            let name = &self.base.table;
-            objects.forget(name);
-            let describe =
-                |objects: &mut Objects| objects.get(name)?.map_or(Ok(()), |_| objects.put(name, &wanted));
-            let _ = self.drive(&mut objects, describe).await;
-        }
-        Ok(end)
+        self.settle(&jobs, !is_new).await
     }
 
     /// Claims the next job, if one is needed.
@@ -138,41 +163,56 @@ impl<'a> Round<'a> {
         wanted: &Object,
         work: Option<&Work>,
     ) -> Result<(), Problem> {
-        if work.is_none_or(|work| work.action.is_in_place()) {
-            self.drive(objects, |objects| objects.put(&self.base.table, wanted)).await?;
-            if work.is_none_or(|work| work.action == Action::Merge) {
-                self.handle(Event::Patched(goal));
-            }
-        } else {
-            // A job that was stopped halfway has left it.
-            let successor = compaction::successor(&self.base).table;
-            self.drive(objects, |objects| {
-                objects.get(&successor)?.map_or(Ok(()), |_| objects.delete(&successor))
-            })
-            .await?;
+        let (table, name) = (&self.sink.table, &self.base.table);
+        if work.is_some_and(|work| work.action == Action::Rebuild) {
+            return self.drive(objects, |objects| rebuild::prepare(table, objects, &goal, wanted)).await;
         }
-        match work.and_then(|work| work.count_partitions.as_ref()) {
-            Some(query) => self.check_partitions(query).await,
-            None => Ok(()),
+        let patch = |objects: &mut Objects| {
+            let (actual, mut wanted) = (objects.get(name)?.unwrap_or_default(), wanted.clone());
+            let gained: Vec<_> =
+                definition::missing_fields(&actual, &wanted).map(|field| field.name.clone()).collect();
+            rebuild::protect_new_columns(table, objects, &goal, &mut wanted, |name| {
+                gained.iter().any(|new| new == name)
+            })?;
+            objects.put(name, &wanted)
+        };
+        self.drive(objects, patch).await?;
+        if work.is_none_or(|work| work.action == Action::Merge) {
+            self.handle(Event::Patched(goal));
+        }
+        Ok(())
+    }
+
+    /// Fails unless the sidecar's identity sees all that a job reads.
+    async fn require_whole(&self) -> Result<(), Error> {
+        self.sink.require_whole(&[]).await?;
+        match self.sink.require_whole_of(&self.base, &[]).await {
+            Err(error) if error.kind == ErrorKind::NotFound => Ok(()),
+            outcome => outcome,
         }
     }
 
-    /// Splitting the job would show readers half a compaction, so it is refused.
-    async fn check_partitions(&self, query: &str) -> Result<(), Problem> {
-        let services = &self.sink.services;
-        let rows = services.client.query_within(&self.base.project, query, services.job_timeout).await;
-        let count = rows.map_err(explain)?.into_iter().flatten().flatten().next();
-        match count.and_then(|count| count.parse::<u64>().ok()) {
-            Some(..=MAX_PARTITIONS) => Ok(()),
-            Some(count) => Err(Problem::new(
-                format!(
-                    "the job would change {count} partitions of {}, and BigQuery allows {MAX_PARTITIONS}",
-                    self.base
-                ),
-                "Partition it by month or by year, with bq_cdc.alter_table's partition_by.",
-            )),
-            None => Err(Problem::new("BigQuery did not count the partitions", "Call bq_cdc.compact again.")),
+    /// Whether the job and its table stay within BigQuery's limits on partitions. Splitting the job would show
+    /// readers half a compaction.
+    async fn fits(&self, work: Option<&Work>) -> Result<bool, Problem> {
+        let Some(work) = work else { return Ok(true) };
+        self.require_whole().await.map_err(explain)?;
+        let Some(query) = &work.count_partitions else { return Ok(true) };
+        let cells = self.sink.execute(query).await.map_err(explain)?.into_iter().flatten().flatten();
+        match cells.filter_map(|count| count.parse::<u64>().ok()).collect::<Vec<_>>()[..] {
+            [changed, all] => Ok(changed <= MAX_PARTITIONS_OF_A_JOB && all <= MAX_PARTITIONS),
+            _ => Err(Problem::new("BigQuery did not count the partitions", "Call bq_cdc.compact again.")),
         }
+    }
+
+    /// A rename makes the table anew, and so may give it its dataset's expiry.
+    async fn shed_expiry(&self) -> Result<(), Problem> {
+        let (mut objects, name) = (Objects::new(&self.sink.table, Vec::new()), &self.base.table);
+        objects.note_made(name);
+        self.drive(&mut objects, |objects| {
+            objects.get(name)?.map_or(Ok(()), |actual| objects.put(name, &actual))
+        })
+        .await
     }
 
     /// Waits for the claimed job and stores its end. `was_taken` if starting it has just shown that.
@@ -181,9 +221,20 @@ impl<'a> Round<'a> {
     /// next one, and counts as someone else's.
     async fn settle(&mut self, jobs: &Jobs<'_>, was_taken: bool) -> Result<End, Problem> {
         let (number, claim) = self.state(|state| (state.next_job, state.claim.clone()));
-        let Some(Claim { digest, started_ms, .. }) = claim else { return Ok(End::Done) };
+        let Some(Claim { digest, started_ms, goal, is_aside }) = claim else { return Ok(End::Done) };
         Ok(match jobs.wait(number, Some(&digest), started_ms).await? {
             Ending::Ours(Ok(rows)) => {
+                if goal.is_none() {
+                    self.shed_expiry().await?;
+                } else if let Err(error) = self.require_whole().await {
+                    if error.kind == ErrorKind::Denied {
+                        self.handle(Event::Doubted);
+                        return Ok(End::Failed(explain(error)));
+                    } else if error.kind != ErrorKind::NotFound {
+                        return Err(explain(error));
+                    }
+                }
+                let rows = rows.filter(|_| !is_aside);
                 self.handle(Event::Succeeded(rows));
                 self.done.push(rows);
                 End::Done

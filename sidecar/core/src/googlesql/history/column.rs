@@ -6,6 +6,7 @@
 use bq_cdc_bigquery_types::{quote_identifier, quote_string};
 use bq_cdc_protocol::types::Type;
 
+use crate::googlesql::cast::convert;
 use crate::layout::{EXACT, Fill, LAST_ATTNUM, Layout, Mapped};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -71,26 +72,5 @@ fn first_of(values: Vec<String>, bq_type: Type) -> String {
         [] => format!("CAST(NULL AS {})", bq_type.name()),
         [only] => only.clone(),
         _ => format!("COALESCE({})", values.join(", ")),
-    }
-}
-
-/// NULL where the value has no form in the new type. It never fails.
-fn convert(value: String, from: Type, to: Type) -> String {
-    use Type::{BigNumeric, Bool, Bytes, Date, DateTime, Float64, Int64, Json, Numeric, Time, Timestamp};
-    match (from, to) {
-        _ if from == to => value,
-        (Json, Type::String) => format!("IF({value} IS NULL, NULL, TO_JSON_STRING({value}))"),
-        (Type::String, Json) => format!("SAFE.PARSE_JSON({value}, wide_number_mode => 'round')"),
-        (Type::String, _)
-        | (_, Type::String)
-        | (Int64 | Float64 | Numeric | BigNumeric, Int64 | Float64 | Numeric | BigNumeric)
-        | (Date | DateTime | Timestamp, Date | DateTime | Timestamp)
-        | (DateTime | Timestamp, Time)
-        | (Bool, Int64)
-        | (Int64, Bool) => format!("SAFE_CAST({value} AS {})", to.name()),
-        (
-            _,
-            Bool | Int64 | Float64 | Numeric | BigNumeric | Bytes | Date | Time | DateTime | Timestamp | Json,
-        ) => convert(convert(value, from, Type::String), Type::String, to),
     }
 }

@@ -32,7 +32,7 @@ gaps AS (
   WINDOW w AS (PARTITION BY pass ORDER BY generation))
 SELECT COUNT(*) = 0 AS _etl_whole,
   CONCAT('bq_cdc does not know this table at that time. It knows it ',
-    IFNULL(CONCAT('until ', CAST(MIN(since) AS STRING), ' and '), ''), 'from ', CAST(MAX(began) AS STRING), ' on') AS _etl_fault
+    IFNULL(CONCAT('until ', STRING(MIN(since), 'UTC'), ' and '), ''), 'from ', STRING(MAX(began), 'UTC'), ' on') AS _etl_fault
 FROM gaps WHERE {AS_OF_ARGUMENT} < began AND (since IS NULL OR {AS_OF_ARGUMENT} > since))",
             time(23),
             time(76),

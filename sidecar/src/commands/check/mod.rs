@@ -1,10 +1,11 @@
 //! The checks that only the sidecar can make. They change nothing in BigQuery.
 
+mod objects;
+
 use std::time::Duration;
 
 use bq_cdc_bigquery::{Client, Error, ErrorKind, TableRef, quote_identifier};
 use bq_cdc_protocol::check::{Finding, Request, Status};
-use bq_cdc_protocol::message::Destination;
 use tokio::time::timeout;
 
 use crate::support::link::{Link, LinkError};
@@ -15,9 +16,10 @@ const CALL_LIMIT: Duration = Duration::from_secs(10);
 const MAX_DATASETS: usize = 20;
 /// The name of a table that is asked about and never made.
 const PROBE: &str = "_bq_cdc_check";
-const TABLE_PERMISSIONS: [&str; 5] = [
+const TABLE_PERMISSIONS: [&str; 6] = [
     "bigquery.tables.get",
     "bigquery.tables.getData",
+    "bigquery.tables.getIamPolicy",
     "bigquery.tables.update",
     "bigquery.tables.updateData",
     "bigquery.tables.delete",
@@ -37,17 +39,16 @@ pub async fn serve(services: &Services, mut link: Link) -> Result<(), LinkError>
 
 async fn briefly<T>(call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
     let message = format!("Google gave no answer within {CALL_LIMIT:?}");
-    timeout(CALL_LIMIT, call).await.unwrap_or(Err(Error { kind: ErrorKind::Transient, message }))
+    timeout(CALL_LIMIT, call).await.unwrap_or(Err(Error::new(ErrorKind::Transient, message)))
 }
 
-/// `grant` is the fix if the call was denied.
-fn failed(name: &str, error: Error, grant: String) -> Finding {
+fn failed(name: &str, error: Error) -> Finding {
     let (name, fix) = match error.kind {
         ErrorKind::Credentials => (
             "credentials",
             "Give the sidecar a working --credentials-file, or mend the one it has. It rereads that by itself.".into(),
         ),
-        ErrorKind::Denied => (name, grant),
+        ErrorKind::Denied => (name, error.fix.unwrap_or_default()),
         ErrorKind::Quota => (name, "Wait, or raise the project's BigQuery quota.".into()),
         ErrorKind::NotFound | ErrorKind::Invalid => {
             (name, "Check the project's ID, and that its BigQuery API is enabled. Then call bq_cdc.set_destination.".into())
@@ -57,46 +58,55 @@ fn failed(name: &str, error: Error, grant: String) -> Finding {
     Finding::error(name, error.message, fix)
 }
 
-fn grant(role: &str, on: &str) -> String {
-    format!("Grant the sidecar's identity roles/bigquery.{role} on {on}.")
-}
-
 async fn examine(client: &Client, request: &Request) -> Vec<Finding> {
     if let Err(error) = briefly(client.probe_token()).await {
-        return vec![failed("credentials", error, String::new())];
+        return vec![failed("credentials", error)];
     }
     let mut findings = vec![Finding::ok("credentials", "they yield a token")];
     let Some(destination) = &request.destination else { return findings };
-    let (project, table) = (&destination.project, PROBE.into());
-    let probe = TableRef { project: project.clone(), dataset: destination.dataset.clone(), table };
+    let probe_in = |dataset: &String| TableRef {
+        project: destination.project.clone(),
+        dataset: dataset.clone(),
+        table: PROBE.into(),
+    };
+    let look_at = async |dataset| {
+        briefly(objects::examine(client, request, &probe_in(dataset))).await.unwrap_or_else(|error| {
+            // Other checks give the cause as an error.
+            vec![Finding { status: Status::Warning, name: "names".into(), ..failed("names", error) }]
+        })
+    };
+    if let Some(table) = request.tables.first().filter(|_| request.is_plan) {
+        return look_at(&table.dataset).await;
+    }
+    let probe = probe_in(&destination.dataset);
     let (jobs, write_api) = tokio::join!(
-        briefly(client.probe_statement(project, "SELECT 1")),
+        briefly(client.probe_statement(&probe, "SELECT 1")),
         briefly(client.probe_write_api(&probe))
     );
     let may_query = jobs.is_ok();
     findings.push(match jobs {
         Ok(()) => Finding::ok("jobs", "it may run queries"),
-        Err(error) => failed("jobs", error, grant("jobUser", &format!("the project {project}"))),
+        Err(error) => failed("jobs", error),
     });
     findings.push(judge_write_api(write_api));
     for dataset in std::iter::once(&destination.dataset).chain(&request.other_datasets).take(MAX_DATASETS) {
-        if !examine_dataset(client, destination, dataset, may_query, &mut findings).await {
+        if !examine_dataset(client, &probe_in(dataset), &destination.location, may_query, &mut findings).await
+        {
             break;
         }
+        findings.extend(look_at(dataset).await);
     }
     worst_of_each(findings)
 }
 
 fn judge_write_api(answer: Result<(), Error>) -> Finding {
-    let enable = || "Run: gcloud services enable bigquerystorage.googleapis.com".into();
+    // The table does not exist, and BigQuery says so in either way.
+    let is_missing = |error: &Error| {
+        error.kind == ErrorKind::NotFound
+            || error.kind == ErrorKind::Denied && error.message.contains("or it may not exist")
+    };
     match answer {
-        // The table does not exist, and BigQuery says so in either way.
-        Err(error)
-            if !matches!(error.kind, ErrorKind::NotFound | ErrorKind::Denied)
-                || error.message.contains("is disabled") =>
-        {
-            failed("write_api", error, enable())
-        }
+        Err(error) if !is_missing(&error) => failed("write_api", error),
         _ => Finding::ok("write_api", "the Storage Write API answers"),
     }
 }
@@ -104,8 +114,8 @@ fn judge_write_api(answer: Result<(), Error>) -> Finding {
 /// False if BigQuery cannot be reached, so that asking about more would only take long.
 async fn examine_dataset(
     client: &Client,
-    Destination { project, location, .. }: &Destination,
-    dataset: &str,
+    probe @ TableRef { project, dataset, .. }: &TableRef,
+    location: &Option<String>,
     may_query: bool,
     findings: &mut Vec<Finding>,
 ) -> bool {
@@ -114,7 +124,7 @@ async fn examine_dataset(
         Ok(found) => found,
         Err(error) => {
             let is_reachable = error.kind != ErrorKind::Transient;
-            findings.push(failed("dataset", error, grant("dataEditor", &name)));
+            findings.push(failed("dataset", error));
             return is_reachable;
         }
     };
@@ -131,17 +141,15 @@ async fn examine_dataset(
         ),
         (Some(found), _) => Finding::ok("location", &found.location),
         (None, Some(wanted)) => Finding::ok("location", wanted),
-        (None, None) => Finding::ok("location", "US, BigQuery's default for a new dataset"),
+        (None, None) => Finding::ok("location", "the project's default, or else US"),
     });
     findings.extend(match found {
-        Some(_) => judge_permissions(client, project, dataset, may_query).await,
+        Some(_) => judge_permissions(client, probe, may_query).await,
         None if may_query => {
             let create = format!("CREATE SCHEMA {}", quote_identifier(&name));
-            let fix =
-                format!("Create the dataset {name} yourself. Or: {}", grant("dataEditor", "the project"));
-            Some(match briefly(client.probe_statement(project, &create)).await {
+            Some(match briefly(client.probe_statement(probe, &create)).await {
                 Ok(()) => Finding::ok("permissions", "it may create the dataset"),
-                Err(error) => failed("permissions", error, fix),
+                Err(error) => failed("permissions", error),
             })
         }
         None => None,
@@ -149,25 +157,18 @@ async fn examine_dataset(
     true
 }
 
-async fn judge_permissions(
-    client: &Client,
-    project: &str,
-    dataset: &str,
-    may_query: bool,
-) -> Option<Finding> {
-    let fix = || grant("dataEditor", &format!("{project}.{dataset}"));
-    let create =
-        format!("CREATE TABLE {} (id INT64)", quote_identifier(&format!("{project}.{dataset}.{PROBE}")));
-    if may_query && let Err(error) = briefly(client.probe_statement(project, &create)).await {
-        return Some(failed("permissions", error, fix()));
+async fn judge_permissions(client: &Client, probe: &TableRef, may_query: bool) -> Option<Finding> {
+    let TableRef { project, dataset, .. } = probe;
+    let create = format!("CREATE TABLE {} (id INT64)", probe.quoted());
+    if may_query && let Err(error) = briefly(client.probe_statement(probe, &create)).await {
+        return Some(failed("permissions", error));
     }
     match briefly(client.probe_permissions(project, dataset, &TABLE_PERMISSIONS)).await {
-        Err(error) => Some(failed("permissions", error, fix())),
-        Ok(Some(missing)) if !missing.is_empty() => Some(Finding::error(
-            "permissions",
-            format!("in {dataset} it lacks {}", missing.join(", ")),
-            fix(),
-        )),
+        Err(error) => Some(failed("permissions", error)),
+        Ok(Some(missing)) if !missing.is_empty() => {
+            let lack = Error::new(ErrorKind::Denied, format!("in {dataset} it lacks {}", missing.join(", ")));
+            Some(failed("permissions", client.advise(lack, project, dataset)))
+        }
         Ok(_) if !may_query => None,
         Ok(Some(_)) => Some(Finding::ok("permissions", "it may create, write and delete tables")),
         Ok(None) => Some(Finding::ok("permissions", "it may create tables; none to test writing on")),

@@ -1,0 +1,24 @@
+//! Who may read a table, as far as that is set on the table itself.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// A row access policy.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RowPolicy {
+    pub id: String,
+    /// GoogleSQL.
+    pub predicate: String,
+    pub grantees: BTreeSet<String>,
+}
+
+/// A table's IAM policy.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Grants {
+    pub etag: Option<String>,
+    /// They are passed on as they are.
+    pub bindings: Vec<Value>,
+}

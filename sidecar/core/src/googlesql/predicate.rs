@@ -1,0 +1,102 @@
+//! Finds the columns in the predicate of a row access policy, so that it can follow them to other names.
+
+use std::ops::Range;
+
+use crate::layout::folded;
+
+pub struct Predicate<'a> {
+    text: &'a str,
+    /// Each word that may be a column, in its folded form.
+    words: Vec<(Range<usize>, String)>,
+    has_subquery: bool,
+}
+
+/// The length of the comment, string or quoted name that `text` begins with.
+fn enclosed(text: &str) -> Option<usize> {
+    const MARKS: [(&str, &str); 8] = [
+        ("--", "\n"),
+        ("#", "\n"),
+        ("/*", "*/"),
+        ("'''", "'''"),
+        ("\"\"\"", "\"\"\""),
+        ("'", "'"),
+        ("\"", "\""),
+        ("`", "`"),
+    ];
+    let (opening, closing) = MARKS.into_iter().find(|(opening, _)| text.starts_with(opening))?;
+    let mut rest = text.char_indices().skip(opening.len());
+    while let Some((at, character)) = rest.next() {
+        if text[at..].starts_with(closing) {
+            return Some(at + closing.len());
+        } else if character == '\\' && opening == closing {
+            rest.next();
+        }
+    }
+    Some(text.len())
+}
+
+impl<'a> Predicate<'a> {
+    pub fn new(text: &'a str) -> Self {
+        let (mut predicate, mut start) = (Self { text, words: Vec::new(), has_subquery: false }, 0);
+        let is_in_word = |character: char| character.is_alphanumeric() || character == '_';
+        while let Some(first) = text[start..].chars().next() {
+            let rest = &text[start..];
+            let word = is_in_word(first).then(|| rest.find(|c| !is_in_word(c)).unwrap_or(rest.len()));
+            let end = start + enclosed(rest).or(word).unwrap_or(first.len_utf8());
+            let token = &text[start..end];
+            predicate.has_subquery |= token.eq_ignore_ascii_case("select");
+            // Neither a function, a typed literal nor a field of something else.
+            let stands_alone = !text[end..].trim_start().starts_with(['(', '\'', '"'])
+                && !text[..start].trim_end().ends_with('.');
+            if (first == '`' || word.is_some()) && stands_alone {
+                predicate.words.push((start..end, folded(token.trim_matches('`'))));
+            }
+            start = end;
+        }
+        predicate
+    }
+
+    pub fn names(&self, column: &str) -> bool {
+        let column = folded(column);
+        self.words.iter().any(|(_, word)| *word == column)
+    }
+
+    /// The predicate with other GoogleSQL in place of some columns. `None` if one of those words may also
+    /// mean a column of a subquery's table.
+    pub fn replacing(&self, replacements: &[(&str, String)]) -> Option<String> {
+        let (mut text, mut start) = (String::new(), 0);
+        for (place, word) in &self.words {
+            if let Some((_, new)) = replacements.iter().find(|(column, _)| folded(column) == *word) {
+                if self.has_subquery {
+                    return None;
+                }
+                text.extend([&self.text[start..place.start], new]);
+                start = place.end;
+            }
+        }
+        Some(text + &self.text[start..])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn renamed(text: &str) -> Option<String> {
+        Predicate::new(text).replacing(&[("date", "b".into()), ("b", "date".into())])
+    }
+
+    #[test]
+    fn only_columns_are_replaced() {
+        assert_eq!(renamed("DATE = `b`").unwrap(), "b = date");
+        for text in [
+            r#"x = 'it\'s date' OR y = """ " date """ OR z = b'date'"#,
+            "DATE(x) > DATE '2020-01-01' -- date\n OR /* b */ j.date = größe",
+            "x IN (SELECT y FROM other)",
+            "'unfinished date",
+        ] {
+            assert_eq!(renamed(text).unwrap(), text);
+        }
+        assert_eq!(renamed("date IN (SELECT date FROM other)"), None);
+    }
+}
