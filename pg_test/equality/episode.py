@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psycopg
 
-from equality import heirs, names, oracle, steps
+from equality import company, heirs, names, oracle, steps
 from equality.oracle import Difference
 from equality.subjects import FILTER_FUNCTION, SUBJECTS, Subject
 from equality.turn import Turn
@@ -28,6 +28,17 @@ class Episode:
         self.stack, self.numbers = stack, random.Random(seed)
         self.tally: Counter[str] = Counter()
         self.script: list[str] = []
+        self.is_in_a_company = seed % 2 == 1
+
+    def begin(self) -> None:
+        if self.is_in_a_company:
+            company.set_defaults(self.stack)
+        self.stack.sql(FILTER_FUNCTION.format(4))
+        for subject in SUBJECTS:
+            subject.create(self.stack)
+        self.stack.sync()
+        for subject in SUBJECTS if self.is_in_a_company else []:
+            company.protect(self.stack, subject)
 
     def transaction(self) -> None:
         subject = self.numbers.choice(SUBJECTS)
@@ -132,6 +143,8 @@ class Episode:
         self.settle()
         for subject in SUBJECTS:
             self.check(subject)
+            if self.is_in_a_company:
+                company.check(self.stack, subject)
         self.check_verify(self.numbers.choice(SUBJECTS))
         self.script.append("-- all were equal")
 
@@ -143,10 +156,7 @@ def run(seed: int, rounds: int = 5) -> Counter[str]:
     episode = Episode(stack, seed)
     try:
         stack.start()
-        stack.sql(FILTER_FUNCTION.format(4))
-        for subject in SUBJECTS:
-            subject.create(stack)
-        stack.sync()
+        episode.begin()
         for _ in range(rounds):
             episode.round()
         if crashes := stack.crashes():

@@ -48,7 +48,9 @@ class Administrator:
         self.patch_column(table, column, policyTags={"names": [TAG]})
 
     def tagged(self, table: str) -> list[str]:
-        return [name for name, field in self.columns(table).items() if field.get("policyTags", {}).get("names")]
+        return [
+            name for name, field in self.columns(table).items() if field.get("policyTags", {}).get("names")
+        ]
 
     def allow(self, table: str, policy: str, predicate: str, *members: str) -> None:
         grantees = ", ".join(f'"{member}"' for member in members)
@@ -63,7 +65,9 @@ class Administrator:
 
     def policies(self, table: str) -> dict[str, str]:
         listed = self.call("GET", f"{table}/rowAccessPolicies").get("rowAccessPolicies", [])
-        return {policy["rowAccessPolicyReference"]["policyId"]: policy["filterPredicate"] for policy in listed}
+        return {
+            policy["rowAccessPolicyReference"]["policyId"]: policy["filterPredicate"] for policy in listed
+        }
 
     def grants(self, table: str) -> list[dict[str, Any]]:
         return list(self.call("POST", f"{table}:getIamPolicy", json={}).get("bindings", []))

@@ -43,7 +43,9 @@ def emulated(emulator: Emulator) -> Destination:
     secrets = dict.fromkeys(["client_id", "client_secret", "refresh_token"], "emulated")
     token_uri = f"{emulator.rest_url}/token"
     account = SERVICE_ACCOUNT.partition(":")[2]
-    credentials.write_text(json.dumps({"type": "authorized_user", "token_uri": token_uri, "account": account, **secrets}))
+    credentials.write_text(
+        json.dumps({"type": "authorized_user", "token_uri": token_uri, "account": account, **secrets})
+    )
     return Destination(
         EMULATED_PROJECT, EMULATED_DATASET, emulator.rest_url, emulator.grpc_url, str(credentials), live=False
     )

@@ -131,7 +131,9 @@ class Emulator:
 
     def set_roles(self, *grants: tuple[str, str | None]) -> None:
         """Leaves the service account only these roles, each on a dataset or else on the project."""
-        self._control("POST", "roles", json={"grants": [{"role": role, "dataset": on} for role, on in grants]})
+        self._control(
+            "POST", "roles", json={"grants": [{"role": role, "dataset": on} for role, on in grants]}
+        )
 
     def set_tag(self, tag: str, readers: Sequence[str] = (), masked: Sequence[str] = ()) -> None:
         """Says who reads the columns that have this policy tag."""

@@ -1,8 +1,9 @@
 """Upgrades from the commit that `--from` names to this checkout."""
 
 import pytest
-from support import changes, error_of, events, every_option, polled, shown
+from support import add_pair, assert_pair_in_step, changes, error_of, events, every_option, polled, shown
 from support.choosing import hidden, in_bigquery, paste, stopped
+from support.compaction import assert_compacts
 from support.faults import switch_to, unacknowledged, wait_for_error
 from support.truth import assert_equal, query
 from support.upgrading import (
@@ -14,8 +15,10 @@ from support.upgrading import (
     use_sidecar,
 )
 
+from harness.administrator import Administrator
 from harness.installation import Installation
 from harness.stack import MODES
+from harness.wait import until
 from harness.workspace import CHECKOUT
 
 # The first test builds the earlier commit.
@@ -242,3 +245,21 @@ def test_the_upgrade_mends_the_values_that_were_sent_wrong(earlier, stack):
         assert query(stack, name)[0]["v"] == ["ann", 0.5]
     copied = stack.sql("SELECT table_name FROM bq_cdc.copies WHERE generation > 0")
     assert {name.partition("_")[0] for (name,) in copied} == {"padded", "document", "valueless"}
+
+
+def test_an_expiry_that_the_earlier_commits_objects_inherited_is_removed(earlier, stack):
+    day_ms = 86_400_000
+    Administrator(stack).create_dataset(
+        defaultTableExpirationMs=day_ms, defaultPartitionExpirationMs=day_ms * 9
+    )
+    install(stack, earlier)
+    add_pair(stack, "CREATE TABLE {t} (id int PRIMARY KEY); INSERT INTO {t} VALUES (1)")
+    assert_compacts(stack, "history")
+    objects = stack.bq.tables()
+    use_extension(stack, CHECKOUT)
+    use_sidecar(stack, CHECKOUT)
+    stack.sql("ALTER EXTENSION bq_cdc UPDATE")
+    until(lambda: not any("expiration" in str(stack.bq.table(name)) for name in objects), "no expiry")
+    stack.emulator.advance(30 * 86_400)
+    assert stack.bq.tables() == objects
+    assert_pair_in_step(stack)

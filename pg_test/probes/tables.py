@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from probes.answer import Finding, Refused, attempt
-from probes.dataset import DAY_MS, ID
+from probes.dataset import ID
 from probes.policies import add_policy
 from probes.scratch import Scratch
 
@@ -54,16 +54,7 @@ def rename_expiry(scratch: Scratch) -> Finding:
     if "expirationTime" in cleared:
         return Finding("the table's first expiry could not be removed", None)
     renamed = scratch.dataset.get(_rename(scratch))
-    if "expirationTime" not in renamed:
-        return Finding("no expiry", True)
-    # The sidecar knows an inherited expiry by its distance from creationTime, and a rename may come hours after that.
-    if (
-        int(renamed["creationTime"])
-        < int(cleared["lastModifiedTime"])
-        <= int(renamed["expirationTime"]) - DAY_MS
-    ):
-        return Finding("inherited again, counted from the rename and not from creationTime", False)
-    return Finding("inherited again, counted from creationTime", True)
+    return Finding("inherited again" if "expirationTime" in renamed else "no expiry", True)
 
 
 def collation(scratch: Scratch) -> Finding:

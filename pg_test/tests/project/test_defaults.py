@@ -30,8 +30,8 @@ def test_no_object_inherits_an_expiry_or_a_collation_and_a_later_expiry_is_repor
     admin.patch(physical(stack, "mirror"), expirationTime="9999999999000")
     partitioning = stack.bq.table("history")["timePartitioning"] | {"expirationMs": str(400 * DAY_MS)}
     admin.patch("history", timePartitioning=partitioning)
-    found = stack.row("SELECT * FROM bq_cdc.check() WHERE name = 'expiry'")
-    assert found["status"] == "warning" and "bq update" in found["fix"]
+    found = stack.sql("SELECT status, fix ~ 'bq update' FROM bq_cdc.check() WHERE name = 'expiry'")
+    assert found == [("warning", True)] * 2
     stack.sidecar.stop()
     stack.sidecar.start()
     assert wait_for_problem(stack, "has an expiry")["subject"] == "mirror"
@@ -48,11 +48,15 @@ def test_the_projects_time_zone_shifts_no_value(stack):
         partition_by="d",
     )
     stack.sql("SET TimeZone = 'UTC'")
-    on_pair(stack, "ALTER TABLE {t} ALTER a TYPE timestamptz, ALTER b TYPE timestamp; INSERT INTO {t} VALUES (2)")
+    on_pair(
+        stack, "ALTER TABLE {t} ALTER a TYPE timestamptz, ALTER b TYPE timestamp; INSERT INTO {t} VALUES (2)"
+    )
     for table in ["mirror", "history"]:
         assert_equal(stack, table)
         assert stack.value("SELECT matches FROM bq_cdc.verify(%s)", [table])
-    assert_compacts(stack, "history")
+    # Its first version has the columns' earlier types.
+    versions = stack.bq.query("SELECT DISTINCT a, b FROM history_versions WHERE id = 1")
+    assert versions == stack.rows("SELECT a, b FROM history WHERE id = 1")
 
 
 def test_plan_and_check_tell_of_a_name_that_is_taken(stack):

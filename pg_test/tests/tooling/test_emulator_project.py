@@ -80,7 +80,10 @@ def test_roles_give_the_service_account_their_permissions_only_where_they_are_gr
 
 def test_a_new_table_takes_its_datasets_expiry_and_collation(bq: BigQuery) -> None:
     set_dataset(
-        bq, defaultTableExpirationMs=DAY_MS, defaultPartitionExpirationMs=9 * DAY_MS, defaultCollation="und:ci"
+        bq,
+        defaultTableExpirationMs=DAY_MS,
+        defaultPartitionExpirationMs=9 * DAY_MS,
+        defaultCollation="und:ci",
     )
     bq.table("dated", {"day": "DATE"}, timePartitioning={"type": "DAY", "field": "day"})
     bq.query("INSERT d.dated VALUES (CURRENT_DATE()), (CURRENT_DATE() - 30), (NULL)")

@@ -107,3 +107,51 @@ impl Model {
         self.columns.iter().map(Column::shown).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use bq_cdc_protocol::limits::view_characters;
+    use bq_cdc_protocol::message::WriteMode;
+    use bq_cdc_protocol::schema::Kind;
+
+    use super::*;
+    use crate::layout::tests::schema;
+
+    /// The longest of a new history's queries, and the extension's estimate of it.
+    fn lengths(kind: Kind, name: &str, count: i16, keyed: bool) -> (usize, usize) {
+        let names: Vec<_> = (1..=count).map(|attnum| (attnum, format!("{name}{attnum}"))).collect();
+        let mut schema =
+            schema(&Vec::from_iter(names.iter().map(|(attnum, name)| (*attnum, name.as_str(), kind))));
+        schema.key.retain(|_| keyed);
+        let mut layout = Layout::default();
+        layout.show(&schema);
+        layout.extend(&schema, WriteMode::AppendOnly, &[]);
+        let table = TableRef { project: "p".repeat(30), dataset: "d".repeat(60), table: "t".repeat(63) };
+        let model = Model {
+            rows: table.quoted(),
+            table: table.clone(),
+            columns: layout.shown.iter().map(|shown| Column::new(shown, &layout)).collect(),
+            key: schema.key.clone(),
+            kinds: Kinds { keyed, keyless: !keyed },
+            is_whole: false,
+            unmarked_generation: None,
+            kept: Kept::default(),
+            leaves: Vec::new(),
+            root: None,
+        };
+        let queries = [model.current_view(), model.versions_view(), model.as_of(&table)];
+        (queries.iter().map(String::len).max().unwrap(), view_characters(&schema.columns, keyed))
+    }
+
+    #[test]
+    fn the_extension_does_not_underestimate_a_views_length() {
+        for kind in [Kind::Int8, Kind::Text, Kind::Jsonb, Kind::Float8, Kind::Date] {
+            for (name, count) in [("c", 1), ("c", 1000), (&*"c".repeat(59), 1000)] {
+                for keyed in [true, false] {
+                    let (real, estimate) = lengths(kind, name, count, keyed);
+                    assert!(real <= estimate, "{real} > {estimate}: {count} of {kind:?}, {name}, {keyed}");
+                }
+            }
+        }
+    }
+}
