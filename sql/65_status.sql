@@ -43,7 +43,8 @@ COMMENT ON VIEW bq_cdc.status IS 'One row: whether replication works, and how fa
 CREATE VIEW bq_cdc._cautions AS
 SELECT t.table_name, c.subject, caution->>'message' AS message, caution->>'hint' AS hint
 FROM bq_cdc._named t JOIN bq_cdc.table_state s ON s.table_id = t.id,
-     jsonb_each(s.state->'cautions') c (subject, cautions), jsonb_array_elements(c.cautions) caution;
+     jsonb_each(s.state->'cautions') c (subject, cautions), jsonb_array_elements(c.cautions) caution
+WHERE s.state @? '$.cautions.*[*]';
 COMMENT ON VIEW bq_cdc._cautions IS 'Internal: what the sidecar warns of, though rows go on';
 
 -- Causes come before their effects: `kind` is the order.

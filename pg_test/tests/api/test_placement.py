@@ -9,7 +9,7 @@ from support.faults import STORE_AND_HANG, emulator
 from harness.stack import MODES
 from harness.wait import until
 
-REFUSED = {"kind": "error", "http": 403, "reason": "accessDenied", "message": "refused for the test"}
+REFUSED = {"kind": "error", "http": 403, "reason": "accessDenied", "message": "lacks bigquery.jobs.create"}
 
 
 def layout(stack):
@@ -135,7 +135,10 @@ def test_drop_data_deletes_the_tables_own_objects_in_its_own_dataset(stack):
     emulator(stack).inject("tables.delete", REFUSED, times=None)
     for table in ("mirror", "history"):
         stack.sql("SELECT bq_cdc.remove_table(%s, drop_data => true)", [table])
-    until(lambda: len([e for e in events(stack, "error") if "refused for the test" in e]) == 2, "the errors")
+    until(
+        lambda: len([e for e in events(stack, "error") if "lacks bigquery.jobs.create" in e]) == 2,
+        "the errors",
+    )
     emulator(stack).clear_faults()
     until(lambda: len(events(stack, "data_dropped")) == 2, "the deletions")
     assert names_in(stack, "other") == foreign

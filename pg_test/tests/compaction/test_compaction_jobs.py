@@ -9,6 +9,7 @@ import pytest
 from support import bag, events, wait_for_fault, wait_for_state
 from support.compaction import (
     add_history,
+    all_jobs,
     assert_compacts,
     base,
     compact,
@@ -75,7 +76,7 @@ def test_tables_overlap_within_the_pool_and_one_failure_touches_no_other(make_st
 
     results = stack.sql("SELECT table_name, outcome FROM bq_cdc.compact('e', 'c', 'e', 'a')")
     assert results == [("public.e", "unchanged"), ("public.c", "compacted"), ("public.a", "unchanged")]
-    assert numbers(stack, "c") == [0, 1, 2] and shown(stack, "c")["last_error"] is None
+    assert numbers(stack, "c") == [0, 1, 2, 3] and shown(stack, "c")["last_error"] is None
     for table in tables:
         totals = "SELECT COUNT(*) AS n, SUM(v) AS total FROM "
         assert stack.bq.query(f"{totals} {table}_compacted") == stack.rows(totals + table)
@@ -112,7 +113,7 @@ def test_a_crash_at_each_point_applies_the_changes_once(make_stack):
             assert shown(stack)["state"] == "running"
         stack.emulator.clear_faults()
         assert_compacts(stack)
-    log = jobs(stack)
+    log = all_jobs(stack)
     assert numbers(stack) == list(range(len(log))) and not [job for job in log if job["error"]]
     assert_never_at_once(log)
 
@@ -122,7 +123,7 @@ def test_a_call_outlasts_a_restart_and_a_passing_failure_gets_a_new_id(stack):
     stack.emulator.inject("job", {"kind": "error", "http": 400, "reason": "jobBackendError"})
     stack.emulator.inject("jobs.insert", {"kind": "lose_ack"}, skip=1)
     assert_compacts(stack)
-    assert numbers(stack) == [0, 1] and stack.emulator.faults()[-1]["fired"] == 1
+    assert numbers(stack) == [0, 1, 2] and stack.emulator.faults()[-1]["fired"] == 1
 
     stack.sql("DELETE FROM t WHERE id = 1")
     stack.emulator.inject("job", HANG)
@@ -134,7 +135,7 @@ def test_a_call_outlasts_a_restart_and_a_passing_failure_gets_a_new_id(stack):
         stack.emulator.clear_faults()
         result = connection.pgconn.get_result()
         assert (result.ntuples, result.get_value(0, 0), connection.pgconn.get_result()) == (1, None, None)
-    assert is_equal(stack) and numbers(stack) == [0, 1, 2]
+    assert is_equal(stack) and numbers(stack) == [0, 1, 2, 3]
 
 
 def test_a_failing_schedule_shows_in_the_status_and_the_history_streams_on(stack):
@@ -174,10 +175,10 @@ def test_a_job_past_the_budget_is_cancelled_and_keeps_the_lease_until_it_ends(st
     assert "was cancelled, but" in compact(stack)["error"]
     stack.emulator.inject("jobs.cancel", INVALID, times=None)
     assert "could not be cancelled" in compact(stack)["error"]
-    assert numbers(stack) == [0, 1, 2]
+    assert numbers(stack) == [0, 1, 2, 3]
     stack.emulator.clear_faults()
     until(lambda: shown(stack)["state"] == "current", "the job's late success to be noticed")
-    assert is_equal(stack) and numbers(stack) == [0, 1, 2]
+    assert is_equal(stack) and numbers(stack) == [0, 1, 2, 3]
 
 
 def test_a_server_that_takes_over_waits_for_the_job_of_the_other_which_then_stops(stack):
@@ -196,13 +197,13 @@ def test_a_server_that_takes_over_waits_for_the_job_of_the_other_which_then_stop
     switch_to(stack, clone)
     stack.sql("SELECT bq_cdc.take_over()")
     stack.sync()
-    stack.emulator.inject("jobs.get", INVALID, table=held["id"][:-1] + "4", skip=1000)
+    stack.emulator.inject("jobs.get", INVALID, table=held["id"][:-1] + "5", skip=1000)
     with calling(stack):
         until(lambda: stack.emulator.faults()[-1]["matched"], "the clone to find the last job")
-    assert numbers(stack) == [0, 1, 2, 3]
+    assert numbers(stack) == [0, 1, 2, 3, 4]
     stack.emulator.clear_faults()
     assert_compacts(stack)
-    assert numbers(stack) == [0, 1, 2, 3, 4]
+    assert numbers(stack) == [0, 1, 2, 3, 4, 5]
     assert_never_at_once(jobs(stack))
 
     switch_to(stack, original)
@@ -217,7 +218,7 @@ def test_a_table_that_is_added_again_finds_its_place_among_the_old_jobs(stack):
     # As after many jobs, the first of which BigQuery has forgotten.
     labels = {**stack.bq.table("t_compacted")["labels"], "bq_cdc_job": "32"}
     stack.bq.request("PATCH", f"datasets/{stack.bq.dataset}/tables/t_compacted", json={"labels": labels})
-    for expected in [[0, 32], [0, 32, 33]]:
+    for expected in [[0, 1, 32], [0, 1, 32, 33]]:
         stack.emulator.advance(10)
         stack.sql("SELECT bq_cdc.remove_table('t')")
         stack.sql("DELETE FROM t WHERE id = (SELECT min(id) FROM t)")

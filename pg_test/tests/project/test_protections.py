@@ -1,10 +1,10 @@
 """What users set on a table in BigQuery goes to each table that replaces it, or else the old one stays."""
 
 import pytest
-from support import add, add_pair, assert_in_step, events, on_pair, shown, wait_for_fault, wait_for_state
+from support import add, add_pair, assert_in_step, events, on_pair, shown, wait_for_fault
 from support.compaction import assert_compacts, base, compact, is_equal
 from support.faults import HANG, PATIENT, STORE_AND_HANG
-from support.project import PEOPLE, analyst_reads, assert_protected, physical, protect
+from support.project import PEOPLE, analyst_reads, assert_protected, physical, protect, wait_for_problem
 
 from harness.administrator import ANALYST, RATE_WINDOW_S, Administrator
 from harness.wait import until
@@ -86,8 +86,8 @@ def test_a_policy_that_cannot_be_carried_stops_the_table_and_the_old_one_stays(s
     people(stack)
     old, admin = physical(stack, "t"), Administrator(stack)
     admin.restrict(old, "region = 'eu'")
-    stack.sql("ALTER TABLE t DROP region; INSERT INTO t VALUES (3, 'c')")
-    assert "policy part" in wait_for_state(stack, "t", "error")["last_error"]
+    stack.sql("DROP TABLE t; CREATE TABLE t (id int PRIMARY KEY, ssn text); INSERT INTO t VALUES (3, 'c')")
+    wait_for_problem(stack, "policy part")
     assert old in stack.bq.table("t")["view"]["query"]
     assert analyst_reads(stack, "SELECT id FROM t") == [(1,)]
     admin.allow(old, "part", "id > 2", ANALYST)

@@ -2,6 +2,7 @@
 
 import pytest
 from support import add, assert_in_step, bag, current, wait_for_state
+from support.faults import OUTAGE
 
 from harness.stack import MODES
 
@@ -27,3 +28,18 @@ def test_a_copy_or_a_change_whose_rows_are_all_refused_is_held(stack, mode):
         assert_in_step(stack, "t")
     assert len(current(stack, "t")) == 50 and stack.sql("TABLE bq_cdc.flagged_values") == []
     assert "secret" not in stack.sidecar.log()
+
+
+def test_a_refused_row_that_is_sent_twice_counts_once(stack):
+    stack.sql("CREATE TABLE t (id int PRIMARY KEY, v text)")
+    add(stack, "t", "append_only")
+    stack.emulator.inject("append", EVERY_ROW)
+    stack.emulator.inject("append", OUTAGE, times=None)
+    stack.sql("INSERT INTO t SELECT g, CASE WHEN g <= 6 THEN 'secret' END FROM generate_series(1, 500) g")
+    wait_for_state(stack, "t", "error")
+    stack.sidecar.stop()
+    stack.emulator.clear_faults()
+    stack.emulator.inject("append", EVERY_ROW, times=None)
+    stack.sidecar.start()
+    stack.sync()
+    assert stack.sql("SELECT reason, count FROM bq_cdc.flagged_values") == [("refused", 6)]

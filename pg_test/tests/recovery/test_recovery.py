@@ -246,14 +246,12 @@ def test_a_stream_that_cannot_be_counted_stops_the_table_until_it_can(stack):
         insert(stack, 2)
     stack.sidecar.kill()
     stack.emulator.advance(FOUR_DAYS)
-    refusal = {"kind": "error", "http": 403, "reason": "accessDenied"}
-    for call in ("jobs.query", "jobs.insert"):
-        stack.emulator.inject(call, refusal, times=None)
+    stack.emulator.deny("bigquery.jobs.create")
     insert(stack, 3)
     stack.sidecar.start()
     assert "roles/bigquery.jobUser" in wait_for_state(stack, "t", "error")["hint"]
     assert appended(stack) == 2 + MARKER
-    stack.emulator.clear_faults()
+    stack.emulator.deny()
     assert_once(stack, 3)
 
 

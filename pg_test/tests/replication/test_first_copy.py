@@ -2,7 +2,7 @@
 
 import pytest
 from support import add
-from support.faults import HANG, SMALL_RANGES, fill, held_copy
+from support.faults import HANG, PATIENT, SMALL_RANGES, fill, held_copy
 from support.truth import query
 
 from harness.bigquery import BigQueryError
@@ -21,7 +21,7 @@ def assert_refused(stack, name):
     ("mode", "views"), [("current_state", ["t"]), ("append_only", ["t_current", "t_versions"])]
 )
 def test_the_views_fail_until_the_first_copy_is_complete(make_stack, mode, views, ranges):
-    stack = make_stack(SMALL_RANGES)
+    stack = make_stack(SMALL_RANGES, sidecar_args=PATIENT)
     fill(stack)
     with held_copy(stack, ranges):
         add(stack, "t", mode, sync=False)

@@ -41,15 +41,20 @@ def assert_compacts(stack: Stack, table: str = "t") -> Row:
     return result
 
 
-def jobs(stack: Stack, table: str = "t") -> list[Row]:
+def all_jobs(stack: Stack, table: str = "t") -> list[Row]:
     """The jobs that were to change the base table, oldest first."""
     assert stack.emulator is not None
     ours = [job for job in stack.emulator.jobs() if job["id"].startswith("bq_cdc_compact_")]
     return [job for job in ours if f"`{table}_compacted" in job["sql"]]
 
 
+def jobs(stack: Stack, table: str = "t") -> list[Row]:
+    """Without those that only put a rebuilt table in its place."""
+    return [job for job in all_jobs(stack, table) if "RENAME TO" not in job["sql"]]
+
+
 def numbers(stack: Stack, table: str = "t") -> list[int]:
-    return [int(job["id"].rpartition("_")[2]) for job in jobs(stack, table)]
+    return [int(job["id"].rpartition("_")[2]) for job in all_jobs(stack, table)]
 
 
 def running(stack: Stack, table: str = "t") -> Row:

@@ -167,7 +167,9 @@ def test_a_dataset_that_cannot_be_removed_is_named_outside_the_table(emulator, c
 
 def test_ctrl_c_removes_the_labelled_datasets_and_prints_the_table(emulator):
     emulator.inject("tables.insert", {"kind": "hang"}, times=None)
-    with subprocess.Popen(PROGRAM, cwd=HOME, stdout=subprocess.PIPE, text=True) as program:
+    # A shell has its background jobs ignore the signal.
+    command = ["env", "--default-signal=INT", *PROGRAM]
+    with subprocess.Popen(command, cwd=HOME, stdout=subprocess.PIPE, text=True) as program:
         try:
             made = until(lambda: found if len(found := datasets()) == 2 else None, "both datasets")
         finally:

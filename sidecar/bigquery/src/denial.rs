@@ -1,6 +1,6 @@
 //! For a call that was denied, the role that is missing and a command that grants it.
 
-use crate::{Error, ErrorKind, Field, TableRef};
+use crate::{Error, ErrorKind, Field, RowPolicy, TableRef};
 
 /// Stands in a command where the credentials do not say whose they are.
 pub(crate) const UNKNOWN_MEMBER: &str = "serviceAccount:THE_SIDECARS_EMAIL";
@@ -71,9 +71,9 @@ fn bq(project: &str, statement: &str) -> String {
 
 /// For a table that has row access policies.
 pub(crate) fn all_rows(table: &TableRef, member: &str) -> String {
-    let name = table.quoted();
+    let (id, name) = (RowPolicy::SIDECARS, table.quoted());
     let statement = format!(
-        "CREATE OR REPLACE ROW ACCESS POLICY bq_cdc ON {name} GRANT TO (\"{member}\") FILTER USING (TRUE)"
+        "CREATE OR REPLACE ROW ACCESS POLICY {id} ON {name} GRANT TO (\"{member}\") FILTER USING (TRUE)"
     );
     format!(
         "The sidecar's identity needs a policy with the filter TRUE. Run: {}",

@@ -45,7 +45,7 @@ async fn persist(database: &Database, errand: &Errand) {
     let mut sweeper = Sweeper {
         client: &database.services.client,
         dataset: database.datasets.get(&place),
-        sweep: Sweep { errand, server: &scheduler.server().owner },
+        sweep: Sweep { errand, server: &scheduler.server().owner, has_heir: false },
         changed: 0,
         spared: BTreeSet::new(),
     };
@@ -55,7 +55,7 @@ async fn persist(database: &Database, errand: &Errand) {
     };
     let (name, mut backoff, mut last_error) = (sweeper.sweep.object(&errand.bq_name), RETRIES, None);
     let mut attempt = async || {
-        bequeath(database, errand).await?;
+        sweeper.sweep.has_heir = bequeath(database, errand).await?;
         Ok::<_, Failure>(sweeper.sweep_twice().await?)
     };
     while let Err(Failure { problem, is_denied, .. }) = attempt().await {
@@ -76,25 +76,27 @@ async fn persist(database: &Database, errand: &Errand) {
     scheduler.log(event, format!("{} objects of {name} were {participle}.{spared}", sweeper.changed));
 }
 
-/// A table that waits for the deletion is to get what users have set on the objects.
-async fn bequeath(database: &Database, errand: &Errand) -> Result<(), Failure> {
+/// A table that waits for the deletion is to get what users have set on the objects. False if none waits.
+async fn bequeath(database: &Database, errand: &Errand) -> Result<bool, Failure> {
     let is_waiting = |table: &Arc<Table>| {
         let TableRef { project, dataset, table: name } = table.public_table();
         (&project, &dataset, &name) == (&errand.project, &errand.dataset, &errand.bq_name)
             && table.is_readable
+            && !table.is_removed()
             && table.intent().departure.is_none()
     };
-    let heir = database
-        .scheduler
-        .tables()
-        .into_iter()
-        .find(is_waiting)
-        .filter(|_| errand.kind == ErrandKind::Delete);
-    let Some(Task { sink, .. }) = heir.and_then(|heir| database.task(heir.id)) else { return Ok(()) };
-    tokio::select! {
-        taken = async { objects::drive(&sink, &mut Objects::new(&sink.table, Vec::new()), Objects::take_bequests).await } => taken,
-        () = sink.table.until(|| sink.table.is_removed().then_some(())) => Ok(()),
+    while errand.kind == ErrandKind::Delete
+        && let Some(heir) = database.scheduler.tables().into_iter().find(is_waiting)
+        && let Some(Task { sink, .. }) = database.task(heir.id)
+    {
+        let mut known = Objects::new(&heir, Vec::new());
+        tokio::select! {
+            made = objects::drive(&sink, &mut known, Objects::make_bequests) => return made.map(|()| true),
+            // Another may have taken its place.
+            () = heir.until(|| heir.is_removed().then_some(())) => {}
+        }
     }
+    Ok(false)
 }
 
 impl Sweeper<'_> {

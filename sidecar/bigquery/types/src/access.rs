@@ -6,12 +6,17 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 /// A row access policy.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RowPolicy {
     pub id: String,
     /// GoogleSQL.
     pub predicate: String,
     pub grantees: BTreeSet<String>,
+}
+
+impl RowPolicy {
+    /// The id of the one that hints tell users to give the sidecar.
+    pub const SIDECARS: &str = "bq_cdc";
 }
 
 /// A table's IAM policy.

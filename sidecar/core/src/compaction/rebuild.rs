@@ -9,9 +9,8 @@ use bq_cdc_bigquery_types::{Grants, Table as Object};
 use super::plan::{base_table, digest, handle};
 use super::statements::{self, successor};
 use crate::objects::ancestry::Ancestry;
-use crate::objects::{Objects, Step};
+use crate::objects::{Legacy, Objects, Step};
 use crate::scheduler::Table;
-use crate::state::Legacy;
 use crate::state::compaction::{Base, Claim, Event};
 
 /// A successor that release 0.1.0 made has no such label, and is filled.
@@ -49,9 +48,12 @@ fn inherit(
     occasion: &str,
 ) -> Step<()> {
     let (base, new) = (base_table(table), goal.names());
-    let (heir, bequest) =
-        (successor(&base).table, table.state(|state| state.carrying.bequests.get(&base.table).cloned()));
-    let Some(legacy) = objects.legacy(&base.table, None, occasion)?.or(bequest) else {
+    let heir = successor(&base).table;
+    let legacy = match objects.legacy(&base.table, None, occasion)? {
+        None => objects.bequest(&base.table, occasion)?,
+        found => found,
+    };
+    let Some(legacy) = legacy else {
         let Some(history) = objects.legacy(&table.choices.bq_name, None, occasion)? else {
             return objects.put(&heir, &wanted);
         };
@@ -64,7 +66,7 @@ fn inherit(
     let old = table.state(|state| state.compaction.names.clone());
     let ancestry = Ancestry::between(&legacy, &old, &wanted, &new);
     if old.is_empty() {
-        ancestry.check(&legacy.name, legacy.table.fields.iter(), wanted.fields.iter())?;
+        ancestry.check(&legacy.name, &legacy.table, &wanted)?;
     }
     protect_new_columns(table, objects, goal, &mut wanted, |name| ancestry.ancestors(name).next().is_none())?;
     objects.pass_on(&legacy, &ancestry, &heir, wanted)
@@ -93,9 +95,6 @@ pub fn plan_swap(table: &Table, objects: &mut Objects, now_ms: u64) -> Step<Opti
     let (base, state) = (base_table(table), table.state(|state| state.compaction.clone()));
     let (name, exists) = (successor(&base).table, objects.get(&base.table)?.is_some());
     if exists && !state.is_aside {
-        if table.state(|state| state.carrying.bequests.contains_key(&base.table)) {
-            table.edit(|state| state.carrying.bequests.remove(&base.table));
-        }
         return Ok(None);
     }
     let Some(mut filled) = objects.get(&name)?.filter(|found| state.is_aside || !is_due(found)) else {
@@ -119,4 +118,13 @@ pub fn plan_swap(table: &Table, objects: &mut Objects, now_ms: u64) -> Step<Opti
             Some(Claim { digest: digest(&sql), started_ms: now_ms, goal: None, is_aside: false });
     });
     Ok(Some(sql))
+}
+
+/// Comes after the swap, with `objects` told that the base table is new: a rename may give it its dataset's expiry.
+pub fn finish(table: &Table, objects: &mut Objects) -> Step<()> {
+    let base = base_table(table);
+    table.caution(&successor(&base).table, Vec::new());
+    let Some(actual) = objects.get(&base.table)? else { return Ok(()) };
+    objects.put(&base.table, &actual)?;
+    objects.delete_bequest(&base.table)
 }

@@ -286,10 +286,10 @@ impl<T: Transport> Sender<T> {
         let Some(flight) = self.lane.oldest() else { return false };
         let Some(replaced) = flight.request.with_placeholders(plan, rows) else { return false };
         let (original, before) = flight.refused.clone().unwrap_or((flight.request.rows.clone(), 0));
-        let new = rows.len() as u64;
-        let is_rare = self.table.edit(|state| state.refusals.tolerate(new, before + new, replaced.count));
+        let refused = before + rows.len() as u64;
+        let is_rare = self.table.state(|state| state.refusals.tolerates(refused, replaced.count));
         if is_rare {
-            (flight.request, flight.refused) = (replaced, Some((original, before + new)));
+            (flight.request, flight.refused) = (replaced, Some((original, refused)));
         }
         is_rare
     }

@@ -1,16 +1,19 @@
 //! Which column of a table continues which earlier one, and what it therefore takes over.
 
+use std::collections::BTreeMap;
+
 use bq_cdc_bigquery_types::{Field, RowPolicy, Table as Object, quote_identifier};
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::names;
 use bq_cdc_protocol::naming::candidates;
 
+use super::carry::Legacy;
 use super::definition::is_own_label;
 use crate::googlesql::predicate::Predicate;
 use crate::layout::{Layout, Mapped, folded};
-use crate::state::Legacy;
 
 /// Pairs of an old field and a new one. Those that are known to be one column come before mere namesakes.
+#[derive(Clone)]
 pub struct Ancestry(Vec<(String, String)>);
 
 fn field<'a>(table: &'a Object, name: &str) -> Option<&'a Field> {
@@ -29,25 +32,36 @@ impl Ancestry {
 
     /// From one table to another: by attnum as far as those are known, and otherwise by name.
     pub fn between(legacy: &Legacy, old: &[(i16, String)], heir: &Object, new: &[(i16, String)]) -> Self {
-        let Self(mut pairs) = Self::of_columns(old, new);
-        for old in &legacy.table.fields {
-            if pairs.iter().all(|pair| pair.0 != old.name) {
-                let namesake = field(heir, legacy.aliases.get(&old.name).unwrap_or(&old.name));
-                pairs.extend(namesake.map(|new| (old.name.clone(), new.name.clone())));
-            }
-        }
+        Self::of_columns(old, new).by_name(&legacy.table, &legacy.aliases, heir)
+    }
+
+    /// Adds the fields that are in both tables.
+    pub fn and_namesakes(self, donor: &Object, heir: &Object) -> Self {
+        let Self(mut pairs) = Self(Vec::new()).by_name(donor, &BTreeMap::new(), heir);
+        pairs.extend(self.0);
         Self(pairs)
     }
 
-    /// For the fields that a table is about to gain, as a history does for a column that is renamed or retyped.
-    pub fn within(actual: &Object, layout: &Layout) -> Self {
-        let present: std::collections::HashSet<_> = actual.fields.iter().map(|field| &field.name).collect();
+    fn by_name(mut self, donor: &Object, aliases: &BTreeMap<String, String>, heir: &Object) -> Self {
+        for old in &donor.fields {
+            if self.heir(&old.name).is_none() {
+                let namesake = field(heir, aliases.get(&old.name).unwrap_or(&old.name));
+                self.0.extend(namesake.map(|new| (old.name.clone(), new.name.clone())));
+            }
+        }
+        self
+    }
+
+    /// Leaves the pairs of these old fields.
+    pub fn only_of(mut self, old: &[&String]) -> Self {
+        self.0.retain(|pair| old.contains(&&pair.0));
+        self
+    }
+
+    /// For some fields of one table, such as those that a history gains for a column that is renamed or retyped.
+    pub fn within(actual: &Object, layout: &Layout, fields: &[&Mapped]) -> Self {
         let mut pairs = Vec::new();
-        for new in layout
-            .fields
-            .iter()
-            .filter(|new| !present.contains(&new.name) && field(actual, &new.name).is_none())
-        {
+        for new in fields {
             let is_renamed = |old: &Mapped| {
                 layout
                     .fields
@@ -72,7 +86,7 @@ impl Ancestry {
         self.0.iter().filter(move |pair| pair.1 == new).map(|pair| &pair.0)
     }
 
-    fn heir(&self, old: &str) -> Option<&String> {
+    pub fn heir(&self, old: &str) -> Option<&String> {
         self.0.iter().find(|pair| pair.0 == old).map(|pair| &pair.1)
     }
 
@@ -102,18 +116,21 @@ impl Ancestry {
         heir.extras.extend(donor.extras.clone());
     }
 
-    /// For where columns are matched by name alone: a new one may be a protected one under another name.
-    /// `old` are the donor's fields that nothing else accounts for, and `new` the heir's.
-    pub fn check<'a>(
-        &self,
-        donor: &str,
-        mut old: impl Iterator<Item = &'a Field>,
-        mut new: impl Iterator<Item = &'a Field>,
-    ) -> Result<(), Problem> {
-        let lost = old.find(|old| old.is_protected() && self.heir(&old.name).is_none());
-        let gained =
-            new.find(|new| !new.name.starts_with("_etl_") && self.ancestors(&new.name).next().is_none());
-        let Some((Field { name: lost, .. }, Field { name: gained, type_name, .. })) = lost.zip(gained) else {
+    /// For where columns are matched by name alone: a new one may be a protected one under another name. That is so
+    /// if the protected name is gone, or if it now comes after a new column of its type, as one does that was added.
+    pub fn check(&self, donor: &str, old: &Object, new: &Object) -> Result<(), Problem> {
+        let is_gained =
+            |new: &&Field| !new.name.starts_with("_etl_") && self.ancestors(&new.name).next().is_none();
+        let suspect = |old: &Field| match self.heir(&old.name) {
+            None => new.fields.iter().find(is_gained),
+            Some(heir) => {
+                let before = new.fields.iter().take_while(|new| new.name != *heir);
+                before.filter(|new| new.type_name == old.type_name).find(is_gained)
+            }
+        };
+        let doubt =
+            old.fields.iter().filter(|old| old.is_protected()).find_map(|old| Some((old, suspect(old)?)));
+        let Some((Field { name: lost, .. }, Field { name: gained, type_name, .. })) = doubt else {
             return Ok(());
         };
         Err(Problem::new(
@@ -137,14 +154,13 @@ impl Ancestry {
     }
 }
 
-/// The predicate of a history's policy, once rows have a column in the field `new` that they had in `ancestors`.
+/// A policy's predicate, once rows have a column in the field `new` that they had in `old`.
 /// `None` if it cannot be rewritten so.
-pub fn widen(table: &Object, policy: &RowPolicy, new: &str, ancestors: &[String]) -> Option<String> {
+pub fn widen(table: &Object, policy: &RowPolicy, old: &str, new: &str) -> Option<String> {
     let predicate = Predicate::new(&policy.predicate);
-    let Some(old) = ancestors.iter().find(|old| predicate.names(old)).filter(|_| !predicate.names(new))
-    else {
+    if predicate.names(new) {
         return Some(policy.predicate.clone());
-    };
+    }
     if field(table, old)?.type_name != field(table, new)?.type_name {
         return None;
     }

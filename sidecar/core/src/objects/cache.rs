@@ -57,7 +57,7 @@ pub struct Objects {
     /// Read only for an object that has an expiry.
     dataset: Option<Dataset>,
     /// What users set is read again for each occasion on which it is carried over. With the objects that have been.
-    occasion: (String, BTreeSet<String>),
+    occasions: BTreeMap<String, BTreeSet<String>>,
     policies: BTreeMap<String, Vec<RowPolicy>>,
     grants: BTreeMap<String, Grants>,
     /// The public object was there when it was last read. It stays watched while a new read is outstanding.
@@ -83,7 +83,7 @@ impl Objects {
             lacks_dataset: false,
             made: BTreeSet::new(),
             dataset: None,
-            occasion: Default::default(),
+            occasions: BTreeMap::new(),
             policies: BTreeMap::new(),
             grants: BTreeMap::new(),
             is_inspected: false,
@@ -114,15 +114,20 @@ impl Objects {
 
     /// Forgets an object, unless it has been read for this occasion. True if it has forgotten it.
     pub(super) fn refresh(&mut self, name: &str, occasion: &str) -> bool {
-        if self.occasion.0 != occasion {
-            (self.occasion, self.policies, self.grants) =
-                ((occasion.into(), BTreeSet::new()), BTreeMap::new(), BTreeMap::new());
+        if !self.occasions.contains_key(occasion) {
+            self.policies.clear();
+            self.grants.clear();
         }
-        let is_due = self.occasion.1.insert(name.into());
+        let is_due = self.occasions.entry(occasion.into()).or_default().insert(name.into());
         if is_due {
             self.forget(name);
         }
         is_due
+    }
+
+    /// A step is done, so the next one reads everything again that it carries over.
+    pub(super) fn end_occasions(&mut self) {
+        self.occasions.clear();
     }
 
     pub(super) fn is_listed(&self, name: &str) -> bool {
@@ -328,7 +333,7 @@ impl Objects {
 pub(super) fn refused_policy(heir: &TableRef, policy: &RowPolicy, why: &str) -> Problem {
     Problem::new(
         format!("the row access policy {} cannot be given to {heir}: {why}", policy.id),
-        "Change or drop the policy on the table that has it. Readers keep that table meanwhile, and no change is lost.",
+        "Change or drop the policy on the table that has it. That table stays meanwhile, and no change is lost.",
     )
 }
 

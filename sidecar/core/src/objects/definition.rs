@@ -289,10 +289,6 @@ pub fn shown_table(name: &TableRef, view: &Object) -> Option<String> {
         .map(|suffix| format!("{}{suffix}", name.table))
 }
 
-pub(super) fn is_same(one: &Field, other: &Field) -> bool {
-    one.name == other.name || folded(&one.name) == folded(&other.name)
-}
-
 pub fn missing_fields<'a>(actual: &Object, wanted: &'a Object) -> impl Iterator<Item = &'a Field> + use<'a> {
     let present: HashSet<_> = actual.fields.iter().map(|field| folded(&field.name)).collect();
     wanted.fields.iter().filter(move |field| !present.contains(&folded(&field.name)))

@@ -6,6 +6,7 @@
 use bq_cdc_bigquery_types::{Routine, Table as Object, TableRef};
 use bq_cdc_protocol::intent::{Errand, ErrandKind, WriteMode};
 
+use super::bequest;
 use super::definition::Owner;
 use crate::googlesql::history::{self, COMPACTED, CURRENT, VERSIONS};
 use crate::state::Physical;
@@ -24,6 +25,8 @@ pub struct Sweep<'a> {
     pub errand: &'a Errand,
     /// See [`bq_cdc_protocol::message::Start::owner`].
     pub server: &'a str,
+    /// A table waits for the deletion, and is to get what users have set.
+    pub has_heir: bool,
 }
 
 impl Sweep<'_> {
@@ -46,7 +49,11 @@ impl Sweep<'_> {
                 suffix.strip_prefix(COMPACTED).is_some_and(|rest| rest.starts_with("__"))
             }),
         };
-        let numbered = listed.filter(|name| name.strip_prefix(bq_name).is_some_and(is_numbered));
+        let is_ours = |suffix: &str| match suffix.strip_suffix(bequest::SUFFIX) {
+            Some(rest) => !self.has_heir && ["", COMPACTED].contains(&rest),
+            None => is_numbered(suffix),
+        };
+        let numbered = listed.filter(|name| name.strip_prefix(bq_name).is_some_and(is_ours));
         let fixed = suffixes.iter().map(|suffix| self.object(&format!("{bq_name}{suffix}")));
         fixed.chain(numbered.map(|name| self.object(name))).collect()
     }

@@ -19,6 +19,7 @@
 //! 4. `Delete` drops the table that the view showed before.
 
 pub mod ancestry;
+mod bequest;
 mod cache;
 mod carry;
 pub mod cautions;
@@ -27,6 +28,8 @@ pub mod errand;
 mod expiry;
 mod placement;
 mod reconcile;
+mod vacancy;
 pub mod views;
 
 pub use self::cache::{Call, Objects, Step};
+pub use self::carry::Legacy;

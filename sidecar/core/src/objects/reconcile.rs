@@ -96,6 +96,10 @@ impl Objects {
     /// those of the `upcoming` schemas, since BigQuery allows few changes to a table in a row.
     pub fn plan(&mut self, schema: &Schema, upcoming: &[Schema]) -> Step<Arc<Plan>> {
         let state = self.reconcile_physical(std::iter::once(schema).chain(upcoming).collect())?;
+        if let Some(TableState { physical: Some(physical), layout, .. }) = &state {
+            self.guard_vacant_fields(&physical.name, layout, schema)?;
+        }
+        self.end_occasions();
         // A history's queries would show NULL for a renamed column in rows that came before them.
         if let Some(state) = state.as_ref().filter(|_| self.has_grown && !self.table.is_mirror()) {
             self.want_queries(state);
@@ -125,6 +129,7 @@ impl Objects {
         let shown = self.reconcile_view(&state)?;
         self.delete_retired(shown)?;
         self.follow_placement(&state)?;
+        self.end_occasions();
         // Unlike DROP COLUMN, a new table needs no right to run jobs, and works for any column of the layout.
         if let Some(field) = state.run.as_ref().and_then(|run| state.layout.abandoned(&run.schema)) {
             self.table
@@ -246,7 +251,7 @@ impl Objects {
         }
         self.grow(&state, &physical, wanted)?;
         if !physical.created {
-            table.edit(|state| state.mark_created(&table.choices.bq_name));
+            table.edit(TableState::mark_created);
         }
         Ok(Some(state))
     }

@@ -97,7 +97,7 @@ impl Session {
     }
 
     async fn run_errand(self: Rc<Self>, errand: Errand) {
-        let sweep = Sweep { errand: &errand, server: &self.scheduler.server().owner };
+        let sweep = Sweep { errand: &errand, server: &self.scheduler.server().owner, has_heir: false };
         for _ in 0..2 {
             while self.sweep(&sweep).await.is_err() {}
         }

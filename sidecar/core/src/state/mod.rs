@@ -19,7 +19,6 @@ mod repairing;
 mod repairs;
 mod table;
 
-pub use self::carrying::Legacy;
 pub use self::copy_plan::{CopyPlan, Job, Range};
 pub use self::cursor::Cursor;
 pub use self::fencing::FencingEpoch;

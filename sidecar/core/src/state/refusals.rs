@@ -22,15 +22,10 @@ impl Refusals {
     /// Nothing shows yet that BigQuery accepts any row of a new generation.
     pub const UNPROVEN: Self = Self { debt: 0, strikes: MAX_STRIKES };
 
-    /// Whether `new` more rows of a request may become placeholders. It then has `refused` among its `count`.
-    pub fn tolerate(&mut self, new: u64, refused: u64, count: u64) -> bool {
-        let debt = self.debt + new * ROWS_FOR_ONE;
-        let is_rare = debt <= MAX_PLACEHOLDERS * ROWS_FOR_ONE
-            && refused <= count.saturating_sub(refused) + MAX_STRIKES.saturating_sub(self.strikes);
-        if is_rare {
-            self.debt = debt;
-        }
-        is_rare
+    /// Whether so many rows of a request, among its `count`, may become placeholders.
+    pub fn tolerates(self, refused: u64, count: u64) -> bool {
+        self.debt + refused * ROWS_FOR_ONE <= MAX_PLACEHOLDERS * ROWS_FOR_ONE
+            && refused <= count.saturating_sub(refused) + MAX_STRIKES.saturating_sub(self.strikes)
     }
 
     /// Its copy is complete, if only because there was no row to send.
@@ -41,7 +36,7 @@ impl Refusals {
     /// BigQuery has stored a request with so many whole rows and placeholders.
     pub fn after(self, whole: u64, placeholders: u64) -> Self {
         Self {
-            debt: self.debt.saturating_sub(whole),
+            debt: (self.debt + placeholders * ROWS_FOR_ONE).saturating_sub(whole),
             strikes: if whole > 0 { 0 } else { self.strikes + placeholders },
         }
     }
@@ -54,7 +49,7 @@ mod tests {
     /// How many of these requests, each with its refused and its whole rows, get through.
     fn passing(mut state: Refusals, requests: impl IntoIterator<Item = (u64, u64)>) -> usize {
         let passes = |&(refused, whole): &(u64, u64)| {
-            let is_rare = state.tolerate(refused, refused, refused + whole);
+            let is_rare = state.tolerates(refused, refused + whole);
             state = state.after(whole, refused);
             is_rare
         };

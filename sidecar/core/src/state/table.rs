@@ -341,7 +341,7 @@ impl TableState {
     pub fn lose_physical(&mut self) {
         (self.run, self.physical) = (None, None);
         self.kept.sealed.clear();
-        self.carrying.unguarded.clear();
+        self.carrying.vacant.clear();
     }
 
     /// Takes in a table with kept rows that an earlier state wrote.
@@ -366,11 +366,10 @@ impl TableState {
     }
 
     /// The physical table exists, with all that it takes over from its predecessor under the name `bq_name`.
-    pub fn mark_created(&mut self, bq_name: &str) {
+    pub fn mark_created(&mut self) {
         if let Some(physical) = &mut self.physical {
             physical.created = true;
         }
-        self.carrying.bequests.remove(bq_name);
     }
 
     /// Notes the `max_staleness` that this table has in BigQuery, unless it has been replaced since.

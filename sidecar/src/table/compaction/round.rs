@@ -205,14 +205,10 @@ impl<'a> Round<'a> {
         }
     }
 
-    /// A rename makes the table anew, and so may give it its dataset's expiry.
-    async fn shed_expiry(&self) -> Result<(), Problem> {
-        let (mut objects, name) = (Objects::new(&self.sink.table, Vec::new()), &self.base.table);
-        objects.note_made(name);
-        self.drive(&mut objects, |objects| {
-            objects.get(name)?.map_or(Ok(()), |actual| objects.put(name, &actual))
-        })
-        .await
+    async fn finish_swap(&self) -> Result<(), Problem> {
+        let mut objects = Objects::new(&self.sink.table, Vec::new());
+        objects.note_made(&self.base.table);
+        self.drive(&mut objects, |objects| rebuild::finish(&self.sink.table, objects)).await
     }
 
     /// Waits for the claimed job and stores its end. `was_taken` if starting it has just shown that.
@@ -225,7 +221,7 @@ impl<'a> Round<'a> {
         Ok(match jobs.wait(number, Some(&digest), started_ms).await? {
             Ending::Ours(Ok(rows)) => {
                 if goal.is_none() {
-                    self.shed_expiry().await?;
+                    self.finish_swap().await?;
                 } else if let Err(error) = self.require_whole().await {
                     if error.kind == ErrorKind::Denied {
                         self.handle(Event::Doubted);

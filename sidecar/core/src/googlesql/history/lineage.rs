@@ -3,7 +3,10 @@
 //! A history outlives the state of a table that is removed and added again. This is how the new
 //! state learns which fields held a column under its earlier names and types, and which rows are kept.
 
+use std::collections::BTreeMap;
+
 use bq_cdc_bigquery_types::Field;
+use bq_cdc_protocol::names;
 use bq_cdc_protocol::schema::Schema;
 use bq_cdc_protocol::types::Type;
 use serde::{Deserialize, Serialize};
@@ -53,6 +56,15 @@ impl Lineage {
             kept: None,
             root: None,
         })
+    }
+
+    /// By field, the name that its column has now, for those that are not simply named so.
+    pub fn aliases(&self) -> BTreeMap<String, String> {
+        let fields = self
+            .columns
+            .iter()
+            .flat_map(|(column, holders)| holders.iter().map(move |holder| (holder, column)));
+        fields.map(|(Holder(field, ..), column)| (field.clone(), names::column_name(column))).collect()
     }
 
     /// Those of the `existing` fields that held the schema's columns.

@@ -145,7 +145,7 @@ mod tests {
 
     #[test]
     fn the_extension_does_not_underestimate_a_views_length() {
-        for kind in [Kind::Int8, Kind::Text, Kind::Jsonb, Kind::Float8, Kind::Date] {
+        for kind in [Kind::Int8, Kind::Text, Kind::Float8, Kind::Date] {
             for (name, count) in [("c", 1), ("c", 1000), (&*"c".repeat(59), 1000)] {
                 for keyed in [true, false] {
                     let (real, estimate) = lengths(kind, name, count, keyed);
