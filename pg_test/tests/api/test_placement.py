@@ -9,7 +9,7 @@ from support.faults import STORE_AND_HANG, emulator
 from harness.stack import MODES
 from harness.wait import until
 
-REFUSED = {"kind": "error", "http": 403, "reason": "accessDenied", "message": "lacks bigquery.jobs.create"}
+REFUSED = {"kind": "error", "http": 403, "reason": "accessDenied", "message": "refused for the test"}
 
 
 def layout(stack):
@@ -95,7 +95,9 @@ def test_a_value_outside_the_partitions_is_flagged_and_the_view_has_it(stack):
 
 def test_max_staleness_is_set_in_place_and_on_each_new_table(stack):
     stack.sql("CREATE TABLE t (id int PRIMARY KEY)")
-    emulator(stack).inject("jobs.query", REFUSED, table="SET OPTIONS", times=None)
+    emulator(stack).inject(
+        "jobs.query", REFUSED | {"message": "lacks bigquery.jobs.create"}, table="SET OPTIONS", times=None
+    )
     stack.sql("SELECT bq_cdc.add_table('t', max_staleness => '10 min')")
     failing = wait_for_state(stack, "t", "error")
     assert "max_staleness cannot be set" in failing["last_error"] and "jobUser" in failing["hint"]
@@ -136,7 +138,7 @@ def test_drop_data_deletes_the_tables_own_objects_in_its_own_dataset(stack):
     for table in ("mirror", "history"):
         stack.sql("SELECT bq_cdc.remove_table(%s, drop_data => true)", [table])
     until(
-        lambda: len([e for e in events(stack, "error") if "lacks bigquery.jobs.create" in e]) == 2,
+        lambda: len([e for e in events(stack, "error") if "refused for the test" in e]) == 2,
         "the errors",
     )
     emulator(stack).clear_faults()
