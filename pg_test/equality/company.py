@@ -6,7 +6,7 @@ from harness.administrator import ANALYST, Administrator
 from harness.stack import Stack
 
 DAY_MS = 86_400_000
-# No step renames or drops these two.
+# Every table has columns of these names, whatever the steps do.
 TAGGED, PREDICATE = "updated_at", f"id < {KEYS // 2}"
 
 

@@ -3,9 +3,10 @@
 import signal
 
 import pytest
-from support import add, assert_in_step, changes, events, generation, is_copied, wait_for_state
+from support import add, assert_in_step, changes, events, generation, is_copied, wait_for_fault, wait_for_state
 from support.faults import (
     ABSENT_STANDBY,
+    HANG,
     PATIENT,
     ROWS,
     SMALL_RANGES,
@@ -213,3 +214,22 @@ def test_an_unchanged_large_value_is_found_after_a_rewrite_that_the_decoder_wait
         rewriter.execute("COMMIT")
     assert_in_step(stack, "t")
     assert stack.table("t")["generation"] == 0
+
+
+def test_a_complete_table_stays_while_a_lost_patch_may_still_move_the_view_to_it(make_stack):
+    stack = make_stack(sidecar_args=PATIENT)
+    stack.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
+    add(stack, "t")
+    stack.emulator.inject("tables.patch", HANG)
+    stack.sql("SELECT bq_cdc.resync('t')")
+    wait_for_fault(stack)
+    target = stack.table("t")["bq_table"]
+    stack.sidecar.kill()
+    stack.emulator.inject("append", HANG)
+    stack.sql("SELECT bq_cdc.resync('t')")
+    stack.sidecar.start()
+    wait_for_fault(stack)
+    assert target in stack.bq.tables()
+    stack.emulator.clear_faults()
+    assert_in_step(stack, "t")
+    assert stack.bq.tables() == ["t", stack.table("t")["bq_table"]]

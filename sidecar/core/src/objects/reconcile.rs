@@ -18,7 +18,7 @@ use crate::encode::Plan;
 use crate::googlesql::archives::Archives;
 use crate::googlesql::history::{Lineage, Model, VERSIONS};
 use crate::scheduler::LIMIT_OF_COLUMNS;
-use crate::state::{Physical, Run, TableState, kept};
+use crate::state::{Physical, Predecessors, Run, TableState, kept};
 
 /// A table that was written with `keep_detached` has this field.
 const PARTITION_FIELD: &str = "tableoid";
@@ -127,7 +127,7 @@ impl Objects {
             return Ok(());
         }
         let shown = self.reconcile_view(&state)?;
-        self.delete_retired(shown)?;
+        self.delete_retired(&state, shown)?;
         self.follow_placement(&state)?;
         self.end_occasions();
         // Unlike DROP COLUMN, a new table needs no right to run jobs, and works for any column of the layout.
@@ -332,9 +332,11 @@ impl Objects {
         Ok(())
     }
 
-    fn delete_retired(&mut self, shown: Option<String>) -> Step<()> {
-        let retired = self.table.state(|state| state.predecessors.retired.clone());
-        for old in retired.iter().filter(|&old| Some(old) != shown.as_ref()) {
+    fn delete_retired(&mut self, state: &TableState, shown: Option<String>) -> Step<()> {
+        let Predecessors { retired, showable, .. } = self.table.state(|state| state.predecessors.clone());
+        let has_moved = state.physical.as_ref().map(|physical| &physical.name) == shown.as_ref();
+        let is_spent = |old: &&String| Some(*old) != shown.as_ref() && (has_moved || !showable.contains(old));
+        for old in retired.iter().filter(is_spent) {
             self.delete(old)?;
             self.table.edit(|state| state.predecessors.forget(old));
         }

@@ -22,7 +22,7 @@ mod table;
 pub use self::copy_plan::{CopyPlan, Job, Range};
 pub use self::cursor::Cursor;
 pub use self::fencing::FencingEpoch;
-pub use self::physical::{Archive, Physical};
+pub use self::physical::{Archive, Physical, Predecessors};
 pub use self::polled::Polled;
 pub use self::repairs::{Damage, Repair, Stage, digest_of};
 pub use self::table::{Beginning, Choices, Kinds, Run, TableState, Views, generation_of};

@@ -47,6 +47,9 @@ pub struct Predecessors {
     pub archives: Vec<Archive>,
     /// To delete once the view has left them.
     pub retired: Vec<String>,
+    /// Those that were complete. A patch that moves the view to one may be on its way until the view has moved again.
+    #[serde(default)]
+    pub showable: Vec<String>,
 }
 
 impl Physical {
@@ -84,10 +87,12 @@ impl Predecessors {
     pub fn forget(&mut self, name: &str) {
         self.archives.retain(|archive| archive.name != name);
         self.retired.retain(|retired| retired != name);
+        self.showable.retain(|showable| showable != name);
     }
 
     /// Takes a table that has been replaced, with the layout that it was written in.
     pub fn add(&mut self, Physical { name, created, complete, leaves, .. }: Physical, layout: &Layout) {
+        self.showable.extend(complete.then(|| name.clone()));
         match created && complete && !leaves.is_empty() {
             true => self.archives.push(Archive { name, layout: layout.clone(), leaves, is_foreign: false }),
             false => self.retired.push(name),
