@@ -102,6 +102,11 @@ async fn put_queries(sink: &Sink, queries: &Queries) -> Result<(), Failure> {
         };
         outcome = outcome.and(put);
     }
+    // Its next compaction may come too late for that.
+    if sink.table.state(|state| state.compaction.last.is_some()) {
+        let compacted = format!("{}{COMPACTED}", sink.table.choices.bq_name);
+        objects::drive(sink, &mut objects, |objects| objects.shed_expiry(&compacted)).await?;
+    }
     outcome?;
     if queries.width > MAX_HISTORY_COLUMNS {
         let message = format!(

@@ -124,7 +124,6 @@ pub fn plan_swap(table: &Table, objects: &mut Objects, now_ms: u64) -> Step<Opti
 pub fn finish(table: &Table, objects: &mut Objects) -> Step<()> {
     let base = base_table(table);
     table.caution(&successor(&base).table, Vec::new());
-    let Some(actual) = objects.get(&base.table)? else { return Ok(()) };
-    objects.put(&base.table, &actual)?;
+    objects.shed_expiry(&base.table)?;
     objects.delete_bequest(&base.table)
 }

@@ -321,6 +321,12 @@ impl Objects {
         Err(Pending::Action(call))
     }
 
+    /// Removes the expiry that one of this table's objects has from its dataset, if there is such an object.
+    pub fn shed_expiry(&mut self, name: &str) -> Step<()> {
+        let actual = self.get_any(name)?.filter(|actual| Owner::of(&self.table).owns(actual));
+        actual.map_or(Ok(()), |actual| self.put(name, &actual))
+    }
+
     fn inherited_expiry(&self, name: &str, actual: &Object) -> Step<Expiry> {
         match &self.dataset {
             _ if self.made.contains(name) || !actual.expiry.is_set() => Ok(expiry::all(actual)),
