@@ -320,6 +320,7 @@ def test_a_history_uses_no_new_stream_in_a_table_that_has_become_anothers(stack)
 
 def test_a_copy_of_a_test_copy_takes_nothing_of_the_first_original(stack, make_copy):
     add_pair(stack, TABLE)
+    original = stack.pg
     switch_to(stack, make_copy())
     stack.sql("SELECT bq_cdc.remove_table('history')")
     stack.sql("SELECT bq_cdc.set_destination(%s, 'staging'), bq_cdc.resume()", [stack.bq.project])
@@ -333,6 +334,8 @@ def test_a_copy_of_a_test_copy_takes_nothing_of_the_first_original(stack, make_c
     stack.sync()
     assert values(stack, "history_current") == ["production"]
 
+    # One that has not yet seen the take-over would make its deleted table again.
+    original.stop()
     # As the hint says.
     stack.sql("SELECT bq_cdc.add_table('history', 'append_only', dataset => 'replica')")
     stack.sql("SELECT bq_cdc.take_over('history')")

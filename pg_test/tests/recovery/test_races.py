@@ -3,7 +3,16 @@
 import signal
 
 import pytest
-from support import add, assert_in_step, changes, events, generation, is_copied, wait_for_fault, wait_for_state
+from support import (
+    add,
+    assert_in_step,
+    changes,
+    events,
+    generation,
+    is_copied,
+    wait_for_fault,
+    wait_for_state,
+)
 from support.faults import (
     ABSENT_STANDBY,
     HANG,
