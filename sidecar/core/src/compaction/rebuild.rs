@@ -8,8 +8,8 @@ use bq_cdc_bigquery_types::{Grants, Table as Object};
 
 use super::plan::{base_table, digest, handle};
 use super::statements::{self, successor};
-use crate::objects::ancestry::Ancestry;
-use crate::objects::{Legacy, Objects, Step};
+use crate::objects::ancestry::{Ancestry, Legacy};
+use crate::objects::{Objects, Step};
 use crate::scheduler::Table;
 use crate::state::compaction::{Base, Claim, Event};
 

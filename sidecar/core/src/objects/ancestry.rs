@@ -2,15 +2,24 @@
 
 use std::collections::BTreeMap;
 
-use bq_cdc_bigquery_types::{Field, RowPolicy, Table as Object, quote_identifier};
+use bq_cdc_bigquery_types::{Field, Grants, RowPolicy, Table as Object, quote_identifier};
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::names;
 use bq_cdc_protocol::naming::candidates;
 
-use super::carry::Legacy;
 use super::definition::is_own_label;
 use crate::googlesql::predicate::Predicate;
 use crate::layout::{Layout, Mapped, folded};
+
+/// All that is set on a table that another is to replace.
+pub struct Legacy {
+    pub name: String,
+    pub table: Object,
+    /// By field, the name that its column has now, if that is known.
+    pub aliases: BTreeMap<String, String>,
+    pub policies: Vec<RowPolicy>,
+    pub grants: Grants,
+}
 
 /// Pairs of an old field and a new one. Those that are known to be one column come before mere namesakes.
 #[derive(Clone)]

@@ -7,9 +7,8 @@ use std::collections::BTreeMap;
 
 use bq_cdc_bigquery_types::{Field, Table as Object};
 
-use super::ancestry::Ancestry;
+use super::ancestry::{Ancestry, Legacy};
 use super::cache::{Call, Objects, Step};
-use super::carry::Legacy;
 use super::definition::{self, Owner, is_own_label};
 use crate::failure::Pending;
 use crate::googlesql::history::{COMPACTED, Lineage, VERSIONS};

@@ -4,26 +4,16 @@
 //! It is done twice. The first time is before the new table has a row, and the second just before it takes the old
 //! one's place, since filling it may have taken hours. Any failure leaves the old table where it is.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
 use bq_cdc_bigquery_types::{Grants, RowPolicy, Table as Object};
 
-use super::ancestry::Ancestry;
+use super::ancestry::{Ancestry, Legacy};
 use super::cache::{Call, Objects, Step, refused_policy};
 use super::definition::{self, Owner};
 use crate::failure::Pending;
 use crate::googlesql::mirror;
 use crate::state::{Physical, TableState};
-
-/// All that is set on a table that another is to replace.
-pub struct Legacy {
-    pub name: String,
-    pub table: Object,
-    /// By field, the name that its column has now, if that is known.
-    pub aliases: BTreeMap<String, String>,
-    pub policies: Vec<RowPolicy>,
-    pub grants: Grants,
-}
 
 impl Objects {
     /// What is set on a table, read afresh for each `occasion`. A mirror's `view` tells its columns' names.

@@ -32,4 +32,3 @@ mod vacancy;
 pub mod views;
 
 pub use self::cache::{Call, Objects, Step};
-pub use self::carry::Legacy;
