@@ -226,7 +226,7 @@ def test_keys_and_values_that_bigquery_cannot_hold_stay_apart(stack):
     assert sorted(rows) == sorted(map(repr, stack.bq.query("SELECT * FROM t_current"))) and len(rows) == 3
 
 
-def test_the_users_layout_is_followed_and_too_many_partitions_are_refused(stack):
+def test_the_users_layout_is_followed_and_too_many_partitions_become_larger_ones(stack):
     stack.sql("CREATE TABLE t (id int PRIMARY KEY, at date, region text)")
     stack.sql("INSERT INTO t VALUES (0, '1990-01-01', 'eu')")
     add_history(stack, options="partition_by => 'at', cluster_by => '{region}'")

@@ -4,17 +4,20 @@ import pytest
 from support import add, add_pair, assert_in_step, events, on_pair, shown, wait_for_fault
 from support.compaction import assert_compacts, base, compact, is_equal
 from support.faults import HANG, PATIENT, STORE_AND_HANG
-from support.project import PEOPLE, analyst_reads, assert_protected, physical, protect, wait_for_problem
+from support.project import (
+    PEOPLE,
+    analyst_reads,
+    assert_protected,
+    people,
+    physical,
+    protect,
+    wait_for_problem,
+)
 
 from harness.administrator import ANALYST, RATE_WINDOW_S, Administrator
 from harness.wait import until
 
 FAILS = {"kind": "error", "http": 400, "reason": "resourcesExceeded", "message": "failed for the test"}
-
-
-def people(stack, mode="current_state"):
-    stack.sql(PEOPLE.replace("{t}", "t"))
-    add(stack, "t", mode)
 
 
 def test_each_new_table_of_a_mirror_is_protected_before_its_first_row(make_stack):

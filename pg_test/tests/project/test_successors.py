@@ -3,17 +3,12 @@
 import pytest
 from support import add, assert_in_step, wait_for_state
 from support.compaction import assert_compacts
-from support.project import PEOPLE, analyst_reads, assert_protected, physical, protect, run_command
+from support.project import PEOPLE, analyst_reads, assert_protected, people, physical, protect, run_command
 
 from harness.administrator import ANALYST, Administrator
 from harness.emulator import ADMINISTRATOR
 from harness.stack import MODES
 from harness.wait import until
-
-
-def people(stack, mode):
-    stack.sql(PEOPLE.replace("{t}", "t"))
-    add(stack, "t", mode)
 
 
 def remove(stack):

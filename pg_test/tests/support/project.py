@@ -8,11 +8,17 @@ from harness.administrator import ANALYST, TAG, Administrator
 from harness.bigquery import BigQueryError
 from harness.emulator import ADMINISTRATOR, SERVICE_ACCOUNT
 from harness.wait import until
+from support import add
 
 PEOPLE = """CREATE TABLE {t} (id int PRIMARY KEY, region text, ssn text, day date DEFAULT current_date);
             INSERT INTO {t} VALUES (1, 'eu', 'a'), (2, 'us', 'b')"""
 VIEWERS = [{"role": "roles/bigquery.dataViewer", "members": [ANALYST]}]
 JOB_USER = ("roles/bigquery.jobUser", None)
+
+
+def people(stack, mode="current_state"):
+    stack.sql(PEOPLE.replace("{t}", "t"))
+    add(stack, "t", mode)
 
 
 def physical(stack, table):
