@@ -117,3 +117,11 @@ CREATE TABLE bq_cdc.endings (
     PRIMARY KEY (bq_name, dataset, project)
 );
 COMMENT ON TABLE bq_cdc.endings IS 'Until when the histories that were removed with all their changes know their source';
+
+-- Unlike the rest, this is dumped. See sidecar/core/src/state/protections.rs.
+CREATE TABLE bq_cdc.protections (
+    -- As bq_cdc._source_label gives it.
+    source text PRIMARY KEY,
+    seen   text NOT NULL
+);
+COMMENT ON TABLE bq_cdc.protections IS 'The policy tags and row access policies that each table last had in BigQuery';

@@ -263,3 +263,22 @@ def test_an_expiry_that_the_earlier_commits_objects_inherited_is_removed(earlier
     stack.emulator.advance(30 * 86_400)
     assert stack.bq.tables() == objects
     assert_pair_in_step(stack)
+
+
+def test_a_collation_that_the_earlier_commits_tables_inherited_is_left_behind(earlier, stack):
+    admin = Administrator(stack)
+    admin.create_dataset(defaultCollation="und:ci")
+    install(stack, earlier)
+    add_pair(stack, "CREATE TABLE {t} (id int PRIMARY KEY, v text); INSERT INTO {t} VALUES (1, 'a')")
+    assert_compacts(stack, "history")
+    assert admin.columns("history_compacted")["v"]["collation"] == "und:ci"
+    use_extension(stack, CHECKOUT)
+    use_sidecar(stack, CHECKOUT)
+    stack.sql("ALTER EXTENSION bq_cdc UPDATE")
+    until(lambda: stack.table("mirror")["generation"] == 1, "a new copy")
+    assert_pair_in_step(stack)
+    assert_compacts(stack, "history")
+    for name in [stack.table("mirror")["bq_table"], "history_compacted"]:
+        assert not admin.columns(name)["v"].get("collation")
+    assert "COLLATE(`v`, '')" in stack.bq.table("history_current")["view"]["query"]
+    assert_equal(stack, "history")

@@ -119,5 +119,5 @@ def watermark(scratch: Scratch) -> Finding:
         if mark >= written
         else "still before the upsert"
     )
-    # The sidecar waits for the watermark only where there is a max_staleness.
+    # Any answer will do: a watermark that lags only delays setting max_staleness, and comparing a table that has one.
     return Finding(f"{state} after {monotonic() - started:.0f} s", True)

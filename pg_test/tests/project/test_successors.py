@@ -79,7 +79,8 @@ def test_a_tagged_column_that_was_renamed_aside_meanwhile_stops_a_table_that_is_
     people(stack, mode)
     Administrator(stack).tag(physical(stack, "t"), "ssn")
     remove(stack)
-    stack.sql("ALTER TABLE t RENAME ssn TO ssn_old; ALTER TABLE t ADD ssn text")
+    stack.sql("CREATE TABLE next (id int PRIMARY KEY, region text, ssn_old text, day date, ssn text)")
+    stack.sql("DROP TABLE t; ALTER TABLE next RENAME TO t")
     add(stack, "t", mode, sync=False)
     assert "ssn_old may be that one" in wait_for_state(stack, "t", "error")["last_error"]
     assert not any("ssn_old" in Administrator(stack).columns(name) for name in stack.bq.tables())

@@ -13,6 +13,7 @@ from support import add
 PEOPLE = """CREATE TABLE {t} (id int PRIMARY KEY, region text, ssn text, day date DEFAULT current_date);
             INSERT INTO {t} VALUES (1, 'eu', 'a'), (2, 'us', 'b')"""
 VIEWERS = [{"role": "roles/bigquery.dataViewer", "members": [ANALYST]}]
+WATCHFUL = ["--watch-every", "0.3"]
 JOB_USER = ("roles/bigquery.jobUser", None)
 
 
@@ -53,6 +54,17 @@ def assert_protected(stack, table, region="region", ssn="ssn"):
 def wait_for_problem(stack, words):
     query = "SELECT * FROM bq_cdc.problems WHERE strpos(problem, %s) > 0"
     return until(lambda: stack.rows(query, [words]), f"a problem that says {words!r}")[0]
+
+
+def remembered(stack):
+    """What Postgres keeps of the tags and policies that the sidecar last saw, as text."""
+    return "".join(
+        bytes.fromhex(seen).decode() for (seen,) in stack.sql("SELECT seen FROM bq_cdc.protections")
+    )
+
+
+def wait_until_seen(stack, *words):
+    until(lambda: all(word in remembered(stack) for word in words), f"the sidecar to see {words}")
 
 
 def run_command(stack, hint, roles=None):

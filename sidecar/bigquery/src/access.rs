@@ -61,21 +61,24 @@ impl Client {
     /// `roles/bigquery.dataEditor` may not list policies. A query can still tell it that there are none.
     pub async fn row_policies(&self, table: &TableRef) -> Result<Vec<RowPolicy>, Error> {
         match self.list_row_policies(table).await {
-            Err(error) if error.kind == ErrorKind::Denied => {
-                let sql = format!("SELECT 1 FROM {} LIMIT 1", table.quoted());
-                match self.meets_row_policies(table, &sql, PROBE_LIMIT).await {
-                    Ok(false) => Ok(Vec::new()),
-                    Ok(true) => Err(error.during(format_args!("{table} has row access policies"))),
-                    Err(error) => {
-                        Err(error.during(format_args!("cannot tell whether {table} has row access policies")))
-                    }
+            Err(error) if error.kind == ErrorKind::Denied => match self.has_row_policies(table).await {
+                Ok(false) => Ok(Vec::new()),
+                Ok(true) => Err(error.during(format_args!("{table} has row access policies"))),
+                Err(error) => {
+                    Err(error.during(format_args!("cannot tell whether {table} has row access policies")))
                 }
-            }
+            },
             listed => listed.map_err(|error| error.during(format_args!("rowAccessPolicies.list {table}"))),
         }
     }
 
-    async fn list_row_policies(&self, table: &TableRef) -> Result<Vec<RowPolicy>, Error> {
+    /// It takes a job, which is free.
+    pub async fn has_row_policies(&self, table: &TableRef) -> Result<bool, Error> {
+        self.meets_row_policies(table, &format!("SELECT 1 FROM {} LIMIT 1", table.quoted()), PROBE_LIMIT)
+            .await
+    }
+
+    pub async fn list_row_policies(&self, table: &TableRef) -> Result<Vec<RowPolicy>, Error> {
         let (all, mut policies, mut token) = ([&path(table)[..], &[POLICIES]].concat(), Vec::new(), None);
         loop {
             let page: Listing =

@@ -48,6 +48,8 @@ pub struct TableIntent {
     /// The last generation of a history that was removed from its place with all its changes, and until when that knows
     /// its source, in microseconds since 2000.
     pub ending: Option<(u64, i64)>,
+    /// For a table that has no state yet, its source's row of `bq_cdc.protections`.
+    pub protections: Option<String>,
 }
 
 impl TableIntent {

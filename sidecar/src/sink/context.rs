@@ -14,7 +14,6 @@ use tokio::sync::watch;
 use super::dataset::Dataset;
 use crate::support::services::Services;
 
-const WATCH_EVERY: Duration = Duration::from_secs(15);
 const WATCH_EVERY_PER_CALL: Duration = Duration::from_millis(200);
 
 pub struct Sink {
@@ -49,7 +48,8 @@ impl Sink {
 
     /// How long to leave between two looks at BigQuery that take so many calls.
     pub(super) fn watch_period(&self, calls: u32) -> Duration {
-        let period = WATCH_EVERY.max(WATCH_EVERY_PER_CALL * calls * self.scheduler.table_count() as u32);
+        let period =
+            self.services.watch_every.max(WATCH_EVERY_PER_CALL * calls * self.scheduler.table_count() as u32);
         period.mul_f64(1.0 - fastrand::f64() / 4.0)
     }
 

@@ -5,6 +5,7 @@ mod dataset;
 mod listing;
 pub mod objects;
 mod reads;
+pub mod review;
 mod target;
 mod transport;
 pub mod views;

@@ -12,7 +12,7 @@ use super::Sink;
 use crate::support::retry::retry;
 
 impl Sink {
-    /// Runs a statement that reads no rows.
+    /// Runs a statement whose result no policy can have filtered, or whose caller has seen to that.
     pub async fn execute(&self, sql: &str) -> Result<Rows, Error> {
         self.query(sql, self.services.job_timeout).await
     }
@@ -52,7 +52,7 @@ impl Sink {
 
     /// An upsert needs to see every row and the key. BigQuery denies it in the same words for any cause.
     pub async fn explain(&self, failure: Failure) -> Failure {
-        let is_upsert = failure.is_denied && failure.probe.is_some() && self.table.is_mirror();
+        let is_upsert = failure.is_denied && self.table.is_mirror();
         let Some(name) = failure.probe.as_ref().map(|probe| &probe.table).filter(|_| is_upsert) else {
             return failure;
         };

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use bq_cdc_bigquery::{ErrorKind, Routine};
 use bq_cdc_core::failure::{Failure, explain};
-use bq_cdc_core::googlesql::history::COMPACTED;
-use bq_cdc_core::objects::definition::{Owner, Queries};
+use bq_cdc_core::googlesql::history::{COMPACTED, Screen};
+use bq_cdc_core::objects::definition::{History, Owner, Queries};
 use bq_cdc_core::objects::views::{self, Wanted};
 use bq_cdc_core::objects::{Objects, cautions};
 use bq_cdc_core::state::Views;
@@ -48,16 +48,15 @@ pub async fn run(sink: &Sink) -> Infallible {
             continue;
         }
         let mut pause = sink.watch_period(4);
+        let screen = sink.table.state(Screen::of);
         if let Some(wanted) = wish.as_ref().filter(|_| !sink.table.orders().paused) {
             let outcome = match wanted {
-                Wanted::Queries(queries) if wish == done && all_exist(sink, queries).await => Ok(()),
-                Wanted::Queries(queries) => put_queries(sink, queries).await,
+                Wanted::Queries(history) => keep_queries(sink, history, &screen, &mut done).await,
                 Wanted::Staleness { physical, seconds } => tokio::select! {
                     outcome = set_staleness(sink, physical, *seconds) => outcome,
                     _ = wishes.changed() => continue,
                 },
             };
-            done = wish.clone().filter(|_| outcome.is_ok());
             match outcome {
                 Ok(()) => backoff.reset(),
                 Err(_) => pause = backoff.delay(),
@@ -67,8 +66,28 @@ pub async fn run(sink: &Sink) -> Infallible {
             }
         }
         sink.tried_views.send_replace(wish);
-        let _ = timeout(pause, wishes.changed()).await;
+        tokio::select! {
+            _ = timeout(pause, wishes.changed()) => {}
+            () = sink.table.until(|| (sink.table.state(Screen::of) != screen).then_some(())) => {}
+        }
     }
+}
+
+/// `done` is what was last made.
+async fn keep_queries(
+    sink: &Sink,
+    history: &History,
+    screen: &Screen,
+    done: &mut Option<Queries>,
+) -> Result<(), Failure> {
+    let mut history = history.clone();
+    history.model.screen = screen.clone();
+    let queries = Owner::of(&sink.table).queries(&sink.table.public_table(), &history);
+    if done.take().as_ref() != Some(&queries) || !all_exist(sink, &queries).await {
+        put_queries(sink, &queries).await?;
+    }
+    *done = Some(queries);
+    Ok(())
 }
 
 /// Only a deletion is mended unasked, so that a server that has been replaced undoes nothing.
@@ -79,9 +98,6 @@ async fn all_exist(sink: &Sink, queries: &Queries) -> bool {
         cautions::note(&sink.table, name, found.as_ref().filter(|found| Owner::of(&sink.table).owns(found)));
         Some(found.is_some())
     };
-    if sink.table.state(|state| state.compaction.last.is_some()) {
-        look(&format!("{}{COMPACTED}", sink.table.choices.bq_name)).await;
-    }
     for (name, _) in &queries.views {
         if look(name).await == Some(false) {
             return false;
@@ -105,7 +121,7 @@ async fn put_queries(sink: &Sink, queries: &Queries) -> Result<(), Failure> {
     // Its next compaction may come too late for that.
     if sink.table.state(|state| state.compaction.last.is_some()) {
         let compacted = format!("{}{COMPACTED}", sink.table.choices.bq_name);
-        objects::drive(sink, &mut objects, |objects| objects.shed_expiry(&compacted)).await?;
+        objects::drive(sink, &mut objects, |objects| objects.mend(&compacted)).await?;
     }
     outcome?;
     if queries.width > MAX_HISTORY_COLUMNS {

@@ -82,6 +82,10 @@ pub struct Options {
     #[arg(value_parser = value_parser!(u32).range(1..=172_800))]
     pub max_stream_idle: u32,
 
+    /// How often to look for what others have changed in BigQuery; less often with many tables
+    #[arg(long, env = "BQ_CDC_WATCH_EVERY", value_name = "SECONDS", default_value = "15", value_parser = seconds)]
+    pub watch_every: Duration,
+
     /// Where to serve /metrics and /healthz, or "off" [default: 127.0.0.1:9487]
     #[arg(long, env = "BQ_CDC_METRICS_ADDRESS", value_name = "IP:PORT", value_parser = address)]
     pub metrics_address: Option<Address>,

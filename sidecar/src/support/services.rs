@@ -27,6 +27,7 @@ pub struct Services {
     pub compactions: Semaphore,
     pub job_timeout: Duration,
     pub max_stream_idle: Duration,
+    pub watch_every: Duration,
     pub metrics: Metrics,
     /// Cancelled when the process is asked to stop.
     pub draining: CancellationToken,
@@ -63,6 +64,7 @@ impl Services {
             compactions: Semaphore::new(options.max_compactions.into()),
             job_timeout: Duration::from_secs(options.job_timeout.into()),
             max_stream_idle: Duration::from_secs(options.max_stream_idle.into()),
+            watch_every: options.watch_every,
             metrics: Metrics::default(),
             draining: CancellationToken::new(),
         })

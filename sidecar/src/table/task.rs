@@ -13,7 +13,7 @@ use tokio::task::{AbortHandle, JoinSet};
 use tracing::{Instrument, info_span};
 
 use super::{compaction, poll, stream};
-use crate::sink::{Sink, views};
+use crate::sink::{Sink, review, views};
 use crate::support::link::Link;
 
 /// The session's end of a table's task.
@@ -41,6 +41,7 @@ impl Task {
             };
             tokio::select! {
                 () = delivery => {}
+                never = review::run(&sink) => match never {},
                 never = views::run(&sink) => match never {},
                 never = compaction::run(&sink, callers) => match never {},
             }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
-use crate::table::TableRef;
+use crate::table::{TableRef, number};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -27,6 +27,5 @@ impl Dataset {
 }
 
 fn read_number<'de, D: Deserializer<'de>>(input: D) -> Result<Option<i64>, D::Error> {
-    let number = Value::deserialize(input)?;
-    Ok(number.as_i64().or_else(|| number.as_str()?.parse().ok()))
+    Ok(number(&Value::deserialize(input)?))
 }

@@ -154,6 +154,10 @@ impl Field {
         self.protections().next().is_some()
     }
 
+    pub fn is_protected_like(&self, other: &Self) -> bool {
+        self.protections().eq(other.protections())
+    }
+
     pub fn policy_tag(&self) -> Option<&str> {
         self.other.get("policyTags")?["names"][0].as_str()
     }
@@ -162,6 +166,11 @@ impl Field {
     pub fn protect_like(&mut self, other: &Self) {
         self.other.extend(other.protections().map(|(name, value)| (name.clone(), value.clone())));
     }
+}
+
+/// BigQuery writes a 64-bit integer as a string, and may write zero for one that is not set.
+pub(crate) fn number(value: &Value) -> Option<i64> {
+    value.as_i64().or_else(|| value.as_str()?.parse().ok()).filter(|&number| number > 0)
 }
 
 fn is_blank(value: &Value) -> bool {
@@ -232,7 +241,6 @@ impl Table {
         fn part<'de, T: Deserialize<'de> + Default>(value: &'de Value) -> Result<T, serde_json::Error> {
             Ok(Option::deserialize(value)?.unwrap_or_default())
         }
-        let number = |value: &Value| value.as_str()?.parse::<i64>().ok().filter(|&number| number > 0);
         let extra =
             |name: &str| Some((name.to_owned(), body.get(name).filter(|value| !is_blank(value))?.clone()));
         Ok(Self {

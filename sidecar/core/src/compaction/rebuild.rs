@@ -9,7 +9,7 @@ use bq_cdc_bigquery_types::{Grants, Table as Object};
 use super::plan::{base_table, digest, handle};
 use super::statements::{self, successor};
 use crate::objects::ancestry::{Ancestry, Legacy};
-use crate::objects::{Objects, Step};
+use crate::objects::{Objects, Role, Step, definition};
 use crate::scheduler::Table;
 use crate::state::compaction::{Base, Claim, Event};
 
@@ -36,10 +36,12 @@ pub fn prepare(table: &Table, objects: &mut Objects, goal: &Base, wanted: &Objec
     }
     let mut wanted = wanted.clone();
     wanted.labels.insert(FILL.into(), DUE.into());
-    inherit(table, objects, goal, wanted, "fill")
+    inherit(table, objects, goal, wanted, "fill")?;
+    let made = objects.get(&name)?.unwrap_or_default();
+    Ok(definition::require_no_collation(&table.object(&name), &made)?)
 }
 
-/// Gives the successor what the base table has. A history's policies and tags stand in where there is none.
+/// Gives the successor what the base table has, or last had. The history's policies and tags stand in for that.
 fn inherit(
     table: &Table,
     objects: &mut Objects,
@@ -54,6 +56,10 @@ fn inherit(
         found => found,
     };
     let Some(legacy) = legacy else {
+        protect_new_columns(table, objects, goal, &mut wanted, |_| true)?;
+        if objects.restore(Role::Compacted, &heir, wanted.clone())? {
+            return Ok(());
+        }
         let Some(history) = objects.legacy(&table.choices.bq_name, None, occasion)? else {
             return objects.put(&heir, &wanted);
         };
@@ -63,16 +69,20 @@ fn inherit(
             Ancestry::between(&history, &table.state(|state| state.layout.field_names()), &wanted, &new);
         return objects.pass_on(&history, &ancestry, &heir, wanted);
     };
-    let old = table.state(|state| state.compaction.names.clone());
+    let known = table.state(|state| state.compaction.names.clone());
+    let old =
+        if known.is_empty() { objects.recall_attnums(Role::Compacted, &legacy.name) } else { known.clone() };
     let ancestry = Ancestry::between(&legacy, &old, &wanted, &new);
-    if old.is_empty() {
+    protect_new_columns(table, objects, goal, &mut wanted, |name| ancestry.ancestors(name).next().is_none())?;
+    if known.is_empty() {
         ancestry.check(&legacy.name, &legacy.table, &wanted)?;
     }
-    protect_new_columns(table, objects, goal, &mut wanted, |name| ancestry.ancestors(name).next().is_none())?;
-    objects.pass_on(&legacy, &ancestry, &heir, wanted)
+    objects.pass_on(&legacy, &ancestry, &heir, wanted)?;
+    objects.remember(Role::Compacted, &legacy, &old);
+    Ok(())
 }
 
-/// A column that the base table gains has the policy tag that it has in the history.
+/// A column that the base table gains has the policy tag that it had there before, or else the one that it has in the history.
 pub fn protect_new_columns(
     table: &Table,
     objects: &Objects,
@@ -80,12 +90,13 @@ pub fn protect_new_columns(
     wanted: &mut Object,
     is_new: impl Fn(&str) -> bool,
 ) -> Step<()> {
+    objects.recall_tags(Role::Compacted, wanted, &is_new);
     let Some(history) = objects.get(&table.choices.bq_name)? else { return Ok(()) };
     let ancestry = Ancestry::of_columns(&table.state(|state| state.layout.field_names()), &goal.names());
     wanted
         .fields
         .iter_mut()
-        .filter(|field| is_new(&field.name))
+        .filter(|field| is_new(&field.name) && !field.is_protected())
         .for_each(|field| ancestry.protect(&history, field));
     Ok(())
 }
@@ -124,6 +135,6 @@ pub fn plan_swap(table: &Table, objects: &mut Objects, now_ms: u64) -> Step<Opti
 pub fn finish(table: &Table, objects: &mut Objects) -> Step<()> {
     let base = base_table(table);
     table.caution(&successor(&base).table, Vec::new());
-    objects.shed_expiry(&base.table)?;
+    objects.mend(&base.table)?;
     objects.delete_bequest(&base.table)
 }

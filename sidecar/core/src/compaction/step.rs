@@ -103,6 +103,7 @@ fn needs_rebuild(state: &State, &Situation { goal, wanted, actual, .. }: &Situat
     let is_lost = |(attnum, name): &(i16, String)| goal.column(*attnum).is_none_or(|new| new.name != *name);
     let is_stray = |old: &Field| wanted.fields.iter().all(|new| new.name != old.name);
     actual.partitioning != wanted.partitioning
+        || actual.fields.iter().any(Field::is_collated)
         || state.names.iter().any(is_lost)
         || state.base.is_none() && actual.fields.iter().any(is_stray)
         || wanted.fields.iter().any(is_retyped)

@@ -45,10 +45,9 @@ impl Ancestry {
     }
 
     /// Adds the fields that are in both tables.
-    pub fn and_namesakes(self, donor: &Object, heir: &Object) -> Self {
-        let Self(mut pairs) = Self(Vec::new()).by_name(donor, &BTreeMap::new(), heir);
-        pairs.extend(self.0);
-        Self(pairs)
+    pub fn and_namesakes(mut self, donor: &Object, heir: &Object) -> Self {
+        self.0.splice(..0, Self(Vec::new()).by_name(donor, &BTreeMap::new(), heir).0);
+        self
     }
 
     fn by_name(mut self, donor: &Object, aliases: &BTreeMap<String, String>, heir: &Object) -> Self {
@@ -125,11 +124,12 @@ impl Ancestry {
         heir.extras.extend(donor.extras.clone());
     }
 
-    /// For where columns are matched by name alone: a new one may be a protected one under another name. That is so
-    /// if the protected name is gone, or if it now comes after a new column of its type, as one does that was added.
-    pub fn check(&self, donor: &str, old: &Object, new: &Object) -> Result<(), Problem> {
+    /// For where columns are matched by name alone: a protected one, and an open new one that may be it under another
+    /// name. That is so if the protected name is gone, or if it now comes after a new column of its type.
+    pub fn doubt<'a>(&self, old: &'a Object, new: &'a Object) -> Option<(&'a Field, &'a Field)> {
+        let is_users = |field: &&Field| !field.name.starts_with("_etl_");
         let is_gained =
-            |new: &&Field| !new.name.starts_with("_etl_") && self.ancestors(&new.name).next().is_none();
+            |new: &&Field| is_users(new) && !new.is_protected() && self.ancestors(&new.name).next().is_none();
         let suspect = |old: &Field| match self.heir(&old.name) {
             None => new.fields.iter().find(is_gained),
             Some(heir) => {
@@ -137,9 +137,14 @@ impl Ancestry {
                 before.filter(|new| new.type_name == old.type_name).find(is_gained)
             }
         };
-        let doubt =
-            old.fields.iter().filter(|old| old.is_protected()).find_map(|old| Some((old, suspect(old)?)));
-        let Some((Field { name: lost, .. }, Field { name: gained, type_name, .. })) = doubt else {
+        let mut protected = old.fields.iter().filter(is_users).filter(|old| old.is_protected());
+        protected.find_map(|old| Some((old, suspect(old)?)))
+    }
+
+    /// Fails on such a doubt.
+    pub fn check(&self, donor: &str, old: &Object, new: &Object) -> Result<(), Problem> {
+        let Some((Field { name: lost, .. }, Field { name: gained, type_name, .. })) = self.doubt(old, new)
+        else {
             return Ok(());
         };
         Err(Problem::new(

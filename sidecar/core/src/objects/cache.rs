@@ -10,7 +10,7 @@ use bq_cdc_protocol::message::Problem;
 
 use super::definition::{self, Owner};
 use super::views::Wanted;
-use super::{cautions, expiry};
+use super::{cautions, expiry, repeats};
 use crate::failure::{Failure, Pending};
 use crate::scheduler::{Table, Ticket};
 
@@ -52,6 +52,8 @@ pub struct Objects {
     /// By name, how often in a row an object has been written without coming to serve.
     writes: BTreeMap<String, usize>,
     lacks_dataset: bool,
+    /// Those in which the last periodic look missed a tag.
+    untagged: BTreeSet<String>,
     /// Those that have just been made, and have yet to serve.
     made: BTreeSet<String>,
     /// Read only for an object that has an expiry.
@@ -81,6 +83,7 @@ impl Objects {
             known: listed.into_iter().map(|(name, object)| (name, Some(object))).collect(),
             writes: BTreeMap::new(),
             lacks_dataset: false,
+            untagged: BTreeSet::new(),
             made: BTreeSet::new(),
             dataset: None,
             occasions: BTreeMap::new(),
@@ -221,6 +224,16 @@ impl Objects {
             return Err(self.table.report_fork());
         }
         cautions::note(&self.table, name, Some(&actual));
+        repeats::check(&self.table, &self.table.object(name), &actual)?;
+        // By a second look, the review has had its turn to give the tag.
+        match repeats::to_tag(&self.table, name, &actual).first() {
+            Some(own) if !self.untagged.insert(name.into()) => {
+                let message = format!("{} of {name} repeats a tagged column, and has no tag", own.name);
+                return Err(Problem::new(message, "It is given one.").into());
+            }
+            Some(_) => {}
+            None => drop(self.untagged.remove(name)),
+        }
         let (true, Some(Some(assumed))) = (self.listed.remove(name), self.known.get_mut(name)) else {
             return Ok(());
         };
@@ -235,7 +248,7 @@ impl Objects {
     }
 
     /// The object of this name, whoever has made it.
-    pub(super) fn get_any(&self, name: &str) -> Step<Option<Object>> {
+    pub fn get_any(&self, name: &str) -> Step<Option<Object>> {
         self.known.get(name).cloned().ok_or_else(|| Pending::Action(Call::Get(self.table.object(name))))
     }
 
@@ -249,7 +262,7 @@ impl Objects {
     }
 
     /// Every call that changes BigQuery comes after this.
-    pub(super) fn require_stored(&self) -> Step<()> {
+    fn require_stored(&self) -> Step<()> {
         self.table.unstored().map_or(Ok(()), |ticket| Err(Pending::Action(Call::Store(ticket))))
     }
 
@@ -287,28 +300,13 @@ impl Objects {
                 return Err(contested().into());
             }
             Some(actual) => {
-                match definition::patch(&reference, &actual, wanted, self.inherited_expiry(name, &actual)?)? {
-                    Some(patch)
-                        if patch.expiry != Expiry::default()
-                            && actual.expiry.has_rows
-                            && !self.made.contains(name) =>
-                    {
-                        if !self.writes.contains_key(name) && self.table.unstored().is_none() {
-                            self.table.log(
-                                "placement",
-                                format!("The expiry that {name} had from its dataset is removed."),
-                            );
-                        }
-                        Call::Patch(reference.clone(), Box::new(patch))
-                    }
-                    Some(patch) => Call::Patch(reference.clone(), Box::new(patch)),
-                    None => {
-                        self.note_served(name);
-                        self.made.remove(name);
-                        cautions::note(&self.table, name, Some(&actual));
-                        return Ok(());
-                    }
-                }
+                let Some(patch) = self.patch(name, &actual, wanted)? else {
+                    self.note_served(name);
+                    self.made.remove(name);
+                    cautions::note(&self.table, name, Some(&actual));
+                    return Ok(repeats::check(&self.table, &reference, &actual)?);
+                };
+                Call::Patch(reference.clone(), Box::new(patch))
             }
             None => Call::Insert(reference.clone(), Box::new(wanted.clone())),
         };
@@ -321,8 +319,20 @@ impl Objects {
         Err(Pending::Action(call))
     }
 
-    /// Removes the expiry that one of this table's objects has from its dataset, if there is such an object.
-    pub fn shed_expiry(&mut self, name: &str) -> Step<()> {
+    fn patch(&self, name: &str, actual: &Object, wanted: &Object) -> Step<Option<Object>> {
+        let (expiry, mut wanted) = (self.inherited_expiry(name, actual)?, wanted.clone());
+        wanted.fields.splice(..0, repeats::to_tag(&self.table, name, actual));
+        let is_first_try = !self.writes.contains_key(name) && self.table.unstored().is_none();
+        if expiry != Expiry::default() && actual.expiry.has_rows && !self.made.contains(name) && is_first_try
+        {
+            self.table.log("placement", format!("The expiry that {name} had from its dataset is removed."));
+        }
+        Ok(definition::patch(&self.table.object(name), actual, &wanted, expiry)?)
+    }
+
+    /// Removes an expiry that an object has from its dataset, and tags the columns that repeat tagged ones.
+    /// Leaves an object that is not this table's.
+    pub fn mend(&mut self, name: &str) -> Step<()> {
         let actual = self.get_any(name)?.filter(|actual| Owner::of(&self.table).owns(actual));
         actual.map_or(Ok(()), |actual| self.put(name, &actual))
     }

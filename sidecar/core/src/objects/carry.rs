@@ -11,6 +11,7 @@ use bq_cdc_bigquery_types::{Grants, RowPolicy, Table as Object};
 use super::ancestry::{Ancestry, Legacy};
 use super::cache::{Call, Objects, Step, refused_policy};
 use super::definition::{self, Owner};
+use super::recall::Role;
 use crate::failure::Pending;
 use crate::googlesql::mirror;
 use crate::state::{Physical, TableState};
@@ -77,7 +78,12 @@ impl Objects {
     }
 
     /// Gives the physical table what its predecessor has, if it has one.
-    pub(super) fn succeed(&mut self, state: &TableState, physical: &Physical, wanted: &Object) -> Step<()> {
+    pub(super) fn succeed(
+        &mut self,
+        state: &TableState,
+        physical: &Physical,
+        wanted: impl FnOnce() -> Object,
+    ) -> Step<()> {
         let (public, carrying) = (self.table.public_table(), &state.carrying);
         let view = self.get(&public.table)?.filter(|_| self.table.is_mirror());
         let shown = view.as_ref().and_then(|view| definition::shown_table(&public, view));
@@ -89,19 +95,26 @@ impl Objects {
         };
         let is_bequest = legacy.is_none() && !physical.created;
         let Some(legacy) = (if is_bequest { self.bequest(&public.table, &occasion)? } else { legacy }) else {
+            if !physical.created && self.get(&physical.name)?.is_none_or(|found| !found.expiry.has_rows) {
+                self.restore(Role::Rows, &physical.name, wanted())?;
+            }
             return Ok(());
         };
-        let old = carrying
-            .donor
-            .as_ref()
-            .filter(|donor| donor.name == legacy.name)
-            .map_or(&[][..], |donor| &donor.fields);
-        let ancestry = Ancestry::between(&legacy, old, wanted, &state.layout.field_names());
-        if old.is_empty() && !physical.created {
-            ancestry.check(&legacy.name, &legacy.table, wanted)?;
+        let known = carrying.donor.as_ref().filter(|donor| donor.name == legacy.name);
+        let old =
+            known.map_or_else(|| self.recall_attnums(Role::Rows, &legacy.name), |donor| donor.fields.clone());
+        let mut wanted = wanted();
+        let ancestry = Ancestry::between(&legacy, &old, &wanted, &state.layout.field_names());
+        self.recall_tags(Role::Rows, &mut wanted, |name| ancestry.ancestors(name).next().is_none());
+        if known.is_none() && !physical.created {
+            ancestry.check(&legacy.name, &legacy.table, &wanted)?;
         }
-        self.pass_on(&legacy, &ancestry, &physical.name, wanted.clone())?;
-        if is_bequest { self.delete_bequest(&public.table) } else { Ok(()) }
+        self.pass_on(&legacy, &ancestry, &physical.name, wanted)?;
+        if is_bequest {
+            return self.delete_bequest(&public.table);
+        }
+        self.remember(Role::Rows, &legacy, &old);
+        Ok(())
     }
 
     /// Makes the physical table serve as `wanted`. A field that it gains is protected as those are that it continues.
@@ -116,6 +129,9 @@ impl Objects {
             let gained: Vec<_> =
                 state.layout.fields.iter().filter(|field| gained.contains(&field.name)).collect();
             let ancestry = Ancestry::within(&actual, &state.layout, &gained);
+            self.recall_tags(Role::Rows, &mut wanted, |name| {
+                gained.iter().any(|field| field.name == name) && ancestry.ancestors(name).next().is_none()
+            });
             if !physical.created && !gained.is_empty() {
                 ancestry.clone().and_namesakes(&actual, &wanted).check(name, &actual, &wanted)?;
             }

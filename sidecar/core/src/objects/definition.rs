@@ -33,6 +33,14 @@ pub struct Owner<'a> {
     pub mode: WriteMode,
 }
 
+/// What a history's queries are made from.
+#[derive(Clone, PartialEq)]
+pub struct History {
+    pub model: Model,
+    /// By attnum.
+    pub comments: Vec<(i16, String)>,
+}
+
 /// A history's views and its function, by name.
 #[derive(PartialEq)]
 pub struct Queries {
@@ -130,7 +138,7 @@ impl<'a> Owner<'a> {
                 if own.repeated { Mode::Repeated } else { Mode::Nullable },
             )
         });
-        let mut table = self.object(Some(generation), run, &layout.fields);
+        let mut table = self.object(Some(generation), &run.relation_info.comments, &layout.fields);
         table.fields.extend(own);
         if self.mode == WriteMode::AppendOnly {
             table.fields.push(new_field(layout::KEY, "STRING", Mode::Nullable));
@@ -159,7 +167,7 @@ impl<'a> Owner<'a> {
         run: &Run,
         state: &TableState,
     ) -> Object {
-        let mut object = self.object(Some(generation), run, &state.layout.shown);
+        let mut object = self.object(Some(generation), &run.relation_info.comments, &state.layout.shown);
         object
             .labels
             .insert(SHOWS.into(), physical.table.strip_prefix(&name.table).unwrap_or_default().into());
@@ -172,10 +180,10 @@ impl<'a> Owner<'a> {
     }
 
     /// What reads the history `name`. They serve every generation, and so are labelled with none.
-    pub fn queries(self, name: &TableRef, run: &Run, model: &Model) -> Queries {
+    pub fn queries(self, name: &TableRef, History { model, comments }: &History) -> Queries {
         let named = |suffix| TableRef { table: format!("{}{suffix}", name.table), ..name.clone() };
         let view = |suffix, query, columns: &[Mapped]| {
-            (named(suffix).table, Object { view: Some(query), ..self.object(None, run, columns) })
+            (named(suffix).table, Object { view: Some(query), ..self.object(None, comments, columns) })
         };
         let renamed = model.shown().into_iter().zip(model.version_names());
         let renamed: Vec<_> = renamed.map(|(column, name)| Mapped { name, ..column }).collect();
@@ -193,7 +201,7 @@ impl<'a> Owner<'a> {
     /// A history's compacted table, with the columns of [`Model::current`].
     pub fn compacted(self, run: &Run, model: &Model, placed: &Placement) -> Object {
         let columns = model.shown();
-        let mut table = self.object(None, run, &columns);
+        let mut table = self.object(None, &run.relation_info.comments, &columns);
         let own = [(layout::EXACT, "JSON"), (layout::KEY, "STRING")];
         table.fields.extend(own.map(|(name, type_name)| new_field(name, type_name, Mode::Nullable)));
         partition(&mut table, placement::partitioning(placed, &columns));
@@ -202,10 +210,8 @@ impl<'a> Owner<'a> {
     }
 
     /// With the source's comments as descriptions.
-    fn object(self, generation: Option<u64>, run: &Run, columns: &[Mapped]) -> Object {
-        let comment = |attnum| {
-            run.relation_info.comments.iter().find(|comment| comment.0 == attnum).map(|comment| &comment.1)
-        };
+    fn object(self, generation: Option<u64>, comments: &[(i16, String)], columns: &[Mapped]) -> Object {
+        let comment = |attnum| comments.iter().find(|comment| comment.0 == attnum).map(|comment| &comment.1);
         let field = |column: &Mapped| {
             let mut field = new_field(&column.name, column.bq_type.name(), Mode::Nullable);
             if let Some(comment) = comment(column.attnum) {
@@ -220,6 +226,15 @@ impl<'a> Owner<'a> {
 
 fn new_field(name: &str, type_name: &str, mode: Mode) -> Field {
     Field::new(name, type_name, mode).without_collation()
+}
+
+/// For a table that has just been made. Under a collation, two keys could be one.
+pub fn require_no_collation(name: &TableRef, made: &Object) -> Result<(), Problem> {
+    made.fields.iter().find(|field| field.is_collated()).map_or(Ok(()), |field| {
+        let message =
+            format!("BigQuery has given the column {} of {name} its dataset's collation", field.name);
+        Err(Problem::new(message, "Give the table a dataset without a default collation."))
+    })
 }
 
 fn partition(table: &mut Object, partitioning: Option<Partitioning>) {

@@ -8,7 +8,7 @@ use bq_cdc_protocol::intent::{Errand, ErrandKind, WriteMode};
 
 use super::bequest;
 use super::definition::Owner;
-use crate::googlesql::history::{self, COMPACTED, CURRENT, VERSIONS};
+use crate::googlesql::history::{self, COMPACTED};
 use crate::state::Physical;
 
 pub enum Treatment<T> {
@@ -45,7 +45,7 @@ impl Sweep<'_> {
         let bq_name = self.errand.bq_name.as_str();
         let (suffixes, is_numbered): (&[&str], fn(&str) -> bool) = match self.errand.write_mode {
             WriteMode::CurrentState => (&[""], Physical::is_mirror_suffix),
-            WriteMode::AppendOnly => (&[VERSIONS, CURRENT, COMPACTED, ""], |suffix| {
+            WriteMode::AppendOnly => (&history::SUFFIXES, |suffix| {
                 suffix.strip_prefix(COMPACTED).is_some_and(|rest| rest.starts_with("__"))
             }),
         };

@@ -27,8 +27,11 @@ pub mod definition;
 pub mod errand;
 mod expiry;
 mod placement;
+mod recall;
 mod reconcile;
+mod repeats;
 mod vacancy;
 pub mod views;
 
 pub use self::cache::{Call, Objects, Step};
+pub use self::recall::{Role, Watched};

@@ -11,8 +11,9 @@ use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::schema::Schema;
 
 use super::cache::{Objects, Step, deleted};
-use super::definition::{self, Owner};
+use super::definition::{self, History, Owner};
 use super::placement;
+use super::recall::{self, Role};
 use super::views::Wanted;
 use crate::encode::Plan;
 use crate::googlesql::archives::Archives;
@@ -81,9 +82,8 @@ impl Objects {
             table.log("gap", format!("The BigQuery table {} was deleted.", physical.name));
         }
         for name in state.predecessors.archives.into_iter().map(|archive| archive.name) {
-            if let Some(archive) = self.get(&name)? {
-                // It may have its dataset's expiry.
-                self.put(&name, &archive)?;
+            if self.get(&name)?.is_some() {
+                self.mend(&name)?;
             } else {
                 table.edit(|state| state.predecessors.forget(&name));
                 table.log("gap", format!("The BigQuery table {name}, which had kept rows, was deleted."));
@@ -139,9 +139,9 @@ impl Objects {
     }
 
     fn want_queries(&mut self, state: &TableState) {
-        let name = self.table.public_table();
-        if let Some((run, model)) = state.run.as_ref().zip(Model::new(name.clone(), state)) {
-            self.views = Some(Wanted::Queries(Arc::new(Owner::of(&self.table).queries(&name, run, &model))));
+        if let Some((run, model)) = state.run.as_ref().zip(Model::new(self.table.public_table(), state)) {
+            let comments = run.relation_info.comments.clone();
+            self.views = Some(Wanted::Queries(Arc::new(History { model, comments })));
             self.has_grown = false;
             let excess = limits::history_excess(&run.schema.columns, !run.schema.key.is_empty());
             let caution =
@@ -197,6 +197,7 @@ impl Objects {
         if let Some((kept, then)) = &lineage.kept {
             self.report_unknown_partitions((&kept.catalog, then));
         }
+        let relation = recall::relation(&self.table);
         self.table.edit(|state| {
             let Some(Run { schema, relation_info, .. }) = &state.run else { return };
             if let Some(((mut kept, then), generation)) = lineage.kept.clone().zip(state.generation) {
@@ -212,7 +213,14 @@ impl Objects {
                     now,
                 );
             }
-            state.layout.take_over(schema, existing, lineage.fields(schema, existing));
+            // A tag or a policy must stay with its column, also if that has been renamed meanwhile.
+            let seen = Role::Rows.sighting(state).filter(|seen| seen.table == self.table.choices.bq_name);
+            let known = seen.and_then(|seen| seen.mapped(&relation, schema, existing));
+            state.layout.take_over(
+                schema,
+                existing,
+                known.unwrap_or_else(|| lineage.fields(schema, existing)),
+            );
             state.kinds.keyed |= lineage.kinds.keyed;
             state.kinds.keyless |= lineage.kinds.keyless;
         });
@@ -237,6 +245,10 @@ impl Objects {
             for schema in state.run.iter().map(|run| &run.schema).chain(schemas) {
                 state.layout.extend(schema, table.choices.mode, &existing);
             }
+            if !table.is_mirror() {
+                let collated = existing.iter().filter(|field| field.is_collated());
+                state.collated = collated.map(|field| field.name.clone()).collect();
+            }
             if table.is_mirror() && !physical.created {
                 let is_usable = placement::partitioning(&placed, &state.layout.fields).is_some();
                 state.layout.partition = placed.partition.filter(|_| is_usable).map(|by| by.attnum);
@@ -247,10 +259,13 @@ impl Objects {
         let Some((run, generation)) = state.run.as_ref().zip(state.generation) else { return Ok(None) };
         let wanted = Owner::of(&table).physical(generation, run, &state.layout, &placed);
         if !physical.created {
-            self.succeed(&state, &physical, &wanted)?;
+            self.succeed(&state, &physical, || wanted.clone())?;
         }
         self.grow(&state, &physical, wanted)?;
         if !physical.created {
+            if let Some(made) = self.get(&physical.name)?.filter(|_| table.is_mirror()) {
+                definition::require_no_collation(&table.object(&physical.name), &made)?;
+            }
             table.edit(TableState::mark_created);
         }
         Ok(Some(state))
@@ -276,7 +291,9 @@ impl Objects {
         }
         let state = table.state(TableState::clone);
         let (owner, physical) = (Owner::of(&table), Physical { created: true, ..physical.clone() });
-        self.succeed(&state, &physical, &owner.physical(generation, run, &state.layout, &table.placement()))?;
+        self.succeed(&state, &physical, || {
+            owner.physical(generation, run, &state.layout, &table.placement())
+        })?;
         self.put_view(
             &name.table,
             &owner.view(&name, &table.object(&physical.name), generation, run, &state),

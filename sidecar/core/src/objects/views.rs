@@ -9,13 +9,13 @@ use std::sync::Arc;
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::position::Position;
 
-use super::definition::Queries;
+use super::definition::History;
 use crate::scheduler::Table;
 use crate::state::{Physical, Views};
 
 #[derive(Clone, PartialEq)]
 pub enum Wanted {
-    Queries(Arc<Queries>),
+    Queries(Arc<History>),
     Staleness { physical: String, seconds: Option<u64> },
 }
 

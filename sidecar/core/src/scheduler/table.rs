@@ -64,10 +64,11 @@ impl Table {
         router: Arc<Router>,
     ) -> Self {
         let (json, lanes) = stored.map_or((None, Vec::new()), |stored| (stored.state, stored.lanes));
-        let (state, problem) = match TableState::from_json(json.as_deref(), &lanes) {
-            Ok(state) => (state, None),
-            Err(problem) => (TableState::default(), Some(problem)),
-        };
+        let (state, problem) =
+            match TableState::from_json(json.as_deref(), &lanes, intent.protections.as_deref()) {
+                Ok(state) => (state, None),
+                Err(problem) => (TableState::default(), Some(problem)),
+            };
         let table = Self {
             id: intent.id,
             choices: Choices {

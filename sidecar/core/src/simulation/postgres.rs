@@ -283,6 +283,7 @@ impl Postgres {
             departure: None,
             is_dropped: false,
             ending: None,
+            protections: None,
         };
         let (from, status) = (self.configure(), TableStatus::default());
         self.entries.push(Entry {

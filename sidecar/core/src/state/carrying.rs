@@ -25,7 +25,7 @@ pub struct Donor {
 }
 
 /// Text from BigQuery is stored in hex, since the database's encoding may lack its characters.
-mod opaque {
+pub(crate) mod opaque {
     use serde::de::DeserializeOwned;
     use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 

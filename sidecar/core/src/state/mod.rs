@@ -4,7 +4,7 @@
 //! Where a field has `serde(rename)`, that is its name in the stored JSON.
 
 pub mod backlog;
-mod carrying;
+pub(crate) mod carrying;
 pub mod compaction;
 mod copy_plan;
 mod cursor;
@@ -14,6 +14,7 @@ mod format_1;
 pub mod kept;
 mod physical;
 mod polled;
+pub mod protections;
 mod refusals;
 mod repairing;
 mod repairs;

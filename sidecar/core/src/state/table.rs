@@ -14,12 +14,13 @@ use bq_cdc_protocol::scan::{Began, Predecessor, SNAPSHOT_TOO_OLD};
 use bq_cdc_protocol::schema::{RelationInfo, Schema, TABLEOID, TYPES_CHANGED};
 use serde::{Deserialize, Serialize};
 
-use super::carrying::{Carrying, Donor};
+use super::carrying::{Carrying, Donor, opaque};
 use super::copy_plan::CopyPlan;
 use super::fencing::FencingEpoch;
 use super::kept::{self, Kept};
 use super::physical::{Archive, Physical, Predecessors};
 use super::polled::Polled;
+use super::protections::{Protections, Relation};
 use super::refusals::Refusals;
 use super::repairs::{Damage, Repairs, Stage};
 use super::{compaction, drift, format_1};
@@ -85,6 +86,11 @@ pub struct TableState {
     pub compaction: compaction::State,
     #[serde(default)]
     pub carrying: Carrying,
+    #[serde(default, with = "opaque", skip_serializing_if = "Option::is_none")]
+    pub protections: Option<Protections>,
+    /// The fields of a history that have a collation, as release 0.1.0 made them under a dataset's default.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub collated: Vec<String>,
     #[serde(default)]
     pub refusals: Refusals,
     /// A `partition_by` that takes more partitions than BigQuery allows, and what is used in its place.
@@ -173,10 +179,20 @@ impl TableState {
     }
 
     /// State that cannot be read is an error. Starting afresh instead could write rows twice.
-    pub fn from_json(json: Option<&str>, lanes: &[LaneState]) -> Result<Self, Problem> {
+    /// A new table begins with the `protections` that an earlier state of its source has left.
+    pub fn from_json(
+        json: Option<&str>,
+        lanes: &[LaneState],
+        protections: Option<&str>,
+    ) -> Result<Self, Problem> {
         let read = |json| serde_json::from_str(json).map(format_1::upgrade).and_then(serde_json::from_value);
         let cause = match json.map(read) {
-            None if lanes.is_empty() => return Ok(Self::default()),
+            None if lanes.is_empty() => {
+                match protections.map(|text| opaque::deserialize(serde_json::Value::from(text))).transpose() {
+                    Ok(protections) => return Ok(Self { protections, ..Self::default() }),
+                    Err(_) => "its row of bq_cdc.protections is malformed".into(),
+                }
+            }
             Some(Ok(Document { format: FORMAT, state })) => return Ok(state),
             None => "it is missing, though the table has lanes".into(),
             Some(Ok(Document { format, .. })) => {
@@ -199,6 +215,11 @@ impl TableState {
             WriteMode::CurrentState => self.sound_run(),
             WriteMode::AppendOnly => self.run.as_ref(),
         }
+    }
+
+    /// The source that the layout's attnums are of.
+    pub fn relation(&self, catalog: &str) -> Relation {
+        (catalog.into(), self.run.as_ref().map_or(0, |run| run.relation_info.root))
     }
 
     pub fn copy(&self) -> Option<&CopyPlan> {
@@ -342,6 +363,7 @@ impl TableState {
         (self.run, self.physical) = (None, None);
         self.kept.sealed.clear();
         self.carrying.vacant.clear();
+        self.collated.clear();
     }
 
     /// Takes in a table with kept rows that an earlier state wrote.
@@ -365,7 +387,7 @@ impl TableState {
         }
     }
 
-    /// The physical table exists, with all that it takes over from its predecessor under the name `bq_name`.
+    /// The physical table exists, with all that it takes over from its predecessor.
     pub fn mark_created(&mut self) {
         if let Some(physical) = &mut self.physical {
             physical.created = true;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bq_cdc_bigquery::{Client, Error, Table as Object, TableRef};
-use bq_cdc_core::googlesql::history::{self, COMPACTED, CURRENT, VERSIONS};
+use bq_cdc_core::googlesql::history;
 use bq_cdc_core::objects::cautions;
 use bq_cdc_core::objects::definition::Owner;
 use bq_cdc_protocol::check::{Finding, Placed, Request};
@@ -24,7 +24,7 @@ pub async fn examine(client: &Client, request: &Request, probe: &TableRef) -> Re
     for table in request.tables.iter().filter(|table| table.dataset == probe.dataset) {
         let own = Owner { server: &request.owner, source: &table.source, mode: table.write_mode };
         let is_history = table.write_mode == WriteMode::AppendOnly;
-        let suffixes: &[&str] = if is_history { &["", CURRENT, VERSIONS, COMPACTED] } else { &[""] };
+        let suffixes: &[&str] = if is_history { &history::SUFFIXES } else { &[""] };
         for (name, object) in
             suffixes.iter().filter_map(|suffix| listed.get_key_value(&format!("{}{suffix}", table.bq_name)))
         {

@@ -76,7 +76,7 @@ impl<'a> Round<'a> {
     pub async fn resume(mut self) -> Result<Option<Outcome>, Problem> {
         let end = self.settle(&Jobs::of(self.sink, &self.base).await?, false).await?;
         if self.state(|state| state.is_aside) {
-            return match self.swap().await? {
+            return match self.swap(&mut Objects::new(&self.sink.table, Vec::new())).await? {
                 End::Done => Ok(Some(self.outcome())),
                 End::Again(problem) | End::Failed(problem) => Err(problem),
             };
@@ -95,34 +95,35 @@ impl<'a> Round<'a> {
     }
 
     async fn attempt(&mut self) -> Result<End, Problem> {
-        if let unfinished @ (End::Again(_) | End::Failed(_)) = self.swap().await? {
+        let mut objects = Objects::new(&self.sink.table, Vec::new());
+        if let unfinished @ (End::Again(_) | End::Failed(_)) = self.swap(&mut objects).await? {
             return Ok(unfinished);
         }
         let release = |_: &Problem| compaction::handle(&self.sink.table, Event::Released);
-        let (mut objects, Plan { goal, wanted, work }) = loop {
-            let mut objects = Objects::new(&self.sink.table, Vec::new());
+        let Plan { goal, wanted, work } = loop {
             let plan = self.plan(&mut objects).await?;
             if self.fits(plan.work.as_ref()).await.inspect_err(release)? || !self.sink.table.coarsen() {
-                break (objects, plan);
+                break plan;
             }
             self.handle(Event::Released);
         };
         self.prepare(&mut objects, goal, &wanted, work.as_ref()).await.inspect_err(release)?;
         let Some(work) = work else { return Ok(End::Done) };
         match self.run_job(&work.sql).await? {
-            End::Done if work.action == Action::Rebuild => self.swap().await,
+            End::Done if work.action == Action::Rebuild => {
+                self.swap(&mut Objects::new(&self.sink.table, Vec::new())).await
+            }
             end => Ok(end),
         }
     }
 
     /// Puts a table that has been filled in the base table's place, if there is one.
-    async fn swap(&mut self) -> Result<End, Problem> {
+    async fn swap(&mut self, objects: &mut Objects) -> Result<End, Problem> {
         let table = &self.sink.table;
         let plan = |objects: &mut Objects| rebuild::plan_swap(table, objects, unix_ms());
-        match self.drive(&mut Objects::new(table, Vec::new()), plan).await? {
-            Some(sql) => self.run_job(&sql).await,
-            None => Ok(End::Done),
-        }
+        let Some(sql) = self.drive(objects, plan).await? else { return Ok(End::Done) };
+        *objects = Objects::new(table, Vec::new());
+        self.run_job(&sql).await
     }
 
     /// Starts the claimed job, and waits for its end.

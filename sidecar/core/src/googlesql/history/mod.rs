@@ -9,17 +9,21 @@ mod lineage;
 mod model;
 mod moves;
 mod query;
+mod screen;
 
 use sha2::{Digest, Sha256};
 
 pub use self::column::Column;
 pub use self::lineage::Lineage;
 pub use self::model::{AS_OF_ARGUMENT, AsOf, Model};
+pub use self::screen::Screen;
 
 /// What follows a history's name in the names of its other objects.
 pub const CURRENT: &str = "_current";
 pub const VERSIONS: &str = "_versions";
 pub const COMPACTED: &str = "_compacted";
+/// Of all its tables and views, those that read before those that they read.
+pub const SUFFIXES: [&str; 4] = [VERSIONS, CURRENT, COMPACTED, ""];
 
 /// A function's name may have only 256 ASCII letters, digits and underscores, which a table's need not.
 pub fn function_name(bq_name: &str) -> String {

@@ -1,11 +1,12 @@
 //! What a query has to know of a history.
 
-use bq_cdc_bigquery_types::TableRef;
+use bq_cdc_bigquery_types::{TableRef, quote_identifier};
 use bq_cdc_protocol::position::Lsn;
 use bq_cdc_protocol::schema::TABLEOID;
 
+use super::Screen;
 use super::column::Column;
-use crate::layout::{CHANGE_TYPE, KEY, Layout, Mapped};
+use crate::layout::{CHANGE_TYPE, KEY, Layout, Mapped, SORT_KEYS, UNCHANGED};
 use crate::state::kept::Kept;
 use crate::state::{Kinds, TableState};
 
@@ -39,6 +40,7 @@ pub struct Model {
     pub(super) kinds: Kinds,
     /// It is known to have a complete copy, so its views need not ask.
     pub(super) is_whole: bool,
+    pub screen: Screen,
     /// See [`TableState::unmarked_generation`].
     pub(super) unmarked_generation: Option<u64>,
     pub(super) kept: Kept,
@@ -53,8 +55,9 @@ impl Model {
     pub fn new(table: TableRef, state: &TableState) -> Option<Self> {
         let (run, keeps) = (state.run.as_ref()?, !state.kept.catalog.is_empty());
         Some(Self {
-            rows: table.quoted(),
+            rows: without_collations(&table, &state.collated),
             table,
+            screen: Screen::of(state),
             kept: state.kept.clone(),
             leaves: if keeps { run.relation_info.leaves.clone() } else { Vec::new() },
             root: keeps.then_some(run.relation_info.root),
@@ -81,7 +84,7 @@ impl Model {
 
     /// Reads only the rows that bear on what the partitions have that `is_among` picks by the row `h`.
     pub fn among(mut self, is_among: &str) -> Self {
-        let (table, truncates) = (self.table.quoted(), format!("h.{CHANGE_TYPE} = 'TRUNCATE'"));
+        let (table, truncates) = (&self.rows, format!("h.{CHANGE_TYPE} = 'TRUNCATE'"));
         self.rows = match self.key.is_empty() {
             true => format!("(SELECT * FROM {table} AS h WHERE {truncates} OR {is_among})"),
             // A key may have gone on to another partition.
@@ -105,6 +108,22 @@ impl Model {
 
     pub fn shown(&self) -> Vec<Mapped> {
         self.columns.iter().map(Column::shown).collect()
+    }
+}
+
+/// A FROM item with the table's rows, in which these fields compare and sort by their bytes.
+fn without_collations(table: &TableRef, collated: &[String]) -> String {
+    let plain = |name: &String| match (name.as_str(), quote_identifier(name)) {
+        (SORT_KEYS | UNCHANGED, name) => {
+            format!(
+                "ARRAY(SELECT COLLATE(e, '') FROM UNNEST({name}) AS e WITH OFFSET AS o ORDER BY o) AS {name}"
+            )
+        }
+        (_, name) => format!("COLLATE({name}, '') AS {name}"),
+    };
+    match Vec::from_iter(collated.iter().map(plain)).join(", ") {
+        items if items.is_empty() => table.quoted(),
+        items => format!("(SELECT * REPLACE ({items}) FROM {} AS _etl_row)", table.quoted()),
     }
 }
 
@@ -134,6 +153,7 @@ mod tests {
             key: schema.key.clone(),
             kinds: Kinds { keyed, keyless: !keyed },
             is_whole: false,
+            screen: Screen::Checked,
             unmarked_generation: None,
             kept: Kept::default(),
             leaves: Vec::new(),

@@ -67,19 +67,22 @@ impl Model {
         self.gated(self.live_rows(None, IS_SOUND, EXACT), &self.names(), &[(EXACT, Type::Json)])
     }
 
-    /// Has a view with these columns fail while the history has no complete copy.
+    /// Has a view with these columns fail while the history has no complete copy, or where a policy would make it wrong.
     fn gated(&self, query: String, names: &[String], own: &[(&str, Type)]) -> String {
-        if self.is_whole {
+        let has_copy = || {
+            let table = self.table.quoted();
+            (
+                format!("(SELECT LOGICAL_OR(h._etl_copy_complete) AS _etl_whole FROM {table} AS h)"),
+                gate::NO_COPY.into(),
+            )
+        };
+        let Some((is_whole, message)) = self.screening().or_else(|| (!self.is_whole).then(has_copy)) else {
             return query;
-        }
+        };
         let columns = names.iter().map(String::as_str).zip(self.columns.iter().map(|column| column.bq_type));
-        let is_whole = format!(
-            "(SELECT LOGICAL_OR(h._etl_copy_complete) AS _etl_whole FROM {} AS h)",
-            self.table.quoted()
-        );
         format!(
             "{query}\nUNION ALL\n{}",
-            gate::query(columns.chain(own.iter().copied()), &is_whole, gate::NO_COPY)
+            gate::query(columns.chain(own.iter().copied()), &is_whole, &message)
         )
     }
 

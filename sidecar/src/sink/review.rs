@@ -1,0 +1,66 @@
+//! Looks from time to time at what users have set on the tables that readers have.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use bq_cdc_bigquery::{Error, ErrorKind, RowPolicy};
+use bq_cdc_core::failure::Failure;
+use bq_cdc_core::objects::{Objects, Watched, cautions};
+use tokio::time::{Instant, sleep};
+use tracing::debug;
+
+use super::{Sink, objects};
+
+/// How often a job asks whether a table has policies, if the identity may not list them.
+const ASK_EVERY: Duration = Duration::from_secs(3600);
+
+pub async fn run(sink: &Sink) -> Infallible {
+    let mut asked = HashMap::new();
+    loop {
+        sleep(sink.watch_period(2)).await;
+        let all = Watched::all(&sink.table);
+        asked.retain(|name, _| all.iter().any(|watched| watched.name == *name));
+        for watched in all {
+            // Whoever writes that table next meets the same failure, and reports it.
+            if let Err(failure) = review(sink, &watched, &mut asked).await {
+                debug!(error = ?failure.problem.message, "cannot look at {}", watched.name);
+            }
+        }
+    }
+}
+
+async fn review(sink: &Sink, watched: &Watched, asked: &mut HashMap<String, Instant>) -> Result<(), Failure> {
+    let (table, name) = (&sink.table, watched.name.as_str());
+    let mut known = Objects::new(table, Vec::new());
+    let mended = match table.orders().paused || table.is_forked() {
+        true => Ok(()),
+        false => objects::drive(sink, &mut known, |known| known.mend(name)).await,
+    };
+    match objects::drive(sink, &mut known, |known| known.get_any(name)).await? {
+        Some(object) => watched.note(table, &object, policies(sink, watched, asked).await?),
+        None => cautions::note(table, name, None),
+    }
+    mended
+}
+
+async fn policies(
+    sink: &Sink,
+    watched: &Watched,
+    asked: &mut HashMap<String, Instant>,
+) -> Result<Option<Vec<RowPolicy>>, Error> {
+    let (client, name) = (&sink.services.client, sink.table.object(&watched.name));
+    match client.list_row_policies(&name).await {
+        Err(error) if error.kind == ErrorKind::Denied => {}
+        listed => return listed.map(Some),
+    }
+    if asked.get(&watched.name).is_some_and(|at| at.elapsed() < ASK_EVERY) {
+        return Ok(watched.last_policies(&sink.table));
+    }
+    asked.insert(watched.name.clone(), Instant::now());
+    match client.has_row_policies(&name).await {
+        Ok(has_any) => Ok((!has_any).then(Vec::new)),
+        Err(error) if error.kind == ErrorKind::Denied => Ok(watched.last_policies(&sink.table)),
+        Err(error) => Err(error),
+    }
+}
