@@ -3,27 +3,30 @@
 A statement is analyzed as it was written. A query is then run in an expanded form: GoogleSQL's catalog
 messages cannot describe a view, so each view becomes a subquery, and the evaluator pays for every cell it is
 given, so each table becomes a subquery over just the columns that are read. Nor can they describe a table
-function, so each call is run first and its result stands in as a table.
+function, so each call is run first and its result stands in as a table. The evaluator has no GEOGRAPHY,
+so in that form each one is its WKT in a STRING.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from googlesql import GoogleSql, SqlError
+from googlesql import GoogleSql, SqlError, types
 from pipe import ask
 from trees import (
     Json,
+    check_geography_uses,
     columns_read,
     concrete,
     find,
+    geography_as_text,
+    geography_types,
     path_of,
     result_fields,
     set_columns,
     set_type,
     span,
     type_text,
-    unsupported,
     view_fields,
 )
 
@@ -111,9 +114,12 @@ class Statement:
             self.request.options.query_parameters.add(name=name, type=sql_type)
             self.request.params.add(name=name.lower(), value=value)
         for name, (declared, value) in scope.constants.items():
-            constant = self.request.simple_catalog.constant.add(name_path=[name], value=value)
+            constant = self.request.simple_catalog.constant.add(name_path=[name])
             constant.value.SetInParent()
             set_type(constant.type, declared)
+            # The analyzer would refuse WKT as the value of a GEOGRAPHY, so that waits until the query runs.
+            if value is not None and not geography_types(constant.type):
+                constant.value.CopyFrom(value)
         self.resolved = concrete(engine.analyze(self.request))
 
     @property
@@ -231,6 +237,7 @@ class Statement:
             table = self.tables[name]
             return stored[table.key] if table.view is None else table.view.expanded(stored)
 
+        check_geography_uses(self.resolved)
         sql = self.replace_tables(lambda name: f"({query(name)})", span(self.tree.query))
         # The names of one part are still there. An outer WITH defines them, and any inner one hides that.
         short = ", ".join(f"`{name}` AS ({query(name)})" for name in self.tables if "." not in name)
@@ -250,8 +257,6 @@ class Statement:
             # A filter may use any column.
             given = range(len(table.fields)) if table.filter else sorted(columns)
             name, fields = f"stored.{number}", [table.fields[column] for column in given]
-            if any(field["type"] == "GEOGRAPHY" for field in fields):
-                raise unsupported("reading GEOGRAPHY in SQL")
             set_columns(request.simple_catalog.table.add(name=name), fields)
             request.table_content[name].table_data.SetInParent()
             request.table_content[name].table_data.MergeFromString(table.read(sorted(columns)))
@@ -265,5 +270,10 @@ class Statement:
             stored[key] = f"SELECT {', '.join(items)} FROM `{name}`" + (
                 f" WHERE {table.filter}" if table.filter else ""
             )
-        request.sql = self.expanded(stored)
+        for constant in request.simple_catalog.constant:
+            if (value := self.scope.constants[constant.name_path[0]][1]) is not None:
+                constant.value.CopyFrom(value)
+        for sql_type in geography_types(request.simple_catalog):
+            sql_type.type_kind = types.TYPE_STRING
+        request.sql = geography_as_text(self.scope.engine, self.expanded(stored))
         return self.scope.engine.evaluate(request).content.table_data

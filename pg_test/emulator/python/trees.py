@@ -1,11 +1,12 @@
 """Reads GoogleSQL's syntax trees, and translates between its types and BigQuery's field resources."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from googlesql import SqlError, types
+from googlesql import GoogleSql, SqlError, types
 
 Json = dict[str, Any]
 
@@ -190,3 +191,145 @@ def added_field(column: Any) -> Json:
     if length := notes.type_parameters.string_type_parameters.max_length:
         field["maxLength"] = length
     return field
+
+
+# The evaluator has no GEOGRAPHY, so what follows turns an analyzed query into one that holds WKT in a STRING.
+
+MAX_COLLECTION_DEPTH = 6
+# These take a value of any type, and would show that it is a STRING.
+REVEALING_FUNCTION = re.compile(r":(to_json|json_|format$|typeof$)")
+
+
+def listed(item: str, least: int = 1) -> str:
+    """A pattern for a list in WKT, which is EMPTY or in parentheses."""
+    return rf"(?: ?EMPTY|\({item}(?:,{item}){{{least - 1},}}\))"
+
+
+def crossing(a: int, b: int, c: int, d: int) -> str:
+    """SQL for whether the edges ab and cd of the ring `v` cross in the plane."""
+
+    def side(p: int, q: int, r: int) -> str:
+        return (
+            f"((v[{q}].x - v[{p}].x) * (v[{r}].y - v[{p}].y) - (v[{q}].y - v[{p}].y) * (v[{r}].x - v[{p}].x))"
+        )
+
+    return f"{side(a, b, c)} * {side(a, b, d)} < 0 AND {side(c, d, a)} * {side(c, d, b)} < 0"
+
+
+def geography_from(text: str, is_safe: bool) -> str:
+    """SQL for ST_GEOGFROMTEXT, which gives the text back if BigQuery would take it."""
+    number = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:E[-+]?\d+)?"
+    vertex = f"{number} {number}"
+    point, line, polygon = rf"(?: ?EMPTY|\({vertex}\))", listed(vertex, 2), listed(listed(vertex, 4))
+    polygons = f"POLYGON{polygon}|MULTIPOLYGON{listed(polygon)}"
+    others = (
+        f"POINT{point}|MULTIPOINT{listed(f'(?:{point}|{vertex})')}"
+        f"|LINESTRING{line}|MULTILINESTRING{listed(line)}"
+    )
+    # A pattern cannot nest, so each whole geometry is replaced with a `g`, from the inside out.
+    collection = f"GEOMETRYCOLLECTION{listed('g')}"
+    shape = "tidy"
+    for pattern in [f"{polygons}|{others}", *[collection] * MAX_COLLECTION_DEPTH]:
+        shape = f"REGEXP_REPLACE({shape}, r'{pattern}', 'g')"
+    x, y = (f"CAST(SPLIT(p, ' ')[{n}] AS FLOAT64)" for n in (0, 1))
+    too_deep = unsupported(f"collections that are nested more than {MAX_COLLECTION_DEPTH} deep")
+    # Only a ring within half the globe is like its image in the plane.
+    return rf"""WITH(
+        wkt AS CAST({text} AS STRING),
+        tidy AS REGEXP_REPLACE(TRIM(REGEXP_REPLACE(UPPER(wkt), r'\s+', ' '), ' '), r' ?([(),]) ?', r'\1'),
+        shape AS {shape},
+        fault AS CASE
+            WHEN REGEXP_CONTAINS(shape, r'{collection}') THEN ERROR('{too_deep}')
+            WHEN shape != 'g' THEN 'The text is not two-dimensional WKT'
+            WHEN EXISTS(
+                SELECT 1 FROM UNNEST(REGEXP_EXTRACT_ALL(tidy, r'{vertex}')) p
+                WHERE IFNULL(IS_INF(SAFE_{x}) OR ABS(SAFE_{y}) > 90, TRUE)
+            ) THEN 'Latitude must be between -90 and 90 degrees, and longitude must be finite'
+            WHEN EXISTS(
+                SELECT 1 FROM (
+                    SELECT ARRAY(
+                        SELECT AS STRUCT {x} x, {y} y FROM UNNEST(SPLIT(ring)) p WITH OFFSET n ORDER BY n
+                    ) v
+                    FROM UNNEST(REGEXP_EXTRACT_ALL(tidy, r'{polygons}')) polygon,
+                        UNNEST(REGEXP_EXTRACT_ALL(polygon, r'\(([^()]+)\)')) ring
+                )
+                WHERE v[0] != v[ARRAY_LENGTH(v) - 1]
+                    OR (SELECT COUNT(*) FROM (SELECT DISTINCT x, y FROM UNNEST(v))) < ARRAY_LENGTH(v) - 1
+                    OR IF(
+                        ARRAY_LENGTH(v) = 5 AND (SELECT MAX(x) / 2 - MIN(x) / 2 < 90 FROM UNNEST(v)),
+                        {crossing(0, 1, 2, 3)} OR {crossing(1, 2, 3, 0)},
+                        FALSE
+                    )
+            ) THEN 'Invalid polygon loop: it is open, repeats a vertex or crosses itself'
+        END,
+        IF(fault IS NULL, wkt, {"NULL" if is_safe else "ERROR('ST_GEOGFROMTEXT failed: ' || fault)"})
+    )"""
+
+
+def check_geography_options(arguments: Any) -> None:
+    chosen = set()
+    for argument in map(concrete, arguments):
+        is_named = argument.DESCRIPTOR.name == "ASTNamedArgumentProto"
+        if not is_named or concrete(argument.expr).DESCRIPTOR.name != "ASTBooleanLiteralProto":
+            raise unsupported("options of ST_GEOGFROMTEXT that are not named literals")
+        if concrete(argument.expr).value:
+            chosen.add(argument.name.id_string.lower())
+    if "oriented" in chosen and len(chosen) > 1:
+        raise SqlError("ST_GEOGFROMTEXT cannot have oriented together with planar or make_valid")
+    if "make_valid" in chosen:
+        raise unsupported("make_valid")
+
+
+def geography_types(node: Any) -> list[Any]:
+    return [found for found in find(node, "TypeProto") if found.type_kind == types.TYPE_GEOGRAPHY]
+
+
+def check_geography_uses(resolved: Any) -> None:
+    # Walking a large tree is slow, and most have no such type.
+    if (
+        types.TypeProto(type_kind=types.TYPE_GEOGRAPHY).SerializeToString()
+        not in resolved.SerializeToString()
+    ):
+        return
+    for call in find(resolved, "ResolvedFunctionCallBaseProto"):
+        if REVEALING_FUNCTION.search(call.function.name) and geography_types(call.signature):
+            raise unsupported(f"GEOGRAPHY in {call.function.name.partition(':')[2].upper()}")
+
+
+def geography_as_text(engine: GoogleSql, sql: str) -> str:
+    """The query with STRING for the type GEOGRAPHY, and plain SQL for its functions."""
+    if not re.search(r"\b(GEOGRAPHY\b|ST_\w+`?\s*\()", sql, re.IGNORECASE):
+        return sql
+    source = sql.encode()
+
+    def replacement(node: Any) -> str | None:
+        if node.DESCRIPTOR.name == "ASTSimpleTypeProto":
+            return "STRING" if ".".join(path_of(node.type_name)).upper() == "GEOGRAPHY" else None
+        if node.DESCRIPTOR.name != "ASTFunctionCallProto":
+            return None
+        *prefix, name = map(str.upper, path_of(node.function))
+        if name == "ST_ASTEXT":
+            return f"CAST({rewritten(node.arguments[0])} AS STRING)"
+        if name == "ST_GEOGFROMTEXT":
+            check_geography_options(node.arguments[1:])
+            return geography_from(rewritten(node.arguments[0]), is_safe=prefix == ["SAFE"])
+        if name.startswith("ST_"):
+            raise unsupported(f"the function {name}")
+        return None
+
+    def rewritten(root: Any) -> str:
+        edits, waiting = [], [root]
+        while waiting:
+            node = waiting.pop()
+            if (text := replacement(node)) is None:
+                waiting += [child for _, child in children(node)]
+            else:
+                edits.append((span(node), text))
+        whole = span(root)
+        pieces, start = [], whole.start
+        for place, text in sorted(edits, key=lambda edit: edit[0].start):
+            pieces += [source[start : place.start].decode(), text]
+            start = place.stop
+        return "".join(pieces) + source[start : whole.stop].decode()
+
+    return rewritten(engine.parse(sql))
