@@ -46,8 +46,13 @@ class Installation:
         self._installer = checkout / "scripts" / "install-extension"
         trees = [Path(line) for line in pg_config("--bindir", "--pkglibdir", "--sharedir", program=program)]
         own = [library, self._installer, checkout / "Cargo.toml", *sorted((checkout / "sql").iterdir())]
+        # What scripts/setup-pgvector has fetched, unless this Postgres has its own.
+        fetched = CHECKOUT / "target" / f"conda-pgvector-{self.major}"
+        files = [*fetched.glob("lib/vector.so"), *sorted(fetched.glob("share/extension/vector*"))]
+        self._pgvector = [] if (trees[1] / "vector.so").exists() else files
         # The library directory changes when the system gains an extension.
-        self._prefix = workspace.root() / f"build-{_fingerprint(trees[0] / 'postgres', trees[1], *own)}"
+        inputs = [trees[0] / "postgres", trees[1], *own, *self._pgvector]
+        self._prefix = workspace.root() / f"build-{_fingerprint(*inputs)}"
         common = os.path.commonpath(trees)
         copies = [self._prefix / tree.relative_to(common) for tree in trees]
         self.bin_dir, self.lib_dir, self.share_dir = copies
@@ -61,9 +66,12 @@ class Installation:
 
     def _install(self, trees: Sequence[Path], copies: Sequence[Path]) -> None:
         shutil.rmtree(self._prefix, ignore_errors=True)
-        unwanted = shutil.ignore_patterns("bitcode", "man", "pgxs", "bq_cdc*", "*.a")
+        # PostGIS's upgrade scripts are hundreds of links to a few large files, and each would become a copy.
+        unwanted = shutil.ignore_patterns("bitcode", "man", "pgxs", "bq_cdc*", "*.a", "postgis*--*--*.sql")
         for tree, copy in zip(trees, copies, strict=True):
             shutil.copytree(tree, copy, ignore=unwanted, copy_function=shutil.copy, dirs_exist_ok=True)
+        for file in self._pgvector:
+            shutil.copy(file, self.lib_dir if file.suffix == ".so" else self.share_dir / "extension")
         if (trees[0].parent / "conda-meta").exists():
             _move_conda_paths(self.bin_dir / "postgres", trees[1:], copies[1:])
         subprocess.run(
@@ -72,6 +80,9 @@ class Installation:
         # Whatever the caller's umask, the server must be able to read it all.
         subprocess.run(["chmod", "-R", "a+rX", self._prefix], check=True)
         (self._prefix / "complete").touch()
+
+    def has_extension(self, name: str) -> bool:
+        return (self.share_dir / "extension" / f"{name}.control").exists()
 
     def initdb(self, data_dir: Path, arguments: Sequence[str] = ()) -> None:
         data_dir.mkdir(mode=0o700)
