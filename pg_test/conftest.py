@@ -97,6 +97,8 @@ def make_stack(request: pytest.FixtureRequest, resources: Resources) -> Callable
         if live:
             # This runs after the sidecar has ended, which could otherwise create the dataset again.
             resources.cleanup.callback(stack.bq.delete_dataset)
+        # Its appends would meet the faults that a test means for its tables. The flag turns it on.
+        stack.sidecar.env["BQ_CDC_SYNC_EVERY"] = "0"
         resources.adopt(stack)
         stack.start(extension, destination, start_sidecar)
         return stack

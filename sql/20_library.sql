@@ -41,6 +41,14 @@ CREATE FUNCTION bq_cdc._wait_bytes(timeout_ms bigint) RETURNS bytea
 LANGUAGE c STRICT SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'wait_wrapper';
 COMMENT ON FUNCTION bq_cdc._wait_bytes IS 'Internal: the wait of bq_cdc.wait_for_sync';
 
+CREATE FUNCTION bq_cdc._wait_for_bytes(timeout_ms bigint, relations bytea) RETURNS bytea
+LANGUAGE c STRICT SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'wait_for_wrapper';
+COMMENT ON FUNCTION bq_cdc._wait_for_bytes IS 'Internal: the same for some tables';
+
+CREATE FUNCTION bq_cdc._synced_bytes() RETURNS bytea
+LANGUAGE c SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'synced_wrapper';
+COMMENT ON FUNCTION bq_cdc._synced_bytes IS 'Internal: the times that _bq_cdc_sync has in BigQuery';
+
 CREATE FUNCTION bq_cdc._wake_at_commit() RETURNS void
 LANGUAGE c SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'wake_at_commit_wrapper';
 COMMENT ON FUNCTION bq_cdc._wake_at_commit IS 'Internal: has the workers read the configuration once this transaction commits';

@@ -248,8 +248,13 @@ RETURN pg_catalog.jsonb_build_object(
     'ending', (SELECT pg_catalog.jsonb_build_array(generation, (extract(epoch FROM ended_at - '2000-01-01 00:00+00') * 1e6)::bigint)
                FROM bq_cdc.endings e JOIN bq_cdc.destination d USING (project)
                WHERE e.bq_name = (t).bq_name AND e.dataset = coalesce((t).placement->>'dataset', d.dataset)),
-    'protections', (SELECT seen FROM bq_cdc.protections WHERE source = bq_cdc._source_label((t).added_as)
-                    AND NOT EXISTS (SELECT FROM bq_cdc.table_state WHERE table_id = (t).id AND state IS NOT NULL)),
+    -- It may have been added under another name before.
+    'protections', (SELECT seen
+                    FROM pg_catalog.jsonb_array_elements((t).places || pg_catalog.jsonb_build_object('added_as', (t).added_as))
+                             WITH ORDINALITY p (place, age)
+                    JOIN bq_cdc.protections ON source = bq_cdc._source_label(place->>'added_as')
+                    WHERE NOT EXISTS (SELECT FROM bq_cdc.table_state WHERE table_id = (t).id AND state IS NOT NULL)
+                    ORDER BY age DESC LIMIT 1),
     'is_dropped', NOT EXISTS (SELECT FROM pg_catalog.pg_class WHERE oid = (t).relation));
 COMMENT ON FUNCTION bq_cdc._intent IS 'Internal: what the sidecar needs to know of a table';
 

@@ -16,9 +16,12 @@ BEGIN
             UPDATE bq_cdc.table_state s SET state = t.state::jsonb
             FROM jsonb_to_recordset(reported) AS t (id bigint, state text)
             WHERE s.table_id = t.id AND t.state IS NOT NULL RETURNING t.id, s.state->>'protections' AS seen)
-        INSERT INTO bq_cdc.protections AS p
-        SELECT DISTINCT ON (1) bq_cdc._source_label(added_as), seen FROM stored JOIN bq_cdc.sources USING (id) WHERE seen IS NOT NULL
-        ON CONFLICT (source) DO UPDATE SET seen = excluded.seen WHERE p.seen <> excluded.seen;
+        INSERT INTO bq_cdc.protections
+        SELECT DISTINCT ON (1) bq_cdc._source_label(added_as), seen FROM stored JOIN bq_cdc.sources USING (id)
+        -- An upsert would wait for a user's lock also where it changes nothing.
+        WHERE seen IS NOT NULL AND NOT EXISTS (SELECT FROM bq_cdc.protections p
+                                               WHERE source = bq_cdc._source_label(added_as) AND p.seen = stored.seen)
+        ON CONFLICT (source) DO UPDATE SET seen = excluded.seen;
     END IF;
 
     UPDATE bq_cdc.table_progress s
@@ -70,9 +73,7 @@ BEGIN
         PERFORM bq_cdc._log(e) FROM jsonb_array_elements(report->'events') e;
     END IF;
     IF report->'done' <> '[]' THEN
-        WITH done AS (DELETE FROM bq_cdc.errands WHERE report->'done' @> to_jsonb(id) RETURNING kind, source)
-        DELETE FROM bq_cdc.protections WHERE source IN (SELECT source FROM done WHERE kind = 'delete')
-                                         AND source NOT IN (SELECT bq_cdc._source_label(added_as) FROM bq_cdc.sources);
+        DELETE FROM bq_cdc.errands WHERE report->'done' @> to_jsonb(id);
     END IF;
     -- One that a user has locked is reported again.
     IF report->'departed' <> '[]' THEN

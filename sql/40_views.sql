@@ -84,10 +84,12 @@ SELECT table_name, generation, progress, copied_rows, time_left FROM bq_cdc._tab
 COMMENT ON VIEW bq_cdc.copies IS 'Each table''s newest copy: how far it is, and how long the rest may take';
 
 CREATE VIEW bq_cdc.deliveries AS
-SELECT t.table_name, t.state, s.last_commit_lsn, date_trunc('second', s.last_commit_time) AS last_commit_time
-FROM bq_cdc._tables t LEFT JOIN bq_cdc.table_progress s ON s.table_id = t.id
+SELECT t.table_name, t.state, s.last_commit_lsn, date_trunc('second', s.last_commit_time) AS last_commit_time,
+       timestamptz '2000-01-01 00:00+00' + interval '1 microsecond' * ((SELECT bq_cdc._json(bq_cdc._synced_bytes()))
+           -> (coalesce(placement->>'dataset', (SELECT dataset FROM bq_cdc.destination)) || '.' || t.bq_name))::bigint AS synced_through
+FROM bq_cdc._tables t JOIN bq_cdc.sources USING (id) LEFT JOIN bq_cdc.table_progress s ON s.table_id = t.id
 ORDER BY 1;
-COMMENT ON VIEW bq_cdc.deliveries IS 'Each table''s state, and the last of its commits that BigQuery has acknowledged';
+COMMENT ON VIEW bq_cdc.deliveries IS 'Each table''s state, its last commit that BigQuery has acknowledged, and the time up to which all can be queried';
 
 CREATE VIEW bq_cdc.traffic AS
 SELECT t.table_name, coalesce(s.inserts, 0) AS inserts, coalesce(s.updates, 0) AS updates,
@@ -109,7 +111,8 @@ SELECT t.table_name,
        m.source_name AS column_name,
        format_type(a.atttypid, a.atttypmod) AS pg_type,
        m.name AS bq_name,
-       m.bq_type,
+       coalesce((SELECT n->>'type_name' FROM jsonb_array_elements(s.state#>'{layout,natives}') n WHERE (n->'attnum')::int = a.attnum),
+                m.bq_type) AS bq_type,
        a.attnum IS NULL AS historical,
        (SELECT d->>'literal' FROM jsonb_array_elements(s.state#>'{layout,defaults}') d WHERE (d->'attnum')::int = m.attnum)
            AS older_rows_show

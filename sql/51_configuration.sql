@@ -429,6 +429,8 @@ BEGIN
     END IF;
     IF (removing->'drop_data')::boolean THEN
         PERFORM bq_cdc._delete_places(relation, places) FROM bq_cdc.left_out WHERE id = target;
+        DELETE FROM bq_cdc.protections
+        WHERE source IN (SELECT bq_cdc._source_label(place->>'added_as') FROM bq_cdc.left_out, jsonb_array_elements(places) place WHERE id = target);
         UPDATE bq_cdc.left_out SET places = '[]' WHERE id = target;
     END IF;
     PERFORM bq_cdc._give_up(ARRAY(SELECT d.id FROM bq_cdc.departures d, bq_cdc.left_out l

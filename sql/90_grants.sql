@@ -11,6 +11,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     WHERE pronamespace = 'bq_cdc'::regnamespace
       AND (with_functions AND NOT starts_with(proname, '_') AND proname NOT IN ('grant_admin', 'revoke_admin', 'get_salt', 'set_salt')
            OR with_functions AND proname = '_remove_table'
+           OR proname = 'wait_for_sync'
            -- A view's functions run with the rights of its reader.
            OR oid IN (SELECT d.refobjid FROM pg_depend d
                       JOIN pg_rewrite r ON r.oid = d.objid JOIN pg_class v ON v.oid = r.ev_class
@@ -18,7 +19,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
                         AND v.relnamespace = 'bq_cdc'::regnamespace AND v.relname NOT IN (
                             '_candidates', '_coming', '_superseded', '_successions', '_successors', '_taken_columns', '_unfollowed')))
 $$;
-COMMENT ON FUNCTION bq_cdc._public_objects IS 'Internal: the privileges that the views need, and the public functions if asked';
+COMMENT ON FUNCTION bq_cdc._public_objects IS 'Internal: the privileges that the views and wait_for_sync need, and the public functions if asked';
 
 CREATE FUNCTION bq_cdc._grants_for_admins() RETURNS SETOF text
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
@@ -88,4 +89,5 @@ END $$;
 -- So that the pg_dump of the database's owner still works. The salt's type keeps that from it.
 GRANT USAGE ON SCHEMA bq_cdc TO pg_database_owner;
 GRANT SELECT ON bq_cdc.destination, bq_cdc.foreign_places, bq_cdc.salt, bq_cdc.sources, bq_cdc.left_out, bq_cdc.catalog_changes, bq_cdc.errands,
-    bq_cdc.source_tables, bq_cdc.source_tables_id_seq, bq_cdc.taken_tables, bq_cdc.watched_schemas, bq_cdc.watched_schemas_id_seq TO pg_database_owner;
+    bq_cdc.protections, bq_cdc.source_tables, bq_cdc.source_tables_id_seq, bq_cdc.taken_tables, bq_cdc.watched_schemas,
+    bq_cdc.watched_schemas_id_seq TO pg_database_owner;

@@ -58,7 +58,7 @@ BEGIN
     FOREACH statement IN ARRAY ARRAY(
         SELECT format('ALTER FUNCTION %s SET SCHEMA bq_cdc_0_1_code', oid::regprocedure) FROM pg_proc
         WHERE pronamespace = 'bq_cdc'::regnamespace
-          AND (starts_with(proname, '_') OR proname IN ('add_table', 'alter_table', 'plan', 'add_schema'))) LOOP
+          AND (starts_with(proname, '_') OR proname IN ('add_table', 'alter_table', 'plan', 'add_schema', 'wait_for_sync'))) LOOP
         EXECUTE statement;
     END LOOP;
 END $$;

@@ -7,10 +7,10 @@ from contextlib import suppress
 
 import psycopg
 
-from equality import company, heirs, names, oracle, steps
+from equality import analyst, company, heirs, names, oracle, steps
 from equality.oracle import Difference
 from equality.subjects import FILTER_FUNCTION, SUBJECTS, Subject
-from equality.turn import Turn
+from equality.turn import Turn, Weights
 from harness import workspace
 from harness.stack import Stack
 from harness.wait import until
@@ -20,6 +20,10 @@ STEPS_IN_A_ROUND = 200
 SETTINGS = {"fsync": "off", "max_worker_processes": 16}
 # BigQuery allows five changes to a table in ten seconds.
 PATIENCE = 180
+# The key of one that may get children is not unique.
+FOLLOWED = [
+    subject for subject in SUBJECTS if subject.is_history and (subject.is_partitioned or not subject.has_key)
+]
 KEYLESS_STOPS = "SELECT hint FROM bq_cdc.problems WHERE subject ~ 'keyless' AND problem ~ 'which row'"
 
 
@@ -28,7 +32,9 @@ class Episode:
         self.stack, self.numbers = stack, random.Random(seed)
         self.tally: Counter[str] = Counter()
         self.script: list[str] = []
+        self.tampered: set[Subject] = set()
         self.is_in_a_company = seed % 2 == 1
+        self.followers = [analyst.Follower(stack, subject, "id, _etl_deleted") for subject in FOLLOWED]
 
     def begin(self) -> None:
         if self.is_in_a_company:
@@ -36,14 +42,14 @@ class Episode:
         self.stack.sql(FILTER_FUNCTION.format(4))
         for subject in SUBJECTS:
             subject.create(self.stack)
+        self.beacon = analyst.Beacon(self.stack)
         self.stack.sync()
         for subject in SUBJECTS if self.is_in_a_company else []:
             company.protect(self.stack, subject)
 
-    def transaction(self) -> None:
-        subject = self.numbers.choice(SUBJECTS)
+    def transaction(self, subject: Subject, weights: Weights) -> None:
         chosen = self.numbers.choices(
-            list(WEIGHTS), list(WEIGHTS.values()), k=self.numbers.choice([1, 1, 2, 5])
+            list(weights), list(weights.values()), k=self.numbers.choice([1, 1, 2, 5])
         )
         with self.stack.pg.connect() as connection, connection.transaction():
             for step in chosen:
@@ -116,6 +122,34 @@ class Episode:
             self.stack.sql("SELECT bq_cdc.compact(%s)", [subject.name])
             oracle.check(self.stack, subject, "_compacted")
 
+    def follow(self) -> None:
+        """Takes a window of one feed, whatever is under way."""
+        follower = self.numbers.choice(self.followers)
+        follower.follow(self.beacon.check().get(follower.subject.name))
+        self.tally["windows"] += 1
+
+    def check_queries(self) -> None:
+        """The keys have been followed through everything. Whole rows are, while one table's columns stay."""
+        subject = self.numbers.choice(FOLLOWED)
+        times, whole = (
+            analyst.times_past_now(self.stack, FOLLOWED),
+            analyst.Follower(self.stack, subject, "*"),
+        )
+        for follower in [*self.followers, whole]:
+            follower.follow(times[follower.subject.name])
+            follower.check()
+        for _ in range(3):
+            for _ in range(3):
+                self.transaction(subject, steps.OF_ROWS)
+            self.settle()
+            whole.follow(analyst.times_past_now(self.stack, [subject])[subject.name])
+            whole.check()
+        self.check(subject)
+        for subject in FOLLOWED:
+            analyst.check_versions(self.stack, subject)
+            if subject not in self.tampered:
+                analyst.check_soft_deletes(self.stack, subject)
+
     def check_verify(self, subject: Subject) -> None:
         """It agrees with the oracle, also once rows have been deleted in BigQuery, and then repairs those."""
         if not self.matches(subject):
@@ -126,6 +160,10 @@ class Episode:
             f"`{self.stack.bq.project}.{self.stack.bq.dataset}.{self.stack.table(subject.name)['bq_table']}`"
         )
         self.stack.emulator.tamper(f"DELETE FROM {physical} WHERE MOD(id, 7) = {self.numbers.randrange(7)}")
+        # A history whose past has been changed must be loaded from the start.
+        for follower in [follower for follower in self.followers if follower.subject == subject]:
+            follower.after, follower.rows = None, Counter()
+        self.tampered.add(subject)
         differs = oracle.describe(self.stack, subject, subject.suffix) is not None
         self.tally["tamperings"] += differs
         if self.matches(subject, repair=True) == differs:
@@ -135,7 +173,10 @@ class Episode:
     def round(self) -> None:
         end = self.tally["steps"] + STEPS_IN_A_ROUND
         while self.tally["steps"] < end:
-            self.transaction()
+            self.transaction(self.numbers.choice(SUBJECTS), WEIGHTS)
+            self.beacon.flash()
+            if self.numbers.random() < 0.04:
+                self.follow()
             if self.numbers.random() < 0.02:
                 self.kill()
             if self.numbers.random() < 0.01:
@@ -145,6 +186,7 @@ class Episode:
             self.check(subject)
             if self.is_in_a_company:
                 company.check(self.stack, subject)
+        self.check_queries()
         self.check_verify(self.numbers.choice(SUBJECTS))
         self.script.append("-- all were equal")
 
@@ -152,7 +194,7 @@ class Episode:
 def run(seed: int, rounds: int = 5) -> Counter[str]:
     """Raises `Difference`, and then keeps the logs and the statements."""
     directory = workspace.new_directory("equality")
-    stack = Stack(directory, SETTINGS)
+    stack = Stack(directory, SETTINGS, sidecar_args=["--sync-every", "0.3"])
     episode = Episode(stack, seed)
     try:
         stack.start()

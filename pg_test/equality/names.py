@@ -97,6 +97,13 @@ def change_layout(turn: Turn) -> str:
     return _alter(turn, turn.numbers.choice(choices))
 
 
+def change_views(turn: Turn) -> str:
+    choices = ["types => 'native'", "types => 'standard'"]
+    if turn.subject.is_history and turn.subject.has_key:
+        choices += ["deletes => 'soft'", "deletes => 'hard'"]
+    return _alter(turn, turn.numbers.choice(choices))
+
+
 def change_filter(turn: Turn) -> str:
     """Without a key, a filter would stop the table at each change of its replica identity."""
     row_filter = turn.numbers.choice(
@@ -117,6 +124,7 @@ WEIGHTS: Weights = {
     recreate_table: 0.7,
     replace_column: 2,
     change_layout: 1,
+    change_views: 1,
     change_filter: 1,
     change_columns: 1.5,
 }

@@ -17,9 +17,14 @@ class Difference(Exception):
     pass
 
 
-def _bag(rows: Iterable[Mapping[str, Any]]) -> Bag:
+def bag(rows: Iterable[Mapping[str, Any]]) -> Bag:
     def cell(value: Any) -> Any:
-        return json.dumps(value, sort_keys=True) if isinstance(value, dict) else value
+        # No step writes an empty array, so that is the ARRAY for NULL.
+        return (
+            (json.dumps(value, sort_keys=True) if value else None)
+            if isinstance(value, dict | list)
+            else value
+        )
 
     return Counter(
         frozenset((name, cell(value)) for name, value in row.items() if not name.startswith("_etl_"))
@@ -32,7 +37,7 @@ def source(stack: Stack, subject: Subject) -> Bag:
     with stack.pg.connect() as connection:
         cursor = connection.execute(stack.value(query, [subject.name]))
         columns = cursor.description or []
-        return _bag(
+        return bag(
             {
                 column.name: value.rstrip(" ") if value and column.type_code == BPCHAR else value
                 for column, value in zip(columns, row, strict=True)
@@ -45,7 +50,11 @@ def describe(stack: Stack, subject: Subject, suffix: str) -> str | None:
     """How the object with this suffix differs from its source, if it does."""
     name = subject.name + suffix
     expected = source(stack, subject)
-    found = _bag(stack.bq.query(f"SELECT * FROM `{stack.bq.project}.{stack.bq.dataset}.{name}`"))
+    rows = stack.bq.query(f"SELECT * FROM `{stack.bq.project}.{stack.bq.dataset}.{name}`")
+    return compare(name, expected, bag(row for row in rows if not row.get("_etl_deleted")))
+
+
+def compare(name: str, expected: Bag, found: Bag) -> str | None:
     missing, extra = ([sorted(row) for row in rows][:3] for rows in (expected - found, found - expected))
     return None if found == expected else f"{name} lacks {missing} and has {extra}"
 

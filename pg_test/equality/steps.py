@@ -15,6 +15,10 @@ def update(turn: Turn) -> str:
     return f"UPDATE {turn.t} SET {change}{cursor} WHERE id BETWEEN {turn.key} AND {turn.key + 4}"
 
 
+def touch(turn: Turn) -> str:
+    return f"UPDATE {turn.t} SET id = id WHERE id <= {turn.key}"
+
+
 def change_key(turn: Turn) -> str:
     return f"UPDATE {turn.t} SET id = {turn.numbers.randrange(KEYS)} WHERE id = {turn.key}"
 
@@ -95,10 +99,15 @@ def call(turn: Turn) -> str:
     return f"SELECT bq_cdc.{turn.numbers.choice(['resync', 'pause', 'resume'])}('{turn.t}')"
 
 
+def resync(turn: Turn) -> str:
+    return f"SELECT bq_cdc.resync('{turn.t}')"
+
+
 # Most DDL takes a new copy, which hides whatever went wrong before it. So it is rare.
 WEIGHTS: Weights = {
     insert: 70,
     update: 60,
+    touch: 4,
     change_key: 15,
     delete: 20,
     add_column: 5,
@@ -114,4 +123,15 @@ WEIGHTS: Weights = {
     change_identity: 1,
     call: 1,
     replace_function: 0.5,
+}
+# Those that leave the columns as they are.
+OF_ROWS: Weights = {
+    insert: 8,
+    update: 6,
+    touch: 2,
+    change_key: 3,
+    delete: 4,
+    truncate: 1,
+    replace_partition: 1,
+    resync: 1,
 }

@@ -60,8 +60,9 @@ POLLED = "capture => 'poll', cursor_column => 'updated_at', every => '1 s', reco
 # Those without partitions may get children.
 SUBJECTS = [
     Subject("mirror", "write_mode => 'current_state'", row_filter="wanted(id)"),
-    Subject("dated", "partition_by => 'year(day)'", is_partitioned=True),
+    Subject("dated", "partition_by => 'year(day)', types => 'native'", is_partitioned=True),
     Subject("history", HISTORY, is_partitioned=True, row_filter="wanted(id)"),
+    Subject("soft", f"{HISTORY}, deletes => 'soft', types => 'native'", is_partitioned=True),
     Subject("keyless", HISTORY, has_key=False),
     Subject("keyless_parts", HISTORY, has_key=False, is_partitioned=True),
     Subject("parent_history", HISTORY),

@@ -14,6 +14,7 @@ VALUES = {
     "text": "'t ' || {n}",
     "character(6)": "'c' || {n}",
     "jsonb": "jsonb_build_object('n', {n})",
+    "integer[]": "ARRAY[{n}, 1]",
     "{t}_mood": "(enum_range(NULL::{t}_mood))[1 + {n} % 2]",
 }
 NAMES = [f"c{number}" for number in range(6)]

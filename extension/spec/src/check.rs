@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::expression::literal;
 use crate::value::Interval;
-use crate::{Capture, Error, Granularity, Spec, Treatment, Type, WriteMode, names};
+use crate::{Capture, ColumnType, Error, Granularity, Spec, Treatment, Type, WriteMode, names};
 
 const DAY: f64 = 86_400.0;
 const MAX_FILTER_BYTES: usize = 64 << 10;
@@ -18,7 +18,7 @@ pub struct Shape {
     pub name: String,
     pub is_partitioned: bool,
     /// Each with the types that it can have in BigQuery, the usual one first.
-    pub columns: Vec<(String, Vec<Type>)>,
+    pub columns: Vec<(String, Vec<ColumnType>)>,
 }
 
 impl Shape {
@@ -32,7 +32,7 @@ impl Shape {
         })
     }
 
-    fn types(&self, name: &str) -> &[Type] {
+    fn types(&self, name: &str) -> &[ColumnType] {
         self.columns.iter().find(|(other, _)| other == name).map_or(&[], |(_, types)| types)
     }
 
@@ -166,6 +166,16 @@ impl Spec {
                 "bq_name must have 1 to {limit} bytes of letters, digits, underscores, dashes and spaces."
             );
             ("bq_name", detail, "Leave it out, or give another.")
+        } else if self.bq_name.as_ref().is_some_and(|name| name.starts_with(names::SYNC_VIEW)) {
+            (
+                "bq_name",
+                format!("Names that begin with {} are bq_cdc's own.", names::SYNC_VIEW),
+                "Give another.",
+            )
+        } else if self.has_soft_deletes() && !is_history {
+            let detail = "A mirror keeps nothing of a deleted row.";
+            let hint = "Add the table with write_mode => 'append_only', and query <name>_current, or <name>_compacted with compact_every.";
+            ("deletes => 'soft' for a mirror", detail.into(), hint)
         } else if self.row_filter.as_ref().is_some_and(|text| text.len() > MAX_FILTER_BYTES) {
             let detail = format!("A row filter may have up to {MAX_FILTER_BYTES} bytes.");
             ("row_filter", detail, "Keep the verdict in a column, and filter by that.")
@@ -261,14 +271,14 @@ impl Spec {
                 .saying(format!("table \"{}\" is not {lack}", shape.name)));
         }
         for (name, &chosen) in self.column_types.iter().flatten() {
-            if !shape.types(name).contains(&chosen) {
+            if !shape.types(name).iter().any(|&suited| chosen.accepts(suited)) {
                 let detail = format!("Its column \"{name}\" cannot be {} in BigQuery.", chosen.name());
                 return Err(Error::new(
                     "42804",
                     detail,
-                    format!("Choose one of: {}.", list(shape.types(name))),
+                    format!("Choose one of: {}.", list(shape.types(name).iter().map(|suited| suited.name()))),
                 ));
-            } else if chosen != Type::String && treatment(name) == Treatment::Sha256 {
+            } else if chosen != ColumnType::Stored(Type::String) && treatment(name) == Treatment::Sha256 {
                 let detail = format!("Its column \"{name}\" is hashed, and a hash is a STRING.");
                 return Err(Error::new(
                     Error::INVALID_PARAMETER,
@@ -300,9 +310,10 @@ impl Spec {
         shape: &Shape,
         how: Treatment,
     ) -> Result<(), Error> {
-        let chosen = self.column_types.as_ref().and_then(|types| types.get(name));
-        let sent =
-            if how == Treatment::Sha256 { Some(&Type::String) } else { chosen.or(shape.types(name).first()) };
+        let sent = match how {
+            Treatment::Sha256 => Some(ColumnType::Stored(Type::String)),
+            _ => self.type_of(&name.into(), shape.types(name)),
+        };
         match (how, sent) {
             (Treatment::Exclude, _) | (_, None) => Err(Error::new(
                 Error::UNDEFINED_COLUMN,
@@ -315,22 +326,24 @@ impl Spec {
                 let detail = format!("Column \"{name}\" is masked, and will always be NULL.");
                 Err(Error::invalid(option, detail, "Choose another column."))
             }
-            (_, Some(sent)) if !types.contains(sent) => Err(Error::invalid(
-                option,
-                format!(
-                    "Column \"{name}\" is {} in BigQuery, which takes only these here: {}.",
-                    sent.name(),
-                    list(types)
-                ),
-                "Choose another column, or give this one another type with column_types.",
-            )),
+            (_, Some(sent)) if !types.iter().any(|&suited| sent == ColumnType::Stored(suited)) => {
+                Err(Error::invalid(
+                    option,
+                    format!(
+                        "Column \"{name}\" is {} in BigQuery, which takes only these here: {}.",
+                        sent.name(),
+                        list(types.iter().map(|suited| suited.name()))
+                    ),
+                    "Choose another column, or give this one another type with column_types.",
+                ))
+            }
             _ => Ok(()),
         }
     }
 }
 
-fn list(types: &[Type]) -> String {
-    types.iter().map(|choice| choice.name()).collect::<Vec<_>>().join(", ")
+fn list(names: impl Iterator<Item = &'static str>) -> String {
+    Vec::from_iter(names).join(", ")
 }
 
 #[cfg(test)]
@@ -361,6 +374,8 @@ mod tests {
             json!({"capture": "full", "every": "0.5 s"}),
             json!({"capture": "poll", "write_mode": "history"}),
             json!({"compact_every": "60 s"}),
+            json!({"deletes": "soft"}),
+            json!({"bq_name": "_bq_cdc_sync"}),
             json!({"columns": ["a"], "exclude_columns": ["b"]}),
             json!({"cluster_by": ["a", "a"]}),
         ] {

@@ -92,7 +92,12 @@ impl Row {
         let by_attnum = Spec {
             write_mode: Some(self.write_mode),
             bq_name: Some(self.bq_name),
-            column_types: Some(self.overrides.iter().map(|chosen| (chosen.attnum, chosen.bq_type)).collect()),
+            column_types: Some(
+                self.overrides
+                    .iter()
+                    .map(|chosen| (chosen.attnum, crate::ColumnType::Stored(chosen.bq_type)))
+                    .collect(),
+            ),
             keep_detached: Some(self.keep_detached),
             columns: selection.columns,
             row_filter: selection.filter.as_ref().map(|filter| filter.text.clone()),

@@ -111,6 +111,62 @@ keywords! {
     }
 }
 
+keywords! {
+    /// A type that views give a column, whose values are stored as JSON or as text.
+    NativeType {
+        Array = "ARRAY",
+        Interval = "INTERVAL",
+        Geography = "GEOGRAPHY",
+        /// Whichever of them suits the column.
+        Any = "native",
+    }
+}
+
+/// What `column_types` can choose.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum ColumnType {
+    Stored(Type),
+    Native(NativeType),
+}
+
+impl ColumnType {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stored(stored) => stored.name(),
+            Self::Native(native) => native.name(),
+        }
+    }
+
+    pub fn parse(option: &str, typed: &str) -> Result<Self, Error> {
+        let stored = || Type::parse(option, typed).map(Self::Stored);
+        NativeType::find(typed).map_or_else(stored, |native| Ok(Self::Native(native))).map_err(|error| {
+            Error { hint: error.hint.replace('.', ", ARRAY, INTERVAL, GEOGRAPHY, native."), ..error }
+        })
+    }
+
+    /// Whether a column of the type `other` is what this asks for.
+    pub fn accepts(self, other: Self) -> bool {
+        self == other || matches!((self, other), (Self::Native(NativeType::Any), Self::Native(_)))
+    }
+}
+
+keywords! {
+    /// Which types the columns have that `column_types` does not name.
+    Types {
+        Standard = "standard" | "default",
+        Native = "native",
+    }
+}
+
+keywords! {
+    /// Whether a history's present rows include those that were deleted.
+    Deletes {
+        Hard = "hard",
+        Soft = "soft",
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

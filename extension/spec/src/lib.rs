@@ -29,5 +29,7 @@ pub mod value;
 pub use binding::Binding;
 pub use bound::Bound;
 pub use error::Error;
-pub use keywords::{Capture, Granularity, OldRows, Treatment, Type, WriteMode};
+pub use keywords::{
+    Capture, ColumnType, Deletes, Granularity, NativeType, OldRows, Treatment, Type, Types, WriteMode,
+};
 pub use options::Spec;

@@ -4,6 +4,8 @@ use unicode_properties::{GeneralCategory, GeneralCategoryGroup, UnicodeGeneralCa
 
 /// BigQuery allows 1,024 bytes. The rest is for the suffix of a physical table.
 pub const MAX_TABLE_NAME_BYTES: usize = 900;
+/// The view in each dataset that says how fresh its tables are. The name of the table behind it begins so too.
+pub const SYNC_VIEW: &str = "_bq_cdc_sync";
 
 /// BigQuery's own, then ours. They are matched ignoring case.
 const RESERVED_PREFIXES: [&str; 11] = [

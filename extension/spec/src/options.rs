@@ -11,7 +11,7 @@ use serde_json::{Map, Value as Json};
 use crate::expression::literal;
 use crate::pattern::Patterns;
 use crate::value::{Column, Interval, Intervals, MapColumns, PartitionBy, Value};
-use crate::{Capture, Error, Treatment, Type, WriteMode};
+use crate::{Capture, ColumnType, Deletes, Error, NativeType, Treatment, Types, WriteMode};
 
 /// What SQL needs to know of an option.
 #[derive(Serialize)]
@@ -93,7 +93,7 @@ macro_rules! options {
 options! {
     write_mode: WriteMode, can_change: false, suits_many: true;
     bq_name: String, can_change: true, suits_many: false;
-    column_types: BTreeMap<C, Type>, can_change: true, suits_many: true;
+    column_types: BTreeMap<C, ColumnType>, can_change: true, suits_many: true;
     keep_detached: bool, can_change: false, suits_many: true;
     /// If set, no other column is sent.
     columns: Vec<C>, can_change: true, suits_many: false;
@@ -115,6 +115,8 @@ options! {
     /// Columns that nothing hides but a mask or an exclusion of their own.
     reveal: Vec<C>, can_change: true, suits_many: false;
     reconcile_every: Interval, can_change: true, suits_many: true;
+    types: Types, can_change: true, suits_many: true;
+    deletes: Deletes, can_change: true, suits_many: true;
 }
 
 /// The filter that says on purpose that every row is sent.
@@ -135,6 +137,19 @@ impl<C: Ord> Spec<C> {
 
     pub fn keeps_detached(&self) -> bool {
         self.keep_detached == Some(true)
+    }
+
+    pub fn has_soft_deletes(&self) -> bool {
+        self.deletes == Some(Deletes::Soft)
+    }
+
+    /// The type that the options give a column. `suited` are all that it can have, the usual one first.
+    pub fn type_of(&self, column: &C, suited: &[ColumnType]) -> Option<ColumnType> {
+        let chosen = self.column_types.as_ref().and_then(|types| types.get(column)).copied();
+        let native = (self.types == Some(Types::Native)).then_some(ColumnType::Native(NativeType::Any));
+        // The column's type may have changed since the choice was made.
+        let find = |wanted: ColumnType| suited.iter().find(|&&other| wanted.accepts(other));
+        chosen.into_iter().chain(native).find_map(find).or(suited.first()).copied()
     }
 
     /// Whether BigQuery keeps rows that no new copy replaces.
@@ -172,6 +187,8 @@ impl<C: Ord> Spec<C> {
         self.column_types.take_if(|types| types.is_empty());
         self.mask.take_if(|mask| mask.is_empty());
         self.hide.take_if(|hide| hide.0.is_empty());
+        self.types.take_if(|types| *types == Types::Standard);
+        self.deletes.take_if(|deletes| *deletes == Deletes::Hard);
         self.keep_detached.take_if(|keeps| !*keeps);
         self.capture.take_if(|capture| *capture == Capture::Wal);
         self

@@ -13,6 +13,9 @@ pub struct Placement {
     /// By attnum. If empty, as much of the key as BigQuery allows.
     pub cluster: Vec<i16>,
     pub max_staleness_s: Option<u64>,
+    /// It is about the history's `_current` too.
+    #[serde(default)]
+    pub has_soft_deletes: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,6 +43,7 @@ impl Spec<i16> {
             }),
             cluster: self.cluster_by.iter().flatten().copied().collect(),
             max_staleness_s: self.max_staleness.map(|staleness| staleness.whole_seconds()),
+            has_soft_deletes: self.has_soft_deletes(),
         }
     }
 

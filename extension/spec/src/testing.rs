@@ -5,7 +5,7 @@ use serde_json::{Map, Value as Json, json};
 use crate::binding::{Change, Sighting};
 use crate::change::Request;
 use crate::check::Shape;
-use crate::{Bound, Spec, Type};
+use crate::{Bound, ColumnType, Spec, Type};
 
 pub fn intervals(text: &str) -> Option<f64> {
     let (number, unit) = text.split_once(' ')?;
@@ -36,7 +36,7 @@ pub fn renamed(number: i32, attnum: i16, before: &str, name: &str) -> (i32, Chan
 }
 
 pub fn shape(names: &[&str]) -> Shape {
-    let columns = names.iter().map(|&name| (name.into(), vec![Type::String])).collect();
+    let columns = names.iter().map(|&name| (name.into(), vec![ColumnType::Stored(Type::String)])).collect();
     Shape { name: "t".into(), is_partitioned: false, columns }
 }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
 use crate::pattern::Patterns;
-use crate::{Capture, Error, Granularity, Treatment, Type, WriteMode};
+use crate::{Capture, ColumnType, Deletes, Error, Granularity, Treatment, Types, WriteMode};
 
 /// Reads an interval as Postgres does, in seconds. `None` if it is not one.
 pub type Intervals<'a> = &'a dyn Fn(&str) -> Option<f64>;
@@ -34,7 +34,7 @@ macro_rules! without_columns {
         }
     )*};
 }
-without_columns!(String, bool, Interval, WriteMode, Capture, Patterns);
+without_columns!(String, bool, Interval, WriteMode, Capture, Patterns, Types, Deletes);
 
 pub fn text<'a>(option: &str, json: &'a Json) -> Result<&'a str, Error> {
     let hint = || format!("Put the value of {option} in quotes.");
@@ -75,7 +75,7 @@ macro_rules! keyword_values {
         }
     )*};
 }
-keyword_values!(WriteMode, Capture);
+keyword_values!(WriteMode, Capture, Types, Deletes);
 
 /// In seconds, which are whole once the options have been checked.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
@@ -165,7 +165,7 @@ fn entries(option: &str, json: &Json, gives: &str, example: &str) -> Result<BTre
     })
 }
 
-impl Value for BTreeMap<String, Type> {
+impl Value for BTreeMap<String, ColumnType> {
     const SQL_TYPE: &str = "jsonb";
     fn read(option: &str, json: &Json, _: Intervals) -> Result<Self, Error> {
         let typed =
@@ -174,7 +174,11 @@ impl Value for BTreeMap<String, Type> {
             let detail = format!("Its column \"{name:.100}\" cannot be {wanted:.100} in BigQuery.");
             Ok((
                 name,
-                Type::parse(option, &wanted).map_err(|error| Error { sqlstate: "42804", detail, ..error })?,
+                ColumnType::parse(option, &wanted).map_err(|error| Error {
+                    sqlstate: "42804",
+                    detail,
+                    ..error
+                })?,
             ))
         };
         typed.into_iter().map(parse).collect()

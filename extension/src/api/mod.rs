@@ -1,5 +1,6 @@
 //! The functions that SQL calls. They run in users' sessions, and take and give JSON in `bytea`.
 
+mod arrival;
 mod check;
 mod compact;
 mod configure;
@@ -128,7 +129,17 @@ fn check(checks: &[u8]) -> Vec<u8> {
 
 #[pg_extern]
 fn wait(timeout_ms: i64) -> Vec<u8> {
-    to_json(&wait::wait(Duration::from_millis(timeout_ms.unsigned_abs())))
+    to_json(&wait::wait(Duration::from_millis(timeout_ms.unsigned_abs()), None))
+}
+
+#[pg_extern]
+fn wait_for(timeout_ms: i64, relations: &[u8]) -> Vec<u8> {
+    to_json(&wait::wait(Duration::from_millis(timeout_ms.unsigned_abs()), Some(from_json(relations))))
+}
+
+#[pg_extern]
+fn synced() -> Vec<u8> {
+    to_json(&store::synced::read())
 }
 
 #[pg_extern]

@@ -20,7 +20,7 @@ pub struct Reads {
 impl Reads {
     pub fn after_now(tables: &[TableIntent]) -> Self {
         let tables = tables.iter().filter(|table| table.polling.is_some()).map(|table| table.id).collect();
-        Self { demand: Demand { tables, since: process::now() }, told: 0 }
+        Self { demand: Demand { tables, since: process::now(), until: None }, told: 0 }
     }
 
     /// Has the sidecar begin them, unless it has been told already.

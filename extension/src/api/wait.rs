@@ -2,12 +2,14 @@
 
 use std::time::{Duration, Instant};
 
+use bq_cdc_protocol::TableId;
 use bq_cdc_protocol::message::Problem;
 use pgrx::pg_sys::panic::ErrorReport;
 use pgrx::{PgLogLevel, PgSqlErrorCode};
 use serde::Deserialize;
 use serde_json::json;
 
+use crate::api::arrival::Arrival;
 use crate::api::reads::Reads;
 use crate::pg::spi::{self, Access};
 use crate::pg::{hooks, process, shared, text, transaction, wal};
@@ -27,14 +29,16 @@ const ASK_EVERY: Duration = Duration::from_millis(500);
 #[derive(Deserialize)]
 struct Tables {
     /// Those that are followed in the WAL.
-    replicated: usize,
+    replicated: Vec<TableId>,
+    polled: Vec<TableId>,
     /// With the new tables of followed schemas.
     expected: usize,
     unready: Vec<String>,
 }
 
-/// Waits until everything committed so far is in BigQuery. At the timeout, says what is missing.
-pub fn wait(timeout: Duration) -> Option<Problem> {
+/// Waits until everything committed so far is in BigQuery, or else all of that in these relations.
+/// At the timeout, says what is missing.
+pub fn wait(timeout: Duration, relations: Option<Vec<u32>>) -> Option<Problem> {
     let started = Instant::now();
     if let Some(problem) = store::version_problem() {
         return Some(problem);
@@ -43,15 +47,24 @@ pub fn wait(timeout: Duration) -> Option<Problem> {
     refuse_to_wait_for_ourselves(&config, "wait_for_sync");
     let mut reads = Reads::after_now(&config.tables);
     // A table that this transaction has created cannot be added before it ends.
-    let question = json!({ "new_tables": !transaction::has_written(), "reads": reads.demand });
+    let question =
+        json!({ "new_tables": !transaction::has_written(), "reads": reads.demand, "relations": relations });
     let target = wal::flush_all();
+    let mut arrival = relations.map(|_| {
+        let chosen: Tables = spi::call("_unready", Access::Read, &question);
+        reads.demand.tables.retain(|id| chosen.polled.contains(id));
+        Arrival::new(chosen.replicated, target)
+    });
     let mut notices = Notices { started, looked_at: started, said_at: started, said: String::new() };
     let (mut pause, mut asked) = (Duration::from_millis(2), None);
     loop {
         reads.request();
         // In this order: a table that fell out of step before `delivered` says so by now.
         let (entry, round) = (shared::await_progress(process::database()), Instant::now());
-        let behind = target.since(entry.delivered);
+        let mut behind = target.since(entry.delivered);
+        if behind > 0 && arrival.as_mut().is_some_and(Arrival::has_come) {
+            behind = 0;
+        }
         let has_slot = entry.delivered.0 != 0;
         let expired = started.elapsed() >= timeout;
         let facts = (entry.epoch, entry.turns, has_slot);
@@ -61,7 +74,10 @@ pub fn wait(timeout: Duration) -> Option<Problem> {
         if may_be_done && !is_known || expired || notices.is_due() {
             asked = may_be_done.then_some((facts, round));
             let tables: Tables = spi::call("_unready", Access::Read, &question);
-            if tables.unready.is_empty() && (behind == 0 || tables.replicated == 0) {
+            if let Some(outdated) = arrival.as_mut().filter(|arrival| !arrival.is_of(&tables.replicated)) {
+                // One has been swapped or moved, and so has another id.
+                (*outdated, asked) = (Arrival::new(tables.replicated.clone(), target), None);
+            } else if tables.unready.is_empty() && (behind == 0 || tables.replicated.is_empty()) {
                 return None;
             }
             let awaited = || awaited(&tables.unready, has_slot.then_some(behind));

@@ -45,6 +45,28 @@ pub fn flushed() -> (u64, u32) {
     }
 }
 
+/// The transactions that keep a checkpoint from starting, in an array that the caller frees.
+pub fn delaying_checkpoint(count: &mut i32) -> *mut pg_sys::VirtualTransactionId {
+    // SAFETY: it takes its own lock.
+    unsafe {
+        cfg_select! {
+            feature = "pg14" => pg_sys::GetVirtualXIDsDelayingChkpt(count),
+            _ => pg_sys::GetVirtualXIDsDelayingChkpt(count, pg_sys::DELAY_CHKPT_START as i32),
+        }
+    }
+}
+
+pub fn still_delay_checkpoint(transactions: &mut [pg_sys::VirtualTransactionId]) -> bool {
+    let (first, count) = (transactions.as_mut_ptr(), transactions.len() as i32);
+    // SAFETY: it takes its own lock, and reads that many.
+    unsafe {
+        cfg_select! {
+            feature = "pg14" => pg_sys::HaveVirtualXIDsDelayingChkpt(first, count),
+            _ => pg_sys::HaveVirtualXIDsDelayingChkpt(first, count, pg_sys::DELAY_CHKPT_START as i32),
+        }
+    }
+}
+
 /// Has SIGTERM end the process at the next check for interrupts, and SIGHUP ask for a reload.
 /// pgrx's own handlers set flags that waits inside Postgres never look at.
 pub fn install_signal_handlers(die: unsafe extern "C-unwind" fn(i32)) {

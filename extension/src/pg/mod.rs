@@ -8,6 +8,7 @@
 pub mod catalog;
 pub mod cell;
 pub mod changes;
+pub mod commits;
 mod compat;
 pub mod decoding;
 pub mod display;

@@ -2,7 +2,8 @@
 
 use std::ptr::NonNull;
 
-use bq_cdc_protocol::schema::Kind;
+use bq_cdc_protocol::schema::{Kind, Native};
+use bq_cdc_spec::ColumnType;
 use pgrx::pg_sys::{self, Oid};
 
 use super::{catalog, compat, text, types};
@@ -53,6 +54,21 @@ pub struct Attribute {
 impl Attribute {
     pub fn kind(&self) -> Kind {
         types::kind_of(self.type_oid, self.modifier)
+    }
+
+    /// What it holds, if BigQuery has a type of its own for that.
+    pub fn native(&self) -> Option<Native> {
+        types::native_of(self.type_oid, self.modifier)
+    }
+
+    /// Every type that it can have in BigQuery, the usual one first.
+    pub fn column_types(&self) -> Vec<ColumnType> {
+        self.kind()
+            .bq_types()
+            .into_iter()
+            .map(ColumnType::Stored)
+            .chain(self.native().map(Native::choice))
+            .collect()
     }
 
     pub fn collation(&self) -> u32 {

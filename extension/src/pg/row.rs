@@ -85,6 +85,7 @@ pub struct RowWriter {
     tableoid: Option<u32>,
     /// If the schema ends in [`ROW_NUMBER`], whether this relation's rows have one. The others have zero.
     is_numbered: Option<bool>,
+    logs_whole_rows: bool,
     /// Zero in a copy.
     commit: Lsn,
     origin: Origin,
@@ -106,6 +107,7 @@ impl RowWriter {
             let attribute = unused.remove(unused.iter().position(|attribute| attribute.name == column.name)?);
             let (own, kind) = (attribute.kind(), column.kind);
             if ![own, attribute.as_text(), HASHED, NULLED].contains(&kind)
+                && attribute.native().map(Kind::Native) != Some(kind)
                 && !matches!((own, kind), (Kind::Text | Kind::Char, Kind::Bytea))
             {
                 return None;
@@ -121,6 +123,7 @@ impl RowWriter {
             slots,
             tableoid,
             is_numbered: schema.column(ROW_NUMBER).map(|_| false),
+            logs_whole_rows: leaf.identity() == b'f',
             commit: Lsn(0),
             origin,
             old: Deformed::default(),
@@ -164,7 +167,10 @@ impl RowWriter {
         let (old, new) = (old.map(|_| &self.old), new.map(|_| &self.new));
         let (new, sent_old) =
             (new.filter(|_| action != Action::Delete), old.filter(|_| action != Action::Insert));
-        out.row(action, ordinal);
+        out.row(
+            if action == Action::Update && self.logs_whole_rows { Action::WholeUpdate } else { action },
+            ordinal,
+        );
         for (image, earlier) in [(sent_old, None), (new, old)] {
             out.image(|out| {
                 let Some(image) = image else { return Ok(()) };

@@ -2,7 +2,8 @@
 
 use std::ffi::CStr;
 
-use bq_cdc_protocol::schema::{Element, Kind};
+use bq_cdc_protocol::schema::{Element, Kind, Native};
+use bq_cdc_protocol::types::Type;
 use pgrx::pg_sys::{self, Datum, Oid};
 use rustc_hash::FxHashSet;
 
@@ -52,6 +53,33 @@ fn scalar_kind(type_oid: Oid, modifier: i32) -> Kind {
         pg_sys::TIMESTAMPTZOID => Kind::Timestamptz,
         pg_sys::JSONOID | pg_sys::JSONBOID => Kind::Json,
         _ => Kind::Other { type_oid: base.to_u32() },
+    }
+}
+
+pub(super) fn native_of(type_oid: Oid, modifier: i32) -> Option<Native> {
+    const WGS84: i32 = 4326;
+    let (base, modifier) = base_type(type_oid, modifier);
+    if let Kind::Array { element: items, delimiter } = kind_of(base, modifier) {
+        let of = match kind_of(element(base)?, modifier) {
+            Kind::Json | Kind::Array { .. } => return None,
+            // Its text depends on the locale.
+            Kind::Money { .. } => Type::String,
+            kind => kind.bq_type(),
+        };
+        return Some(Native::Array { element: items, delimiter, of });
+    } else if base == pg_sys::INTERVALOID {
+        return Some(Native::Interval);
+    }
+    // Only a superuser can create a base type, as these extensions do.
+    let form = catalog::type_form(base).filter(|form| form.typtype as u8 == pg_sys::TYPTYPE_BASE)?;
+    // PostGIS has a declared reference system in these bits, or zero for any.
+    let may_be_wgs84 = modifier < 0 || [0, WGS84].contains(&(modifier >> 8 & 0x1F_FFFF));
+    // SAFETY: a name ends in a zero byte.
+    match unsafe { CStr::from_ptr(form.typname.data.as_ptr()) }.to_bytes() {
+        b"vector" | b"halfvec" => Some(Native::Vector),
+        b"geometry" if may_be_wgs84 => Some(Native::Geography { is_planar: true }),
+        b"geography" if may_be_wgs84 => Some(Native::Geography { is_planar: false }),
+        _ => None,
     }
 }
 

@@ -8,7 +8,7 @@ use bq_cdc_protocol::schema::{
     Column, HASHED, Kind, Leaf, NULLED, PARTITION, ROW_NUMBER, RelationInfo, Schema, TABLEOID,
 };
 use bq_cdc_protocol::types::Type;
-use bq_cdc_spec::Treatment;
+use bq_cdc_spec::{ColumnType, Treatment};
 
 use super::keys::Keys;
 use super::refusal::{NOT_IN_PREREQUISITE_STATE, Refusal};
@@ -171,8 +171,8 @@ impl Table {
 
 /// The columns that are sent, without their defaults for old rows.
 pub fn columns(root: &Relation, options: &Options) -> Vec<Column> {
-    let (treatments, types) = (options.treatments(root), options.spec().column_types);
-    let chosen = |attribute: &Attribute| types.as_ref()?.get(&attribute.attnum).copied();
+    let (treatments, spec) = (options.treatments(root), options.spec());
+    let chosen = |attribute: &Attribute| spec.type_of(&attribute.attnum, &attribute.column_types());
     root.attributes()
         .iter()
         .filter_map(|attribute| column(attribute, chosen(attribute), treatments.of(attribute)))
@@ -207,11 +207,14 @@ impl PartitionFacts {
     }
 }
 
-fn column(attribute: &Attribute, chosen: Option<Type>, treatment: Treatment) -> Option<Column> {
+fn column(attribute: &Attribute, chosen: Option<ColumnType>, treatment: Treatment) -> Option<Column> {
     let own = attribute.kind();
-    // The column's type may have changed since the choice was made.
-    let bq_type = chosen.filter(|chosen| own.bq_types().contains(chosen)).unwrap_or(own.bq_type());
+    let (bq_type, native) = match chosen {
+        Some(ColumnType::Stored(stored)) => (stored, None),
+        _ => (own.bq_type(), chosen.and(attribute.native())),
+    };
     let kind = match (own, bq_type) {
+        _ if let Some(native) = native => Kind::Native(native),
         (Kind::Text | Kind::Char, Type::Bytes) => Kind::Bytea,
         (_, Type::String) if own.bq_type() != Type::String => attribute.as_text(),
         _ => own,

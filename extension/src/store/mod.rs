@@ -2,6 +2,7 @@
 
 pub mod configuration;
 pub mod options;
+pub mod synced;
 
 use bq_cdc_protocol::TableId;
 use bq_cdc_protocol::intent::{Errand, Intent};

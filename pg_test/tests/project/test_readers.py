@@ -89,3 +89,15 @@ def test_a_historys_views_fail_for_a_reader_whose_keys_are_masked(stack):
     stack.emulator.set_tag(TAG, readers=[SERVICE_ACCOUNT, ADMINISTRATOR], masked=[ANALYST])
     until(lambda: "hides some" in refusal(stack, "SELECT region FROM t_current"), "the view to fail")
     assert len(stack.bq.query("SELECT id FROM t_current")) == 2
+
+
+def test_an_earlier_key_counts_and_a_paused_history_is_screened_too(stack):
+    people(stack, "append_only")
+    stack.sql("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (region)")
+    stack.sync()
+    stack.sql("SELECT bq_cdc.pause('t')")
+    admin = Administrator(stack)
+    admin.restrict("t", "region = 'eu' OR region IS NULL")
+    until(lambda: "may admit NULLs" in refusal(stack, "SELECT id FROM t_current"), "the view to fail")
+    admin.tag("t", "id")
+    until(lambda: "_etl_key" in admin.tagged("t"), "a tag on _etl_key")

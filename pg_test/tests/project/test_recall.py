@@ -6,6 +6,7 @@ from support.compaction import assert_compacts
 from support.project import WATCHFUL, analyst_reads, people, physical, remembered, wait_until_seen
 
 from harness.administrator import ANALYST, RATE_WINDOW_S, TAG, Administrator
+from harness.emulator import ADMINISTRATOR, SERVICE_ACCOUNT
 from harness.stack import MODES
 from harness.wait import until
 
@@ -32,11 +33,16 @@ def test_a_column_that_is_excluded_and_revealed_has_its_tag_again(make_stack):
     Administrator(stack).tag(physical(stack, "t"), "ssn")
     stack.sql("SELECT bq_cdc.alter_table('t', exclude_columns => '{ssn}')")
     stack.sync()
-    stack.sql("TRUNCATE t; ALTER TABLE t RENAME ssn TO tax_id")
-    stack.sync()
+    for statement in [
+        "ALTER TABLE t RENAME ssn TO tax_id; ALTER TABLE t ADD ssn text",
+        "TRUNCATE t",
+        "TRUNCATE t",
+    ]:
+        stack.sql(statement)
+        stack.sync()
     stack.sql("SELECT bq_cdc.alter_table('t', reset => '{exclude_columns}', reveal => '{tax_id}')")
     assert_in_step(stack, "t")
-    assert Administrator(stack).tagged(physical(stack, "t")) == ["tax_id"]
+    assert "tax_id" in Administrator(stack).tagged(physical(stack, "t"))
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -52,7 +58,40 @@ def test_a_table_that_is_deleted_or_moved_is_closed_again(stack, mode):
     assert_closed(stack, physical(stack, "t"), ssn="tax_id")
     assert "COPY bq_cdc.protections" in stack.pg.run("pg_dump")
     stack.sql("SELECT bq_cdc.remove_table('t', drop_data => true)")
-    until(lambda: not remembered(stack), "the tags to be forgotten")
+    stack.sync()
+    add(stack, "t", mode)
+    assert not remembered(stack) and Administrator(stack).tagged(physical(stack, "t")) == []
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_table_that_goes_back_to_an_open_place_or_gets_another_name_stays_closed(stack, mode):
+    people(stack, mode)
+    stack.sql("SELECT bq_cdc.alter_table('t', bq_name => 'moved')")
+    stack.sync()
+    close(stack, physical(stack, "t"))
+    stack.sql("SELECT bq_cdc.alter_table('t', bq_name => 't')")
+    stack.sync()
+    assert_closed(stack, physical(stack, "t"))
+    stack.sql("ALTER TABLE t RENAME TO u; SELECT bq_cdc.remove_table('u')")
+    add(stack, "u", mode)
+    assert_closed(stack, physical(stack, "u"))
+
+
+def test_kept_rows_get_what_is_set_on_the_present_table(stack):
+    stack.sql("""CREATE TABLE t (id int PRIMARY KEY, region text, ssn text) PARTITION BY LIST (id);
+                 CREATE TABLE old PARTITION OF t FOR VALUES IN (2); CREATE TABLE rest PARTITION OF t DEFAULT;
+                 INSERT INTO t VALUES (1, 'eu'), (2, 'us'); SELECT bq_cdc.add_table('t', keep_detached => true)""")
+    stack.sync()
+    archive = physical(stack, "t")
+    for statement in ["DROP TABLE old", "SELECT bq_cdc.resync('t')"]:
+        stack.sql(statement)
+        stack.sync()
+    close(stack, physical(stack, "t"))
+    until(
+        lambda: analyst_reads(stack, f"SELECT id FROM {archive}") == [(1,)],
+        "the policy to reach the kept rows",
+    )
+    assert Administrator(stack).tagged(archive) == ["ssn"]
 
 
 def test_a_compacted_table_that_is_deleted_is_closed_again(stack):
@@ -60,9 +99,12 @@ def test_a_compacted_table_that_is_deleted_is_closed_again(stack):
     assert_compacts(stack)
     close(stack, "t_compacted")
     Administrator(stack).call("DELETE", "t_compacted")
+    stack.emulator.set_tag(TAG + "1", readers=[SERVICE_ACCOUNT, ADMINISTRATOR])
+    Administrator(stack).patch_column("t", "ssn", policyTags={"names": [TAG + "1"]})
     stack.emulator.advance(RATE_WINDOW_S)
     assert_compacts(stack)
     assert_closed(stack, "t_compacted")
+    assert Administrator(stack).columns("t_compacted")["ssn"]["policyTags"] == {"names": [TAG]}
 
 
 def test_a_remembered_policy_that_does_not_fit_keeps_the_new_table_empty(stack):
@@ -70,7 +112,6 @@ def test_a_remembered_policy_that_does_not_fit_keeps_the_new_table_empty(stack):
     close(stack, physical(stack, "t"))
     stack.sql("SELECT bq_cdc.pause('t')")
     stack.sql("ALTER TABLE t DROP region; SELECT bq_cdc.alter_table('t', bq_name => 'moved')")
-    stack.sql("SELECT bq_cdc.resume()")
     stack.sql("SELECT bq_cdc.resume('t')")
     hint = until(lambda: "Create it on" in (hint := stack.table("t")["hint"] or "") and hint, "the hint")
     (heir,) = [name for name in stack.bq.tables() if name.startswith("moved__")]

@@ -5,12 +5,12 @@
 
 use std::collections::HashSet;
 
-use bq_cdc_bigquery_types::{Field, Wire};
+use bq_cdc_bigquery_types::{Field, Mode, Wire};
 use bq_cdc_protocol::message::WriteMode;
 use bq_cdc_protocol::names;
 use bq_cdc_protocol::naming::{candidates, in_naming_order};
 pub use bq_cdc_protocol::naming::{folded, free_name};
-use bq_cdc_protocol::schema::{Column, Kind, PARTITION, Schema, TABLEOID};
+use bq_cdc_protocol::schema::{Column, Kind, Native, PARTITION, Schema, TABLEOID};
 use bq_cdc_protocol::types::Type;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -29,6 +29,9 @@ pub const EXACT: &str = "_etl_exact";
 pub const UNCHANGED: &str = "_etl_unchanged";
 pub const LAST_ATTNUM: &str = "_etl_last_attnum";
 pub const KEY: &str = "_etl_key";
+/// These two are of `<name>_changes`, and of the present rows of a history with soft deletes.
+pub const DELETED: &str = "_etl_deleted";
+pub const CHANGED_AT: &str = "_etl_changed_at";
 
 pub fn wire(bq_type: Type) -> Wire {
     match bq_type {
@@ -41,6 +44,16 @@ pub fn wire(bq_type: Type) -> Wire {
             Wire::String
         }
     }
+}
+
+/// A nullable column of a table that has the views' types.
+pub fn shown_field(name: &str, stored: Type, native: Option<Native>) -> Field {
+    match native.map(|native| (native, native.element())) {
+        Some((_, Some(element))) => Field::new(name, element.name(), Mode::Repeated),
+        Some((native, None)) => Field::new(name, &native.type_name(), Mode::Nullable),
+        None => Field::new(name, stored.name(), Mode::Nullable),
+    }
+    .without_collation()
 }
 
 /// One of bq_cdc's own columns.
@@ -107,6 +120,17 @@ pub struct Layout {
     /// By attnum, the names that the views' columns had before, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub former_names: Vec<(i16, String)>,
+    /// Those of the views' columns that have another type there than in the table.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub natives: Vec<Converted>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Converted {
+    pub attnum: i16,
+    pub native: Native,
+    /// For `bq_cdc.columns`.
+    type_name: String,
 }
 
 /// What rows older than a column show for it.
@@ -194,6 +218,18 @@ impl Layout {
             }
         }
         self.shown.sort_by_key(|shown| shown.attnum);
+        let converted = |column: &Column| {
+            column.native().map(|native| Converted {
+                attnum: column.attnum,
+                native,
+                type_name: native.type_name(),
+            })
+        };
+        self.natives = schema.columns.iter().filter_map(converted).collect();
+    }
+
+    pub fn native(&self, attnum: i16) -> Option<Native> {
+        self.natives.iter().find(|converted| converted.attnum == attnum).map(|converted| converted.native)
     }
 
     /// Each field's name with its column's attnum.
@@ -306,8 +342,6 @@ fn predecessors<'a>(column: &Column, schema: &Schema, existing: &'a [Field]) -> 
 
 #[cfg(test)]
 pub mod tests {
-    use bq_cdc_bigquery_types::Mode;
-
     use super::*;
 
     /// A schema with the first column as its key.

@@ -8,6 +8,8 @@
 //! A module uses only those that are listed after it here.
 #![forbid(unsafe_code)]
 
+pub mod freshness;
+
 pub mod compaction;
 
 pub mod scan;

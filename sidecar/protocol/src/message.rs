@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::TableId;
 pub use crate::intent::{Destination, Intent, TableIntent, WriteMode};
-use crate::position::{Lsn, Position};
+use crate::position::{Lsn, Moment, Position};
 use crate::schema::Schema;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -114,6 +114,7 @@ pub enum FromRecorder {
     Standing(Standing),
     /// A user is waiting for progress to be stored.
     Hurry,
+    Moment(Moment),
 }
 
 /// What `bq_cdc.status` says, for the sidecar's metrics. The amounts are unknown without a slot.
@@ -142,6 +143,8 @@ pub struct Report {
     pub done: Vec<TableId>,
     /// The tables with a [`TableIntent::departure`] that have nothing more to deliver.
     pub departed: Vec<TableId>,
+    /// What `_bq_cdc_sync` now has as these tables' `synced_through`. It takes no commit.
+    pub synced: Vec<(TableId, Option<i64>)>,
     /// Those that belong to no table.
     pub events: Vec<Event>,
 }

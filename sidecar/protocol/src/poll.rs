@@ -7,6 +7,7 @@ pub use bq_cdc_spec::placement::Polling;
 use serde::{Deserialize, Serialize};
 
 use crate::TableId;
+use crate::position::Lsn;
 
 /// Stands for NULL among a cursor's values.
 pub const NO_CURSOR: i64 = i64::MIN;
@@ -36,4 +37,6 @@ pub struct Mark {
 pub struct Demand {
     pub tables: Vec<TableId>,
     pub since: i64,
+    /// Asks instead for an empty answer once they have every commit before this, and Postgres has their state.
+    pub until: Option<Lsn>,
 }

@@ -115,6 +115,13 @@ pub struct Commit {
     pub time: i64,
 }
 
+/// Every commit up to this time, in microseconds since 2000, starts before this position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Moment {
+    pub lsn: Lsn,
+    pub time: i64,
+}
+
 /// The moment at which a generation's copy ends and its changes begin.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {

@@ -29,6 +29,8 @@ const UNTRANSLATABLE: u8 = 4;
 pub enum Action {
     Insert = b'I',
     Update = b'U',
+    /// An update whose old image is the whole row.
+    WholeUpdate = b'W',
     Delete = b'D',
 }
 
@@ -195,6 +197,7 @@ impl<'a> Reader<'a> {
         let entry = match tag {
             tag if tag == Action::Insert as u8 => row(Action::Insert)?,
             tag if tag == Action::Update as u8 => row(Action::Update)?,
+            tag if tag == Action::WholeUpdate as u8 => row(Action::WholeUpdate)?,
             tag if tag == Action::Delete as u8 => row(Action::Delete)?,
             BEGIN => Entry::Begin(Commit {
                 lsn: Lsn(ordinal),

@@ -58,6 +58,26 @@ pub enum Kind {
     Other {
         type_oid: u32,
     },
+    /// The same, for a column to which views give a type of BigQuery's own.
+    Native(Native),
+}
+
+/// What such a column holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Native {
+    /// It is stored as [`Kind::Array`] is. Its elements become values of the type `of`.
+    Array {
+        element: Element,
+        delimiter: u8,
+        of: Type,
+    },
+    /// Of pgvector.
+    Vector,
+    Interval,
+    /// Of PostGIS. The edges of a `geometry` are straight on the map, and those of a `geography` on the globe.
+    Geography {
+        is_planar: bool,
+    },
 }
 
 /// What the text of an array's element stands for.

@@ -1,8 +1,9 @@
 //! The BigQuery type of each kind of column, and which others a user may ask for.
 
 pub use bq_cdc_spec::Type;
+use bq_cdc_spec::{ColumnType, NativeType};
 
-use crate::schema::Kind;
+use crate::schema::{Column, Kind, Native};
 
 impl Kind {
     /// The type that a column gets unless it is overridden.
@@ -24,7 +25,8 @@ impl Kind {
             Kind::Timestamp => Type::DateTime,
             Kind::Timestamptz => Type::Timestamp,
             // BigQuery's ARRAY has no NULL, no NULL elements and one dimension.
-            Kind::Json | Kind::Array { .. } => Type::Json,
+            Kind::Json | Kind::Array { .. } | Kind::Native(Native::Array { .. }) => Type::Json,
+            Kind::Native(_) => Type::String,
         }
     }
 
@@ -42,6 +44,36 @@ impl Kind {
         std::iter::once(usual)
             .chain(others.iter().copied().chain([Type::String]).filter(|&other| other != usual))
             .collect()
+    }
+}
+
+impl Native {
+    pub fn choice(self) -> ColumnType {
+        ColumnType::Native(match self {
+            Self::Array { .. } | Self::Vector => NativeType::Array,
+            Self::Interval => NativeType::Interval,
+            Self::Geography { .. } => NativeType::Geography,
+        })
+    }
+
+    /// The type of its elements, if it is an array.
+    pub fn element(self) -> Option<Type> {
+        match self {
+            Self::Array { of, .. } => Some(of),
+            Self::Vector => Some(Type::Float64),
+            Self::Interval | Self::Geography { .. } => None,
+        }
+    }
+
+    /// As GoogleSQL spells it.
+    pub fn type_name(self) -> String {
+        self.element().map_or(self.choice().name().into(), |of| format!("ARRAY<{}>", of.name()))
+    }
+}
+
+impl Column {
+    pub fn native(&self) -> Option<Native> {
+        if let Kind::Native(native) = self.kind { Some(native) } else { None }
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bq_cdc_bigquery::{Client, Error, TableRef};
 use bq_cdc_core::failure::Failure;
+use bq_cdc_core::freshness::store::{self, Row};
 use bq_cdc_core::objects::Objects;
 use bq_cdc_core::objects::errand::{Sweep, Treatment};
 use bq_cdc_core::scheduler::Table;
@@ -13,7 +14,8 @@ use bq_cdc_core::time::Backoff;
 use bq_cdc_protocol::intent::{Destination, Errand, ErrandKind};
 use tokio::time::sleep;
 
-use crate::sink::{Dataset, objects};
+use crate::sink::{Dataset, Ledger, objects};
+use crate::support::clock::postgres_micros;
 use crate::support::retry::retry;
 use crate::table::{Database, Task};
 
@@ -56,7 +58,11 @@ async fn persist(database: &Database, errand: &Errand) {
     let (name, mut backoff, mut last_error) = (sweeper.sweep.object(&errand.bq_name), RETRIES, None);
     let mut attempt = async || {
         sweeper.sweep.has_heir = bequeath(database, errand).await?;
-        Ok::<_, Failure>(sweeper.sweep_twice().await?)
+        sweeper.sweep_twice().await?;
+        if errand.kind == ErrandKind::Delete && !sweeper.spared.contains(&errand.bq_name) {
+            unlist(database, errand).await?;
+        }
+        Ok::<_, Failure>(())
     };
     while let Err(Failure { problem, is_denied, .. }) = attempt().await {
         // No table waits for a former place, and this identity could not delete what is there either.
@@ -99,6 +105,16 @@ async fn bequeath(database: &Database, errand: &Errand) -> Result<bool, Failure>
     Ok(false)
 }
 
+/// Takes a table whose objects are gone out of `_bq_cdc_sync`.
+async fn unlist(Database { services, .. }: &Database, errand: &Errand) -> Result<(), Failure> {
+    let mut ledger = Ledger::new(&errand.project, &errand.dataset);
+    let found = retry(|| services.client.get_table(&ledger.table)).await?;
+    match found.is_some_and(|found| store::is_ours(&found)) {
+        true => ledger.write(services, &Row::deleting(&errand.bq_name, postgres_micros())).await,
+        false => Ok(()),
+    }
+}
+
 impl Sweeper<'_> {
     async fn sweep_twice(&mut self) -> Result<(), Error> {
         self.sweep().await?;
@@ -108,10 +124,9 @@ impl Sweeper<'_> {
 
     async fn sweep(&mut self) -> Result<(), Error> {
         let client = self.client;
-        if let Some(name) = self.sweep.function()
-            && let Some(routine) = retry(|| client.get_routine(&name)).await?
-        {
-            let treatment = self.sweep.judge_function(&routine);
+        for (function, name) in self.sweep.functions() {
+            let Some(routine) = retry(|| client.get_routine(&name)).await? else { continue };
+            let treatment = self.sweep.judge_function(function, &routine);
             match &treatment {
                 Treatment::Delete => retry(|| client.delete_routine(&name)).await?,
                 Treatment::Relabel(ours) => retry(|| client.put_routine(&name, ours)).await?,

@@ -15,7 +15,7 @@ use crate::sink::Datasets;
 use crate::support::clock::{now, sleep_until};
 use crate::support::link::{Link, LinkError};
 use crate::support::services::Services;
-use crate::table::Database;
+use crate::table::{Database, freshness};
 
 pub struct Session {
     pub name: String,
@@ -53,6 +53,7 @@ impl Sessions {
 struct Conversation {
     session: Arc<Session>,
     tasks: JoinSet<()>,
+    /// With all else that a drain does not wait for.
     errands: JoinSet<()>,
 }
 
@@ -70,6 +71,10 @@ pub async fn run(sessions: &Sessions, token: u64, start: Start, mut link: Link) 
     let session = Arc::new(Session { name, database, last_word: LastWord::default() });
     let mut conversation = Conversation { session, tasks: JoinSet::new(), errands: JoinSet::new() };
     conversation.obey(commands);
+    if let Some(every) = sessions.services.sync_every {
+        let database = Arc::clone(&conversation.session.database);
+        conversation.errands.spawn(freshness::run(database, every).in_current_span());
+    }
     sessions.register(token, &conversation.session);
     let outcome = conversation.converse(&mut link).await;
     info!("Postgres disconnected");
@@ -97,6 +102,7 @@ impl Conversation {
                     FromRecorder::Evict(before) => scheduler.evict(before),
                     FromRecorder::Standing(standing) => self.session.last_word.note(standing),
                     FromRecorder::Hurry => scheduler.hurry(now()),
+                    FromRecorder::Moment(moment) => scheduler.handle_moment(moment),
                     FromRecorder::Stored => scheduler.handle_stored(now()),
                 },
                 () = news, if due.is_some() => {}

@@ -24,6 +24,8 @@ pub struct Sink {
     /// What [`super::views`] is to make, and what it has last tried to.
     pub(super) wanted_views: watch::Sender<Option<Wanted>>,
     pub(super) tried_views: watch::Sender<Option<Wanted>>,
+    /// The `plain_since` of the queries that a history has in BigQuery, if it has them.
+    pub(super) made_views: Mutex<Option<Option<i64>>>,
     /// By the object's name.
     updates: Mutex<HashMap<String, RateLimit>>,
 }
@@ -42,6 +44,7 @@ impl Sink {
             dataset,
             wanted_views: watch::Sender::new(None),
             tried_views: watch::Sender::new(None),
+            made_views: Mutex::default(),
             updates: Mutex::default(),
         }
     }

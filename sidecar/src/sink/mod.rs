@@ -2,6 +2,7 @@
 
 mod context;
 mod dataset;
+mod ledger;
 mod listing;
 pub mod objects;
 mod reads;
@@ -14,5 +15,6 @@ pub mod writer;
 
 pub use self::context::Sink;
 pub use self::dataset::{Dataset, Datasets};
+pub use self::ledger::Ledger;
 pub use self::target::Target;
 pub use self::transport::Appends;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use bq_cdc_bigquery::{Error, ErrorKind, RowPolicy};
 use bq_cdc_core::failure::Failure;
 use bq_cdc_core::objects::{Objects, Watched, cautions};
+use bq_cdc_protocol::message::Problem;
 use tokio::time::{Instant, sleep};
 use tracing::debug;
 
@@ -14,6 +15,7 @@ use super::{Sink, objects};
 
 /// How often a job asks whether a table has policies, if the identity may not list them.
 const ASK_EVERY: Duration = Duration::from_secs(3600);
+const ARCHIVES: &str = "policy: archives";
 
 pub async fn run(sink: &Sink) -> Infallible {
     let mut asked = HashMap::new();
@@ -33,13 +35,20 @@ pub async fn run(sink: &Sink) -> Infallible {
 async fn review(sink: &Sink, watched: &Watched, asked: &mut HashMap<String, Instant>) -> Result<(), Failure> {
     let (table, name) = (&sink.table, watched.name.as_str());
     let mut known = Objects::new(table, Vec::new());
-    let mended = match table.orders().paused || table.is_forked() {
-        true => Ok(()),
-        false => objects::drive(sink, &mut known, |known| known.mend(name)).await,
-    };
+    let may_write = !table.is_forked() && (!table.orders().paused || table.intent().paused);
+    let mended =
+        if may_write { objects::drive(sink, &mut known, |known| known.mend(name)).await } else { Ok(()) };
     match objects::drive(sink, &mut known, |known| known.get_any(name)).await? {
         Some(object) => watched.note(table, &object, policies(sink, watched, asked).await?),
         None => cautions::note(table, name, None),
+    }
+    if table.is_mirror() && may_write {
+        let failure = objects::drive(sink, &mut known, Objects::protect_archives).await.err();
+        let caution = failure.map(|Failure { problem, .. }| Problem {
+            message: format!("its kept rows lack its tags or policies: {}", problem.message),
+            ..problem
+        });
+        table.caution(ARCHIVES, Vec::from_iter(caution));
     }
     mended
 }

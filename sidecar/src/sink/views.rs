@@ -7,9 +7,9 @@ use bq_cdc_bigquery::{ErrorKind, Routine};
 use bq_cdc_core::failure::{Failure, explain};
 use bq_cdc_core::googlesql::history::{COMPACTED, Screen};
 use bq_cdc_core::objects::definition::{History, Owner, Queries};
-use bq_cdc_core::objects::views::{self, Wanted};
+use bq_cdc_core::objects::views::{self, Facets, Wanted};
 use bq_cdc_core::objects::{Objects, cautions};
-use bq_cdc_core::state::Views;
+use bq_cdc_core::state::{TableState, Views};
 use bq_cdc_core::time::Backoff;
 use bq_cdc_protocol::limits::{FEWER_COLUMNS, MAX_HISTORY_COLUMNS, MAX_VIEW_CHARACTERS};
 use bq_cdc_protocol::message::Problem;
@@ -40,6 +40,7 @@ pub(super) async fn settle(sink: &Sink) {
 
 pub async fn run(sink: &Sink) -> Infallible {
     let (mut wishes, mut backoff, mut done) = (sink.wanted_views.subscribe(), RETRIES, None);
+    let mut screened = Screen::Open;
     loop {
         let wish = wishes.borrow_and_update().clone();
         let is_new =
@@ -47,11 +48,11 @@ pub async fn run(sink: &Sink) -> Infallible {
         if is_new && timeout(FIRST_COPY_GRACE, wishes.changed()).await.is_ok() {
             continue;
         }
-        let mut pause = sink.watch_period(4);
-        let screen = sink.table.state(Screen::of);
+        let mut pause = sink.watch_period(5);
+        let facets = sink.table.state(Facets::of);
         if let Some(wanted) = wish.as_ref().filter(|_| !sink.table.orders().paused) {
             let outcome = match wanted {
-                Wanted::Queries(history) => keep_queries(sink, history, &screen, &mut done).await,
+                Wanted::Queries(history) => keep_queries(sink, history, &facets, &mut done).await,
                 Wanted::Staleness { physical, seconds } => tokio::select! {
                     outcome = set_staleness(sink, physical, *seconds) => outcome,
                     _ = wishes.changed() => continue,
@@ -64,30 +65,52 @@ pub async fn run(sink: &Sink) -> Infallible {
             if *sink.wanted_views.borrow() == wish {
                 views::report(&sink.table, outcome.err().map(|failure| failure.problem));
             }
+        } else if facets.screen != screened && screen_stopped(sink, wish.as_ref(), &facets).await {
+            (screened, done) = (facets.screen.clone(), None);
         }
         sink.tried_views.send_replace(wish);
         tokio::select! {
             _ = timeout(pause, wishes.changed()) => {}
-            () = sink.table.until(|| (sink.table.state(Screen::of) != screen).then_some(())) => {}
+            () = sink.table.until(|| (sink.table.state(Facets::of) != facets).then_some(())) => {}
         }
     }
+}
+
+/// Whether a history's queries are as its delivery has asked for, and as this state needs them.
+pub fn serve(sink: &Sink, state: &TableState) -> bool {
+    *sink.made_views.lock() == Some(state.plain_since)
+        && *sink.tried_views.borrow() == *sink.wanted_views.borrow()
 }
 
 /// `done` is what was last made.
 async fn keep_queries(
     sink: &Sink,
     history: &History,
-    screen: &Screen,
+    facets: &Facets,
     done: &mut Option<Queries>,
 ) -> Result<(), Failure> {
-    let mut history = history.clone();
-    history.model.screen = screen.clone();
-    let queries = Owner::of(&sink.table).queries(&sink.table.public_table(), &history);
-    if done.take().as_ref() != Some(&queries) || !all_exist(sink, &queries).await {
+    let (queries, before) = (facets.queries(&sink.table, history), done.take());
+    if before.as_ref() != Some(&queries) || !all_exist(sink, &queries).await {
+        *sink.made_views.lock() = None;
         put_queries(sink, &queries).await?;
     }
-    *done = Some(queries);
+    (*done, *sink.made_views.lock()) = (Some(queries), Some(facets.plain_since));
     Ok(())
+}
+
+/// A policy would make the queries of a history that has stopped wrong as well. True once they know of it.
+async fn screen_stopped(sink: &Sink, wish: Option<&Wanted>, facets: &Facets) -> bool {
+    let table = &sink.table;
+    let history = match wish {
+        Some(Wanted::Queries(history)) => Some(History::clone(history)),
+        _ => History::of(table, &table.state(TableState::clone)),
+    };
+    let is_ours = !table.is_mirror() && !table.is_forked() && table.intent().departure.is_none();
+    let Some(queries) = history.filter(|_| is_ours).map(|history| facets.queries(table, &history)) else {
+        return false;
+    };
+    // If they are missing, they may be being deleted.
+    all_exist(sink, &queries).await && put_queries(sink, &queries).await.is_ok()
 }
 
 /// Only a deletion is mended unasked, so that a server that has been replaced undoes nothing.
@@ -103,7 +126,12 @@ async fn all_exist(sink: &Sink, queries: &Queries) -> bool {
             return false;
         }
     }
-    !matches!(client.get_routine(&sink.table.object(&queries.function.0)).await, Ok(None))
+    for (name, _) in &queries.functions {
+        if matches!(client.get_routine(&sink.table.object(name)).await, Ok(None)) {
+            return false;
+        }
+    }
+    true
 }
 
 async fn put_queries(sink: &Sink, queries: &Queries) -> Result<(), Failure> {
@@ -124,14 +152,17 @@ async fn put_queries(sink: &Sink, queries: &Queries) -> Result<(), Failure> {
         objects::drive(sink, &mut objects, |objects| objects.mend(&compacted)).await?;
     }
     outcome?;
-    if queries.width > MAX_HISTORY_COLUMNS {
-        let message = format!(
-            "BigQuery lets the function {} return {MAX_HISTORY_COLUMNS} columns at most",
-            queries.function.0
-        );
-        return Err(Problem::new(message, FEWER_COLUMNS).into());
+    // The first has two columns fewer.
+    for ((name, function), room) in
+        queries.functions.iter().zip([MAX_HISTORY_COLUMNS + 2, MAX_HISTORY_COLUMNS])
+    {
+        if queries.width > room {
+            let message = format!("BigQuery lets the function {name} return {room} columns at most");
+            return Err(Problem::new(message, FEWER_COLUMNS).into());
+        }
+        put_function(sink, name, function).await?;
     }
-    put_function(sink, &queries.function.0, &queries.function.1).await
+    Ok(())
 }
 
 async fn put_function(sink: &Sink, name: &str, wanted: &Routine) -> Result<(), Failure> {

@@ -86,6 +86,10 @@ pub struct Options {
     #[arg(long, env = "BQ_CDC_WATCH_EVERY", value_name = "SECONDS", default_value = "15", value_parser = seconds)]
     pub watch_every: Duration,
 
+    /// How often to update each dataset's _bq_cdc_sync; 0 does without it
+    #[arg(long, env = "BQ_CDC_SYNC_EVERY", value_name = "SECONDS", default_value = "20", value_parser = seconds_or_zero)]
+    pub sync_every: Duration,
+
     /// Where to serve /metrics and /healthz, or "off" [default: 127.0.0.1:9487]
     #[arg(long, env = "BQ_CDC_METRICS_ADDRESS", value_name = "IP:PORT", value_parser = address)]
     pub metrics_address: Option<Address>,
@@ -128,6 +132,13 @@ fn socket_mode(text: &str) -> Result<u32, &'static str> {
             Err("any user could connect; use 660, and give the socket's directory Postgres's group")
         }
         _ => Err("expected three octal digits, such as 660"),
+    }
+}
+
+fn seconds_or_zero(text: &str) -> Result<Duration, &'static str> {
+    match text.parse() {
+        Ok(0.0) => Ok(Duration::ZERO),
+        _ => seconds(text).map_err(|_| "expected 0, or a number from 0.1 to 3600"),
     }
 }
 

@@ -28,6 +28,7 @@ pub struct Services {
     pub job_timeout: Duration,
     pub max_stream_idle: Duration,
     pub watch_every: Duration,
+    pub sync_every: Option<Duration>,
     pub metrics: Metrics,
     /// Cancelled when the process is asked to stop.
     pub draining: CancellationToken,
@@ -65,6 +66,7 @@ impl Services {
             job_timeout: Duration::from_secs(options.job_timeout.into()),
             max_stream_idle: Duration::from_secs(options.max_stream_idle.into()),
             watch_every: options.watch_every,
+            sync_every: Some(options.sync_every).filter(|every| !every.is_zero()),
             metrics: Metrics::default(),
             draining: CancellationToken::new(),
         })

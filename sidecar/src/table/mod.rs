@@ -2,6 +2,7 @@
 
 mod compaction;
 mod database;
+pub mod freshness;
 mod job;
 mod poll;
 mod read;

@@ -160,6 +160,12 @@ fn lacks_key(subject: &Subject, spec: &Spec, mut refusal: Refusal) -> Option<Err
         }
         return Some(refusal.into());
     }
+    if spec.has_soft_deletes() {
+        let detail =
+            "deletes => 'soft' needs a key that is not deferrable and that the replica identity covers.";
+        let hint = "Give the table such a key, or find its deleted rows in <name>_versions.";
+        return Some(Error::new(refusal.sqlstate, detail, hint));
+    }
     (spec.compact_every.is_some() || spec.partition_by.is_some() || spec.cluster_by.is_some()).then(|| {
         let detail = "compact_every, partition_by and cluster_by are for a history's compacted table, \
                       which needs a key that is not deferrable and that the replica identity covers.";

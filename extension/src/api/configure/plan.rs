@@ -1,7 +1,7 @@
 //! `bq_cdc.plan`: what `add_table` would make of each column. SQL adds the estimates.
 
 use bq_cdc_protocol::naming;
-use bq_cdc_protocol::schema::{Column, Element, Kind};
+use bq_cdc_protocol::schema::{Column, Element, Kind, Native};
 use bq_cdc_spec::change::Request;
 use bq_cdc_spec::{Capture, Error, Spec, Treatment, Type};
 use serde::Serialize;
@@ -18,7 +18,7 @@ use crate::store::configuration::Relatives;
 struct Planned {
     attnum: i16,
     bq_name: String,
-    bq_type: Type,
+    bq_type: String,
     may_flag: Vec<&'static str>,
     is_key: bool,
     treatment: Option<Treatment>,
@@ -79,7 +79,7 @@ fn propose(session: &mut Session, subject: &Subject, spec: &Spec) -> (Spec, Opti
 
 fn columns(draft: &Draft) -> Vec<Planned> {
     let (mut planned, hidden) = (Vec::<Planned>::new(), draft.options.table.hidden());
-    for &Column { attnum, ref name, kind, bq_type, .. } in naming::in_naming_order(&draft.columns) {
+    for column @ &Column { attnum, ref name, kind, bq_type, .. } in naming::in_naming_order(&draft.columns) {
         let bq_name = naming::free_name(name, planned.iter().map(|other| &other.bq_name));
         let mut may_flag = reasons(kind, bq_type);
         if !text::is_utf8()
@@ -88,6 +88,7 @@ fn columns(draft: &Draft) -> Vec<Planned> {
             may_flag.push("invalid_utf8");
         }
         let (is_key, treatment) = (draft.key.contains(&attnum), hidden.get(name).copied());
+        let bq_type = column.native().map_or(bq_type.name().into(), Native::type_name);
         planned.push(Planned { attnum, bq_name, bq_type, may_flag, is_key, treatment });
     }
     planned
@@ -110,6 +111,16 @@ fn reasons(kind: Kind, bq_type: Type) -> Vec<&'static str> {
             [&["array_bounds", "json_null_element"][..], &JSON].concat()
         }
         Kind::Array { .. } => vec!["array_bounds"],
+        Kind::Native(Native::Array { of, .. }) => {
+            let of_elements: &[_] = match of {
+                Type::Numeric | Type::BigNumeric => &["out_of_range", "too_precise"],
+                Type::Date | Type::Time | Type::DateTime | Type::Timestamp => &["out_of_range"],
+                _ => &[],
+            };
+            [&["array_bounds", "null_element", "array_dimensions"], of_elements].concat()
+        }
+        Kind::Native(Native::Interval) => vec!["out_of_range"],
+        Kind::Native(Native::Geography { .. }) => vec!["not_wgs84", "unsupported_shape", "out_of_range"],
         _ => Vec::new(),
     }
 }

@@ -51,7 +51,7 @@ impl Subject {
             Relation::open(oid).ok_or_else(|| Error::from(Refusal::dropped()).about(&oid.to_string()))?;
         let name = relation.qualified_name();
         let columns =
-            relation.attributes().into_iter().map(|column| (column.name.clone(), column.kind().bq_types()));
+            relation.attributes().into_iter().map(|column| (column.name.clone(), column.column_types()));
         let shape =
             Shape { name: name.clone(), is_partitioned: relation.kind() == b'p', columns: columns.collect() };
         Ok(Self { relation, name, shape, sighting: changes::sighting(oid), _lock })

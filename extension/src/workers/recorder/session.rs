@@ -8,8 +8,9 @@ use bq_cdc_protocol::position::Lsn;
 
 use super::standbys::Standbys;
 use crate::ipc::link::{Link, LinkError};
+use crate::pg::commits::Committing;
 use crate::pg::{catalog, process, shared, slot, transaction, wal};
-use crate::store::{Config, Store};
+use crate::store::{Config, Store, synced};
 use crate::workers::health;
 
 /// The sidecar reports every second, so this much silence means that it hangs.
@@ -17,6 +18,7 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(10);
 /// The recorder has other duties, and waits no longer than this for the socket.
 const SOCKET_LIMIT: Duration = Duration::from_secs(2);
 const STANDING_EVERY: Duration = Duration::from_millis(400);
+const MOMENT_EVERY: Duration = Duration::from_secs(1);
 
 pub enum Ended {
     Link(LinkError),
@@ -44,6 +46,8 @@ pub struct Session {
     told_standing_at: Option<Instant>,
     /// The last wait of a user that the sidecar was told of.
     told_awaited_at: i64,
+    /// For the next moment, and when it was found.
+    committing: (Option<Committing>, Instant),
 }
 
 fn briefly() -> impl FnMut() -> bool {
@@ -81,6 +85,7 @@ impl Session {
             stored_at: Instant::now(),
             told_standing_at: None,
             told_awaited_at: 0,
+            committing: (Some(Committing::now()), Instant::now()),
         })
     }
 
@@ -127,6 +132,15 @@ impl Session {
             self.told_standing_at = Some(Instant::now());
             self.link.send(&FromRecorder::Standing(health::standing()), &[], briefly())?;
         }
+        if self.committing.0.is_none() && self.committing.1.elapsed() >= MOMENT_EVERY {
+            self.committing = (Some(Committing::now()), Instant::now());
+        }
+        if self.is_established()
+            && let Some(moment) = self.committing.0.as_mut().and_then(Committing::moment)
+        {
+            self.committing.0 = None;
+            self.link.send(&FromRecorder::Moment(moment), &[], briefly())?;
+        }
         let awaited_at = shared::read(process::database()).awaited_at;
         if std::mem::replace(&mut self.told_awaited_at, awaited_at) != awaited_at {
             self.link.send(&FromRecorder::Hurry, &[], briefly())?;
@@ -142,6 +156,11 @@ impl Session {
         };
         let (delivered, copiers) = (report.delivered, std::mem::take(&mut report.copiers));
         self.wants_replayer = std::mem::take(&mut report.wants_replayer);
+        if !report.synced.is_empty()
+            && let Err(error) = synced::update(config, std::mem::take(&mut report.synced))
+        {
+            pgrx::log!("bq_cdc cannot store the times of bq_cdc.deliveries in pg_stat_tmp: {error}");
+        }
         let moves_slot =
             config.slot.as_ref().is_some_and(|state| self.is_worth_a_commit(state.confirmed, delivered));
         let is_news = moves_slot || report != (Report { delivered, ..Default::default() });

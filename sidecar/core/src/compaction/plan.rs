@@ -7,8 +7,8 @@ use tracing::warn;
 
 use super::statements::Statements;
 use super::step::{self, Action, Situation};
-use crate::googlesql::history::{self, COMPACTED, Model};
-use crate::objects::definition::{self, Owner};
+use crate::googlesql::history::{self, COMPACTED};
+use crate::objects::definition::{self, History, Owner};
 use crate::scheduler::Table;
 use crate::state::TableState;
 use crate::state::compaction::{Base, Claim, Column, Event};
@@ -91,7 +91,7 @@ pub fn plan(
         return Err(table.report_other_owner(&table.public_table()));
     }
     let has = |name: &String| history.is_some_and(|it| it.fields.iter().any(|field| field.name == *name));
-    let model = Model::new(table.public_table(), &state);
+    let model = History::of(table, &state).map(|history| history.model);
     let model = model.filter(|_| state.layout.fields.iter().all(|field| has(&field.name)));
     let Some((model, run)) = model.zip(state.run.as_ref()) else { return Ok(None) };
     let mut wanted = Owner::of(table).compacted(run, &model, &table.placement());
@@ -100,8 +100,13 @@ pub fn plan(
         name: column.name.clone(),
         bq_type: column.bq_type,
         default: column.default.as_ref().map(|fill| fill.literal.clone()),
+        native: column.native,
     };
-    let goal = Base { generation, columns: model.columns.iter().map(column).collect() };
+    let goal = Base {
+        generation,
+        columns: model.columns.iter().map(column).collect(),
+        has_soft_deletes: model.has_soft_deletes,
+    };
 
     let mut next = state.compaction;
     next.note_names();

@@ -26,8 +26,11 @@ fn is_due(successor: &Object) -> bool {
 pub fn prepare(table: &Table, objects: &mut Objects, goal: &Base, wanted: &Object) -> Step<()> {
     let name = successor(&base_table(table)).table;
     let shape = |table: &Object| {
-        let fields: Vec<_> =
-            table.fields.iter().map(|field| (field.name.clone(), field.type_name.clone())).collect();
+        let fields: Vec<_> = table
+            .fields
+            .iter()
+            .map(|field| (field.name.clone(), field.type_name.clone(), field.mode))
+            .collect();
         (fields, table.partitioning.clone(), table.clustering.clone())
     };
     // One that serves is kept, since a user may have given it a policy that could not be carried over.

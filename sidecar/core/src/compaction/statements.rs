@@ -5,7 +5,7 @@ use bq_cdc_protocol::position::{Lsn, Position};
 
 use super::step::{Action, Since, Source, Step};
 use crate::googlesql::history::{AsOf, Model};
-use crate::layout::{EXACT, KEY, SEQUENCE_NUMBER, SORT_KEYS, SOURCE_TIMESTAMP};
+use crate::layout::{KEY, SEQUENCE_NUMBER, SORT_KEYS, SOURCE_TIMESTAMP};
 use crate::state::compaction::{Base, Column};
 use crate::time::POSTGRES_EPOCH_MICROS;
 
@@ -65,16 +65,17 @@ impl Statements<'_> {
             format!("{value} AS {}, ", quote_identifier(&new.name))
         };
         let items: String = self.goal.columns.iter().map(item).collect();
-        format!("SELECT {items}{OLD}.{EXACT}, {OLD}.{KEY} FROM {} AS {OLD}", self.base.quoted())
+        let own = Vec::from_iter(self.model.own_columns().iter().map(|(name, _)| format!("{OLD}.{name}")));
+        format!("SELECT {items}{} FROM {} AS {OLD}", own.join(", "), self.base.quoted())
     }
 
     /// The changes to merge, or else all the rows that the table is to have.
     fn source(&self) -> String {
         let changes = |since, base: &str| self.model.net_changes(&self.condition(since), base);
         match self.step.source {
-            Source::History(_) if self.model.has_kept_rows() => self
+            Source::History(_) if self.model.needs_all_rows() => self
                 .model
-                .current(Some(AsOf { generation: self.goal.generation, lsn: self.step.before.max(Lsn(1)) })),
+                .current(AsOf { generation: self.goal.generation, lsn: self.step.before.max(Lsn(1)) }),
             Source::History(since) => self.model.replay(&self.condition(since)),
             Source::Base(None) => self.held_rows(),
             Source::Base(Some(since)) if self.step.action == Action::Merge => {

@@ -1,9 +1,9 @@
 //! What a base table needs next.
 
-use bq_cdc_bigquery_types::{Field, Table as Object};
+use bq_cdc_bigquery_types::{Field, Mode, Table as Object};
 use bq_cdc_protocol::position::Lsn;
 
-use crate::layout::folded;
+use crate::layout::{DELETED, folded, shown_field};
 use crate::state::compaction::{Base, Column, State};
 
 /// Where the part of the history that a job reads begins.
@@ -87,23 +87,36 @@ fn serves(base: &Base, &Situation { goal, actual, .. }: &Situation) -> bool {
     let is_there = |old: &Column| {
         actual
             .and_then(|actual| field(actual, &old.name))
-            .is_some_and(|it| it.type_name == old.bq_type.name())
+            .is_some_and(|it| has_same_type(it, &shown_field(&old.name, old.bq_type, old.native)))
     };
     let is_kept = |new: &Column| {
-        base.column(new.attnum)
-            .is_none_or(|old| (old.bq_type, &old.default) == (new.bq_type, &new.default) && is_there(old))
+        // Only the history's queries convert a value, and flag what that loses.
+        base.column(new.attnum).map_or(new.native.is_none(), |old| {
+            (old.bq_type, old.native, &old.default) == (new.bq_type, new.native, &new.default)
+                && is_there(old)
+        })
     };
-    actual.is_some() && base.generation == goal.generation && goal.columns.iter().all(is_kept)
+    // When a row last changed depends on which columns there are.
+    let keeps_times = !goal.has_soft_deletes || base.columns.iter().all(|old| goal.columns.contains(old));
+    actual.is_some()
+        && (base.generation, base.has_soft_deletes) == (goal.generation, goal.has_soft_deletes)
+        && keeps_times
+        && goal.columns.iter().all(is_kept)
+}
+
+fn has_same_type(one: &Field, other: &Field) -> bool {
+    one.type_name == other.type_name && (one.mode == Mode::Repeated) == (other.mode == Mode::Repeated)
 }
 
 /// Whether the table cannot be given today's columns and layout in place.
 fn needs_rebuild(state: &State, &Situation { goal, wanted, actual, .. }: &Situation) -> bool {
     let Some(actual) = actual else { return true };
-    let is_retyped = |new: &Field| field(actual, &new.name).is_some_and(|old| old.type_name != new.type_name);
+    let is_retyped = |new: &Field| field(actual, &new.name).is_some_and(|old| !has_same_type(old, new));
     let is_lost = |(attnum, name): &(i16, String)| goal.column(*attnum).is_none_or(|new| new.name != *name);
     let is_stray = |old: &Field| wanted.fields.iter().all(|new| new.name != old.name);
     actual.partitioning != wanted.partitioning
         || actual.fields.iter().any(Field::is_collated)
+        || !goal.has_soft_deletes && field(actual, DELETED).is_some()
         || state.names.iter().any(is_lost)
         || state.base.is_none() && actual.fields.iter().any(is_stray)
         || wanted.fields.iter().any(is_retyped)
@@ -125,7 +138,6 @@ fn field<'a>(table: &'a Object, name: &str) -> Option<&'a Field> {
 
 #[cfg(test)]
 mod tests {
-    use bq_cdc_bigquery_types::Mode;
     use bq_cdc_protocol::types::Type;
 
     use super::*;
@@ -137,8 +149,9 @@ mod tests {
             name: name.into(),
             bq_type: Type::Int64,
             default: None,
+            native: None,
         };
-        Base { generation, columns: columns.iter().map(column).collect() }
+        Base { generation, columns: columns.iter().map(column).collect(), has_soft_deletes: false }
     }
 
     fn object(base: &Base) -> Object {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bq_cdc_protocol::frame::FrameError;
 use bq_cdc_protocol::message::{Problem, Totals};
 use bq_cdc_protocol::names;
-use bq_cdc_protocol::position::{Commit, Lsn, Position, Snapshot};
+use bq_cdc_protocol::position::{Commit, Lsn, Moment, Position, Snapshot};
 use bq_cdc_protocol::rows::{Action as RowAction, Entry, Note, Reader};
 use bq_cdc_protocol::schema::{RelationInfo, Schema};
 use bytes::Bytes;
@@ -49,6 +49,10 @@ pub struct Changes<T: Transport> {
     leaves: Option<Vec<u32>>,
     /// Those include one that is expected only of the commit being read.
     has_doubted: bool,
+    /// No copy or repair relies on the stream for the rows that move past it.
+    is_settled: bool,
+    /// See [`Table::vouched`].
+    vouched: Option<Moment>,
     /// Of the rows that come next.
     schema: Option<Schema>,
     /// The schemas in the segments being applied that BigQuery may not have seen.
@@ -84,6 +88,8 @@ impl<T: Transport> Changes<T> {
             since: Position::default(),
             leaves: None,
             has_doubted: false,
+            is_settled: false,
+            vouched: None,
             schema: None,
             upcoming: Vec::new(),
             batch: Vec::new(),
@@ -119,6 +125,8 @@ impl<T: Transport> Changes<T> {
             let since = state.physical.as_ref().map(|physical| physical.since);
             (handovers.unwrap_or_default(), since.unwrap_or_default())
         });
+        self.is_settled = self.table.state(|state| state.complete_generation().is_some());
+        self.vouched = self.table.vouched();
         self.leaves = self.table.state(|state| {
             let run =
                 state.sound_run().filter(|run| run.names_partitions && !self.table.choices.keep_detached)?;
@@ -269,7 +277,11 @@ impl<T: Transport> Changes<T> {
                     self.row(within, entries, action, ordinal, [old, new])?;
                     continue;
                 }
-                (Entry::Begin(commit), _) => {
+                (Entry::Begin(mut commit), _) => {
+                    // The clock has been set back. Readers have been told that they have all up to that time.
+                    if let Some(vouched) = self.vouched.filter(|vouched| vouched.lsn <= commit.lsn) {
+                        commit.time = commit.time.max(vouched.time + 1);
+                    }
                     if std::mem::take(&mut self.has_doubted) {
                         self.read_handovers();
                     }
@@ -298,6 +310,9 @@ impl<T: Transport> Changes<T> {
         [old, new]: [&[u8]; 2],
     ) -> Result<(), FrameError> {
         let schema = self.schema.as_ref().ok_or(FrameError::Malformed("a row comes before its schema"))?;
+        if action == RowAction::WholeUpdate && self.table.is_mirror() && self.is_settled && old == new {
+            return Ok(());
+        }
         let leaf = leaf_of(schema, if new.is_empty() { old } else { new });
         let mut has_old = action == RowAction::Delete || !old.is_empty();
         if has_old && self.table.is_mirror() {
@@ -315,7 +330,7 @@ impl<T: Transport> Changes<T> {
         {
             self.doubt_partition(within, ordinal, (leaf, place));
         }
-        let is_update = action == RowAction::Update;
+        let is_update = matches!(action, RowAction::Update | RowAction::WholeUpdate);
         if has_old {
             self.push(
                 within,
@@ -399,12 +414,14 @@ impl<T: Transport> Changes<T> {
     fn truncate(&mut self, within: Within, frame: &Bytes, ordinal: u64, now: Time) -> Step<()> {
         let at = Position::change(within.commit.lsn, ordinal, Position::OLD);
         if !self.table.is_mirror() {
-            if self.table.choices.keep_detached {
-                self.revise(within, |state| {
+            let keeps_detached = self.table.choices.keep_detached;
+            self.revise(within, |state| {
+                state.note_break(within.commit.time);
+                if keeps_detached {
                     state.truncate_history(at);
-                    Ok(())
-                });
-            }
+                }
+                Ok(())
+            });
             self.push(within, Change::Truncate, ordinal, frame, &[]);
             return Ok(());
         }

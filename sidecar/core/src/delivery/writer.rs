@@ -339,6 +339,9 @@ impl<T: Transport> Writer<T> {
     ) -> Result<(), Failure> {
         let (slot, request) = (&mut self.slots[encoding.lane], request?);
         *slot.rows(encoding.is_counted) = encoding.rows;
+        if let Some(time) = request.tally.lacks_values_until().filter(|_| !self.table.is_mirror()) {
+            self.table.edit(|state| state.note_break(time));
+        }
         if encoding.is_counted {
             self.table.put_lane(slot.state(), request.tally);
             return Ok(());

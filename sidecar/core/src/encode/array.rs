@@ -6,7 +6,14 @@ use super::json;
 use super::value::{Converted, Flag, Value, unpadded};
 use super::wire::Capped;
 
-pub fn convert<'a>(literal: &[u8], element: Element, delimiter: u8, out: &'a mut Vec<u8>) -> Converted<'a> {
+/// `visit` sees the text of each element, or `None` for NULL.
+pub fn convert<'a>(
+    literal: &[u8],
+    element: Element,
+    delimiter: u8,
+    out: &'a mut Vec<u8>,
+    mut visit: impl FnMut(Option<&[u8]>),
+) -> Converted<'a> {
     // Bounds are printed first, as in `[0:1]={a,b}`, if they do not start at one.
     let start = literal.iter().position(|&byte| byte == b'{').unwrap_or_default();
     let mut lost = (start > 0).then_some("array_bounds");
@@ -20,8 +27,10 @@ pub fn convert<'a>(literal: &[u8], element: Element, delimiter: u8, out: &'a mut
             continue;
         }
         let quoted = read_item(&mut rest, delimiter, &mut item);
+        let is_null = item == b"NULL" && !quoted;
+        visit((!is_null).then_some(&item));
         match (element, item.as_slice()) {
-            (_, b"NULL") if !quoted => out.extend_from_slice(b"null"),
+            _ if is_null => out.extend_from_slice(b"null"),
             (Element::Bool, b"t") => out.extend_from_slice(b"true"),
             (Element::Bool, _) => out.extend_from_slice(b"false"),
             (Element::Number, [.., b'0'..=b'9']) => out.extend_from_slice(&item),
@@ -67,7 +76,7 @@ mod tests {
     use crate::encode::value::tests::shown;
 
     fn read(literal: &str, element: Element) -> (String, Option<&'static str>) {
-        let (text, flag) = shown(convert(literal.as_bytes(), element, b',', &mut Vec::new()));
+        let (text, flag) = shown(convert(literal.as_bytes(), element, b',', &mut Vec::new(), |_| ()));
         (text, flag.map(|(reason, _)| reason))
     }
 

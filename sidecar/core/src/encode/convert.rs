@@ -4,7 +4,7 @@ use bq_cdc_protocol::schema::Kind;
 use bq_cdc_protocol::types::Type;
 
 use super::value::{Converted, Flag, Value, fixed, unpadded};
-use super::{array, hex, json, numeric, time};
+use super::{array, hex, json, native, numeric, time};
 
 /// `cell` has the kind's width, if it has one. Text that has to be made goes into `scratch`.
 #[inline(always)]
@@ -49,7 +49,8 @@ pub fn convert<'a>(kind: Kind, bq_type: Type, cell: &'a [u8], scratch: &'a mut V
             Ok(true) => (Value::Text(scratch), Flag::new("too_precise", cell)),
             Err(reason) => (Value::Null, Flag::new(reason, cell)),
         },
-        Kind::Array { element, delimiter } => array::convert(cell, element, delimiter, scratch),
+        Kind::Array { element, delimiter } => array::convert(cell, element, delimiter, scratch, |_| ()),
+        Kind::Native(native) => native::convert(native, cell, scratch),
     }
 }
 

@@ -7,6 +7,7 @@ mod hex;
 mod json;
 mod key;
 mod literal;
+mod native;
 mod numeric;
 mod own;
 mod plan;
@@ -16,7 +17,7 @@ mod row;
 mod shortcut;
 mod time;
 mod value;
-mod wire;
+pub(crate) mod wire;
 
 pub use self::batch::{Batch, Change, Stamp};
 pub use self::convert::{convert, untranslatable};

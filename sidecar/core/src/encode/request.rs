@@ -9,6 +9,7 @@ use super::{Change, Stamp, wire};
 
 /// The field of `ProtoRows` that holds the rows.
 pub(super) const ROWS: u32 = 1;
+pub(super) const VALUE_GONE: &str = "unchanged_value_gone";
 
 /// What some rows add to a table's counts.
 #[derive(Clone, Debug, Default)]
@@ -42,6 +43,12 @@ impl Tally {
             Change::Truncate => self.totals.truncates += 1,
         }
         self.totals.last_commit = Some((Lsn(stamp.position.major), stamp.time));
+    }
+
+    /// The time of the last commit, if one of the rows lacks a value that an earlier row has.
+    pub fn lacks_values_until(&self) -> Option<i64> {
+        self.flagged.iter().find(|flagged| flagged.reason == VALUE_GONE)?;
+        self.totals.last_commit.map(|(_, time)| time)
     }
 
     pub fn merge(&mut self, other: Tally) {

@@ -11,7 +11,7 @@ use serde_json::{Map, json};
 use super::convert::{convert, untranslatable};
 use super::key::{extend_key, narrowed};
 use super::plan::{Own, Plan, Planned};
-use super::request::{self, ROWS, Request, Tally};
+use super::request::{self, ROWS, Request, Tally, VALUE_GONE};
 use super::value::Value;
 use super::{Batch, Change, Stamp, time, wire};
 
@@ -171,7 +171,7 @@ impl Plan {
             Cell::Untranslatable(cell) => (cell, untranslatable(column.kind, cell, text)),
             Cell::Unchanged => {
                 wire::bytes(row, self.unchanged, column.name.as_bytes());
-                flags.add(&column.source_name, "unchanged_value_gone", 1);
+                flags.add(&column.source_name, VALUE_GONE, 1);
                 return None;
             }
             Cell::Oversize(bytes) => {

@@ -1,7 +1,6 @@
 //! Makes a view fail where it could give only part of the rows.
 
 use bq_cdc_bigquery_types::quote_identifier;
-use bq_cdc_protocol::types::Type;
 
 pub const NO_COPY: &str = "'bq_cdc has not finished the first copy of this table'";
 
@@ -9,9 +8,9 @@ pub const NO_COPY: &str = "'bq_cdc has not finished the first copy of this table
 /// item with one row, and a column `_etl_whole`. `message` is GoogleSQL for the error.
 ///
 /// Each column depends on it too, so that a condition on one cannot rule the query out unevaluated.
-pub fn query<'a>(columns: impl Iterator<Item = (&'a str, Type)>, is_whole: &str, message: &str) -> String {
-    let item = |(name, bq_type): (&str, Type)| {
-        format!("IF(_etl_gate, CAST(NULL AS {}), NULL) AS {}", bq_type.name(), quote_identifier(name))
+pub fn query<'a>(columns: impl Iterator<Item = (&'a str, String)>, is_whole: &str, message: &str) -> String {
+    let item = |(name, type_name): (&str, String)| {
+        format!("IF(_etl_gate, CAST(NULL AS {type_name}), NULL) AS {}", quote_identifier(name))
     };
     format!(
         "SELECT {}

@@ -10,7 +10,7 @@ use bq_cdc_protocol::schema::TABLEOID;
 use bq_cdc_protocol::types::Type;
 
 use super::cast::convert;
-use super::gate;
+use super::{gate, native};
 use crate::layout::{EXACT, LAST_ATTNUM, Layout, Mapped};
 use crate::state::Archive;
 
@@ -22,30 +22,30 @@ pub const IN_RANGE: &str = "'^[0-9]{4}-[^B]*$'";
 
 /// While there is no complete copy to show.
 pub fn failing_query(layout: &Layout) -> String {
-    let columns = layout.shown.iter().map(|shown| (shown.name.as_str(), shown.bq_type));
-    gate::query(columns.chain([(EXACT, Type::Json)]), "UNNEST([FALSE]) AS _etl_whole", gate::NO_COPY)
+    let type_name = |shown: &Mapped| native::type_name(shown.bq_type, layout.native(shown.attnum));
+    let columns = layout.shown.iter().map(|shown| (shown.name.as_str(), type_name(shown)));
+    gate::query(
+        columns.chain([(EXACT, Type::Json.name().into())]),
+        "UNNEST([FALSE]) AS _etl_whole",
+        gate::NO_COPY,
+    )
 }
 
 /// `key` is the attnums of the table's key.
 pub fn query(physical: &TableRef, layout: &Layout, key: &[i16], archives: &[Archive]) -> String {
     let named = |name: &str| TableRef { table: name.into(), ..physical.clone() };
     let mut parts = match layout.partition.and_then(|attnum| field(layout, attnum)) {
-        None => vec![select(physical, layout, &layout.shown, None)],
+        None => vec![select(physical, layout, layout, None)],
         // A condition on the column prunes only where that is selected as it is stored.
         Some(by) => [(None, "NOT NULL"), (layout.partition, "NULL")]
             .map(|(restored, test)| {
-                format!(
-                    "{}\nWHERE {} IS {test}",
-                    select(physical, layout, &layout.shown, restored),
-                    cell(ROW, by)
-                )
+                format!("{}\nWHERE {} IS {test}", select(physical, layout, layout, restored), cell(ROW, by))
             })
             .into(),
     };
     for (age, archive) in archives.iter().enumerate() {
         let Some(is_kept) = is_kept(ROW, archive) else { continue };
-        let mut part =
-            select(&named(&archive.name), &archive.layout, &layout.shown, archive.layout.partition);
+        let mut part = select(&named(&archive.name), &archive.layout, layout, archive.layout.partition);
         part += &format!("\nWHERE {is_kept}");
         // A row whose key has come back replaces the kept one.
         let later = archives[age + 1..]
@@ -108,9 +108,10 @@ fn value(row: &str, field: &Mapped, restored: Option<i16>) -> String {
     )
 }
 
-fn select(table: &TableRef, layout: &Layout, columns: &[Mapped], restored: Option<i16>) -> String {
+/// The columns that `today` shows, from a table that was written in `layout`.
+fn select(table: &TableRef, layout: &Layout, today: &Layout, restored: Option<i16>) -> String {
     let cell = |row, field| value(row, field, restored);
-    let item = |shown: &Mapped| {
+    let stored = |shown: &Mapped| {
         let (attnum, wanted) = (shown.attnum, shown.bq_type);
         let has_text = |bq_type| !matches!(bq_type, Type::Json | Type::Bytes);
         let (stored, field) =
@@ -127,9 +128,23 @@ fn select(table: &TableRef, layout: &Layout, columns: &[Mapped], restored: Optio
         {
             value = format!("IF({ROW}.{LAST_ATTNUM} < {attnum}, {}, {value})", default.literal);
         }
-        format!("{value} AS {}", quote_identifier(&shown.name))
+        value
     };
-    let items: Vec<_> = columns.iter().map(item).chain([format!("{ROW}.{EXACT}")]).collect();
+    let item = |shown: &Mapped| {
+        format!(
+            "{} AS {}",
+            native::value(today.native(shown.attnum), stored(shown)),
+            quote_identifier(&shown.name)
+        )
+    };
+    let natives = today.shown.iter().filter_map(|shown| {
+        Some((
+            field(layout, shown.attnum).unwrap_or(shown).name.as_str(),
+            today.native(shown.attnum)?,
+            stored(shown),
+        ))
+    });
+    let items: Vec<_> = today.shown.iter().map(item).chain([native::exact(ROW, natives)]).collect();
     format!("SELECT\n  {}\nFROM {} AS {ROW}", items.join(",\n  "), table.quoted())
 }
 

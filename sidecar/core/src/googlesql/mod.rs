@@ -6,4 +6,5 @@ mod comment;
 mod gate;
 pub mod history;
 pub mod mirror;
+mod native;
 pub mod predicate;

@@ -98,11 +98,11 @@ impl Ancestry {
         self.0.iter().find(|pair| pair.0 == old).map(|pair| &pair.1)
     }
 
-    /// Gives a column the policy tag of its ancestors.
+    /// Gives a column the policy tag of its ancestors, unless one has been chosen for it.
     pub fn protect(&self, donor: &Object, new: &mut Field) {
         let tagged =
             self.ancestors(&new.name).filter_map(|old| field(donor, old)).find(|old| old.is_protected());
-        tagged.inspect(|old| new.protect_like(old));
+        tagged.filter(|_| !new.is_protected()).inspect(|old| new.protect_like(old));
     }
 
     /// Gives the columns their ancestors' tags, and their descriptions unless the source has a comment.

@@ -9,13 +9,11 @@ use bq_cdc_bigquery_types::{Field, Table as Object};
 
 use super::ancestry::{Ancestry, Legacy};
 use super::cache::{Call, Objects, Step};
-use super::definition::{self, Owner, is_own_label};
+use super::definition::{self, BEQUEST, Owner, is_own_label};
 use crate::failure::Pending;
 use crate::googlesql::history::{COMPACTED, Lineage, VERSIONS};
 use crate::layout::folded;
 
-/// What follows a table's name in that of its bequest.
-pub const SUFFIX: &str = "__bq_cdc_bequest";
 /// The label of one that has all its policies and grants.
 const WHOLE: &str = "bq_cdc_bequest";
 const OCCASION: &str = "bequest";
@@ -63,7 +61,7 @@ impl Objects {
     }
 
     fn bequeath(&mut self, legacy: &Legacy, known_as: &str) -> Step<()> {
-        let name = format!("{known_as}{SUFFIX}");
+        let name = format!("{known_as}{BEQUEST}");
         // An earlier one is still there only if the table has yet to get all of it.
         if legacy.is_empty() || self.get_any(&name)?.is_some_and(|found| found.labels.contains_key(WHOLE)) {
             return Ok(());
@@ -77,13 +75,13 @@ impl Objects {
 
     /// What was set on the deleted table that users knew by this name.
     pub fn bequest(&mut self, known_as: &str, occasion: &str) -> Step<Option<Legacy>> {
-        let legacy = self.legacy(&format!("{known_as}{SUFFIX}"), None, occasion)?;
+        let legacy = self.legacy(&format!("{known_as}{BEQUEST}"), None, occasion)?;
         Ok(legacy.filter(|legacy| legacy.table.labels.contains_key(WHOLE)))
     }
 
     /// The table of this name has all of it. It may have been made for an earlier write mode.
     pub fn delete_bequest(&mut self, known_as: &str) -> Step<()> {
-        let name = format!("{known_as}{SUFFIX}");
+        let name = format!("{known_as}{BEQUEST}");
         match self.get_any(&name)?.as_ref().and_then(Owner::of_object) {
             Some(_) => Err(Pending::Action(Call::Delete(self.table.object(&name)))),
             None => Ok(()),

@@ -349,7 +349,10 @@ impl Objects {
 pub(super) fn refused_policy(heir: &TableRef, policy: &RowPolicy, why: &str) -> Problem {
     Problem::new(
         format!("the row access policy {} cannot be given to {heir}: {why}", policy.id),
-        "Change or drop the policy on the table that has it. That table stays meanwhile, and no change is lost.",
+        format!(
+            "Change or drop the policy on the table that has it. If that is deleted or has another bq_name, create one \
+             of that name on {heir}. No change is lost meanwhile."
+        ),
     )
 }
 

@@ -7,6 +7,7 @@
 use std::collections::HashSet;
 
 use bq_cdc_bigquery_types::{Grants, RowPolicy, Table as Object};
+use bq_cdc_protocol::message::Problem;
 
 use super::ancestry::{Ancestry, Legacy};
 use super::cache::{Call, Objects, Step, refused_policy};
@@ -54,24 +55,28 @@ impl Objects {
         Err(Pending::Action(Call::SetGrants(self.table.object(heir), Box::new(grants))))
     }
 
-    /// Each policy lets someone see more, so the heir is left with no others but the sidecar's own.
     fn pass_policies_on(&mut self, legacy: &Legacy, ancestry: &Ancestry, heir: &str) -> Step<()> {
-        let (present, name) = (self.policies(heir)?, self.table.object(heir));
-        for policy in &legacy.policies {
+        let present = self.policies(heir)?;
+        let translated = |policy: &RowPolicy| {
             let by_hand =
                 || present.iter().find(|found| found.id == policy.id).map(|found| found.predicate.clone());
-            let Some(predicate) = ancestry.translate(&legacy.table, policy).or_else(by_hand) else {
+            let predicate = ancestry.translate(&legacy.table, policy).or_else(by_hand).ok_or_else(|| {
                 let why = format!("in {} it names a column that is gone or has been renamed", legacy.name);
-                return Err(refused_policy(&name, policy, &why).into());
-            };
-            let wanted = RowPolicy { predicate, ..policy.clone() };
-            if !present.contains(&wanted) {
-                return Err(Pending::Action(Call::PutPolicy(name, Box::new(wanted))));
-            }
+                refused_policy(&self.table.object(heir), policy, &why)
+            })?;
+            Ok(RowPolicy { predicate, ..policy.clone() })
+        };
+        self.set_policies(heir, legacy.policies.iter().map(translated).collect::<Result<_, Problem>>()?)
+    }
+
+    /// Each policy lets someone see more, so a table that is to have any is left with no others but the sidecar's own.
+    fn set_policies(&self, table: &str, wanted: Vec<RowPolicy>) -> Step<()> {
+        let (present, name) = (self.policies(table)?, self.table.object(table));
+        if let Some(missing) = wanted.iter().find(|policy| !present.contains(policy)) {
+            return Err(Pending::Action(Call::PutPolicy(name, Box::new(missing.clone()))));
         }
-        let is_kept =
-            |id: &str| id == RowPolicy::SIDECARS || legacy.policies.iter().any(|policy| policy.id == id);
-        match present.into_iter().find(|found| !is_kept(&found.id)) {
+        let is_kept = |id: &str| id == RowPolicy::SIDECARS || wanted.iter().any(|policy| policy.id == id);
+        match present.into_iter().find(|found| !wanted.is_empty() && !is_kept(&found.id)) {
             Some(extra) => Err(Pending::Action(Call::DeletePolicy(name, extra.id))),
             None => Ok(()),
         }
@@ -94,8 +99,13 @@ impl Objects {
             None => None,
         };
         let is_bequest = legacy.is_none() && !physical.created;
-        let Some(legacy) = (if is_bequest { self.bequest(&public.table, &occasion)? } else { legacy }) else {
-            if !physical.created && self.get(&physical.name)?.is_none_or(|found| !found.expiry.has_rows) {
+        // What it finds under a name that it had earlier may lack what has been set since.
+        let has_moved = self.has_moved(Role::Rows);
+        let Some(mut legacy) = (if is_bequest { self.bequest(&public.table, &occasion)? } else { legacy })
+        else {
+            if !physical.created
+                && (has_moved || self.get(&physical.name)?.is_none_or(|found| !found.expiry.has_rows))
+            {
                 self.restore(Role::Rows, &physical.name, wanted())?;
             }
             return Ok(());
@@ -105,15 +115,44 @@ impl Objects {
             known.map_or_else(|| self.recall_attnums(Role::Rows, &legacy.name), |donor| donor.fields.clone());
         let mut wanted = wanted();
         let ancestry = Ancestry::between(&legacy, &old, &wanted, &state.layout.field_names());
-        self.recall_tags(Role::Rows, &mut wanted, |name| ancestry.ancestors(name).next().is_none());
+        self.recall_tags(Role::Rows, &mut wanted, |name| {
+            has_moved || ancestry.ancestors(name).next().is_none()
+        });
         if known.is_none() && !physical.created {
             ancestry.check(&legacy.name, &legacy.table, &wanted)?;
+        }
+        if has_moved && self.restore(Role::Rows, &physical.name, wanted.clone())? {
+            legacy.policies.clear();
         }
         self.pass_on(&legacy, &ancestry, &physical.name, wanted)?;
         if is_bequest {
             return self.delete_bequest(&public.table);
         }
-        self.remember(Role::Rows, &legacy, &old);
+        if !has_moved {
+            self.remember(Role::Rows, &legacy, &old);
+        }
+        Ok(())
+    }
+
+    /// Gives a mirror's archives, which its view reads too, the tags and the policies of its present table. A policy that
+    /// names a column which one lacks admits none of its rows.
+    pub fn protect_archives(&mut self) -> Step<()> {
+        let state = self.table.state(TableState::clone);
+        let is_due = !state.predecessors.archives.is_empty() && Role::Rows.sighting(&state).is_some();
+        let Some(physical) = state.physical.as_ref().filter(|_| is_due) else { return Ok(()) };
+        let Some(present) = self.get(&physical.name)? else { return Ok(()) };
+        for archive in &state.predecessors.archives {
+            let Some(mut wanted) = self.get(&archive.name)? else { continue };
+            let ancestry = Ancestry::of_columns(&state.layout.field_names(), &archive.layout.field_names());
+            wanted.fields.iter_mut().for_each(|field| ancestry.protect(&present, field));
+            self.put(&archive.name, &wanted)?;
+            let translated = |policy: RowPolicy| RowPolicy {
+                predicate: ancestry.translate(&present, &policy).unwrap_or_else(|| "FALSE".into()),
+                ..policy
+            };
+            let policies = self.policies(&physical.name)?.into_iter().map(translated).collect();
+            self.set_policies(&archive.name, policies)?;
+        }
         Ok(())
     }
 

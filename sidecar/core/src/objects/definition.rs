@@ -9,11 +9,14 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::{expiry, placement};
 use crate::googlesql::archives::Archives;
-use crate::googlesql::history::{self, AS_OF_ARGUMENT, CURRENT, Model, VERSIONS};
+use crate::googlesql::history::{CURRENT, Function, Model, VERSIONS};
 use crate::googlesql::mirror;
 use crate::layout::{self, Layout, Mapped, folded};
 use crate::scheduler::Table;
 use crate::state::{Run, TableState};
+
+/// What follows a table's name in that of its [bequest](super::bequest).
+pub(super) const BEQUEST: &str = "__bq_cdc_bequest";
 
 const SOURCE: &str = "bq_cdc_source";
 /// The server that may write to it. Those that release 0.1.0 set up have no name, and put no such label.
@@ -41,11 +44,20 @@ pub struct History {
     pub comments: Vec<(i16, String)>,
 }
 
-/// A history's views and its function, by name.
+impl History {
+    /// `None` while the table has no generation.
+    pub fn of(table: &Table, state: &TableState) -> Option<Self> {
+        let mut model = Model::new(table.public_table(), state)?;
+        model.has_soft_deletes = table.placement().has_soft_deletes;
+        Some(Self { model, comments: state.run.as_ref()?.relation_info.comments.clone() })
+    }
+}
+
+/// A history's views and functions, by name.
 #[derive(PartialEq)]
 pub struct Queries {
     pub views: [(String, Object); 2],
-    pub function: (String, Routine),
+    pub functions: [(String, Routine); 2],
     /// How many of the source's columns they have.
     pub width: usize,
 }
@@ -106,11 +118,15 @@ impl<'a> Owner<'a> {
         })
     }
 
-    /// The function of the history `name`.
-    pub(super) fn function(self, name: &str, definition_body: String) -> Routine {
+    /// A function of the history `name`.
+    pub(super) fn function(self, function: Function, name: &str, definition_body: String) -> Routine {
+        let what = match function {
+            Function::AsOf => format!("The source of {name} as it was at a time."),
+            Function::Changes => format!("The rows of {name} that changed after one time and up to another."),
+        };
         Routine {
-            description: format!("The source of {name} as it was at a time. {}", self.signature()),
-            parameters: vec![(AS_OF_ARGUMENT, "TIMESTAMP")],
+            description: format!("{what} {}", self.signature()),
+            parameters: function.arguments().iter().map(|&argument| (argument, "TIMESTAMP")).collect(),
             definition_body,
             etag: None,
         }
@@ -187,13 +203,18 @@ impl<'a> Owner<'a> {
         };
         let renamed = model.shown().into_iter().zip(model.version_names());
         let renamed: Vec<_> = renamed.map(|(column, name)| Mapped { name, ..column }).collect();
-        let function = self.function(&name.table, model.as_of(&named(VERSIONS)));
+        let function = |function: Function, body| {
+            (function.name(&name.table), self.function(function, &name.table, body))
+        };
         Queries {
             views: [
                 view(CURRENT, model.current_view(), &model.shown()),
                 view(VERSIONS, model.versions_view(), &renamed),
             ],
-            function: (history::function_name(&name.table), function),
+            functions: [
+                function(Function::AsOf, model.as_of()),
+                function(Function::Changes, model.changes()),
+            ],
             width: model.columns.len(),
         }
     }
@@ -202,8 +223,14 @@ impl<'a> Owner<'a> {
     pub fn compacted(self, run: &Run, model: &Model, placed: &Placement) -> Object {
         let columns = model.shown();
         let mut table = self.object(None, &run.relation_info.comments, &columns);
-        let own = [(layout::EXACT, "JSON"), (layout::KEY, "STRING")];
-        table.fields.extend(own.map(|(name, type_name)| new_field(name, type_name, Mode::Nullable)));
+        for (field, column) in table.fields.iter_mut().zip(&model.columns) {
+            let mut shown = layout::shown_field(&column.name, column.bq_type, column.native);
+            field.description().inspect(|description| shown.set_description(description));
+            *field = shown;
+        }
+        table
+            .fields
+            .extend(model.own_columns().iter().map(|&(name, own)| layout::shown_field(name, own, None)));
         partition(&mut table, placement::partitioning(placed, &columns));
         table.clustering = placement::clustering(placed, &run.schema, &columns);
         table
@@ -375,7 +402,10 @@ pub fn patch(
                 {
                     found.set_description(description);
                 }
-                found.protect_like(field);
+                // A tag on one of our own columns is chosen for this table.
+                if !(found.is_protected() && found.name.starts_with("_etl_")) {
+                    found.protect_like(field);
+                }
             }
             Some(found) => {
                 let message = format!(

@@ -6,9 +6,8 @@
 use bq_cdc_bigquery_types::{Routine, Table as Object, TableRef};
 use bq_cdc_protocol::intent::{Errand, ErrandKind, WriteMode};
 
-use super::bequest;
-use super::definition::Owner;
-use crate::googlesql::history::{self, COMPACTED};
+use super::definition::{BEQUEST, Owner};
+use crate::googlesql::history::{self, COMPACTED, Function};
 use crate::state::Physical;
 
 pub enum Treatment<T> {
@@ -35,9 +34,9 @@ impl Sweep<'_> {
         TableRef { project: project.clone(), dataset: dataset.clone(), table: name.into() }
     }
 
-    pub fn function(&self) -> Option<TableRef> {
-        let is_history = self.errand.write_mode == WriteMode::AppendOnly;
-        is_history.then(|| self.object(&history::function_name(&self.errand.bq_name)))
+    pub fn functions(&self) -> Vec<(Function, TableRef)> {
+        let all = Function::ALL.into_iter().filter(|_| self.errand.write_mode == WriteMode::AppendOnly);
+        all.map(|function| (function, self.object(&function.name(&self.errand.bq_name)))).collect()
     }
 
     /// The names that the objects may have, views before what they read. `listed` are all in the dataset.
@@ -49,7 +48,7 @@ impl Sweep<'_> {
                 suffix.strip_prefix(COMPACTED).is_some_and(|rest| rest.starts_with("__"))
             }),
         };
-        let is_ours = |suffix: &str| match suffix.strip_suffix(bequest::SUFFIX) {
+        let is_ours = |suffix: &str| match suffix.strip_suffix(BEQUEST) {
             Some(rest) => !self.has_heir && ["", COMPACTED].contains(&rest),
             None => is_numbered(suffix),
         };
@@ -85,10 +84,10 @@ impl Sweep<'_> {
         })
     }
 
-    pub fn judge_function(&self, routine: &Routine) -> Treatment<Routine> {
+    pub fn judge_function(&self, function: Function, routine: &Routine) -> Treatment<Routine> {
         self.judge(Owner::of_routine(routine), || Routine {
             etag: routine.etag.clone(),
-            ..self.owner().function(&self.errand.bq_name, routine.definition_body.clone())
+            ..self.owner().function(function, &self.errand.bq_name, routine.definition_body.clone())
         })
     }
 }

@@ -25,7 +25,7 @@ mod carry;
 pub mod cautions;
 pub mod definition;
 pub mod errand;
-mod expiry;
+pub(crate) mod expiry;
 mod placement;
 mod recall;
 mod reconcile;

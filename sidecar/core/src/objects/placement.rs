@@ -38,9 +38,11 @@ pub fn partitioning(placement: &Placement, columns: &[Mapped]) -> Option<Partiti
 pub fn clustering(placement: &Placement, schema: &Schema, columns: &[Mapped]) -> Vec<String> {
     let usable = |attnums: &[i16]| {
         let present = attnums.iter().filter_map(|&attnum| schema.column(attnum));
-        let found = present.filter(|column| can_cluster(column.bq_type)).filter_map(|column| {
-            columns.iter().find(|found| (found.attnum, found.bq_type) == (column.attnum, column.bq_type))
-        });
+        let found = present
+            .filter(|column| can_cluster(column.bq_type) && column.native().is_none())
+            .filter_map(|column| {
+                columns.iter().find(|found| (found.attnum, found.bq_type) == (column.attnum, column.bq_type))
+            });
         found.take(MAX_CLUSTERING_COLUMNS).map(|column| column.name.clone()).collect::<Vec<_>>()
     };
     Some(usable(&placement.cluster))

@@ -66,6 +66,10 @@ pub(super) fn relation(table: &Table) -> Relation {
     table.state(|state| state.relation(&table.server().catalog))
 }
 
+fn place(table: &Table) -> String {
+    table.public_table().to_string()
+}
+
 /// A table that readers have, and on which users may set something at any time.
 #[derive(PartialEq)]
 pub struct Watched {
@@ -97,7 +101,10 @@ impl Watched {
             Role::Compacted => Seen::all(object, |name| (attnum_of(&state.compaction.names, name), None)),
         });
         let (relation, name) = (relation(table), self.name.clone());
-        self.role.remember(table, Sighting { relation, table: name, fields, absent: Vec::new(), policies });
+        self.role.remember(
+            table,
+            Sighting { relation, place: place(table), table: name, fields, absent: Vec::new(), policies },
+        );
         if !table.is_mirror() {
             follow_screen(table);
         } else if let Some(field) = object.fields.iter().find(|field| field.is_collated()) {
@@ -140,9 +147,20 @@ impl Objects {
         let fields =
             Seen::all(&legacy.table, |name| (attnum_of(attnums, name), legacy.aliases.get(name).cloned()));
         let (relation, policies) = (relation(&self.table), Some(legacy.policies.clone()));
-        let sighting =
-            Sighting { relation, table: legacy.name.clone(), fields, absent: Vec::new(), policies };
+        let sighting = Sighting {
+            relation,
+            place: place(&self.table),
+            table: legacy.name.clone(),
+            fields,
+            absent: Vec::new(),
+            policies,
+        };
         role.remember(&self.table, sighting);
+    }
+
+    /// Whether what is remembered was seen under another name or in another dataset.
+    pub(super) fn has_moved(&self, role: Role) -> bool {
+        self.table.state(|state| role.sighting(state).is_some_and(|seen| seen.place != place(&self.table)))
     }
 
     /// The attnums of a table's fields, if it was seen under an earlier state of the same source.

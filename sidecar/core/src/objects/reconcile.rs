@@ -17,7 +17,7 @@ use super::recall::{self, Role};
 use super::views::Wanted;
 use crate::encode::Plan;
 use crate::googlesql::archives::Archives;
-use crate::googlesql::history::{Lineage, Model, VERSIONS};
+use crate::googlesql::history::{Lineage, VERSIONS};
 use crate::scheduler::LIMIT_OF_COLUMNS;
 use crate::state::{Physical, Predecessors, Run, TableState, kept};
 
@@ -139,9 +139,8 @@ impl Objects {
     }
 
     fn want_queries(&mut self, state: &TableState) {
-        if let Some((run, model)) = state.run.as_ref().zip(Model::new(self.table.public_table(), state)) {
-            let comments = run.relation_info.comments.clone();
-            self.views = Some(Wanted::Queries(Arc::new(History { model, comments })));
+        if let Some((run, history)) = state.run.as_ref().zip(History::of(&self.table, state)) {
+            self.views = Some(Wanted::Queries(Arc::new(history)));
             self.has_grown = false;
             let excess = limits::history_excess(&run.schema.columns, !run.schema.key.is_empty());
             let caution =

@@ -3,7 +3,7 @@
 use bq_cdc_bigquery_types::{Field, Table as Object, TableRef};
 use bq_cdc_protocol::message::Problem;
 
-use super::bequest;
+use super::definition::BEQUEST;
 use crate::googlesql::history::COMPACTED;
 use crate::layout::{self, EXACT, KEY};
 use crate::scheduler::Table;
@@ -17,7 +17,7 @@ fn is_repeated(state: &TableState, own: &str, is_compacted: bool, field: &Field)
         Some((&run.schema, column, column.bq_type == mapped.bq_type))
     });
     match (own, known) {
-        (KEY, known) => known.is_some_and(|(schema, column, _)| schema.key.contains(&column.attnum)),
+        (KEY, _) => mapped.is_some_and(|mapped| state.keys().any(|key| key.contains(&mapped.attnum))),
         (_, Some((schema, column, true))) => !layout::is_always_exact(schema, column),
         _ => !["BOOL", "INT64", "STRING", "BYTES"].contains(&field.type_name.as_str()),
     }
@@ -26,7 +26,7 @@ fn is_repeated(state: &TableState, own: &str, is_compacted: bool, field: &Field)
 /// Each of the two that the table has, with the tagged columns whose values it may hold.
 fn all<'a>(table: &Table, name: &str, actual: &'a Object) -> Vec<(&'a Field, Vec<&'a Field>)> {
     let suffix = name.strip_prefix(&table.choices.bq_name).unwrap_or_default();
-    let has_rows = actual.view.is_none() && !suffix.ends_with(bequest::SUFFIX);
+    let has_rows = actual.view.is_none() && !suffix.ends_with(BEQUEST);
     let own = actual.fields.iter().filter(|field| has_rows && [KEY, EXACT].contains(&field.name.as_str()));
     let tagged = |own: &Field| {
         let tagged = actual.fields.iter().filter(|it| it.is_protected() && !it.name.starts_with("_etl_"));

@@ -9,14 +9,34 @@ use std::sync::Arc;
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::position::Position;
 
-use super::definition::History;
+use super::definition::{History, Owner, Queries};
+use crate::googlesql::history::Screen;
 use crate::scheduler::Table;
-use crate::state::{Physical, Views};
+use crate::state::{Physical, TableState, Views};
 
 #[derive(Clone, PartialEq)]
 pub enum Wanted {
     Queries(Arc<History>),
     Staleness { physical: String, seconds: Option<u64> },
+}
+
+/// What a history's queries depend on that changes without its delivery asking for others.
+#[derive(PartialEq)]
+pub struct Facets {
+    pub screen: Screen,
+    pub plain_since: Option<i64>,
+}
+
+impl Facets {
+    pub fn of(state: &TableState) -> Self {
+        Self { screen: Screen::of(state), plain_since: state.plain_since }
+    }
+
+    pub fn queries(&self, table: &Table, history: &History) -> Queries {
+        let mut history = history.clone();
+        (history.model.screen, history.model.plain_since) = (self.screen.clone(), self.plain_since);
+        Owner::of(table).queries(&table.public_table(), &history)
+    }
 }
 
 /// Records how an attempt to make what is wanted has ended.

@@ -98,8 +98,9 @@ fn query(table: &Table, schema: &Schema, replica: &Replica, damage: &Damage) -> 
     let columns = removal_columns(table.choices.mode, schema).into_iter();
     let mut items: Vec<_> =
         columns.map(|(_, column)| returned_sql(column.bq_type, &replica.value(column.attnum))).collect();
-    // Rows without a key are told apart by their exact texts too.
-    let exact = schema.key.is_empty().then(|| returned_sql(Type::Json, &format!("{ROW}.{EXACT}")));
+    // Rows without a key are told apart by their exact texts too, and so are keys that can be flagged.
+    let needs_exact = schema.key.is_empty() || !table.is_mirror() && !layout::has_plain_key(schema);
+    let exact = needs_exact.then(|| returned_sql(Type::Json, &format!("{ROW}.{EXACT}")));
     let key = layout::has_key_field(table.choices.mode, schema).then(|| format!("{ROW}.{KEY}"));
     items.extend([exact, key].map(|item| item.unwrap_or_else(|| "CAST(NULL AS STRING)".into())));
 

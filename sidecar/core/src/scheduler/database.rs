@@ -9,11 +9,12 @@ use bq_cdc_protocol::intent::{Errand, ErrandKind};
 use bq_cdc_protocol::message::{
     Destination, Event as Logged, Intent, Report, Start, StoredTable, TableIntent, TableReport,
 };
-use bq_cdc_protocol::position::Lsn;
+use bq_cdc_protocol::position::{Lsn, Moment};
 use event_listener::EventListener;
 use parking_lot::Mutex;
 
 use super::memory::Budget;
+use super::moments::Moments;
 use super::routes::{Feed, Router};
 use super::shared::{Server, Shared};
 use super::table::Table;
@@ -61,6 +62,8 @@ struct Conversation {
     epoch: u64,
     sent: Option<Sent>,
     hurries_until: Time,
+    moments: Moments,
+    has_had_moment: bool,
     is_draining: bool,
     has_ended: bool,
 }
@@ -216,6 +219,34 @@ impl Scheduler {
         }
     }
 
+    pub fn handle_moment(&self, moment: Moment) {
+        let (delivered, mut conversation) = (self.delivered(), self.conversation.lock());
+        conversation.moments.add(moment, delivered);
+        if !std::mem::replace(&mut conversation.has_had_moment, true) {
+            // Release 0.1.0 did not note them, so a history may have had a break at any time so far.
+            let is_unknown = |state: &TableState| state.generation.is_some() && state.plain_since.is_none();
+            for table in
+                conversation.tables.values().filter(|table| !table.is_mirror() && table.state(is_unknown))
+            {
+                table.edit(|state| state.note_break(moment.time));
+            }
+        }
+    }
+
+    /// The latest moment before which BigQuery has acknowledged all the commits that the table was given.
+    pub(crate) fn moment_reached(&self, table: &Table) -> Option<Moment> {
+        let acknowledged = table.acknowledged_lsn();
+        self.conversation.lock().moments.reached(acknowledged)
+    }
+
+    /// `_bq_cdc_sync` now has these times.
+    pub fn handle_synced(&self, times: Vec<(TableId, Option<i64>)>) {
+        self.router.shared.post(|outbox| {
+            outbox.urgent |= !times.is_empty();
+            outbox.synced.extend(times);
+        });
+    }
+
     /// Has each table write what it holds, and end.
     pub fn drain(&self) {
         self.conversation.lock().is_draining = true;
@@ -330,6 +361,7 @@ impl Scheduler {
             wants_replayer,
             done: std::mem::take(&mut outbox.done),
             departed,
+            synced: std::mem::take(&mut outbox.synced).into_iter().collect(),
             events: std::mem::take(&mut outbox.events),
         };
         drop(outbox);

@@ -9,6 +9,7 @@
 
 mod database;
 mod memory;
+mod moments;
 mod record;
 mod routes;
 mod shared;

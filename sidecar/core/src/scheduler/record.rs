@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bq_cdc_protocol::message::{LaneState, Problem, TableIntent, TableReport, TableStatus, Totals};
-use bq_cdc_protocol::position::Lsn;
+use bq_cdc_protocol::position::{Lsn, Moment};
 
 use crate::encode::Tally;
 use crate::lanes::lane_set;
@@ -49,6 +49,7 @@ pub(super) struct Record {
     pub fenced_at: Option<Time>,
     /// It has been removed, and has delivered all that it can.
     pub has_departed: bool,
+    pub vouched: Option<Moment>,
     pub pending: TableReport,
     /// Since the session began.
     pub totals: Totals,
@@ -77,6 +78,7 @@ impl Record {
             demand: None,
             fenced_at: None,
             has_departed: false,
+            vouched: None,
             pending: TableReport::default(),
             totals: Totals::default(),
             flagged: 0,

@@ -28,6 +28,7 @@ pub(super) struct Outbox {
     pub copiers: BTreeMap<TableId, usize>,
     pub done: Vec<TableId>,
     pub events: Vec<Logged>,
+    pub synced: BTreeMap<TableId, Option<i64>>,
     pub forked: bool,
     /// Someone is waiting for it.
     pub urgent: bool,

@@ -11,7 +11,7 @@ use bq_cdc_protocol::message::{
     Destination, Event as Logged, LaneState, Problem, StoredTable, TableIntent, TableStatus, Totals,
     WriteMode,
 };
-use bq_cdc_protocol::position::Lsn;
+use bq_cdc_protocol::position::{Lsn, Moment};
 use event_listener::{Event, EventListener};
 use parking_lot::Mutex;
 
@@ -455,6 +455,15 @@ impl Table {
 
     pub async fn until_acknowledged(&self, lsn: Lsn) {
         until(&self.router.progress, || (self.acknowledged_lsn() >= lsn).then_some(())).await;
+    }
+
+    /// The latest up to which readers may have been told that they have every commit.
+    pub(crate) fn vouched(&self) -> Option<Moment> {
+        self.record.lock().vouched
+    }
+
+    pub(crate) fn vouch(&self, moment: Moment) {
+        self.record.lock().vouched = Some(moment);
     }
 
     /// No replay starts before this.

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bq_cdc_protocol::message::Problem;
+use bq_cdc_protocol::schema::Native;
 use bq_cdc_protocol::types::Type;
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +34,8 @@ pub struct State {
 pub struct Base {
     pub generation: u64,
     pub columns: Vec<Column>,
+    #[serde(default)]
+    pub has_soft_deletes: bool,
 }
 
 impl Base {
@@ -52,6 +55,8 @@ pub struct Column {
     pub bq_type: Type,
     /// What rows older than the column show for it, in GoogleSQL.
     pub default: Option<String>,
+    #[serde(default)]
+    pub native: Option<Native>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,6 +8,9 @@ pub fn upgrade(mut document: Value) -> Value {
         return document;
     }
     document["format"] = json!(2);
+    let newest = document["run"]["handovers"].as_array().and_then(|all| all.last()?[1]["time"].as_i64());
+    document["began_at"] = json!(newest.unwrap_or_default());
+    document["whole_since"] = document["began_at"].clone();
     let is_history = document["kinds"]["keyed"] == true || document["kinds"]["keyless"] == true;
     let Some(run) = document.get_mut("run").and_then(Value::as_object_mut).filter(|_| is_history) else {
         return document;

@@ -24,6 +24,8 @@ pub type Relation = (String, u32);
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sighting {
     pub relation: Relation,
+    /// The public name of the table, with its dataset.
+    pub place: String,
     /// The name of the table that was seen.
     pub table: String,
     pub fields: Vec<Seen>,
@@ -106,8 +108,12 @@ impl Sighting {
     /// What to remember once this is seen after `earlier`. `None` if nothing is protected.
     pub fn after(mut self, earlier: Option<&Self>) -> Option<Self> {
         if let Some(earlier) = earlier {
-            let is_present =
-                |old| self.fields.iter().any(|new| earlier.is_same(old, &self.relation, new, &self.fields));
+            let has_attnums =
+                earlier.relation == self.relation && self.fields.iter().any(|new| new.attnum.is_some());
+            let is_present = |old: &Seen| match old.attnum.filter(|_| has_attnums) {
+                Some(attnum) => self.fields.iter().any(|new| new.attnum == Some(attnum)),
+                None => self.fields.iter().any(|new| earlier.is_same(old, &self.relation, new, &self.fields)),
+            };
             let kept = |old: &Seen| Seen {
                 attnum: old.attnum.filter(|_| earlier.relation == self.relation),
                 ..old.clone()
@@ -137,7 +143,14 @@ mod tests {
         };
         let fields = columns.iter().map(seen).collect();
         let relation = (String::new(), oid);
-        Sighting { relation, table: "t".into(), fields, absent: Vec::new(), policies: Some(Vec::new()) }
+        Sighting {
+            relation,
+            place: "d.t".into(),
+            table: "t".into(),
+            fields,
+            absent: Vec::new(),
+            policies: Some(Vec::new()),
+        }
     }
 
     fn tagged(old: &Sighting, new: &Sighting) -> Vec<String> {

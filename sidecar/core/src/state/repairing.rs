@@ -104,6 +104,7 @@ impl TableState {
         if let Some(repair) = self.repair().filter(|repair| !repair.damage.keys.is_empty()) {
             self.repaired_keys = digest_of(&repair.damage.keys);
         }
+        self.whole_since = self.copy().map_or(self.whole_since, |copy| copy.snapshot.time);
         self.set_copy(None);
         self.with_repairs(Repairs::finish);
     }

@@ -30,6 +30,8 @@ use crate::layout::{Fill, Layout};
 
 /// Raised when a release stores what an earlier one would misread.
 const FORMAT: u32 = 2;
+/// Each new [`TableState::plain_since`] changes a function, which BigQuery allows five times in ten seconds.
+const BREAK_MICROS: i64 = 3_000_000;
 /// A view's whole query may have 256K characters.
 const MAX_DEFAULTS_BYTES: usize = 16 << 10;
 
@@ -64,6 +66,21 @@ pub struct TableState {
     /// A history's generation that is complete although it has no marker, since release 0.1.0 copied it.
     #[serde(default)]
     pub unmarked_generation: Option<u64>,
+    /// When the last generation's snapshot was taken.
+    #[serde(default)]
+    pub began_at: i64,
+    /// When the source was last read by a copy or a repair that is complete.
+    #[serde(default)]
+    pub whole_since: i64,
+    /// Someone has deleted the table that rows were appended to, and no new copy is complete yet.
+    #[serde(default)]
+    pub is_lost: bool,
+    /// What a history got after this time can be read without its earlier rows. `None` if that is not known.
+    #[serde(default)]
+    pub plain_since: Option<i64>,
+    /// By attnum, the keys of its earlier generations.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub former_keys: Vec<Vec<i16>>,
     /// A digest of the keys that were last repaired, until `bq_cdc.verify` finds no difference.
     #[serde(default)]
     pub repaired_keys: u64,
@@ -297,6 +314,18 @@ impl TableState {
             .is_some()
     }
 
+    /// A history has a row of this time whose meaning depends on earlier ones: a TRUNCATE, a copy, or a value left out.
+    pub fn note_break(&mut self, time: i64) {
+        if self.plain_since < Some(time) {
+            self.plain_since = Some(time + BREAK_MICROS);
+        }
+    }
+
+    /// All the keys that its rows may have been written with.
+    pub fn keys(&self) -> impl Iterator<Item = &Vec<i16>> {
+        self.former_keys.iter().chain(self.run.as_ref().map(|run| &run.schema.key))
+    }
+
     /// The source has changed at this time in a way that no row shows.
     pub fn diverge(&mut self, time: i64) {
         self.unknown_since = Some(self.unknown_since.map_or(time, |earlier| earlier.min(time)));
@@ -330,6 +359,9 @@ impl TableState {
     /// The repairs that were due are left to the next generation.
     fn take_run(&mut self) -> Option<Run> {
         let run = self.run.take()?;
+        if !self.former_keys.contains(&run.schema.key) {
+            self.former_keys.push(run.schema.key.clone());
+        }
         run.repairs.iter().for_each(|repair| self.diverge(repair.time));
         Some(run)
     }
@@ -360,7 +392,8 @@ impl TableState {
 
     /// Someone has deleted the table that rows were appended to.
     pub fn lose_physical(&mut self) {
-        (self.run, self.physical) = (None, None);
+        (self.run, self.physical, self.is_lost) = (None, None, true);
+        self.former_keys.clear();
         self.kept.sealed.clear();
         self.carrying.vacant.clear();
         self.collated.clear();
@@ -382,6 +415,7 @@ impl TableState {
     /// Readers see the whole copy.
     pub fn finish_copy(&mut self, rows: u64) {
         (self.copied_rows, self.unknown_since, self.refusals) = (rows, None, self.refusals.proven());
+        (self.whole_since, self.is_lost) = (self.began_at, false);
         if let Some(run) = &mut self.run {
             run.copy = None;
         }
@@ -424,6 +458,7 @@ impl TableState {
             None => self.unknown_since = self.unknown_since.or(at.known_until).or(Some(0)),
         }
 
+        self.began_at = began.snapshot.time;
         let mut handovers = earlier.map(|run| run.handovers).unwrap_or_default();
         match choices.mode {
             WriteMode::AppendOnly => {
@@ -433,6 +468,7 @@ impl TableState {
                     self.gap_ended = Some(began.snapshot.time);
                 }
                 copy.marker = Some(self.unknown_since.unwrap_or(began.snapshot.time));
+                self.note_break(began.snapshot.time);
                 self.views.pending |= self.physical.is_none();
                 let present = if choices.keep_detached { &began.relation_info.leaves[..] } else { &[] };
                 match self.generation.filter(|_| choices.keep_detached && self.physical.is_some()) {
@@ -448,6 +484,7 @@ impl TableState {
             }
             WriteMode::CurrentState => {
                 handovers.clear();
+                self.former_keys.clear();
                 let name = Physical::mirror_name(
                     &choices.bq_name,
                     generation,

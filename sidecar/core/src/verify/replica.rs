@@ -35,16 +35,19 @@ impl Replica {
             WriteMode::AppendOnly => {
                 let model = Model::new(table.public_table(), state)?.for_comparison(&state.layout);
                 let at = AsOf { generation: state.generation?, lsn: before };
-                (format!("({})", model.current(Some(at))), model.shown())
+                (format!("({})", model.current(at)), model.shown())
             }
             WriteMode::CurrentState
-                if keeps_detached || has_children || !state.predecessors.archives.is_empty() =>
+                if keeps_detached
+                    || has_children
+                    || !state.predecessors.archives.is_empty()
+                    || !state.layout.natives.is_empty() =>
             {
-                // The view does not say which partition a row is from.
+                // The view says neither which partition a row is from, nor how a value is stored.
                 let (name, source_name) = ("_etl_tableoid".into(), String::new());
                 let mut shown = state.layout.shown.clone();
                 shown.push(Mapped { attnum: TABLEOID, source_name, bq_type: Type::Int64, name });
-                let layout = Layout { shown, ..state.layout.clone() };
+                let layout = Layout { shown, natives: Vec::new(), ..state.layout.clone() };
                 let physical = table.object(&state.physical.as_ref()?.name);
                 (format!("({})", mirror::query(&physical, &layout, &[], &[])), layout.shown)
             }
@@ -80,7 +83,7 @@ impl Replica {
                 (model.replay(&condition), model.shown())
             }
             WriteMode::CurrentState => {
-                let mut layout = state.layout.clone();
+                let mut layout = Layout { natives: Vec::new(), ..state.layout.clone() };
                 layout.shown.extend(fields.iter().filter(|field| field.attnum < 0).cloned());
                 if !layout::has_plain_key(&run.schema) {
                     let key = Mapped {

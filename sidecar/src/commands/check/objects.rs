@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use bq_cdc_bigquery::{Client, Error, Table as Object, TableRef};
-use bq_cdc_core::googlesql::history;
+use bq_cdc_core::googlesql::history::{self, Function};
 use bq_cdc_core::objects::cautions;
 use bq_cdc_core::objects::definition::Owner;
 use bq_cdc_protocol::check::{Finding, Placed, Request};
 use bq_cdc_protocol::message::WriteMode;
 
 /// Functions are not listed with their owners, so each takes a call.
-const MAX_FUNCTIONS: usize = 20;
+const MAX_FUNCTIONS: usize = 40;
 
 pub async fn examine(client: &Client, request: &Request, probe: &TableRef) -> Result<Vec<Finding>, Error> {
     let listed: BTreeMap<_, _> =
@@ -32,14 +32,12 @@ pub async fn examine(client: &Client, request: &Request, probe: &TableRef) -> Re
                 .extend(own.objection(Owner::of_object(object)).map(|why| taken(table, &named(name), why)));
         }
         if is_history && !listed.contains_key(&table.bq_name) && functions < MAX_FUNCTIONS {
-            functions += 1;
-            let name = named(&history::function_name(&table.bq_name));
-            let found = client.get_routine(&name).await?;
-            findings.extend(
-                found
-                    .and_then(|found| own.objection(Owner::of_routine(&found)))
-                    .map(|why| taken(table, &name, why)),
-            );
+            for name in Function::ALL.map(|function| named(&function.name(&table.bq_name))) {
+                functions += 1;
+                let found = client.get_routine(&name).await?;
+                let objection = found.and_then(|found| own.objection(Owner::of_routine(&found)));
+                findings.extend(objection.map(|why| taken(table, &name, why)));
+            }
         }
     }
     let is_ours =

@@ -4,16 +4,20 @@
 //! at most, and in none if it is older than the column.
 
 use bq_cdc_bigquery_types::{quote_identifier, quote_string};
+use bq_cdc_protocol::schema::Native;
 use bq_cdc_protocol::types::Type;
 
 use crate::googlesql::cast::convert;
+use crate::googlesql::native;
 use crate::layout::{EXACT, Fill, LAST_ATTNUM, Layout, Mapped};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Column {
     pub attnum: i16,
     pub name: String,
+    /// As it is stored.
     pub bq_type: Type,
+    pub native: Option<Native>,
     pub(super) source_name: String,
     pub(super) fields: Vec<Mapped>,
     /// What rows older than the column show.
@@ -25,7 +29,7 @@ impl Column {
         let Mapped { attnum, source_name, bq_type, name } = shown.clone();
         let fields = layout.fields.iter().filter(|field| field.attnum == attnum).cloned().collect();
         let default = layout.defaults.iter().find(|fill| fill.attnum == attnum).cloned();
-        Self { attnum, name, bq_type, source_name, fields, default }
+        Self { attnum, name, bq_type, native: layout.native(attnum), source_name, fields, default }
     }
 
     pub(super) fn shown(&self) -> Mapped {
@@ -33,8 +37,22 @@ impl Column {
         Mapped { attnum, source_name, bq_type, name }
     }
 
-    /// Its value in the history's row of this alias.
-    pub fn value(&self, row: &str) -> String {
+    pub(super) fn type_name(&self) -> String {
+        native::type_name(self.bq_type, self.native)
+    }
+
+    /// Its value under [`Self::alias`], as fields of a STRUCT whose JSON tells it from any other value.
+    pub(super) fn comparable(&self) -> String {
+        match (self.alias(), self.native, self.bq_type) {
+            (alias, Some(Native::Geography { .. }), _) => format!("ST_ASTEXT({alias})"),
+            // As text, JSON's null and SQL's would be one.
+            (alias, None, Type::Json) => format!("{alias}, {alias} IS NULL"),
+            (alias, ..) => alias,
+        }
+    }
+
+    /// Its value in the history's row of this alias, in the type that it is stored in.
+    pub(super) fn stored(&self, row: &str) -> String {
         let cell = |field: &Mapped| (format!("{row}.{}", quote_identifier(&field.name)), field.bq_type);
         let default = |fill: &Fill| {
             (format!("IF({row}.{LAST_ATTNUM} < {}, {}, NULL)", fill.attnum, fill.literal), fill.bq_type)

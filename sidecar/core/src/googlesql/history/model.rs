@@ -41,6 +41,10 @@ pub struct Model {
     /// It is known to have a complete copy, so its views need not ask.
     pub(super) is_whole: bool,
     pub screen: Screen,
+    /// See [`TableState::plain_since`].
+    pub plain_since: Option<i64>,
+    /// Its present rows include those that were deleted.
+    pub has_soft_deletes: bool,
     /// See [`TableState::unmarked_generation`].
     pub(super) unmarked_generation: Option<u64>,
     pub(super) kept: Kept,
@@ -58,6 +62,8 @@ impl Model {
             rows: without_collations(&table, &state.collated),
             table,
             screen: Screen::of(state),
+            plain_since: state.plain_since,
+            has_soft_deletes: false,
             kept: state.kept.clone(),
             leaves: if keeps { run.relation_info.leaves.clone() } else { Vec::new() },
             root: keeps.then_some(run.relation_info.root),
@@ -70,13 +76,15 @@ impl Model {
     }
 
     /// Whether it shows rows from before its last copy or TRUNCATE.
-    pub fn has_kept_rows(&self) -> bool {
+    pub(super) fn has_kept_rows(&self) -> bool {
         !self.kept.sealed.is_empty()
     }
 
-    /// Leaves out those kept rows, and adds the column that tells a row's partition, if the history has it.
+    /// Leaves out those kept rows, leaves values as they are stored, and adds the column that tells a row's partition,
+    /// if the history has it.
     pub fn for_comparison(mut self, layout: &Layout) -> Self {
         self.kept.sealed.clear();
+        self.columns.iter_mut().for_each(|column| column.native = None);
         let field = layout.fields.iter().find(|field| field.attnum == TABLEOID);
         self.columns.extend(field.map(|field| Column::new(field, layout)));
         self
@@ -131,7 +139,8 @@ fn without_collations(table: &TableRef, collated: &[String]) -> String {
 mod tests {
     use bq_cdc_protocol::limits::view_characters;
     use bq_cdc_protocol::message::WriteMode;
-    use bq_cdc_protocol::schema::Kind;
+    use bq_cdc_protocol::schema::{Element, Kind, Native};
+    use bq_cdc_protocol::types::Type;
 
     use super::*;
     use crate::layout::tests::schema;
@@ -154,18 +163,28 @@ mod tests {
             kinds: Kinds { keyed, keyless: !keyed },
             is_whole: false,
             screen: Screen::Checked,
+            plain_since: Some(0),
+            has_soft_deletes: false,
             unmarked_generation: None,
             kept: Kept::default(),
             leaves: Vec::new(),
             root: None,
         };
-        let queries = [model.current_view(), model.versions_view(), model.as_of(&table)];
+        let queries = [
+            model.current_view(),
+            model.versions_view(),
+            model.as_of(),
+            model.changes(),
+            Model { has_soft_deletes: true, ..model }.current_view(),
+        ];
         (queries.iter().map(String::len).max().unwrap(), view_characters(&schema.columns, keyed))
     }
 
     #[test]
     fn the_extension_does_not_underestimate_a_views_length() {
-        for kind in [Kind::Int8, Kind::Text, Kind::Float8, Kind::Date] {
+        let array =
+            Kind::Native(Native::Array { element: Element::Text, delimiter: b',', of: Type::Timestamp });
+        for kind in [Kind::Int8, Kind::Text, Kind::Float8, Kind::Date, Kind::Json, array] {
             for (name, count) in [("c", 1), ("c", 1000), (&*"c".repeat(59), 1000)] {
                 for keyed in [true, false] {
                     let (real, estimate) = lengths(kind, name, count, keyed);

@@ -1,4 +1,4 @@
-//! The queries over a history, as chains of steps.
+//! The steps that the queries over a history share.
 //!
 //! A *segment* is a run of rows that needs none before it. It starts with a complete copy or a
 //! TRUNCATE, and takes in the changes of later generations whose copies are not complete, unless
@@ -10,18 +10,14 @@
 //! No step has a correlated subquery or partitions by a source column, and with a key the values
 //! pass through one window only.
 
-use bq_cdc_bigquery_types::{TableRef, quote_identifier, quote_string};
+use bq_cdc_bigquery_types::quote_identifier;
 use bq_cdc_protocol::types::Type;
 
-use super::model::{AS_OF_ARGUMENT, PLACE};
-use super::{AsOf, Column, Lineage, Model, moves};
-use crate::googlesql::{comment, gate};
-use crate::layout::{self, EXACT, KEY, KEY_PREFIX_DIGITS, SEQUENCE_NUMBER};
-use crate::state::Kinds;
+use super::model::PLACE;
+use super::{AsOf, Column, Model, moves};
+use crate::googlesql::{gate, native};
+use crate::layout::{EXACT, KEY, KEY_PREFIX_DIGITS, SEQUENCE_NUMBER};
 use crate::state::kept::{Leaves, Sealed};
-
-const VALID_FROM: &str = "valid_from";
-const VALID_TO: &str = "valid_to";
 
 /// A row for each generation and each TRUNCATE. `since` sorts before the rows that follow from it.
 const MARKS: &str = "marks AS (
@@ -33,9 +29,9 @@ const MARKS: &str = "marks AS (
 
 /// Which marks start a segment. The first generation does so without a complete copy while it is all
 /// there is, or if it had no row to copy, for which release 0.1.0 wrote no marker.
-const IS_SOUND: &str = "is_complete
+pub(super) const IS_SOUND: &str = "is_complete
         OR (since = MIN(since) OVER () AND NOT (has_copy AND LOGICAL_OR(is_complete) OVER ()))";
-const IS_FIRST: &str = "since = MIN(since) OVER ()";
+pub(super) const IS_FIRST: &str = "since = MIN(since) OVER ()";
 
 const LAST_START: &str = "(SELECT * FROM starts ORDER BY since DESC LIMIT 1)";
 
@@ -50,137 +46,12 @@ fn is_sealed(Sealed { field, leaves, .. }: &Sealed) -> String {
 }
 
 impl Model {
-    /// The source's rows, with `_etl_exact` and `_etl_key`: now, or as of a position.
-    pub fn current(&self, before: Option<AsOf>) -> String {
-        let condition = before.map(|at| format!("{PLACE} < {}", quote_string(&at.place())));
-        self.live_rows(condition.as_deref(), IS_SOUND, &format!("{EXACT}, row_key AS {KEY}"))
-    }
-
-    /// As [`Model::current`], from the rows `h` of one generation for which `condition` holds. They
-    /// need not have a complete copy. The history must have no kept rows.
-    pub fn replay(&self, condition: &str) -> String {
-        self.live_rows(Some(condition), IS_FIRST, &format!("{EXACT}, row_key AS {KEY}"))
-    }
-
-    /// The query of `<name>_current`.
-    pub fn current_view(&self) -> String {
-        self.gated(self.live_rows(None, IS_SOUND, EXACT), &self.names(), &[(EXACT, Type::Json)])
-    }
-
-    /// Has a view with these columns fail while the history has no complete copy, or where a policy would make it wrong.
-    fn gated(&self, query: String, names: &[String], own: &[(&str, Type)]) -> String {
-        let has_copy = || {
-            let table = self.table.quoted();
-            (
-                format!("(SELECT LOGICAL_OR(h._etl_copy_complete) AS _etl_whole FROM {table} AS h)"),
-                gate::NO_COPY.into(),
-            )
-        };
-        let Some((is_whole, message)) = self.screening().or_else(|| (!self.is_whole).then(has_copy)) else {
-            return query;
-        };
-        let columns = names.iter().map(String::as_str).zip(self.columns.iter().map(|column| column.bq_type));
-        format!(
-            "{query}\nUNION ALL\n{}",
-            gate::query(columns.chain(own.iter().copied()), &is_whole, &message)
-        )
-    }
-
-    fn live_rows(&self, condition: Option<&str>, counts: &str, own: &str) -> String {
-        let steps = [self.segments(condition, counts, false), self.threads()].concat();
-        self.finish(&steps, &self.names(), own, "replayed WHERE is_last AND NOT gone")
-    }
-
-    /// The query of `<name>_versions`. A version never starts before the one that it replaces, or
-    /// outside its segment, whatever the commits' times.
-    pub fn versions_view(&self) -> String {
-        let own = format!(
-            "LEAST(started, IFNULL(ended, started)) AS {VALID_FROM},
-  COALESCE(LEAST(GREATEST(started, replaced), ended), GREATEST(started, replaced), ended) AS {VALID_TO},
-  {SEQUENCE_NUMBER}, {EXACT}"
-        );
-        let steps = [self.segments(None, IS_SOUND, true), self.threads()].concat();
-        let query = self.finish(&steps, &self.version_names(), &own, "replayed WHERE NOT gone");
-        let own = [
-            (VALID_FROM, Type::Timestamp),
-            (VALID_TO, Type::Timestamp),
-            (SEQUENCE_NUMBER, Type::String),
-            (EXACT, Type::Json),
-        ];
-        comment::write(&Lineage::of(self), &self.gated(query, &self.version_names(), &own))
-    }
-
-    /// The body of `<name>_as_of`, which fails for a time that the history does not know.
-    pub fn as_of(&self, versions: &TableRef) -> String {
-        let (names, stored) = (self.names(), self.version_names());
-        let item = |(stored, name): (&String, &String)| {
-            format!("{} AS {}, ", quote_identifier(stored), quote_identifier(name))
-        };
-        let items: String = stored.iter().zip(&names).map(item).collect();
-        let columns = self.columns.iter().map(|column| (column.name.as_str(), column.bq_type));
-        format!(
-            "SELECT {items}{EXACT} FROM {} AS _etl_row
-WHERE {VALID_FROM} <= {AS_OF_ARGUMENT} AND ({VALID_TO} IS NULL OR {VALID_TO} > {AS_OF_ARGUMENT})
-UNION ALL
-{}",
-            versions.quoted(),
-            gate::query(columns.chain([(EXACT, Type::Json)]), &self.knowledge(), "_etl_fault")
-        )
-    }
-
-    /// The last state of each key that has a row `h` for which `condition` holds: the columns of
-    /// [`Model::current`], and `_etl_gone` for a key that was deleted. `base` is a FROM item: the state before
-    /// those rows, which must be of one segment, and gives the large values that they left out.
-    pub fn net_changes(&self, condition: &str, base: &str) -> String {
-        let aliases: String = self.columns.iter().map(|column| format!(", {}", column.alias())).collect();
-        let mut changes = format!(
-            "SELECT 0 AS segment, place, row_key, gone, kept, committed, committed AS began, {EXACT}{aliases}
-  FROM stored WHERE change NOT IN ('TRUNCATE', 'RESYNC')"
-        );
-        if self.carries() {
-            let cells: String =
-                self.names().iter().map(|name| format!(", b.{}", quote_identifier(name))).collect();
-            changes += &format!(
-                "
-  UNION ALL
-  SELECT 0, '', b.{KEY}, FALSE, ARRAY<STRING>[], NULL, NULL, b.{EXACT}{cells}
-  FROM {base} AS b
-  JOIN (SELECT DISTINCT row_key FROM stored WHERE change = 'UPDATE-DELETE' OR ARRAY_LENGTH(kept) > 0) AS k
-    ON k.row_key = b.{KEY}"
-            );
-        }
-        let keyed = Self { kinds: Kinds { keyed: true, keyless: false }, ..self.clone() };
-        let mut steps = vec![self.stored(Some(condition)), format!("changes AS (\n  {changes})")];
-        steps.extend(keyed.threads());
-        steps.push(
-            "latest AS (
-  SELECT * FROM replayed WHERE place != '' QUALIFY ROW_NUMBER() OVER (PARTITION BY row_key ORDER BY place DESC) = 1)"
-                .into(),
-        );
-        keyed.finish(
-            &steps,
-            &self.names(),
-            &format!("{EXACT}, row_key AS {KEY}, gone AS _etl_gone"),
-            "latest",
-        )
-    }
-
-    fn names(&self) -> Vec<String> {
+    pub(super) fn names(&self) -> Vec<String> {
         self.columns.iter().map(|column| column.name.clone()).collect()
     }
 
-    /// The columns' names in `<name>_versions`, where two are taken.
-    pub fn version_names(&self) -> Vec<String> {
-        let (names, own) = (self.names(), [VALID_FROM, VALID_TO].map(String::from));
-        let name = |name: &String| match own.contains(&layout::folded(name)) {
-            true => layout::free_name(name, names.iter()),
-            false => name.clone(),
-        };
-        names.iter().map(name).collect()
-    }
-
     /// Whether a row can lack a value that an earlier one has.
-    fn carries(&self) -> bool {
+    pub(super) fn carries(&self) -> bool {
         self.columns.iter().any(|column| self.carries_over(column))
     }
 
@@ -190,8 +61,18 @@ UNION ALL
 
     /// The step `stored`: the history's rows, with today's columns. `kept` names the values that an
     /// earlier row has, which is none for a row that has just entered a filter.
-    fn stored(&self, condition: Option<&str>) -> String {
-        let item = |column: &Column| format!(",\n    {} AS {}", column.value("h"), column.alias());
+    pub(super) fn stored(&self, condition: Option<&str>) -> String {
+        let item = |column: &Column| {
+            format!(",\n    {} AS {}", native::value(column.native, column.stored("h")), column.alias())
+        };
+        let natives = self.columns.iter().filter_map(|column| {
+            Some((
+                column.fields.last().map_or(&column.name, |field| &field.name).as_str(),
+                column.native?,
+                column.stored("h"),
+            ))
+        });
+        let exact = native::exact("h", natives);
         let has_leaf =
             |(number, sealed): (usize, &Sealed)| format!(",\n    {} AS sealed{number}", is_sealed(sealed));
         let leaves: String = self.kept.sealed.iter().enumerate().map(has_leaf).collect();
@@ -203,7 +84,7 @@ UNION ALL
     h._etl_change_type AS change, h._etl_change_type IN ('DELETE', 'UPDATE-DELETE') AS gone,
     h.{KEY} AS row_key, IFNULL(LEFT(h.{KEY}, {KEY_PREFIX_DIGITS}), '') AS shape,
     IF(h._etl_change_type = 'UPDATE-INSERT', h._etl_unchanged, []) AS kept,
-    h._etl_source_timestamp AS committed, h.{SEQUENCE_NUMBER}, h.{EXACT}{leaves}{}
+    h._etl_source_timestamp AS committed, h.{SEQUENCE_NUMBER}, {exact}{leaves}{}
   FROM {} AS h{})",
             self.columns.iter().map(item).collect::<String>(),
             self.rows,
@@ -213,7 +94,7 @@ UNION ALL
 
     /// The steps up to `changes`: the rows of every segment, or only of the last, each with its own.
     /// A binary search finds it, where a join would compare each row with each TRUNCATE.
-    fn segments(&self, condition: Option<&str>, counts: &str, wants_all: bool) -> Vec<String> {
+    pub(super) fn segments(&self, condition: Option<&str>, counts: &str, wants_all: bool) -> Vec<String> {
         let starts = if wants_all || self.has_kept_rows() { "starts" } else { LAST_START };
         // Times are made to rise, since a clock need not.
         let all_starts = format!(
@@ -245,14 +126,14 @@ UNION ALL
             false => format!(
                 "changes AS (
   SELECT * EXCEPT (places, shapes, times),
-    {began} AS began, {ended} AS ended
+    {began} AS began, {ended} AS ended, copied AND segment = 1 AS is_first
   FROM {bucketed}
   WHERE {is_row})"
             ),
             true => format!(
                 "changes AS (
   SELECT * EXCEPT (places, shapes, times, segment), IF(is_kept, ARRAY_LENGTH(places), segment) AS segment,
-    {began} AS began, IF(is_kept, NULL, {ended}) AS ended
+    {began} AS began, IF(is_kept, NULL, {ended}) AS ended, copied AND segment = 1 AS is_first
   FROM (SELECT *, {is_kept} AS is_kept
     FROM {bucketed})
   WHERE {is_row}{})",
@@ -263,7 +144,7 @@ UNION ALL
     }
 
     /// The steps from `changes` to `replayed`, in which each row is whole and knows what follows it.
-    fn threads(&self) -> Vec<String> {
+    pub(super) fn threads(&self) -> Vec<String> {
         let mut steps = Vec::new();
         let mut threads = "SELECT *, row_key AS thread FROM changes".to_owned();
         if self.carries() {
@@ -275,9 +156,9 @@ UNION ALL
         if self.kinds.keyless {
             steps.push(format!(
                 "twins AS (
-  SELECT * EXCEPT (thread), IFNULL(thread, TO_BASE64(SHA256(TO_JSON_STRING(STRUCT({}))))) AS identity
+  SELECT * EXCEPT (thread), IFNULL(thread, {}) AS identity
   FROM ({threads}) AS t)",
-                self.fingerprint()
+                Self::fingerprint(self.columns.iter())
             ));
             threads = "SELECT *, IF(row_key IS NULL,
     CONCAT(identity, CAST(ROW_NUMBER() OVER (PARTITION BY segment, identity, gone ORDER BY place) AS STRING)),
@@ -305,23 +186,107 @@ UNION ALL
         steps
     }
 
-    /// What tells rows without a key apart. As text, JSON's null and SQL's would be one.
-    fn fingerprint(&self) -> String {
-        let parts = |column: &Column| match (column.alias(), column.bq_type) {
-            (alias, Type::Bool | Type::Int64 | Type::Float64) => alias,
-            (alias, Type::Json) => format!("{alias}, {alias} IS NULL, {}", column.exact("t")),
-            (alias, _) => format!("{alias}, {}", column.exact("t")),
-        };
-        std::iter::once("0".into()).chain(self.columns.iter().map(parts)).collect::<Vec<_>>().join(", ")
+    /// The step `spans`: each row of `replayed` with its whole values under their aliases, and with the times between
+    /// which it held. It never starts before the one that it replaces, or outside its segment, whatever the commits' times.
+    pub(super) fn spans(&self) -> String {
+        let whole = |column: &Column| format!("k{0}.{0} AS {0}", column.alias());
+        let carried =
+            Vec::from_iter(self.columns.iter().filter(|column| self.carries_over(column)).map(whole));
+        format!(
+            "spans AS (
+  SELECT *{},
+    LEAST(started, IFNULL(ended, started)) AS valid_from,
+    COALESCE(LEAST(GREATEST(started, replaced), ended), GREATEST(started, replaced), ended) AS valid_to
+  FROM replayed)",
+            if carried.is_empty() { String::new() } else { format!(" REPLACE ({})", carried.join(", ")) }
+        )
     }
 
-    /// The query that gives the columns of a step after `replayed` these names.
-    fn finish(&self, steps: &[String], names: &[String], own: &str, from: &str) -> String {
-        let item = |(column, name): (&Column, &String)| match (column.alias(), quote_identifier(name)) {
-            (alias, name) if self.carries_over(column) => format!("k{alias}.{alias} AS {name}, "),
-            (alias, name) => format!("{alias} AS {name}, "),
+    /// The steps up to `spans`, for every segment of the rows `h` for which `condition` holds.
+    pub(super) fn all_spans(&self, condition: Option<&str>) -> Vec<String> {
+        [self.segments(condition, IS_SOUND, true), self.threads(), vec![self.spans()]].concat()
+    }
+
+    /// Equal for the rows `t` that have the same values in these columns.
+    fn fingerprint<'a>(columns: impl Iterator<Item = &'a Column>) -> String {
+        let parts = |column: &Column| match column.bq_type {
+            Type::Bool | Type::Int64 | Type::Float64 => column.comparable(),
+            _ => format!("{}, {}", column.comparable(), column.exact("t")),
+        };
+        let parts: Vec<_> = std::iter::once("0".into()).chain(columns.map(parts)).collect();
+        format!("TO_BASE64(SHA256(TO_JSON_STRING(STRUCT({}))))", parts.join(", "))
+    }
+
+    /// Whether the key is unique only together with something that no column shows.
+    fn has_hidden_key(&self) -> bool {
+        self.key.iter().any(|&attnum| attnum < 0)
+    }
+
+    pub(super) fn key_columns(&self) -> impl Iterator<Item = &Column> {
+        self.columns.iter().filter(|column| self.key.contains(&column.attnum))
+    }
+
+    /// Tells the source's row that the row `t` is of. Unlike `row_key`, it outlasts a restore and a new type of the key.
+    pub(super) fn row_id(&self) -> String {
+        match self.key[..] {
+            [] => "place".into(),
+            _ if self.has_hidden_key() => "row_key".into(),
+            _ => Self::fingerprint(self.key_columns()),
+        }
+    }
+
+    /// Equal for the rows of `spans` that show the same.
+    pub(super) fn digest(&self) -> String {
+        let values: String = self.columns.iter().map(|column| format!("{}, ", column.comparable())).collect();
+        let key = if self.has_hidden_key() { ", row_key" } else { "" };
+        format!("SHA256(TO_JSON_STRING(STRUCT({values}{EXACT}{key})))")
+    }
+
+    /// The query that gives the columns of `spans`, or of a step after that, these names.
+    pub(super) fn finish(&self, steps: &[String], names: &[String], own: &str, from: &str) -> String {
+        let item = |(column, name): (&Column, &String)| {
+            format!("{} AS {}, ", column.alias(), quote_identifier(name))
         };
         let items: String = self.columns.iter().zip(names).map(item).collect();
         format!("WITH {}\nSELECT {items}\n  {own}\nFROM {from}", steps.join(",\n"))
+    }
+
+    /// Has a query with these columns fail while the history has no complete copy, where a policy would make it
+    /// wrong, and where the gate `also` does. A gate is a FROM item and a message for [`gate::query`].
+    pub(super) fn gated(
+        &self,
+        query: String,
+        names: &[String],
+        own: &[(&str, Type)],
+        also: Option<(String, String)>,
+    ) -> String {
+        let has_copy = || {
+            let table = self.table.quoted();
+            (
+                format!("(SELECT LOGICAL_OR(h._etl_copy_complete) AS _etl_whole FROM {table} AS h)"),
+                gate::NO_COPY.into(),
+            )
+        };
+        let first =
+            self.screen.gate(&self.table, !self.key.is_empty()).or_else(|| (!self.is_whole).then(has_copy));
+        let verdict = |(is_whole, message): &(String, String)| {
+            format!("(SELECT IF(_etl_whole, NULL, {message}) FROM {is_whole})")
+        };
+        let (is_whole, message) = match (first, also) {
+            (None, None) => return query,
+            (Some(only), None) | (None, Some(only)) => only,
+            (Some(first), Some(second)) => {
+                let fault = format!("IFNULL({}, {})", verdict(&first), verdict(&second));
+                (
+                    format!(
+                        "(SELECT _etl_fault IS NULL AS _etl_whole, _etl_fault FROM UNNEST([{fault}]) AS _etl_fault)"
+                    ),
+                    "_etl_fault".into(),
+                )
+            }
+        };
+        let columns = names.iter().map(String::as_str).zip(self.columns.iter().map(Column::type_name));
+        let own = own.iter().map(|&(name, bq_type)| (name, bq_type.name().into()));
+        format!("{query}\nUNION ALL\n{}", gate::query(columns.chain(own), &is_whole, &message))
     }
 }

@@ -3,10 +3,9 @@
 //! A delete has no values but its key, and a TRUNCATE and a marker have none at all. So a reader who sees a marker
 //! sees all that bears on their rows, if every policy either goes by the key alone or never picks out NULLs.
 
-use bq_cdc_bigquery_types::quote_string;
+use bq_cdc_bigquery_types::{TableRef, quote_string};
 use bq_cdc_protocol::message::Problem;
 
-use super::Model;
 use crate::googlesql::predicate::Predicate;
 use crate::layout::{CHANGE_TYPE, KEY};
 use crate::state::TableState;
@@ -25,7 +24,7 @@ pub enum Screen {
 impl Screen {
     pub fn of(state: &TableState) -> Self {
         let seen = state.protections.as_ref().and_then(|protections| protections.rows.as_ref());
-        let Some((seen, run)) = seen.zip(state.run.as_ref()) else { return Self::Open };
+        let Some(seen) = seen else { return Self::Open };
         let Some(policies) = &seen.policies else {
             return Self::Closed(Problem::new(
                 "it has row access policies that the sidecar may not read",
@@ -34,7 +33,7 @@ impl Screen {
         };
         let is_own = |seen: &Seen| seen.field.name.starts_with("_etl_");
         let is_in_deletes = |seen: &Seen| {
-            seen.attnum.is_some_and(|attnum| run.schema.key.is_empty() || run.schema.key.contains(&attnum))
+            seen.attnum.is_some_and(|attnum| state.keys().all(|key| key.is_empty() || key.contains(&attnum)))
         };
         let (mut goes_by_values, mut picks_nulls, mut filters) = (None, None, false);
         for policy in policies {
@@ -60,13 +59,11 @@ impl Screen {
             None => Self::Open,
         }
     }
-}
 
-impl Model {
-    /// A FROM item and a message for [`crate::googlesql::gate`], if readers have to be screened.
-    pub(super) fn screening(&self) -> Option<(String, String)> {
-        let fails = |why: &str| quote_string(&format!("bq_cdc cannot show you {}: {why}", self.table.table));
-        match &self.screen {
+    /// A FROM item and a message for [`crate::googlesql::gate`], if readers of this history have to be screened.
+    pub(super) fn gate(&self, history: &TableRef, has_key: bool) -> Option<(String, String)> {
+        let fails = |why: &str| quote_string(&format!("bq_cdc cannot show you {}: {why}", history.table));
+        match self {
             Screen::Open => None,
             Screen::Closed(problem) => {
                 Some(("UNNEST([FALSE]) AS _etl_whole".into(), fails(&problem.message)))
@@ -77,8 +74,8 @@ impl Model {
                 );
                 let is_whole = format!(
                     "(SELECT LOGICAL_OR(h.{CHANGE_TYPE} = 'RESYNC'){} AS _etl_whole FROM {} AS h)",
-                    if self.key.is_empty() { "" } else { &keys },
-                    self.table.quoted()
+                    if has_key { &keys } else { "" },
+                    history.quoted()
                 );
                 Some((
                     is_whole,
