@@ -99,7 +99,7 @@ class Follower:
 def check_versions(stack: Stack, subject: Subject) -> None:
     """The present versions are the source, and none goes on where another with its values has ended."""
     name = f"{subject.name}_versions"
-    rows = stack.bq.query(f"SELECT * FROM {name}")
+    rows = stack.bq.query(f"SELECT * EXCEPT (valid_from, valid_to) FROM {name}")
     current = oracle.bag(row for row in rows if row["_etl_is_current"])
     if difference := oracle.compare(name, oracle.source(stack, subject), current):
         raise Difference(difference)
