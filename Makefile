@@ -23,7 +23,7 @@ LIBRARY_DIRECTORY = $(DESTDIR)$(shell "$(PG_CONFIG)" --pkglibdir)
 EXTENSION_DIRECTORY = $(DESTDIR)$(shell "$(PG_CONFIG)" --sharedir)/extension
 
 .PHONY: all help tools setup extension install uninstall package dist build demo demo-clean sandbox sandbox-stop \
-	test lint lint-containers unit e2e smoke test-install test-upgrade test-pg-upgrade test-bqemulator test-live simulate chaos canary equality bench
+	test lint lint-containers unit e2e smoke test-install test-upgrade test-pg-upgrade test-bqemulator test-dbt test-live simulate chaos canary equality bench
 .NOTPARALLEL:
 
 all: extension
@@ -112,6 +112,9 @@ test-pg-upgrade: ## Upgrade from the commit FROM, and then with pg_upgrade from 
 
 test-bqemulator: build ## Write a history to the third-party bqemulator
 	$(PYTEST) optional/test_bqemulator.py $(ARGS)
+
+test-dbt: build ## Build the example in docs/dbt with dbt-bigquery on the emulator
+	$(PYTEST) optional/test_dbt.py $(ARGS)
 
 # The probes run after failed tests too, but not after Ctrl-C.
 test-live: build ## Run the tests that need no fault injection against the real project BQ_PROJECT, and probe BigQuery
