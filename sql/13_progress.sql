@@ -112,11 +112,12 @@ CREATE TABLE bq_cdc.endings (
     project    text,
     dataset    text,
     bq_name    text,
-    generation bigint NOT NULL,
+    -- NULL if its data was deleted.
+    generation bigint,
     ended_at   timestamptz NOT NULL,
     PRIMARY KEY (bq_name, dataset, project)
 );
-COMMENT ON TABLE bq_cdc.endings IS 'Until when the histories that were removed with all their changes know their source';
+COMMENT ON TABLE bq_cdc.endings IS 'Until when the histories that were removed with all their changes knew their source';
 
 -- Unlike the rest, this is dumped. See sidecar/core/src/state/protections.rs.
 CREATE TABLE bq_cdc.protections (

@@ -73,7 +73,10 @@ BEGIN
         PERFORM bq_cdc._log(e) FROM jsonb_array_elements(report->'events') e;
     END IF;
     IF report->'done' <> '[]' THEN
-        DELETE FROM bq_cdc.errands WHERE report->'done' @> to_jsonb(id);
+        WITH done AS (DELETE FROM bq_cdc.errands WHERE report->'done' @> to_jsonb(id) RETURNING *)
+        INSERT INTO bq_cdc.endings
+        SELECT DISTINCT project, dataset, bq_name, NULL::bigint, now() FROM done WHERE kind = 'delete' AND write_mode = 'append_only'
+        ON CONFLICT (bq_name, dataset, project) DO UPDATE SET generation = NULL, ended_at = excluded.ended_at;
     END IF;
     -- One that a user has locked is reported again.
     IF report->'departed' <> '[]' THEN

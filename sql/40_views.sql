@@ -11,7 +11,7 @@ WHERE NOT is_dormant;
 COMMENT ON VIEW bq_cdc._named IS 'Internal: the source tables under their present names';
 
 -- The hint has an OID, since the name may mean another table by now.
-CREATE VIEW bq_cdc._undone (subject, problem, hint, is_failing) AS
+CREATE VIEW bq_cdc._undone (subject, problem, hint, is_failing, relation) AS
 SELECT d.table_name,
        format('its last changes have not reached %s.%s.%s yet', place->>'project', place->>'dataset', place->>'bq_name')
            || CASE WHEN d.paused THEN ', since it is paused' ELSE coalesce(': ' || p.last_error, '') END,
@@ -23,13 +23,13 @@ SELECT d.table_name,
             ORDER BY t.relation::oid <> d.relation LIMIT 1),
            format('To give them up, run: SELECT bq_cdc.remove_table(%s, force => true);', coalesce(
                (SELECT min(relation::oid) FROM bq_cdc.left_out WHERE places @> jsonb_build_array(place - 'keeps_rows')), d.relation)))),
-       p.last_error IS NOT NULL
+       p.last_error IS NOT NULL, d.relation
 FROM bq_cdc.departures d LEFT JOIN bq_cdc.table_progress p ON p.table_id = d.id
 UNION ALL
 SELECT bq_name, format('its data in %s.%s is not %s yet', project, dataset, CASE kind WHEN 'delete' THEN 'deleted' ELSE 'taken over' END),
        concat_ws(' ', 'The sidecar keeps trying. If this lasts, bq_cdc.events has the reason.', (
            SELECT format('To leave the data there, run: SELECT bq_cdc.remove_table(%s, force => true);', e.relation)
-           WHERE e.relation IS NOT NULL AND NOT EXISTS (SELECT FROM bq_cdc.sources t WHERE t.relation = e.relation))), false
+           WHERE e.relation IS NOT NULL AND NOT EXISTS (SELECT FROM bq_cdc.sources t WHERE t.relation = e.relation))), false, e.relation
 FROM bq_cdc.errands e;
 COMMENT ON VIEW bq_cdc._undone IS 'Internal: what is still to be done for tables that have been removed, moved or taken over';
 

@@ -22,7 +22,7 @@ BEGIN RETURN (
                    CASE WHEN problem IS NULL THEN 'a name to follow' ELSE 'error' END, CASE WHEN NOT is_raw THEN ': ' || (problem->>'message') END
             FROM bq_cdc._unfollowed, server
             UNION ALL
-            SELECT 0, CASE WHEN is_raw THEN 'a removed table' ELSE subject END, problem, NULL FROM bq_cdc._undone, server
+            SELECT relation, CASE WHEN is_raw THEN 'a removed table' ELSE subject END, problem, NULL FROM bq_cdc._undone, server
             UNION ALL
             SELECT relation::oid, CASE WHEN is_raw THEN bq_name ELSE table_name END, CASE WHEN is_raw THEN 'its subscription' ELSE problem END, NULL
             FROM bq_cdc._unfed() JOIN bq_cdc._named ON id = table_id, server),

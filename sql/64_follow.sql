@@ -113,21 +113,21 @@ BEGIN
         PERFORM bq_cdc._forget_dropped() WHERE (round->'retry')::boolean;
     EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
         -- A user is changing the configuration.
-        RETURN 'false';
+        RETURN '{}';
     END;
     BEGIN
         PERFORM bq_cdc._follow_columns();
         -- Before the rules, which would add a successor with the rights of their own role.
         IF bq_cdc._follow_tables((round->'retry')::boolean) THEN
-            RETURN 'true';
+            RETURN '{"has_more": true}';
         END IF;
     EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
-        RETURN 'false';
+        RETURN '{}';
     END;
     BEGIN
-        RETURN bq_cdc._follow_schemas((round->'retry')::boolean);
+        RETURN jsonb_build_object('has_followed_names', true, 'has_more', bq_cdc._follow_schemas((round->'retry')::boolean));
     EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
-        RETURN 'false';
+        RETURN '{"has_followed_names": true}';
     END;
 END $$;
-COMMENT ON FUNCTION bq_cdc._follow IS 'Internal: the recorder''s look at what has changed in the catalog; true if more is waiting';
+COMMENT ON FUNCTION bq_cdc._follow IS 'Internal: the recorder''s look at what has changed in the catalog';

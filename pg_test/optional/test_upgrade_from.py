@@ -1,7 +1,8 @@
 """Upgrades from the commit that `--from` names to this checkout."""
 
 import pytest
-from support import add_pair, assert_pair_in_step, changes, error_of, events, every_option, polled, shown
+from support import add, add_pair, assert_pair_in_step, changes, error_of, events, every_option, polled, shown
+from support.analytics import freshness, literal, now, synced
 from support.choosing import hidden, in_bigquery, paste, stopped
 from support.compaction import assert_compacts
 from support.faults import switch_to, unacknowledged, wait_for_error
@@ -282,3 +283,35 @@ def test_a_collation_that_the_earlier_commits_tables_inherited_is_left_behind(ea
         assert not admin.columns(name)["v"].get("collation")
     assert "COLLATE(`v`, '')" in stack.bq.table("history_current")["view"]["query"]
     assert_equal(stack, "history")
+
+
+def test_a_history_gains_its_feed_and_its_freshness_without_a_new_copy(earlier, stack):
+    install(stack, earlier)
+    stack.sql("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'), (2, 'b')")
+    add(stack, "t", "append_only")
+    stack.sql("UPDATE t SET v = v WHERE id = 1; SELECT bq_cdc.resync('t')")
+    stack.sync()
+    between = now(stack)
+    stack.sql("TRUNCATE t; INSERT INTO t VALUES (1, 'a')")
+    stack.sync()
+    before = stack.sql(COPIES)
+
+    stack.sidecar.env["BQ_CDC_SYNC_EVERY"] = "0.2"
+    use_extension(stack, CHECKOUT)
+    use_sidecar(stack, CHECKOUT)
+    stack.sql("ALTER EXTENSION bq_cdc UPDATE; INSERT INTO t VALUES (3, 'c')")
+    through = synced(stack)
+    assert freshness(stack)["t"][0] == "streaming"
+
+    def changed(after):
+        window = f"t_changes({literal(after)}, {literal(through)})"
+        return [
+            tuple(row.values())
+            for row in stack.bq.query(f"SELECT id, _etl_deleted FROM {window} ORDER BY id")
+        ]
+
+    assert changed(between) == [(2, True), (3, False)]
+    assert changed(between.replace(year=2000)) == [(1, False), (3, False)]
+    versions = stack.bq.query("SELECT id, _etl_is_current FROM t_versions ORDER BY id")
+    assert [tuple(row.values()) for row in versions] == [(1, True), (2, False), (3, True)]
+    assert stack.sql(COPIES) == before

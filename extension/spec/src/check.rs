@@ -170,7 +170,7 @@ impl Spec {
             (
                 "bq_name",
                 format!("Names that begin with {} are bq_cdc's own.", names::SYNC_VIEW),
-                "Give another.",
+                "Give the table another bq_name.",
             )
         } else if self.has_soft_deletes() && !is_history {
             let detail = "A mirror keeps nothing of a deleted row.";

@@ -8,7 +8,7 @@ use pgrx::pg_sys::{self, VirtualTransactionId};
 
 use super::{compat, process, wal};
 
-/// COMMIT PREPARED reads the clock a little earlier.
+/// COMMIT PREPARED reads the clock a little earlier, and a commit shows in the catalog a little later.
 const MARGIN_MICROS: i64 = 100_000;
 
 /// The transactions that were committing at one time.
@@ -19,7 +19,7 @@ pub struct Committing {
 
 impl Committing {
     pub fn now() -> Self {
-        let (time, mut count) = (process::now() - MARGIN_MICROS, 0);
+        let (time, mut count) = (process::now(), 0);
         // SAFETY: Postgres allocates an array, and says how many it has put there.
         let transactions = unsafe {
             let found = compat::delaying_checkpoint(&mut count);
@@ -30,9 +30,9 @@ impl Committing {
         Self { time, transactions }
     }
 
-    /// `None` while one of them may lack its record.
-    pub fn moment(&mut self) -> Option<Moment> {
+    /// `None` while one of them may lack its record. Its time is no later than `limit`.
+    pub fn moment(&mut self, limit: i64) -> Option<Moment> {
         (!compat::still_delay_checkpoint(&mut self.transactions))
-            .then(|| Moment { lsn: wal::flush_all(), time: self.time })
+            .then(|| Moment { lsn: wal::flush_all(), time: self.time.min(limit) - MARGIN_MICROS })
     }
 }

@@ -116,3 +116,48 @@ def test_repairs_and_values_that_an_update_left_out(stack):
         f"SELECT n, LENGTH(v) AS length FROM t_changes({literal(after)}, {literal(between)})"
     )
     assert rows == [{"n": 1, "length": 9000}]
+
+
+def changed(stack, after, through, columns="id"):
+    return stack.bq.query(f"SELECT {columns} FROM t_changes({literal(after)}, {literal(through)}) ORDER BY 1")
+
+
+@pytest.mark.parametrize("is_dropped", [True, False])
+def test_a_window_that_begins_in_a_deleted_history_fails(stack, is_dropped):
+    long_ago = now(stack) - timedelta(days=400)
+    stack.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1), (2)")
+    add(stack, "t", "append_only")
+    first = synced(stack)
+    assert len(changed(stack, long_ago, first)) == 2
+    if is_dropped:
+        stack.sql("DELETE FROM t WHERE id = 2; SELECT bq_cdc.remove_table('t', drop_data => true)")
+        add(stack, "t", "append_only")
+    else:
+        stack.bq.query("DROP TABLE t")
+        stack.sql("DELETE FROM t WHERE id = 2")
+        until(lambda: stack.table("t")["generation"] > 0, "a new copy")
+    second = synced(stack)
+    with pytest.raises(BigQueryError, match="Load everything again"):
+        changed(stack, first, second)
+    assert changed(stack, None, second) == [{"id": 1}]
+    stack.sql("INSERT INTO t VALUES (3); SELECT bq_cdc.resync('t')")
+    stack.sync()
+    assert changed(stack, second, synced(stack)) == [{"id": 3}]
+
+
+def test_a_flagged_value_is_the_same_after_its_column_is_renamed_or_another_dropped(stack):
+    stack.sql("CREATE TABLE t (id int PRIMARY KEY, due date, z date)")
+    stack.sql("INSERT INTO t VALUES (1, 'infinity', NULL), (2, NULL, 'infinity')")
+    add(stack, "t", "append_only")
+    first = synced(stack)
+    stack.sql("ALTER TABLE t RENAME due TO ends; ALTER TABLE t DROP z; SELECT bq_cdc.resync('t')")
+    stack.sync()
+    assert changed(stack, first, synced(stack)) == []
+    assert len(stack.bq.query("SELECT id FROM t_versions")) == 2
+
+
+def test_keys_with_one_stand_in_are_two_rows(stack):
+    stack.sql("CREATE TABLE t (id bigint PRIMARY KEY, v int)")
+    stack.sql("INSERT INTO t VALUES (9007199254740992, 1), (9007199254740993, 2)")
+    stack.sql("""SELECT bq_cdc.add_table('t', 'append_only', column_types => '{"id": "FLOAT64"}')""")
+    assert changed(stack, None, synced(stack), "v") == [{"v": 1}, {"v": 2}]

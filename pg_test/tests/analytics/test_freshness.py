@@ -1,5 +1,6 @@
 """`_bq_cdc_sync` says how fresh each table is, and is never ahead of the truth."""
 
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -162,3 +163,73 @@ def test_a_monitoring_role_waits_for_the_tables_that_it_names(stack):
     stack.sql("ALTER TABLE mirror RENAME TO old; CREATE TABLE mirror (LIKE old INCLUDING ALL)")
     assert stack.value("SELECT bq_cdc.wait_for_sync(tables => '{mirror}')")
     assert stack.mirror("mirror") == []
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        "SELECT bq_cdc.remove_table('t')",
+        "ALTER TABLE t RENAME TO old; CREATE TABLE t (LIKE old INCLUDING ALL)",
+    ],
+)
+def test_a_wait_by_name_goes_on_when_its_table_leaves(stack, end):
+    stack.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    add(stack, "t", "append_only")
+    stack.emulator.inject("append", HANG, table=f"{stack.bq.dataset}.t", times=None)
+    stack.sql("INSERT INTO t VALUES (1)")
+    wait_for_fault(stack)
+    with stack.pg.connect() as waiter, ThreadPoolExecutor() as pool:
+        call = "SELECT bq_cdc.wait_for_sync('4 s', '{t}')"
+        answer = pool.submit(lambda: waiter.execute(call).fetchone())
+        waits = "SELECT wait_event = 'Extension' FROM pg_stat_activity WHERE query = %s"
+        until(lambda: stack.value(waits, [call]), "the wait to begin")
+        stack.sql(end)
+        assert answer.result() == (False,)
+    stack.emulator.clear_faults()
+
+
+def test_the_time_never_passes_a_swap_that_cannot_be_followed(stack):
+    names, swapped = [f"t{number}" for number in range(6)], {}
+    for name in names:
+        stack.sql(f"CREATE TABLE {name} (id int PRIMARY KEY)")
+        add(stack, name, sync=False)
+    for name in names:
+        synced(stack, name)
+        stack.sql(f"ALTER TABLE {name} RENAME TO old_{name}; CREATE TABLE {name} (id int)")
+        swapped[name] = now(stack)
+    until(lambda: all(state != "streaming" for state, _ in freshness(stack).values()), "all to stop")
+    assert [name for name, (_, time) in freshness(stack).items() if time > swapped[name]] == []
+
+
+def test_a_polled_tables_time_is_that_of_the_read_that_compared(stack):
+    polled.create(stack, rows=5)
+    polled.add(stack, "t", look_back="0 s")
+    stack.sql("INSERT INTO t VALUES (9, 'x', '2024-06-01')")
+    stack.sync()
+    stack.sync()
+    # No cursor finds these. The read after the reconciliation sends the first.
+    stack.sql("UPDATE t SET v = 'missed' WHERE id = 1; DELETE FROM t WHERE id = 2")
+    missed = now(stack)
+    stack.emulator.inject("append", HANG, table=f"{stack.bq.dataset}.t")
+    polled.alter(stack, "t", "reconcile_every => '5 s'")
+    wait_for_fault(stack)
+    stack.sql("DELETE FROM t WHERE id = 3")
+    deleted = now(stack)
+    stack.emulator.clear_faults()
+    time = synced(stack, "t", missed)
+    assert time < deleted or stack.bq.query("SELECT id FROM t WHERE id = 3") == []
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_the_last_table_shows_as_removed(make_stack, force):
+    stack = make_stack(sidecar_args=["--sync-every", "3600"])
+    stack.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    add(stack, "t")
+    until(lambda: freshness(stack), "its row")
+    stack.sql("SELECT bq_cdc.remove_table('t', force => %s)", [force])
+    until(lambda: freshness(stack)["t"][0] == "removed", "it to be removed")
+
+
+def test_no_table_takes_the_views_name_by_default(stack):
+    stack.sql("CREATE TABLE _bq_cdc_sync_rows (id int PRIMARY KEY)")
+    assert "bq_name" in error_of(stack, "SELECT bq_cdc.add_table('_bq_cdc_sync_rows')").message_hint

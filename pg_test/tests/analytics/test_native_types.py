@@ -138,3 +138,16 @@ def test_a_column_is_chosen_alone_and_a_historys_old_rows_follow(stack):
     assert rows == [{"a": [1], "_etl_exact": {"a": "[1,null]"}}, {"a": [3], "_etl_exact": None}]
     for options in ["""column_types => '{"j": "native"}'""", """column_types => '{"a": "INTERVAL"}'"""]:
         assert error_of(stack, f"SELECT bq_cdc.alter_table('mirror', {options})").sqlstate == "42804"
+
+
+def test_an_array_that_was_stored_as_text_keeps_that_text(stack):
+    stack.sql("CREATE TABLE t (id int PRIMARY KEY, a int[]); INSERT INTO t VALUES (1, '{1,2}')")
+    stack.sql("""SELECT bq_cdc.add_table('t', 'append_only', column_types => '{"a": "STRING"}')""")
+    stack.sync()
+    stack.sql("""SELECT bq_cdc.alter_table('t', column_types => '{"a": "ARRAY"}')""")
+    stack.sync()
+    old, new = stack.bq.query(
+        "SELECT a, TO_JSON_STRING(_etl_exact) AS exact FROM t_versions ORDER BY valid_from"
+    )
+    assert "{1,2}" in old["exact"]
+    assert new == {"a": [1, 2], "exact": "null"}

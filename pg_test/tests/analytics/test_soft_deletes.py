@@ -1,7 +1,9 @@
 """With `deletes => 'soft'`, a history's present rows include those that were deleted."""
 
+import pytest
 from support import error_of
 from support.compaction import base, compact, jobs
+from support.project import wait_for_problem
 
 from harness.administrator import RATE_WINDOW_S
 
@@ -58,3 +60,34 @@ def test_it_is_refused_for_a_mirror_and_without_a_key(stack):
     assert "append_only" in error_of(stack, "SELECT bq_cdc.add_table('t', deletes => 'soft')").message_hint
     error = error_of(stack, "SELECT bq_cdc.add_table('log', 'append_only', deletes => 'soft')")
     assert "needs a key" in error.message_detail
+
+
+@pytest.mark.parametrize(
+    ("lose", "regain"),
+    [
+        ("ALTER TABLE t DROP CONSTRAINT t_pkey", "ALTER TABLE t ADD PRIMARY KEY (id)"),
+        ("CREATE TABLE child (PRIMARY KEY (id)) INHERITS (t)", "DROP TABLE child"),
+    ],
+)
+def test_a_table_that_loses_its_key_shows_no_row_as_deleted(stack, lose, regain):
+    stack.sql("CREATE TABLE t (id int PRIMARY KEY, v text); ALTER TABLE t REPLICA IDENTITY FULL")
+    stack.sql("INSERT INTO t VALUES (1, 'a'), (2, 'b')")
+    stack.sql("SELECT bq_cdc.add_table('t', 'append_only', deletes => 'soft')")
+    stack.sync()
+    stack.sql("UPDATE t SET v = 'c' WHERE id = 1; DELETE FROM t WHERE id = 2")
+    stack.sql(lose)
+    stack.sync()
+    wait_for_problem(stack, "neither deleted rows")
+    assert stack.bq.query("SELECT * FROM t_current") == [{"id": 1, "v": "c", "_etl_exact": None}]
+    stack.sql(regain)
+    stack.sql("INSERT INTO t VALUES (3, 'd')")
+    stack.sync()
+    rows = stack.bq.query("SELECT id, _etl_deleted FROM t_current ORDER BY id")
+    assert [tuple(row.values()) for row in rows] == [(1, False), (2, True), (3, False)]
+    assert stack.sql("TABLE bq_cdc.problems") == []
+
+
+def test_it_is_refused_for_a_table_with_children(stack):
+    stack.sql("CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE child (PRIMARY KEY (id)) INHERITS (t)")
+    error = error_of(stack, "SELECT bq_cdc.add_table('t', 'append_only', deletes => 'soft')")
+    assert "unique in the whole table" in error.message_detail

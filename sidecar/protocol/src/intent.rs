@@ -46,8 +46,8 @@ pub struct TableIntent {
     pub departure: Option<Destination>,
     pub is_dropped: bool,
     /// The last generation of a history that was removed from its place with all its changes, and until when that knows
-    /// its source, in microseconds since 2000.
-    pub ending: Option<(u64, i64)>,
+    /// its source, in microseconds since 2000. One whose data was deleted has no generation.
+    pub ending: Option<(Option<u64>, i64)>,
     /// For a table that has no state yet, its source's row of `bq_cdc.protections`.
     pub protections: Option<String>,
 }

@@ -9,7 +9,7 @@ use bq_cdc_core::freshness::{Reading, Roster};
 use bq_cdc_core::scheduler::Table;
 use bq_cdc_core::time::Time;
 use bq_cdc_protocol::message::Problem;
-use tokio::task::JoinSet;
+use tokio::task::JoinHandle;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 use tracing::{Instrument, warn};
 
@@ -34,29 +34,31 @@ fn place(table: &Table) -> Place {
 
 /// Each dataset has a task, so that one that hangs holds up no other.
 pub async fn run(database: Arc<Database>, every: Duration) {
-    let (mut tasks, mut running) = (JoinSet::new(), HashMap::new());
+    let mut running = HashMap::<Place, JoinHandle<()>>::new();
     loop {
         sleep(every.min(FIRST_TICK)).await;
-        while let Some(ended) = tasks.try_join_next_with_id() {
-            let id = ended.map_or_else(|error| error.id(), |(id, ())| id);
-            running.retain(|_, task| *task != id);
-        }
+        running.retain(|_, task| !task.is_finished());
         for table in database.scheduler.tables() {
-            let start =
-                || tasks.spawn(keep(Arc::clone(&database), place(&table), every).in_current_span()).id();
+            let start = || tokio::spawn(keep(Arc::clone(&database), place(&table), every).in_current_span());
             running.entry(place(&table)).or_insert_with(start);
         }
     }
 }
 
-/// Ends when the dataset has no table any more.
+/// Ends when the dataset has no table any more, or with the session. Removing the last table ends that, and no other
+/// session would tell of it, so this one still does.
 async fn keep(database: Arc<Database>, place: Place, every: Duration) {
     let roster = Roster::new(format!("{:016x}", fastrand::u64(..)), now());
     let mut keeper = Keeper { ledger: Ledger::new(&place.0, &place.1), roster, looked_at: None, failures: 0 };
     let mut ticks = interval(every);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    loop {
-        ticks.tick().await;
+    let mut has_ended = false;
+    while !has_ended {
+        has_ended = tokio::select! {
+            biased;
+            () = database.scheduler.until_ended() => true,
+            _ = ticks.tick() => false,
+        };
         let mut tables = database.scheduler.tables();
         tables.retain(|table| self::place(table) == place);
         // A clone that has met its original's rows must write nothing.
@@ -70,7 +72,8 @@ async fn keep(database: Arc<Database>, place: Place, every: Duration) {
             })
         };
         keeper.roster.take(tables.iter().map(read).collect(), now());
-        let outcome = if keeper.roster.has_begun() { keeper.publish(&database).await } else { Ok(()) };
+        let is_due = keeper.roster.has_begun() && (!has_ended || keeper.roster.has_removal());
+        let outcome = if is_due { keeper.publish(&database).await } else { Ok(()) };
         keeper.report(&tables, outcome);
         if tables.is_empty() && (keeper.failures >= MAX_FAILURES || !keeper.roster.has_begun()) {
             return;
@@ -88,12 +91,13 @@ struct Keeper {
 
 impl Keeper {
     async fn publish(&mut self, database: &Database) -> Result<(), Failure> {
-        let (services, mut is_new) = (&database.services, false);
+        // Now, so that rows which are late lose to those of the next session.
+        let (services, due, mut is_new) = (&database.services, self.roster.due(postgres_micros()), false);
         if self.looked_at.is_none_or(|at| now().since(at) >= LOOK_EVERY) {
             is_new = self.ledger.make(services).await?;
             self.looked_at = Some(now());
         }
-        for rows in self.roster.due(postgres_micros()) {
+        for rows in due {
             self.ledger.write(services, &rows).await?;
         }
         database.scheduler.handle_synced(self.roster.confirm());

@@ -82,7 +82,7 @@ impl<'a> Reader<'a> {
         let source =
             began.polled.take().ok_or(Setback::from(FrameError::Malformed("a poll has no definition")))?;
         let (limit, known) = (Duration::from_secs(source.max_stall_s), std::mem::take(&mut self.known));
-        let read = Read::new(self.table, began, source, resyncs);
+        let mut read = Read::new(self.table, began, source, resyncs);
         let mut scan = Scan::open(target, &mut link, read.scope()).await?;
 
         // A source that fails before its first row leaves BigQuery as it is.

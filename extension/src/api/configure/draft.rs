@@ -1,7 +1,7 @@
 //! Checks options against a table, and says what would become of it. It changes nothing.
 
 use bq_cdc_protocol::limits;
-use bq_cdc_protocol::schema::Column;
+use bq_cdc_protocol::schema::{Column, TABLEOID};
 use bq_cdc_spec::change::Request;
 use bq_cdc_spec::inherit::{self, Inheritance};
 use bq_cdc_spec::polling::{Doubt, Facts};
@@ -20,6 +20,7 @@ use crate::source::selection;
 use crate::store::configuration::{self, Entry};
 use crate::store::options::{Filter, Options};
 
+const NOT_SUPPORTED: &str = "0A000";
 const TOO_MANY_COLUMNS: &str = "54011";
 
 /// Options on their way to being checked. They name columns as Postgres stores them.
@@ -75,9 +76,10 @@ pub struct Draft {
 impl Draft {
     /// `base` has the table's present options, if any, and the role that is to read it.
     pub fn new(subject: &Subject, base: &Options, wish: &Wish, request: &Request) -> Result<Self, Error> {
-        wish.spec.check()?;
-        let mut spec = wish.spec.clone().with_defaults();
+        let mut spec = wish.spec.clone();
         spec.bq_name.get_or_insert_with(|| subject.usual_bq_name());
+        spec.check()?;
+        spec = spec.with_defaults();
         let table =
             if spec.is_polled() { Table::open_polled(subject.oid()) } else { Table::open(subject.oid()) }?;
         let polling_notices =
@@ -112,6 +114,10 @@ impl Draft {
             warnings.insert(0, Notice::warning(limits.into()).hint(hint));
         }
         let (key, keyless) = match table.keys().key(&options) {
+            Ok(key) if spec.has_soft_deletes() && key.contains(&TABLEOID) => {
+                let detail = "deletes => 'soft' needs a key that is unique in the whole table, with its partitions or children.";
+                (key, Some(Error::new(NOT_SUPPORTED, detail, "Find its deleted rows in <name>_versions.")))
+            }
             Ok(key) => (key, None),
             Err(refusal) => (Vec::new(), lacks_key(subject, &spec, refusal)),
         };

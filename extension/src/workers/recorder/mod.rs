@@ -140,15 +140,15 @@ impl Recorder {
             if transaction::is_claimed(self.database) {
                 return Err(End::DatabaseClaimed);
             }
-            if self.config.destination.is_some() && !self.config.is_away() {
-                self.follower.look(self.store).ok_or(End::Dropped)?;
-            }
+            let has_looked = self.config.destination.is_some()
+                && !self.config.is_away()
+                && self.follower.look(self.store).ok_or(End::Dropped)?;
             // Before reading: a decoder that has ended may have recorded a new slot.
             let decoder_ended = self.pool.reap();
             self.store_culprit()?;
             let stale =
                 shared::read(self.database).epoch != self.epoch || self.read_at.elapsed() >= REREAD_EVERY;
-            if decoder_ended || stale {
+            if decoder_ended || stale || has_looked {
                 self.reread()?;
             }
             self.tend_standbys()?;
@@ -275,7 +275,10 @@ impl Recorder {
                 if let Some(gap) = &gap {
                     pgrx::warning!("bq_cdc: {gap}; every table will be copied again");
                 }
-                self.session = None;
+                // So that the sidecar knows of a removal that has left no table. Its successor would not.
+                if let Some(mut session) = self.session.take() {
+                    let _ = session.tell(&self.config, self.epoch, None);
+                }
                 self.pool.stop_decoder();
                 shared::update(self.database, |entry| {
                     (entry.delivered, entry.undecodable) = (Lsn(0), (Lsn(0), 0))
@@ -297,7 +300,9 @@ impl Recorder {
             return Ok(());
         }
         let outcome = match &mut self.session {
-            Some(session) => session.exchange(self.store, &mut self.config, self.epoch, &mut self.standbys),
+            Some(session) => session
+                .tell(&self.config, self.epoch, self.follower.followed_at)
+                .and_then(|()| session.hear(self.store, &mut self.config, &mut self.standbys)),
             // The sidecar acts on the state that it is given, so that must outlast a failover too.
             None if !self.standbys.have_caught_up() => return Ok(()),
             None => Session::open(self.store, &self.config, self.epoch, self.standbys.standby_set())

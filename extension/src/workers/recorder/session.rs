@@ -111,14 +111,8 @@ impl Session {
         self.evict = Some(before);
     }
 
-    /// Tells the sidecar what is new, and stores its report if one has come.
-    pub fn exchange(
-        &mut self,
-        store: Store,
-        config: &mut Config,
-        epoch: u64,
-        standbys: &mut Standbys,
-    ) -> Result<(), Ended> {
+    /// Tells the sidecar what is new. `config` follows the tables' names as they were at `followed_at`.
+    pub fn tell(&mut self, config: &Config, epoch: u64, followed_at: Option<i64>) -> Result<(), Ended> {
         if self.told.epoch != epoch
             || (&self.told.tables, &self.told.errands) != (&config.tables, &config.errands)
         {
@@ -136,7 +130,8 @@ impl Session {
             self.committing = (Some(Committing::now()), Instant::now());
         }
         if self.is_established()
-            && let Some(moment) = self.committing.0.as_mut().and_then(Committing::moment)
+            && let Some(followed_at) = followed_at
+            && let Some(moment) = self.committing.0.as_mut().and_then(|found| found.moment(followed_at))
         {
             self.committing.0 = None;
             self.link.send(&FromRecorder::Moment(moment), &[], briefly())?;
@@ -145,6 +140,11 @@ impl Session {
         if std::mem::replace(&mut self.told_awaited_at, awaited_at) != awaited_at {
             self.link.send(&FromRecorder::Hurry, &[], briefly())?;
         }
+        Ok(())
+    }
+
+    /// Stores the sidecar's report, if one has come.
+    pub fn hear(&mut self, store: Store, config: &mut Config, standbys: &mut Standbys) -> Result<(), Ended> {
         let Some(mut report) = self.link.receive::<Report>()? else {
             return if standbys.waited().is_some() {
                 self.acknowledge(standbys.have_caught_up())

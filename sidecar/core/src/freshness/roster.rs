@@ -135,6 +135,11 @@ impl Roster {
         self.entries.values().any(|entry| entry.reading.began_at != 0)
     }
 
+    /// Whether BigQuery has yet to learn that a table was removed.
+    pub fn has_removal(&self) -> bool {
+        self.entries.values().any(|entry| entry.state == (REMOVED, false))
+    }
+
     /// The rows of the tables, and then that of the clock. Each list may be written only once those before it are.
     /// `clock_time` is this machine's, in microseconds since 2000.
     pub fn due(&mut self, clock_time: i64) -> [Vec<Row>; 2] {

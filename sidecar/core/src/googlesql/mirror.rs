@@ -138,11 +138,12 @@ fn select(table: &TableRef, layout: &Layout, today: &Layout, restored: Option<i1
         )
     };
     let natives = today.shown.iter().filter_map(|shown| {
-        Some((
-            field(layout, shown.attnum).unwrap_or(shown).name.as_str(),
-            today.native(shown.attnum)?,
-            stored(shown),
-        ))
+        Some(native::Cell {
+            field: &field(layout, shown.attnum).unwrap_or(shown).name,
+            native: today.native(shown.attnum)?,
+            stored: stored(shown),
+            former_text: None,
+        })
     });
     let items: Vec<_> = today.shown.iter().map(item).chain([native::exact(ROW, natives)]).collect();
     format!("SELECT\n  {}\nFROM {} AS {ROW}", items.join(",\n  "), table.quoted())

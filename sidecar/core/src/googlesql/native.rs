@@ -35,12 +35,27 @@ pub fn value(native: Option<Native>, stored: String) -> String {
     )
 }
 
+/// A column of one row.
+pub struct Cell<'a> {
+    pub field: &'a str,
+    pub native: Native,
+    pub stored: String,
+    /// Its value if that is in an older field of type STRING, which may not convert to `stored`.
+    pub former_text: Option<String>,
+}
+
+/// The JSONPath of a field's entry in `_etl_exact`, quoted.
+pub fn path(field: &str) -> String {
+    quote_string(&format!("$.\"{field}\""))
+}
+
 /// The `_etl_exact` of the table's row of this alias, with the stored text of each value that its conversion has
-/// changed and that was not flagged when it was sent. `columns` are fields' names with their stored values.
-pub fn exact<'a>(row: &str, columns: impl Iterator<Item = (&'a str, Native, String)>) -> String {
-    let pair = |(name, native, stored): (&str, Native, String)| {
-        let (converted, key) = (value(Some(native), stored.clone()), quote_string(name));
+/// changed and that was not flagged when it was sent.
+pub fn exact<'a>(row: &str, columns: impl Iterator<Item = Cell<'a>>) -> String {
+    let pair = |Cell { field, native, stored, former_text }| {
+        let (converted, key) = (value(Some(native), stored.clone()), quote_string(field));
         let null = format!("IF({key} IN UNNEST({row}.{UNCHANGED}), NULL, 'NULL')");
+        let null = former_text.map_or(null.clone(), |text| format!("IFNULL({text}, {null})"));
         let lost = match native {
             Native::Interval | Native::Geography { .. } => format!("IF({converted} IS NULL, {stored}, NULL)"),
             Native::Vector => format!("IF({stored} IS NULL, {null}, NULL)"),
@@ -49,7 +64,7 @@ pub fn exact<'a>(row: &str, columns: impl Iterator<Item = (&'a str, Native, Stri
                  IF(ARRAY_LENGTH({converted}) = ARRAY_LENGTH(JSON_QUERY_ARRAY({stored})), NULL, TO_JSON_STRING({stored})))"
             ),
         };
-        format!(", {}, IFNULL({row}.{EXACT}[{key}], TO_JSON({lost}))", quote_string(&format!("$.\"{name}\"")))
+        format!(", {}, IFNULL({row}.{EXACT}[{key}], TO_JSON({lost}))", path(field))
     };
     match columns.map(pair).collect::<String>() {
         pairs if pairs.is_empty() => format!("{row}.{EXACT}"),

@@ -48,7 +48,7 @@ impl History {
     /// `None` while the table has no generation.
     pub fn of(table: &Table, state: &TableState) -> Option<Self> {
         let mut model = Model::new(table.public_table(), state)?;
-        model.has_soft_deletes = table.placement().has_soft_deletes;
+        model.has_soft_deletes = table.placement().has_soft_deletes && model.shows_key();
         Some(Self { model, comments: state.run.as_ref()?.relation_info.comments.clone() })
     }
 }

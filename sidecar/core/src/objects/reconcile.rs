@@ -12,9 +12,9 @@ use bq_cdc_protocol::schema::Schema;
 
 use super::cache::{Objects, Step, deleted};
 use super::definition::{self, History, Owner};
-use super::placement;
 use super::recall::{self, Role};
 use super::views::Wanted;
+use super::{cautions, placement};
 use crate::encode::Plan;
 use crate::googlesql::archives::Archives;
 use crate::googlesql::history::{Lineage, VERSIONS};
@@ -140,6 +140,7 @@ impl Objects {
 
     fn want_queries(&mut self, state: &TableState) {
         if let Some((run, history)) = state.run.as_ref().zip(History::of(&self.table, state)) {
+            cautions::note_soft_deletes(&self.table, &history.model);
             self.views = Some(Wanted::Queries(Arc::new(history)));
             self.has_grown = false;
             let excess = limits::history_excess(&run.schema.columns, !run.schema.key.is_empty());

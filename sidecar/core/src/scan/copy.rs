@@ -332,7 +332,9 @@ impl<L> Copy<L> {
         if !table.is_mirror() && seen.is_some() && table.state(|state| state.generation.is_none()) {
             table.log("gap", "Its history goes on after a time in which this server did not replicate it.");
         }
-        let known_until = table.intent().ending.filter(|&(last, _)| seen == Some(last)).map(|(_, time)| time);
+        // Where nothing is left, the first marker tells `<name>_changes` that there was a history before.
+        let known_until =
+            table.intent().ending.filter(|&(last, _)| seen.is_none() || seen == last).map(|(_, time)| time);
         let at = Beginning {
             known_until,
             owner: &table.server().owner,

@@ -29,6 +29,8 @@ pub(super) struct Missed {
     pub keys: Vec<u64>,
     /// See [`bq_cdc_protocol::scan::Polled::parts`].
     pub parts: String,
+    /// When the read that found them began. The one that sends them finds no later delete.
+    pub found_at: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

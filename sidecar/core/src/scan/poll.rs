@@ -33,6 +33,8 @@ pub struct Read {
     pub is_increment: bool,
     /// It is an increment that gets every row.
     reconciles: bool,
+    /// When the read began that compared them: this one, or the one whose missed rows it sends.
+    compared_at: i64,
     /// It replaces a whole table that nothing was wrong with, which is not worth an event.
     is_routine: bool,
 }
@@ -57,6 +59,7 @@ impl Read {
             },
             is_increment,
             reconciles: is_increment && table.state(is_in_doubt),
+            compared_at: began.snapshot.time,
             is_routine: source.scale.is_none() && table.state(TableState::is_polled_up_to_date),
             began,
             source,
@@ -93,12 +96,15 @@ impl Read {
 
     /// The machine for the read's rows. `known` is what the last read returned, if it was complete.
     pub fn open<T: Transport>(
-        &self,
+        &mut self,
         streams: &Arc<Streams<T>>,
         mut known: Known,
         now: Time,
     ) -> Result<PolledRows<T>, Failure> {
         let missed = known.missed.take().filter(|missed| missed.parts == self.source.parts);
+        if let Some(missed) = missed.as_ref().filter(|_| self.reconciles) {
+            self.compared_at = missed.found_at;
+        }
         let is_true = self.is_increment && missed.is_none();
         let deduplicator = Deduplicator::new(if is_true { known } else { Known::default() });
         let mut rows =
@@ -142,8 +148,11 @@ impl Read {
             let detail =
                 format!("A reconciliation has removed {removed} rows, and found {sent} to send again.");
             self.table.log("repair", detail);
-            known.missed =
-                (sent > 0).then(|| Missed { keys: missed.clone(), parts: self.source.parts.clone() });
+            known.missed = (sent > 0).then(|| Missed {
+                keys: missed.clone(),
+                parts: self.source.parts.clone(),
+                found_at: time,
+            });
         }
         let is_mended = reason.is_none() && known.missed.is_none();
         self.table.edit(|state| {
@@ -170,7 +179,7 @@ impl Read {
                 reconciled_at: if self.is_increment && !self.reconciles {
                     state.poll.reconciled_at
                 } else {
-                    known.missed.is_none().then_some(time)
+                    known.missed.is_none().then_some(self.compared_at)
                 },
                 has_missed,
             };

@@ -61,6 +61,14 @@ impl Column {
         first_of(stored.map(|(value, from)| convert(value, from, self.bq_type)).collect(), self.bq_type)
     }
 
+    /// Its value in the row of this alias, from when it was stored as text, if it has been and no longer is.
+    pub(super) fn former_text(&self, row: &str) -> Option<String> {
+        let fields =
+            self.fields.iter().filter(|field| field.bq_type == Type::String && self.bq_type != Type::String);
+        let cells = Vec::from_iter(fields.map(|field| format!("{row}.{}", quote_identifier(&field.name))));
+        (!cells.is_empty()).then(|| first_of(cells, Type::String))
+    }
+
     /// Its exact text in the row of this alias, if it was flagged there.
     pub fn exact(&self, row: &str) -> String {
         let text = |field: &Mapped| format!("JSON_VALUE({row}.{EXACT}[{}])", quote_string(&field.name));

@@ -8,7 +8,7 @@
 use bq_cdc_protocol::types::Type;
 
 use super::Model;
-use super::versions::EARLIEST;
+use super::versions::{EARLIEST, LATEST};
 use crate::layout::{CHANGE_TYPE, CHANGED_AT, DELETED, EXACT, KEY, SOURCE_TIMESTAMP, UNCHANGED};
 use crate::time::POSTGRES_EPOCH_MICROS;
 
@@ -54,18 +54,27 @@ net AS (
         let own = format!(
             "{EXACT}, weight < 0 AS {DELETED}, IF(weight < 0 AND NOT gone, valid_to, valid_from) AS {CHANGED_AT}"
         );
-        let is_known = format!(
-            "(SELECT {THROUGH} IS NOT NULL AND (NOT {is_plain} OR 0 = COUNTIF(h.{CHANGE_TYPE} IN ('TRUNCATE', 'RESYNC')
-      OR h.{CHANGE_TYPE} = 'UPDATE-INSERT' AND ARRAY_LENGTH(h.{UNCHANGED}) > 0)) AS _etl_whole
-    FROM {} AS h WHERE h.{SOURCE_TIMESTAMP} > {AFTER} AND h.{SOURCE_TIMESTAMP} <= {THROUGH})",
-            self.table.quoted()
-        );
-        let fault = "'bq_cdc cannot give the changes up to that time yet. End the window at the synced_through of _bq_cdc_sync'";
         self.gated(
             self.finish(&steps, &self.names(), &own, "net"),
             &self.names(),
             &[(EXACT, Type::Json), (DELETED, Type::Bool), (CHANGED_AT, Type::Timestamp)],
-            Some((is_known, fault.into())),
+            Some((self.knows_window(&is_plain), "_etl_fault".into())),
+        )
+    }
+
+    /// A FROM item with one row, for [`crate::googlesql::gate`], which says whether the function can answer.
+    fn knows_window(&self, is_plain: &str) -> String {
+        format!(
+            "(SELECT _etl_fault IS NULL AS _etl_whole, _etl_fault FROM (SELECT CASE
+    WHEN {THROUGH} IS NULL OR {is_plain} AND 0 < COUNTIF(h.{CHANGE_TYPE} IN ('TRUNCATE', 'RESYNC')
+      OR h.{CHANGE_TYPE} = 'UPDATE-INSERT' AND ARRAY_LENGTH(h.{UNCHANGED}) > 0)
+    THEN 'bq_cdc cannot give the changes up to that time yet. End the window at the synced_through of _bq_cdc_sync'
+    WHEN NOT {is_plain} AND {AFTER} < MIN(h.{SOURCE_TIMESTAMP}) AND {}
+    THEN 'bq_cdc does not know the changes since that time, because this history was deleted and made anew. Load everything again, beginning at NULL'
+    END AS _etl_fault
+  FROM {} AS h WHERE h.{SOURCE_TIMESTAMP} > IF({is_plain}, {AFTER}, {EARLIEST}) AND h.{SOURCE_TIMESTAMP} <= IF({is_plain}, {THROUGH}, {LATEST})))",
+            Self::follows_a_lost_history(),
+            self.table.quoted()
         )
     }
 }

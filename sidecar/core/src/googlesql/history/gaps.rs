@@ -8,7 +8,18 @@ use super::model::AS_OF_ARGUMENT;
 use super::model::Model;
 use crate::time::POSTGRES_EPOCH_MICROS;
 
+/// Where a marker's last sort key has that time, in 16 hex digits.
+const IN_MARKER: usize = 23;
+
 impl Model {
+    /// Over all the rows `h`: whether an earlier history in this place is gone, with what it knew.
+    pub(super) fn follows_a_lost_history() -> String {
+        format!(
+            "(LTRIM(MIN(h._etl_sort_keys[OFFSET(0)]), '0') != '' OR LTRIM(SUBSTR(MIN(IF(h._etl_copy_complete, CONCAT(h._etl_sort_keys[OFFSET(0)],
+        IF(h._etl_change_type = 'RESYNC', SUBSTR(h._etl_sort_keys[OFFSET(2)], {IN_MARKER}, 16), '')), NULL)), 17), '0') != '')"
+        )
+    }
+
     /// A FROM item with one row, for [`crate::googlesql::gate`], which says whether `<name>_as_of` can answer.
     pub(super) fn knowledge(&self) -> String {
         let time = |start: usize| {
@@ -34,7 +45,7 @@ SELECT COUNT(*) = 0 AS _etl_whole,
   CONCAT('bq_cdc does not know this table at that time. It knows it ',
     IFNULL(CONCAT('until ', STRING(MIN(since), 'UTC'), ' and '), ''), 'from ', STRING(MAX(began), 'UTC'), ' on') AS _etl_fault
 FROM gaps WHERE {AS_OF_ARGUMENT} < began AND (since IS NULL OR {AS_OF_ARGUMENT} > since))",
-            time(23),
+            time(IN_MARKER),
             time(76),
             0
         )

@@ -1,5 +1,7 @@
 //! What a query has to know of a history.
 
+use std::collections::BTreeSet;
+
 use bq_cdc_bigquery_types::{TableRef, quote_identifier};
 use bq_cdc_protocol::position::Lsn;
 use bq_cdc_protocol::schema::TABLEOID;
@@ -35,6 +37,8 @@ pub struct Model {
     pub(super) rows: String,
     /// The source's, as they are today.
     pub columns: Vec<Column>,
+    /// The fields of columns that are gone, or that have had several.
+    pub(super) former_fields: Vec<String>,
     /// By attnum. Empty if there is none today.
     pub key: Vec<i16>,
     pub(super) kinds: Kinds,
@@ -58,6 +62,8 @@ impl Model {
     /// `None` while the table has no generation.
     pub fn new(table: TableRef, state: &TableState) -> Option<Self> {
         let (run, keeps) = (state.run.as_ref()?, !state.kept.catalog.is_empty());
+        let columns =
+            Vec::from_iter(state.layout.shown.iter().map(|shown| Column::new(shown, &state.layout)));
         Some(Self {
             rows: without_collations(&table, &state.collated),
             table,
@@ -67,12 +73,18 @@ impl Model {
             kept: state.kept.clone(),
             leaves: if keeps { run.relation_info.leaves.clone() } else { Vec::new() },
             root: keeps.then_some(run.relation_info.root),
-            columns: state.layout.shown.iter().map(|shown| Column::new(shown, &state.layout)).collect(),
+            former_fields: former_fields(&state.layout, &columns),
+            columns,
             key: run.schema.key.clone(),
             kinds: state.kinds,
             is_whole: state.is_whole(),
             unmarked_generation: state.unmarked_generation,
         })
+    }
+
+    /// Whether its columns tell one row from all others. Some keys are unique only within a partition or a child.
+    pub fn shows_key(&self) -> bool {
+        !self.key.is_empty() && self.key.iter().all(|&attnum| attnum > 0)
     }
 
     /// Whether it shows rows from before its last copy or TRUNCATE.
@@ -119,6 +131,13 @@ impl Model {
     }
 }
 
+fn former_fields(layout: &Layout, columns: &[Column]) -> Vec<String> {
+    let is_alone = |column: &&Column| column.fields.len() == 1;
+    let usual = BTreeSet::from_iter(columns.iter().filter(is_alone).map(|column| column.attnum));
+    let is_former = |field: &&Mapped| field.attnum > 0 && !usual.contains(&field.attnum);
+    layout.fields.iter().filter(is_former).map(|field| field.name.clone()).collect()
+}
+
 /// A FROM item with the table's rows, in which these fields compare and sort by their bytes.
 fn without_collations(table: &TableRef, collated: &[String]) -> String {
     let plain = |name: &String| match (name.as_str(), quote_identifier(name)) {
@@ -159,6 +178,7 @@ mod tests {
             rows: table.quoted(),
             table: table.clone(),
             columns: layout.shown.iter().map(|shown| Column::new(shown, &layout)).collect(),
+            former_fields: Vec::new(),
             key: schema.key.clone(),
             kinds: Kinds { keyed, keyless: !keyed },
             is_whole: false,

@@ -63,8 +63,9 @@ impl Model {
     /// From the steps up to `spans`, each row's last version. One that is gone, and is older than the key's columns,
     /// cannot be told from others and is left out.
     fn last_versions(&self, mut steps: Vec<String>, own: &str) -> String {
-        let has_value =
-            |column: &Column| format!(" AND ({} IS NOT NULL OR {EXACT} IS NOT NULL)", column.alias());
+        let has_value = |column: &Column| {
+            format!(" AND ({} IS NOT NULL OR {} IS NOT NULL)", column.alias(), column.exact("t"))
+        };
         steps.push(format!(
             "marked AS (
   SELECT *, LAG(valid_to) OVER w = valid_from AND LAG(digest) OVER w = digest AS continues
@@ -73,7 +74,7 @@ impl Model {
     FROM spans AS t WHERE NOT gone)
   WINDOW w AS (PARTITION BY row_id ORDER BY place)),
 latest AS (
-  SELECT *, MAX(IF(continues, NULL, valid_from)) OVER w AS changed FROM marked WHERE TRUE
+  SELECT *, MAX(IF(continues, NULL, valid_from)) OVER w AS changed FROM marked AS t WHERE TRUE
   QUALIFY valid_to IS NULL OR LEAD(place) OVER w IS NULL{}
   WINDOW w AS (PARTITION BY row_id ORDER BY place))",
             self.digest(),

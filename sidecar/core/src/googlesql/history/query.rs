@@ -45,6 +45,10 @@ fn is_sealed(Sealed { field, leaves, .. }: &Sealed) -> String {
     format!("IFNULL(h.{} {operator} (0{list}), FALSE)", quote_identifier(field))
 }
 
+fn hash(values: impl Iterator<Item = String>) -> String {
+    format!("SHA256(TO_JSON_STRING(STRUCT({})))", Vec::from_iter(values).join(", "))
+}
+
 impl Model {
     pub(super) fn names(&self) -> Vec<String> {
         self.columns.iter().map(|column| column.name.clone()).collect()
@@ -66,11 +70,12 @@ impl Model {
             format!(",\n    {} AS {}", native::value(column.native, column.stored("h")), column.alias())
         };
         let natives = self.columns.iter().filter_map(|column| {
-            Some((
-                column.fields.last().map_or(&column.name, |field| &field.name).as_str(),
-                column.native?,
-                column.stored("h"),
-            ))
+            Some(native::Cell {
+                field: column.fields.last().map_or(&column.name, |field| &field.name),
+                native: column.native?,
+                stored: column.stored("h"),
+                former_text: column.former_text("h"),
+            })
         });
         let exact = native::exact("h", natives);
         let has_leaf =
@@ -156,9 +161,9 @@ impl Model {
         if self.kinds.keyless {
             steps.push(format!(
                 "twins AS (
-  SELECT * EXCEPT (thread), IFNULL(thread, {}) AS identity
+  SELECT * EXCEPT (thread), IFNULL(thread, TO_BASE64({})) AS identity
   FROM ({threads}) AS t)",
-                Self::fingerprint(self.columns.iter())
+                self.digest()
             ));
             threads = "SELECT *, IF(row_key IS NULL,
     CONCAT(identity, CAST(ROW_NUMBER() OVER (PARTITION BY segment, identity, gone ORDER BY place) AS STRING)),
@@ -207,39 +212,33 @@ impl Model {
         [self.segments(condition, IS_SOUND, true), self.threads(), vec![self.spans()]].concat()
     }
 
-    /// Equal for the rows `t` that have the same values in these columns.
-    fn fingerprint<'a>(columns: impl Iterator<Item = &'a Column>) -> String {
-        let parts = |column: &Column| match column.bq_type {
-            Type::Bool | Type::Int64 | Type::Float64 => column.comparable(),
-            _ => format!("{}, {}", column.comparable(), column.exact("t")),
-        };
-        let parts: Vec<_> = std::iter::once("0".into()).chain(columns.map(parts)).collect();
-        format!("TO_BASE64(SHA256(TO_JSON_STRING(STRUCT({}))))", parts.join(", "))
-    }
-
-    /// Whether the key is unique only together with something that no column shows.
-    fn has_hidden_key(&self) -> bool {
-        self.key.iter().any(|&attnum| attnum < 0)
-    }
-
     pub(super) fn key_columns(&self) -> impl Iterator<Item = &Column> {
         self.columns.iter().filter(|column| self.key.contains(&column.attnum))
     }
 
     /// Tells the source's row that the row `t` is of. Unlike `row_key`, it outlasts a restore and a new type of the key.
     pub(super) fn row_id(&self) -> String {
+        let parts = |column: &Column| format!("{}, {}", column.comparable(), column.exact("t"));
         match self.key[..] {
             [] => "place".into(),
-            _ if self.has_hidden_key() => "row_key".into(),
-            _ => Self::fingerprint(self.key_columns()),
+            _ if self.shows_key() => format!("TO_BASE64({})", hash(self.key_columns().map(parts))),
+            _ => "row_key".into(),
         }
     }
 
-    /// Equal for the rows of `spans` that show the same.
+    /// Equal for the rows `t` that show the same, whichever fields have held their values and their exact texts.
     pub(super) fn digest(&self) -> String {
-        let values: String = self.columns.iter().map(|column| format!("{}, ", column.comparable())).collect();
-        let key = if self.has_hidden_key() { ", row_key" } else { "" };
-        format!("SHA256(TO_JSON_STRING(STRUCT({values}{EXACT}{key})))")
+        let all = format!("IFNULL(t.{EXACT}, JSON '{{}}')");
+        let others = match &self.former_fields[..] {
+            [] => all,
+            names => format!(
+                "JSON_REMOVE({all}, {})",
+                Vec::from_iter(names.iter().map(|name| native::path(name))).join(", ")
+            ),
+        };
+        let moved =
+            self.columns.iter().filter(|column| column.fields.len() > 1).map(|column| column.exact("t"));
+        hash(self.columns.iter().map(Column::comparable).chain(moved).chain([others]))
     }
 
     /// The query that gives the columns of `spans`, or of a step after that, these names.

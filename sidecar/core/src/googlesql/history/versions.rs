@@ -10,7 +10,7 @@ use crate::layout::{self, EXACT, SEQUENCE_NUMBER};
 const VALID_FROM: &str = "valid_from";
 const VALID_TO: &str = "valid_to";
 pub(super) const EARLIEST: &str = "TIMESTAMP '0001-01-01 00:00:00+00'";
-const LATEST: &str = "TIMESTAMP '9999-12-31 23:59:59.999999+00'";
+pub(super) const LATEST: &str = "TIMESTAMP '9999-12-31 23:59:59.999999+00'";
 
 impl Model {
     /// The query of `<name>_versions`.
@@ -25,7 +25,7 @@ impl Model {
   SELECT *, IF(opens, opened, IFNULL(valid_to, {LATEST})) AS moment, IF(opens, 1, -1) AS step
   FROM (SELECT *, IF(is_first, {EARLIEST}, valid_from) AS opened,
       {} AS digest
-    FROM spans WHERE NOT gone), UNNEST([TRUE, FALSE]) AS opens),
+    FROM spans AS t WHERE NOT gone), UNNEST([TRUE, FALSE]) AS opens),
 turns AS (
   SELECT * FROM edges WHERE TRUE
   QUALIFY ROW_NUMBER() OVER (PARTITION BY digest, moment, opens ORDER BY place)
