@@ -6,7 +6,7 @@ import secrets
 import shlex
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -143,15 +143,31 @@ class Demo:
         for line in self.ledger.read_text().splitlines():
             project, dataset, prefix = line.split()
             if live and (live.project, live.dataset) == (project, dataset):
-                bigquery = BigQuery(live)
-                for name in [name for name in bigquery.tables() if name.startswith(prefix)]:
-                    bigquery.delete(name)
+                for name in delete_objects(BigQuery(live), prefix):
                     print(f"Deleted {project}.{dataset}.{name}")
             else:
                 kept.append(f"{line}\n")
                 print(f"{prefix}* stay in BigQuery. To delete them:")
                 print(f"  BQ_PROJECT={project} BQ_DATASET={dataset} make demo-clean")
         self.ledger.write_text("".join(kept))
+
+
+def delete_objects(bigquery: BigQuery, prefix: str) -> Iterator[str]:
+    """Deletes and names what a demo has made. What bq_cdc's tables share goes only with the last of them."""
+
+    def has_label(name: str, label: str) -> bool:
+        return label in (bigquery.table(name) or {}).get("labels", {})
+
+    for name in bigquery.routines():
+        if name.startswith(prefix):
+            bigquery.request("DELETE", f"datasets/{bigquery.dataset}/routines/{name}")
+            yield name
+    names = bigquery.tables()
+    is_last = not any(has_label(name, "bq_cdc_source") for name in names if not name.startswith(prefix))
+    for name in names:
+        if name.startswith(prefix) or (is_last and has_label(name, "bq_cdc_sync")):
+            bigquery.delete(name)
+            yield name
 
 
 def live_destination() -> Destination | None:

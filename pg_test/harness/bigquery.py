@@ -84,6 +84,15 @@ class BigQuery:
             table["tableReference"]["tableId"] for page in pages for table in page.get("tables", [])
         )
 
+    def routines(self) -> list[str]:
+        """Sorted, and empty if the dataset does not exist."""
+        if self._unless_missing("GET", f"datasets/{self.dataset}") is None:
+            return []
+        pages = self._pages(f"datasets/{self.dataset}/routines", {}, "nextPageToken")
+        return sorted(
+            routine["routineReference"]["routineId"] for page in pages for routine in page.get("routines", [])
+        )
+
     def delete(self, name: str) -> None:
         self.request("DELETE", self._path(name))
 

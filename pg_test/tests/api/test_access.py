@@ -69,12 +69,8 @@ def test_nothing_is_public_every_function_pins_its_path_and_every_object_has_a_c
         # Public functions check their caller. Internal ones that views call have no more rights than the reader.
         # `_absence` and `_unfed` only give hints. `_remove_table` checks its caller, and `remove_table` calls it.
         assert set(column(stack, internal)) <= {"_absence", "_unfed", "_remove_table", "remove_table"}
-    assert (
-        column(
-            stack, f"{functions} AND has_function_privilege('watcher', oid, 'EXECUTE') AND proname !~ '^_'"
-        )
-        == []
-    )
+    public = f"{functions} AND has_function_privilege('watcher', oid, 'EXECUTE') AND proname !~ '^_'"
+    assert set(column(stack, public)) == {"wait_for_sync"}
 
     with acting_as(stack, "ann"):
         denied(stack, "SELECT bq_cdc.grant_admin('plain')")

@@ -92,7 +92,8 @@ def test_alter_table_copies_again_only_if_it_must_and_says_which(stack):
     stack.sql("ALTER TABLE mirror RENAME name TO title; ALTER TABLE mirror RENAME day TO date")
     assert alter("mirror", "max_staleness => '0'") == 0
     assert stack.value("SELECT placement FROM bq_cdc.sources WHERE bq_name = 'mirror'") == {
-        "dataset": None, "partition": {"attnum": 4, "granularity": "day"}, "cluster": [7, 1], "max_staleness_s": 0
+        "dataset": None, "partition": {"attnum": 4, "granularity": "day"}, "cluster": [7, 1], "max_staleness_s": 0,
+        "has_soft_deletes": False,
     }  # fmt: skip
     assert "not among those" in refusal(stack, "SELECT bq_cdc.alter_table('mirror', columns => '{id}')")[1]
     assert alter("mirror", "reset => '{mask, column_types, columns, row_filter, partition_by}'") == 1

@@ -160,7 +160,7 @@ def test_a_crash_while_dropping_data_is_made_up_for_before_the_table_starts_agai
     stack.sidecar.start()
     stack.sync()
     assert [row["id"] for row in stack.history("t")] == [2]
-    assert names_in(stack, stack.bq.dataset) == ["t", "t_as_of", "t_current", "t_versions"]
+    assert names_in(stack, stack.bq.dataset) == ["t", "t_as_of", "t_changes", "t_current", "t_versions"]
     assert stack.value("SELECT count(*) FROM bq_cdc.errands") == 0
 
 

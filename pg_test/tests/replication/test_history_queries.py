@@ -335,8 +335,9 @@ def test_a_deleted_view_is_made_again_and_any_name_gets_a_function(stack):
     stack.sql('CREATE TABLE "a-b" (h int PRIMARY KEY, place text, stored int, c1 int)')
     stack.sql("""INSERT INTO "a-b" VALUES (1, 'x', 2, 3)""")
     add(stack, '"a-b"', "append_only")
-    (routine,) = stack.bq.request("GET", f"datasets/{stack.bq.dataset}/routines")["routines"]
-    call = f"{stack.bq.dataset}.{routine['routineReference']['routineId']}(CURRENT_TIMESTAMP())"
+    as_of, feed = stack.bq.routines()
+    assert stack.bq.query(f"SELECT h FROM {stack.bq.dataset}.{feed}(NULL, CURRENT_TIMESTAMP())") == [{"h": 1}]
+    call = f"{stack.bq.dataset}.{as_of}(CURRENT_TIMESTAMP())"
     assert values(stack.bq.query(f"SELECT * FROM {call}")) == [(1, "x", 2, 3)]
     stack.bq.delete("a-b_current")
     until(lambda: stack.bq.table("a-b_current"), "the view")

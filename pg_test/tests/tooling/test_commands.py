@@ -162,7 +162,7 @@ def test_demo_in_a_real_project_removes_only_its_own_tables(background, pretend_
     )
     assert bq.tables() == made
     make("demo-clean", "--state", background.state, **env)
-    assert bq.tables() == ["demo_of_mine"]
+    assert (bq.tables(), bq.routines()) == (["demo_of_mine"], [])
 
 
 def test_demo_refuses_half_a_destination(background, pretend_google):

@@ -22,11 +22,7 @@ pub fn view_characters(columns: &[Column], has_key: bool) -> usize {
             column.bq_type,
             Type::String | Type::Bytes | Type::Json | Type::Numeric | Type::BigNumeric
         );
-        let usual = match has_key {
-            true if may_be_large => 4 * name + 205,
-            true => 3 * name + 110,
-            false => 4 * name + 165,
-        };
+        let usual = if has_key && may_be_large { 4 * name + 215 } else { 3 * name + 115 };
         usual + column.native().map_or(0, |_| 8 * name + 900)
     };
     STEPS + columns.iter().map(cost).sum::<usize>()
