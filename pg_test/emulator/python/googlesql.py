@@ -88,7 +88,11 @@ class GoogleSql:
         features = self.language.enabled_language_features
         features[:] = [f for f in features if not ABSENT_FEATURES.search(options.LanguageFeature.Name(f))]
         features.extend(
-            [options.FEATURE_DISABLE_FLOAT32, options.FEATURE_ENFORCE_MICROS_MODE_IN_INTERVAL_TYPE]
+            [
+                options.FEATURE_COLLATION_SUPPORT,
+                options.FEATURE_DISABLE_FLOAT32,
+                options.FEATURE_ENFORCE_MICROS_MODE_IN_INTERVAL_TYPE,
+            ]
         )
         self.language.product_mode = options.PRODUCT_EXTERNAL
         self.language.ClearField("supported_statement_kinds")
