@@ -3,9 +3,18 @@
 import pytest
 from support import add, assert_in_step, wait_for_state
 from support.compaction import assert_compacts
-from support.project import WATCHFUL, analyst_reads, people, physical, remembered, wait_until_seen
+from support.project import (
+    WATCHFUL,
+    analyst_reads,
+    people,
+    physical,
+    remembered,
+    wait_for_problem,
+    wait_until_seen,
+)
 
 from harness.administrator import ANALYST, RATE_WINDOW_S, TAG, Administrator
+from harness.bigquery import BigQueryError
 from harness.emulator import ADMINISTRATOR, SERVICE_ACCOUNT
 from harness.stack import MODES
 from harness.wait import until
@@ -77,7 +86,8 @@ def test_a_table_that_goes_back_to_an_open_place_or_gets_another_name_stays_clos
     assert_closed(stack, physical(stack, "u"))
 
 
-def test_kept_rows_get_what_is_set_on_the_present_table(stack):
+def with_kept_rows(stack):
+    """Returns the earlier table that has them."""
     stack.sql("""CREATE TABLE t (id int PRIMARY KEY, region text, ssn text) PARTITION BY LIST (id);
                  CREATE TABLE old PARTITION OF t FOR VALUES IN (2); CREATE TABLE rest PARTITION OF t DEFAULT;
                  INSERT INTO t VALUES (1, 'eu'), (2, 'us'); SELECT bq_cdc.add_table('t', keep_detached => true)""")
@@ -86,6 +96,11 @@ def test_kept_rows_get_what_is_set_on_the_present_table(stack):
     for statement in ["DROP TABLE old", "SELECT bq_cdc.resync('t')"]:
         stack.sql(statement)
         stack.sync()
+    return archive
+
+
+def test_kept_rows_get_what_is_set_on_the_present_table(stack):
+    archive = with_kept_rows(stack)
     close(stack, physical(stack, "t"))
     until(
         lambda: analyst_reads(stack, f"SELECT id FROM {archive}") == [(1,)],
@@ -137,3 +152,21 @@ def test_columns_that_swap_names_while_a_table_is_removed_keep_their_own(stack, 
     )
     assert set(rows) == {(1, "eu")}
     assert len(Administrator(stack).tagged(table)) == (1 if mode == "current_state" else 2)
+
+
+def test_the_view_fails_while_kept_rows_cannot_be_given_a_policy(stack):
+    archive = with_kept_rows(stack)
+    refusal = {"kind": "error", "http": 403, "reason": "accessDenied"}
+    stack.emulator.inject("rowAccessPolicies.insert", refusal, table=archive, times=None)
+    Administrator(stack).restrict(physical(stack, "t"), "region = 'eu'")
+    wait_for_problem(stack, "its kept rows lack")
+    with pytest.raises(BigQueryError, match="kept rows"):
+        analyst_reads(stack, "SELECT id FROM t")
+    stack.sql("INSERT INTO t VALUES (3, 'eu'); ALTER TABLE t ADD note text")
+    stack.sync()
+    with pytest.raises(BigQueryError, match="kept rows"):
+        analyst_reads(stack, "SELECT id FROM t")
+
+    stack.emulator.clear_faults()
+    until(lambda: stack.sql("TABLE bq_cdc.problems") == [], "the policy to reach the kept rows")
+    assert analyst_reads(stack, "SELECT id, note FROM t") == [(1, None), (3, None)]

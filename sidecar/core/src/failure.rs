@@ -19,11 +19,13 @@ pub struct Failure {
     pub probe: Option<Box<Probe>>,
     /// BigQuery refused a permission, which a row access policy may be the cause of.
     pub is_denied: bool,
+    /// BigQuery could not be asked, so it says nothing of the table.
+    pub is_outage: bool,
 }
 
 impl From<Problem> for Failure {
     fn from(problem: Problem) -> Self {
-        Self { problem, probe: None, is_denied: false }
+        Self { problem, probe: None, is_denied: false, is_outage: false }
     }
 }
 
@@ -59,7 +61,8 @@ impl From<Error> for Failure {
             }
             _ => "The sidecar keeps trying. If this lasts, check its network and BigQuery's status.",
         };
-        Self { is_denied: error.kind == ErrorKind::Denied, ..explain(error, hint).into() }
+        let is_outage = matches!(error.kind, ErrorKind::Transient | ErrorKind::Credentials);
+        Self { is_denied: error.kind == ErrorKind::Denied, is_outage, ..explain(error, hint).into() }
     }
 }
 

@@ -43,14 +43,33 @@ async fn review(sink: &Sink, watched: &Watched, asked: &mut HashMap<String, Inst
         None => cautions::note(table, name, None),
     }
     if table.is_mirror() && may_write {
-        let failure = objects::drive(sink, &mut known, Objects::protect_archives).await.err();
-        let caution = failure.map(|Failure { problem, .. }| Problem {
-            message: format!("its kept rows lack its tags or policies: {}", problem.message),
-            ..problem
-        });
-        table.caution(ARCHIVES, Vec::from_iter(caution));
+        review_archives(sink, &mut known).await?;
     }
     mended
+}
+
+async fn review_archives(sink: &Sink, known: &mut Objects) -> Result<(), Failure> {
+    let table = &sink.table;
+    if table.state(|state| state.predecessors.archives.is_empty() && !state.cautions.contains_key(ARCHIVES)) {
+        return Ok(());
+    }
+    let problem = match objects::drive(sink, known, Objects::protect_archives).await {
+        Err(failure) if failure.is_outage => return Err(failure),
+        outcome => outcome.err().map(|failure| failure.problem),
+    };
+    let guarded = objects::drive(sink, known, |known| known.guard_archives(problem.is_some())).await;
+    // The caution stays until the view works again.
+    if problem.is_some() || guarded.is_ok() {
+        let explain = |problem: Problem| Problem {
+            message: format!(
+                "its view fails, since its kept rows lack its tags or policies: {}",
+                problem.message
+            ),
+            ..problem
+        };
+        table.caution(ARCHIVES, Vec::from_iter(problem.map(explain)));
+    }
+    guarded
 }
 
 async fn policies(

@@ -3,6 +3,8 @@
 use bq_cdc_bigquery_types::quote_identifier;
 
 pub const NO_COPY: &str = "'bq_cdc has not finished the first copy of this table'";
+pub const EXPOSED: &str =
+    "'bq_cdc cannot give the kept rows of this table its tags or policies. bq_cdc.problems says why'";
 
 /// A query with these columns that has no rows if `is_whole` gives TRUE, and otherwise fails. `is_whole` is a FROM
 /// item with one row, and a column `_etl_whole`. `message` is GoogleSQL for the error.

@@ -21,14 +21,10 @@ const NEWER: &str = "_etl_newer";
 pub const IN_RANGE: &str = "'^[0-9]{4}-[^B]*$'";
 
 /// While there is no complete copy to show.
-pub fn failing_query(layout: &Layout) -> String {
+pub fn failing_query(layout: &Layout, message: &str) -> String {
     let type_name = |shown: &Mapped| native::type_name(shown.bq_type, layout.native(shown.attnum));
     let columns = layout.shown.iter().map(|shown| (shown.name.as_str(), type_name(shown)));
-    gate::query(
-        columns.chain([(EXACT, Type::Json.name().into())]),
-        "UNNEST([FALSE]) AS _etl_whole",
-        gate::NO_COPY,
-    )
+    gate::query(columns.chain([(EXACT, Type::Json.name().into())]), "UNNEST([FALSE]) AS _etl_whole", message)
 }
 
 /// `key` is the attnums of the table's key.

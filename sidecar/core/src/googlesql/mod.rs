@@ -3,7 +3,7 @@
 pub mod archives;
 mod cast;
 mod comment;
-mod gate;
+pub(crate) mod gate;
 pub mod history;
 pub mod mirror;
 mod native;

@@ -14,7 +14,7 @@ use super::cache::{Call, Objects, Step, refused_policy};
 use super::definition::{self, Owner};
 use super::recall::Role;
 use crate::failure::Pending;
-use crate::googlesql::mirror;
+use crate::googlesql::{gate, mirror};
 use crate::state::{Physical, TableState};
 
 impl Objects {
@@ -154,6 +154,26 @@ impl Objects {
             self.set_policies(&archive.name, policies)?;
         }
         Ok(())
+    }
+
+    /// Has a mirror's view fail while its archives are exposed, and only then. One that is about to move is left to its delivery.
+    pub fn guard_archives(&mut self, are_exposed: bool) -> Step<()> {
+        if self.table.state(|state| state.predecessors.are_exposed != are_exposed) {
+            self.table.edit(|state| state.predecessors.are_exposed = are_exposed);
+        }
+        let name = self.table.public_table();
+        let Some(actual) = self.get(&name.table)? else { return Ok(()) };
+        let state = self.table.state(TableState::clone);
+        let (Some(physical), Some(run), Some(generation)) = (&state.physical, &state.run, state.generation)
+        else {
+            return Ok(());
+        };
+        let fails = actual.view.as_ref().is_some_and(|query| query.contains(gate::EXPOSED));
+        if fails == are_exposed || definition::shown_table(&name, &actual).as_ref() != Some(&physical.name) {
+            return Ok(());
+        }
+        let shown = self.table.object(&physical.name);
+        self.put_view(&name.table, &Owner::of(&self.table).view(&name, &shown, generation, run, &state))
     }
 
     /// Makes the physical table serve as `wanted`. A field that it gains is protected as those are that it continues.

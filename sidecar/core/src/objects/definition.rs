@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::{expiry, placement};
 use crate::googlesql::archives::Archives;
 use crate::googlesql::history::{CURRENT, Function, Model, VERSIONS};
-use crate::googlesql::mirror;
+use crate::googlesql::{gate, mirror};
 use crate::layout::{self, Layout, Mapped, folded};
 use crate::scheduler::Table;
 use crate::state::{Run, TableState};
@@ -188,8 +188,9 @@ impl<'a> Owner<'a> {
             .labels
             .insert(SHOWS.into(), physical.table.strip_prefix(&name.table).unwrap_or_default().into());
         let query = match state.is_whole() {
+            true if state.predecessors.are_exposed => mirror::failing_query(&state.layout, gate::EXPOSED),
             true => mirror::query(physical, &state.layout, &run.schema.key, &state.predecessors.archives),
-            false => mirror::failing_query(&state.layout),
+            false => mirror::failing_query(&state.layout, gate::NO_COPY),
         };
         object.view = Some(Archives::annotate(query, state, run));
         with_shape(object)

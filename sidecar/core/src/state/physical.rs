@@ -50,6 +50,9 @@ pub struct Predecessors {
     /// Those that were complete. A patch that moves the view to one may be on its way until the view has moved again.
     #[serde(default)]
     pub showable: Vec<String>,
+    /// An archive may lack a tag or a policy of the present table, so the view must not show it.
+    #[serde(default)]
+    pub are_exposed: bool,
 }
 
 impl Physical {
