@@ -170,3 +170,18 @@ def test_the_view_fails_while_kept_rows_cannot_be_given_a_policy(stack):
     stack.emulator.clear_faults()
     until(lambda: stack.sql("TABLE bq_cdc.problems") == [], "the policy to reach the kept rows")
     assert analyst_reads(stack, "SELECT id, note FROM t") == [(1, None), (3, None)]
+
+
+def test_a_hidden_column_that_is_renamed_in_a_successor_has_its_tag_when_it_is_revealed(stack):
+    people(stack)
+    Administrator(stack).tag(physical(stack, "t"), "ssn")
+    for statement in [
+        "SELECT bq_cdc.alter_table('t', exclude_columns => '{ssn}')",
+        "ALTER TABLE t RENAME TO old; CREATE TABLE t (LIKE old INCLUDING ALL, note text); DROP TABLE old",
+        "TRUNCATE t; ALTER TABLE t RENAME ssn TO tax_id",
+        "ALTER TABLE t ADD added text",
+        "SELECT bq_cdc.alter_table('t', reset => '{exclude_columns}', reveal => '{tax_id}')",
+    ]:
+        stack.sql(statement)
+        stack.sync()
+    assert Administrator(stack).tagged(physical(stack, "t")) == ["tax_id"]

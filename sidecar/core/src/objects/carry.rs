@@ -115,9 +115,11 @@ impl Objects {
             known.map_or_else(|| self.recall_attnums(Role::Rows, &legacy.name), |donor| donor.fields.clone());
         let mut wanted = wanted();
         let ancestry = Ancestry::between(&legacy, &old, &wanted, &state.layout.field_names());
-        self.recall_tags(Role::Rows, &mut wanted, |name| {
-            has_moved || ancestry.ancestors(name).next().is_none()
-        });
+        let is_new = |name: &str| ancestry.ancestors(name).next().is_none();
+        self.recall_tags(Role::Rows, &mut wanted, |name| has_moved || is_new(name));
+        if !physical.created {
+            self.close_doubtful(&mut wanted, is_new);
+        }
         if known.is_none() && !physical.created {
             ancestry.check(&legacy.name, &legacy.table, &wanted)?;
         }

@@ -188,6 +188,23 @@ impl Objects {
         });
     }
 
+    /// A column that a new copy brings may be one that was hidden, so it is as closed as one that cannot be traced.
+    pub(super) fn close_doubtful(&self, wanted: &mut Object, is_new: impl Fn(&str) -> bool) {
+        let relation = relation(&self.table);
+        self.table.state(|state| {
+            let all = Role::Rows.seen(state, wanted);
+            let Some(old) = Role::Rows.sighting(state).and_then(|seen| seen.untraceable(&relation, &all))
+            else {
+                return;
+            };
+            for (field, seen) in wanted.fields.iter_mut().zip(&all) {
+                if seen.attnum > Some(0) && !field.is_protected() && is_new(&field.name) {
+                    field.protect_like(old);
+                }
+            }
+        });
+    }
+
     /// Makes the empty table `heir` serve as `wanted`, with the tags and the policies that were last seen. It keeps
     /// what it has, since no other table is left on which a user could mend them. False if there are no policies.
     pub fn restore(&mut self, role: Role, heir: &str, mut wanted: Object) -> Step<bool> {

@@ -83,6 +83,15 @@ impl Sighting {
         self.tagged().find(|old| self.is_same(old, relation, new, all)).map(|old| &old.field)
     }
 
+    /// A protected field that was absent at a swap or a restore, and whose name no column of `all` has. If that column
+    /// has been renamed, nothing says which it is. Columns that come with the swap itself go by their names.
+    pub fn untraceable(&self, relation: &Relation, all: &[Seen]) -> Option<&Field> {
+        let lacks_attnum =
+            |old: &Seen| self.relation.0 != relation.0 || self.relation == *relation && old.attnum.is_none();
+        let is_named = |old: &Seen| all.iter().any(|new| self.is_same(old, relation, new, all));
+        self.absent.iter().find(|old| lacks_attnum(old) && !is_named(old)).map(|old| &old.field)
+    }
+
     /// Its fields with their attnums, as far as those mean anything for this relation.
     pub fn attnums(&self, relation: &Relation) -> Vec<(i16, String)> {
         let known = self.fields.iter().filter(|_| self.relation == *relation);
