@@ -7,6 +7,7 @@ from typing import Any
 from equality import oracle
 from equality.oracle import Bag, Difference
 from equality.subjects import Subject
+from harness.bigquery import literal
 from harness.stack import Stack
 from harness.wait import until
 
@@ -31,10 +32,6 @@ def times_past_now(stack: Stack, subjects: list[Subject]) -> dict[str, datetime]
         return until(past, "_bq_cdc_sync", PATIENCE)
     except TimeoutError as error:
         raise Difference(f"_bq_cdc_sync stays before {now}: {times(stack)}") from error
-
-
-def _literal(time: datetime | None) -> str:
-    return "NULL" if time is None else f"TIMESTAMP '{time.isoformat()}'"
 
 
 class Beacon:
@@ -74,7 +71,7 @@ class Follower:
     def follow(self, through: datetime | None) -> None:
         if through is None or through == self.after:
             return
-        call = f"{self.subject.name}_changes({_literal(self.after)}, {_literal(through)})"
+        call = f"{self.subject.name}_changes({literal(self.after)}, {literal(through)})"
         changes = self.stack.bq.query(f"SELECT {self.columns} FROM {call}")
         if self.subject.has_key:
             ids = [row["id"] for row in changes]

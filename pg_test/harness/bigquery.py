@@ -1,6 +1,7 @@
 """Reads a dataset through BigQuery's REST API, the emulator's or Google's."""
 
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 from time import monotonic
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -22,6 +23,10 @@ class BigQueryError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(f"{status}: {message}")
         self.status = status
+
+
+def literal(time: datetime | None) -> str:
+    return "NULL" if time is None else f"TIMESTAMP '{time.isoformat()}'"
 
 
 class BigQuery:
@@ -75,23 +80,21 @@ class BigQuery:
     def table(self, name: str) -> dict[str, Any] | None:
         return self._unless_missing("GET", self._path(name))
 
-    def tables(self) -> list[str]:
-        """Tables and views, sorted. Empty if the dataset does not exist."""
-        if self._unless_missing("GET", f"datasets/{self.dataset}") is None:
-            return []
-        pages = self._pages(f"datasets/{self.dataset}/tables", {}, "nextPageToken")
-        return sorted(
-            table["tableReference"]["tableId"] for page in pages for table in page.get("tables", [])
-        )
-
-    def routines(self) -> list[str]:
+    def _names(self, kind: str) -> list[str]:
         """Sorted, and empty if the dataset does not exist."""
         if self._unless_missing("GET", f"datasets/{self.dataset}") is None:
             return []
-        pages = self._pages(f"datasets/{self.dataset}/routines", {}, "nextPageToken")
+        pages = self._pages(f"datasets/{self.dataset}/{kind}s", {}, "nextPageToken")
         return sorted(
-            routine["routineReference"]["routineId"] for page in pages for routine in page.get("routines", [])
+            item[f"{kind}Reference"][f"{kind}Id"] for page in pages for item in page.get(f"{kind}s", [])
         )
+
+    def tables(self) -> list[str]:
+        """Tables and views."""
+        return self._names("table")
+
+    def routines(self) -> list[str]:
+        return self._names("routine")
 
     def delete(self, name: str) -> None:
         self.request("DELETE", self._path(name))

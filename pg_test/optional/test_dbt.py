@@ -11,9 +11,10 @@ from pathlib import Path
 
 import pytest
 from support import add, bag
-from support.analytics import FRESH, freshness, literal, now, synced
+from support.analytics import FRESH, freshness, now, synced
 
 from harness import workspace
+from harness.bigquery import literal
 from harness.wait import until
 
 pytestmark = pytest.mark.timeout(1800)

@@ -2,7 +2,7 @@
 
 import pytest
 from support import add, add_pair, assert_pair_in_step, changes, error_of, events, every_option, polled, shown
-from support.analytics import freshness, literal, now, synced
+from support.analytics import freshness, now, synced
 from support.choosing import hidden, in_bigquery, paste, stopped
 from support.compaction import assert_compacts
 from support.faults import switch_to, unacknowledged, wait_for_error
@@ -17,6 +17,7 @@ from support.upgrading import (
 )
 
 from harness.administrator import Administrator
+from harness.bigquery import literal
 from harness.installation import Installation
 from harness.stack import MODES
 from harness.wait import until

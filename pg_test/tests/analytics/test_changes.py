@@ -5,9 +5,9 @@ from datetime import timedelta
 
 import pytest
 from support import add
-from support.analytics import FRESH, literal, now, synced
+from support.analytics import FRESH, now, synced
 
-from harness.bigquery import BigQueryError
+from harness.bigquery import BigQueryError, literal
 from harness.wait import until
 
 

@@ -5,11 +5,12 @@ from datetime import timedelta
 
 import pytest
 from support import add, add_pair, error_of, on_pair, polled, wait_for_fault
-from support.analytics import FRESH, freshness, literal, now, synced
+from support.analytics import FRESH, freshness, now, synced
 from support.faults import DENIED, HANG, PATIENT
 from support.project import wait_for_problem
 
 from harness.administrator import Administrator
+from harness.bigquery import literal
 from harness.stack import MODES
 from harness.wait import until
 

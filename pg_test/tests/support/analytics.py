@@ -13,10 +13,6 @@ def now(stack: Stack) -> datetime:
     return time
 
 
-def literal(time: datetime | None) -> str:
-    return "NULL" if time is None else f"TIMESTAMP '{time.isoformat()}'"
-
-
 def freshness(stack: Stack) -> dict[str, tuple[str, datetime | None]]:
     """By `bq_name`, the state and the time in `_bq_cdc_sync`."""
     rows = stack.bq.query("SELECT * FROM _bq_cdc_sync") if stack.bq.table("_bq_cdc_sync") else []
