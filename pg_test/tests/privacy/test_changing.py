@@ -1,9 +1,13 @@
 """A call reveals only what it names, and what is hidden later is not left behind unasked."""
 
+from contextlib import closing
+
 import pytest
 from support import PAIR, add_pair, error_of, events, generations, on_pair, shown
 from support.choosing import assert_no_secret, hashed, hidden, in_bigquery, paste, refusal, said
 
+from harness.bigquery import BigQuery
+from harness.destination import Destination
 from harness.relay import overheard
 from harness.stack import MODES
 from harness.wait import until
@@ -191,9 +195,12 @@ def test_drop_data_deletes_all_that_a_table_wrote_anywhere(stack):
     stack.sql("SELECT bq_cdc.remove_table('t')")
     stack.sql("SELECT bq_cdc.remove_table('t', drop_data => true)")
     until(lambda: not stack.sql("TABLE bq_cdc.errands"), "the deletions to be done")
-    assert [detail.startswith("0 ") for detail in events(stack, "data_dropped")] == [False] * 5
+    assert len(events(stack, "data_dropped")) == 5
     for stack.bq.dataset in (dataset, "second"):
         assert stack.bq.tables() == []
+    third = Destination("another-project", "third", stack.emulator.rest_url, None, None, live=False)
+    with closing(BigQuery(third)) as other:
+        assert other.tables() == []
 
 
 @pytest.mark.parametrize("options", ["'current_state'", "capture => 'poll', cursor_column => 'id'"])

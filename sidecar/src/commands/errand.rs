@@ -27,7 +27,6 @@ struct Sweeper<'a> {
     client: &'a Client,
     dataset: Arc<Dataset>,
     sweep: Sweep<'a>,
-    changed: usize,
     /// Objects with one of the table's names that are someone else's.
     spared: BTreeSet<String>,
 }
@@ -48,7 +47,6 @@ async fn persist(database: &Database, errand: &Errand) {
         client: &database.services.client,
         dataset: database.datasets.get(&place),
         sweep: Sweep { errand, server: &scheduler.server().owner, has_heir: false },
-        changed: 0,
         spared: BTreeSet::new(),
     };
     let (verb, participle, event) = match errand.kind {
@@ -79,7 +77,8 @@ async fn persist(database: &Database, errand: &Errand) {
     }
     let spared: String =
         sweeper.spared.iter().map(|name| format!(" {name} is not this table's, and stays.")).collect();
-    scheduler.log(event, format!("{} objects of {name} were {participle}.{spared}", sweeper.changed));
+    // It has no count, since an earlier session may have done a part.
+    scheduler.log(event, format!("The objects of {name} were {participle}.{spared}"));
 }
 
 /// A table that waits for the deletion is to get what users have set on the objects. False if none waits.
@@ -126,33 +125,23 @@ impl Sweeper<'_> {
         let client = self.client;
         for (function, name) in self.sweep.functions() {
             let Some(routine) = retry(|| client.get_routine(&name)).await? else { continue };
-            let treatment = self.sweep.judge_function(function, &routine);
-            match &treatment {
+            match &self.sweep.judge_function(function, &routine) {
                 Treatment::Delete => retry(|| client.delete_routine(&name)).await?,
                 Treatment::Relabel(ours) => retry(|| client.put_routine(&name, ours)).await?,
-                Treatment::Nothing | Treatment::Spare => {}
+                Treatment::Spare => drop(self.spared.insert(name.table)),
+                Treatment::Nothing => {}
             }
-            self.count(name, &treatment);
         }
         let listed = self.dataset.list(client).await?;
         for name in self.sweep.names(listed.iter().map(String::as_str)) {
             let Some(object) = retry(|| client.get_table(&name)).await? else { continue };
-            let treatment = self.sweep.judge_object(&object);
-            match &treatment {
+            match &self.sweep.judge_object(&object) {
                 Treatment::Delete => retry(|| client.delete_table(&name)).await?,
                 Treatment::Relabel(patch) => retry(|| client.patch_table(&name, patch)).await?,
-                Treatment::Nothing | Treatment::Spare => {}
+                Treatment::Spare => drop(self.spared.insert(name.table)),
+                Treatment::Nothing => {}
             }
-            self.count(name, &treatment);
         }
         Ok(())
-    }
-
-    fn count<T>(&mut self, name: TableRef, treatment: &Treatment<T>) {
-        match treatment {
-            Treatment::Delete | Treatment::Relabel(_) => self.changed += 1,
-            Treatment::Spare => drop(self.spared.insert(name.table)),
-            Treatment::Nothing => {}
-        }
     }
 }
