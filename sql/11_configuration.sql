@@ -82,6 +82,7 @@ CREATE TABLE bq_cdc.sources (
     bq_name       text GENERATED ALWAYS AS (spec#>>'{options,bq_name}') STORED,
     keep_detached boolean GENERATED ALWAYS AS (spec->'options' ? 'keep_detached') STORED,
     compact_every interval GENERATED ALWAYS AS (justify_hours(make_interval(secs => (spec#>'{options,compact_every}')::float8))) STORED,
+    retain_s      bigint GENERATED ALWAYS AS ((spec#>'{options,retain}')::bigint) STORED,
     needs_salt    boolean GENERATED ALWAYS AS (bq_cdc._derived(spec, binding, 'needs_salt')::boolean) STORED,
     -- These three go by attnum. The last two are NULL for a table that is followed in the WAL, and for one without a filter.
     placement     jsonb GENERATED ALWAYS AS (bq_cdc._derived(spec, binding, 'placement')) STORED,
@@ -251,6 +252,25 @@ CREATE TABLE bq_cdc.errands (
     place      jsonb
 );
 COMMENT ON TABLE bq_cdc.errands IS 'Objects in BigQuery that are yet to be deleted, or taken over';
+
+CREATE TABLE bq_cdc.erasure_log (
+    id              bigserial PRIMARY KEY,
+    -- It is for whichever table is, or was once, written under this name: see bq_cdc.sources.
+    added_as        text NOT NULL,
+    -- The table that its attnums are of, as bq_cdc._attnums_id gives it.
+    attnums_of      text NOT NULL,
+    requested_at    timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
+    requested_by    name NOT NULL,
+    column_names    text[] NOT NULL,
+    key_count       integer NOT NULL,
+    -- See sidecar/protocol/src/erasure.rs. NULL once it is confirmed.
+    keys            bq_cdc._secret,
+    confirmed_at    timestamptz,
+    time_travel     interval
+);
+CREATE INDEX erasure_log_pending ON bq_cdc.erasure_log (added_as) WHERE confirmed_at IS NULL;
+COMMENT ON TABLE bq_cdc.erasure_log IS 'The rows behind bq_cdc.erasures';
+COMMENT ON SEQUENCE bq_cdc.erasure_log_id_seq IS 'Internal: numbers the erasures';
 
 CREATE TABLE bq_cdc.taken_tables (relation bq_cdc._relation, rule bigint);
 COMMENT ON TABLE bq_cdc.taken_tables IS 'Takes what the rules of a dump of release 0.1.0 were done with';

@@ -35,7 +35,9 @@ CREATE TABLE bq_cdc.table_progress (
     truncates    bigint NOT NULL DEFAULT 0,
     bytes_sent   bigint NOT NULL DEFAULT 0,
     last_commit_lsn  pg_lsn,
-    last_commit_time timestamptz
+    last_commit_time timestamptz,
+    -- NULL if release 0.1.0 began the counts.
+    counted_since    timestamptz DEFAULT pg_catalog.now()
 ) WITH (fillfactor = 50);
 COMMENT ON TABLE bq_cdc.table_progress IS 'Each table''s status and counts, as the sidecar reports them';
 

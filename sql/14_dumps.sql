@@ -7,6 +7,8 @@ SELECT pg_catalog.pg_extension_config_dump('bq_cdc.source_tables_id_seq', '');
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.sources', '');
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.left_out', '');
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.errands', 'WHERE kind = ''delete''');
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.erasure_log_id_seq', '');
+SELECT pg_catalog.pg_extension_config_dump('bq_cdc.erasure_log', '');
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.protections', '');
 -- A binding prints what has happened to its columns.
 SELECT pg_catalog.pg_extension_config_dump('bq_cdc.catalog_changes', 'WHERE attnum = 0 AND relation IN (SELECT oid FROM pg_catalog.pg_class)');

@@ -243,7 +243,7 @@ RETURN pg_catalog.jsonb_build_object(
     'id', (t).id, 'write_mode', (t).write_mode, 'bq_name', (t).bq_name, 'keep_detached', (t).keep_detached,
     'paused', (t).paused OR (t).doubt IS NOT NULL, 'resyncs', (t).resyncs, 'resynced_at', (t).resynced_at - '0/0',
     'placement', (t).placement, 'polling', (t).polling,
-    'compact_every_s', pg_catalog.ceil(extract(epoch FROM (t).compact_every))::bigint,
+    'compact_every_s', pg_catalog.ceil(extract(epoch FROM (t).compact_every))::bigint, 'retain_s', (t).retain_s,
     'source', bq_cdc._source_label((t).added_as),
     'ending', (SELECT pg_catalog.jsonb_build_array(generation, (extract(epoch FROM ended_at - '2000-01-01 00:00+00') * 1e6)::bigint)
                FROM bq_cdc.endings e JOIN bq_cdc.destination d USING (project)
@@ -274,7 +274,8 @@ BEGIN
                          WHERE relation IS NOT NULL AND EXISTS (SELECT FROM bq_cdc.destination)
                          UNION ALL
                          SELECT id, intent || jsonb_build_object('paused', paused) FROM bq_cdc.departures) t (id, intent)),
-        'errands', (SELECT coalesce(jsonb_agg(e ORDER BY id), '[]') FROM bq_cdc.errands e));
+        'errands', (SELECT coalesce(jsonb_agg(e ORDER BY id), '[]') FROM bq_cdc.errands e),
+        'erasures', CASE WHEN EXISTS (SELECT FROM bq_cdc.erasure_log WHERE confirmed_at IS NULL) THEN bq_cdc._due_erasures() ELSE '[]' END);
 END $$;
 COMMENT ON FUNCTION bq_cdc._config IS 'Internal: what the user has asked for';
 

@@ -69,6 +69,11 @@ BEGIN
         FROM jsonb_to_recordset(reported) AS t (id bigint, events jsonb), jsonb_array_elements(t.events) e
         WHERE EXISTS (SELECT FROM bq_cdc.sources s WHERE s.id = t.id UNION ALL SELECT FROM bq_cdc.departures d WHERE d.id = t.id OFFSET 0);
     END IF;
+    IF reported @? '$[*].erased[0]' THEN
+        UPDATE bq_cdc.erasure_log l SET keys = NULL, confirmed_at = now(), time_travel = make_interval(hours => c.time_travel_hours)
+        FROM jsonb_to_recordset(jsonb_path_query_array(reported, '$[*].erased[*]')) AS c (id bigint, time_travel_hours int)
+        WHERE l.id = c.id AND confirmed_at IS NULL;
+    END IF;
     IF report->'events' <> '[]' THEN
         PERFORM bq_cdc._log(e) FROM jsonb_array_elements(report->'events') e;
     END IF;
@@ -77,6 +82,7 @@ BEGIN
         INSERT INTO bq_cdc.endings
         SELECT DISTINCT project, dataset, bq_name, NULL::bigint, now() FROM done WHERE kind = 'delete' AND write_mode = 'append_only'
         ON CONFLICT (bq_name, dataset, project) DO UPDATE SET generation = NULL, ended_at = excluded.ended_at;
+        PERFORM bq_cdc._confirm_dropped_erasures();
     END IF;
     -- One that a user has locked is reported again.
     IF report->'departed' <> '[]' THEN

@@ -86,7 +86,8 @@ END $$;
 COMMENT ON FUNCTION bq_cdc.compact IS 'Merges what is new in these histories, or in all that have a key, into their compacted tables, and waits';
 
 CREATE VIEW bq_cdc._compactions AS
-SELECT t.id AS table_id, t.table_name, t.compact_every AS every, s.state->'compaction' AS stored,
+SELECT t.id AS table_id, t.table_name, t.compact_every AS every,
+       (s.state->'compaction') - CASE WHEN s.state#>'{compaction,claim,forgets}' = 'true' THEN 'claim' ELSE '' END AS stored,
        s.state->'generation' AS generation
 FROM bq_cdc._named t LEFT JOIN bq_cdc.table_state s ON s.table_id = t.id
 WHERE t.write_mode = 'append_only';

@@ -270,7 +270,7 @@ CREATE FUNCTION bq_cdc._depart(t bq_cdc.sources, paused boolean) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     INSERT INTO bq_cdc.departures
     SELECT t.id, t.relation::oid, table_name, place,
-           bq_cdc._intent(t) || jsonb_build_object('compact_every_s', NULL, 'departure', jsonb_build_object(
+           bq_cdc._intent(t) || jsonb_build_object('compact_every_s', NULL, 'retain_s', NULL, 'departure', jsonb_build_object(
                'project', place->'project', 'dataset', place->'dataset', 'location', location)),
            bq_cdc._source(t) #- '{options,salt}', $2,
            coalesce((SELECT max(at) FROM bq_cdc.catalog_changes

@@ -64,6 +64,31 @@ RETURNS SETOF bq_cdc._planned_column LANGUAGE sql SET search_path = pg_catalog, 
 $$;
 COMMENT ON FUNCTION bq_cdc._plan_columns IS 'Internal: the rows of bq_cdc.plan for a table as described';
 
+-- The sizes of bq_cdc's own columns are those of sidecar/core/src/encode/own.rs, on the wire and as BigQuery bills them.
+CREATE FUNCTION bq_cdc._row_sizes(relation regclass, facts jsonb,
+    OUT "rows" float8, OUT stored float8, OUT sent float8, OUT key_stored float8, OUT key_sent float8, OUT own_key float8,
+    OUT own_copied float8, OUT own_changed float8)
+LANGUAGE sql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    WITH sized AS (
+        SELECT c.rows, c.note ~ '^key' AS is_key, per_row AS bytes,
+               -- An integer takes a byte for each seven bits, and a decimal or a civil time goes as text.
+               CASE WHEN bq_type = 'INT64' THEN per_row / 8 * (1 + ceil(coalesce(digits, 4) * 0.43))
+                    WHEN bq_type ~ 'NUMERIC' THEN per_row / CASE bq_type WHEN 'NUMERIC' THEN 16 ELSE 32 END * (2 + coalesce(digits, 8))
+                    ELSE per_row * coalesce(('{"BOOL": 2, "DATE": 0.5, "TIMESTAMP": 1.125, "FLOAT64": 1.125, "DATETIME": 3.5, "TIME": 2.125}'::jsonb
+                                           ->bq_type)::float8, 1) END AS wire,
+               CASE WHEN attlen > 0 AND c.note IS DISTINCT FROM E'key\nsha256' THEN attlen ELSE per_row - 2 END AS cell
+        FROM bq_cdc._plan_columns(relation, facts) c JOIN pg_attribute a ON (attrelid, attname) = (relation, c.name::name),
+        LATERAL (SELECT coalesce(c.bytes::float8 / nullif(c.rows, 0), 0)) b (per_row),
+        LATERAL (SELECT CASE WHEN bq_type ~ '^INT64|NUMERIC' THEN (
+                     SELECT avg(length(value)) FROM pg_statistic s JOIN pg_attribute p ON (p.attrelid, p.attnum) = (starelid, staattnum),
+                            unnest(stavalues1::text::text[] || stavalues2::text::text[]) value
+                     WHERE p.attname = a.attname AND starelid IN (SELECT relation UNION SELECT bq_cdc._parts(relation))) END) d (digits))
+    SELECT max(sized.rows), sum(bytes), sum(wire), coalesce(sum(bytes) FILTER (WHERE is_key), 0), coalesce(sum(wire) FILTER (WHERE is_key), 0),
+           coalesce(6 + sum(2 * cell + 1) FILTER (WHERE is_key), 0), 240, 195
+    FROM sized
+$$;
+COMMENT ON FUNCTION bq_cdc._row_sizes IS 'Internal: a table''s rows, and the bytes of one: in BigQuery and on the wire, of its key, and what a history adds';
+
 CREATE FUNCTION bq_cdc._plan_in_bigquery(relation regclass, facts jsonb) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -104,6 +129,9 @@ DECLARE
 BEGIN
     SELECT max(c.rows) AS "rows", sum(c.bytes) AS bytes, (SELECT bool_and(is_analyzed) FROM bq_cdc._estimate(relation)) AS is_analyzed
     INTO total FROM unnest(planned) c;
+    IF facts#>>'{place,write_mode}' = 'append_only' THEN
+        total.bytes := total.bytes + (SELECT round("rows" * (own_copied + own_key)) FROM bq_cdc._row_sizes(relation, facts));
+    END IF;
     IF facts->'refusal' <> 'null' THEN
         RAISE WARNING 'add_table would refuse table "%"', relation USING DETAIL = facts#>>'{refusal,detail}', HINT = facts#>>'{refusal,hint}';
     ELSE

@@ -18,7 +18,8 @@ WITH live AS MATERIALIZED (SELECT bq_cdc._json(bq_cdc._live_bytes()) AS l),
      states AS (SELECT coalesce(array_agg(DISTINCT own_state), '{}') AS seen FROM known),
      failing AS (SELECT table_name || ': ' || message AS message, hint
                  FROM (SELECT 1, table_name, own_error, hint FROM known WHERE own_state = 'error'
-                       UNION ALL SELECT 2, table_name, message, hint FROM bq_cdc._compaction_failures)
+                       UNION ALL SELECT 2, table_name, message, hint FROM bq_cdc._compaction_failures
+                       UNION ALL SELECT 3, table_name, message, hint FROM bq_cdc._forgetting_failures)
                      AS f (rank, table_name, message, hint)
                  ORDER BY rank, table_name LIMIT 1)
 SELECT CASE WHEN seen = '{}' THEN 'idle'
@@ -58,6 +59,8 @@ UNION ALL
 SELECT 2, 'error', table_name, own_error, hint FROM known WHERE own_state = 'error'
 UNION ALL
 SELECT 3, 'error', table_name, message, hint FROM bq_cdc._compaction_failures
+UNION ALL
+SELECT 3, 'error', table_name, message, hint FROM bq_cdc._forgetting_failures
 UNION ALL
 SELECT 4, 'warning', 'replication slot', l#>>'{warning,message}', l#>>'{warning,hint}'
 FROM live WHERE l->>'warning' IS NOT NULL

@@ -89,5 +89,5 @@ END $$;
 -- So that the pg_dump of the database's owner still works. The salt's type keeps that from it.
 GRANT USAGE ON SCHEMA bq_cdc TO pg_database_owner;
 GRANT SELECT ON bq_cdc.destination, bq_cdc.foreign_places, bq_cdc.salt, bq_cdc.sources, bq_cdc.left_out, bq_cdc.catalog_changes, bq_cdc.errands,
-    bq_cdc.protections, bq_cdc.source_tables, bq_cdc.source_tables_id_seq, bq_cdc.taken_tables, bq_cdc.watched_schemas,
+    bq_cdc.erasure_log, bq_cdc.erasure_log_id_seq, bq_cdc.protections, bq_cdc.source_tables, bq_cdc.source_tables_id_seq, bq_cdc.taken_tables, bq_cdc.watched_schemas,
     bq_cdc.watched_schemas_id_seq TO pg_database_owner;

@@ -131,7 +131,7 @@ INSERT INTO bq_cdc.slot_state TABLE bq_cdc_0_1.slot_state;
 INSERT INTO bq_cdc.table_state SELECT table_id, state FROM bq_cdc_0_1.table_state;
 INSERT INTO bq_cdc.table_progress
 SELECT table_id, phase, last_error, hint, copied_rows, copied_share, inserts, updates, deletes, truncates, bytes_sent,
-       last_commit_lsn, last_commit_time
+       last_commit_lsn, last_commit_time, NULL
 FROM bq_cdc_0_1.table_state;
 INSERT INTO bq_cdc.lanes TABLE bq_cdc_0_1.lanes;
 INSERT INTO bq_cdc.flag_counts TABLE bq_cdc_0_1.flag_counts;

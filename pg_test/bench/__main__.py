@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from time import monotonic
 
-from bench import cliffs, live, neighbours, partitions, repair, scale, throughput
+from bench import cliffs, live, neighbours, partitions, repair, scale, throughput, week
 from bench.report import TARGETS, Report
 from bench.rig import Plan
 from harness import command, workload, workspace
@@ -20,6 +20,7 @@ SUITES = [
     (partitions.KEYS, partitions.measure),
     (neighbours.KEYS, neighbours.measure),
     (repair.KEYS, repair.measure),
+    (week.KEYS, week.measure),
     (cliffs.KEYS, cliffs.measure),
 ]
 KEYS = [*TARGETS, *cliffs.KEYS]

@@ -38,6 +38,8 @@ TARGETS = {
     "many_partitions": Target(12, 10),
     "neighbour_latency_ms": Target(1000, 250),
     "repair_rows": Target(2000, 1000),
+    "upkeep_saving": Target(50, 200),
+    "bill_saving": Target(10, 50),
 }
 
 

@@ -108,15 +108,23 @@ class BigQuery:
         fields = self.request("GET", self._path(name))["schema"]["fields"]
         return [decode_row(fields[: len(row["f"])], row) for page in pages for row in page.get("rows", [])]
 
-    def query(self, sql: str) -> list[dict[str, Any]]:
+    def _start(self, sql: str, dry_run: bool = False) -> dict[str, Any]:
         body = {
+            "dryRun": dry_run,
             "query": sql,
             "useLegacySql": False,
             "useQueryCache": False,
             "defaultDataset": {"projectId": self.project, "datasetId": self.dataset},
             "formatOptions": {"useInt64Timestamp": True},
         }
-        page = self.request("POST", "queries", json=body)
+        return self.request("POST", "queries", json=body)
+
+    def bytes_processed(self, sql: str) -> int:
+        """Without running it."""
+        return int(self._start(sql, dry_run=True)["totalBytesProcessed"])
+
+    def query(self, sql: str) -> list[dict[str, Any]]:
+        page = self._start(sql)
         deadline = monotonic() + TIMEOUT_S
         rows: list[dict[str, Any]] = []
         while True:

@@ -125,6 +125,10 @@ class Emulator:
         """Every job so far, oldest first."""
         return list(self.stats()["jobs"])
 
+    def bill(self) -> dict[str, Any]:
+        """The background `merges` so far, and each table's `stored_bytes`."""
+        return dict(self._control("GET", "bill"))
+
     def deny(self, *permissions: str, dataset: str | None = None) -> None:
         """Denies these permissions, everywhere or on one dataset, and grants all others."""
         self._control("POST", "permissions", json={"denied": permissions, "dataset": dataset})

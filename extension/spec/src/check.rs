@@ -136,7 +136,7 @@ fn check_range(
         Some(value) => Err(Error::invalid(
             &format!("{option} '{value}'"),
             format!("It must be between {words}."),
-            format!("For example: {option} => '15 min'"),
+            format!("For example: {option} => '{}'", if option == "retain" { "90 days" } else { "15 min" }),
         )),
         None => Ok(()),
     }
@@ -152,6 +152,7 @@ impl Spec {
         self.dataset.as_deref().map_or(Ok(()), check_dataset)?;
         check_range("max_staleness", self.max_staleness, 0.0..=DAY, "zero and one day")?;
         check_range("compact_every", self.compact_every, 1.0..=31.0 * DAY, "one second and 31 days")?;
+        check_range("retain", self.retain, 1.0..=36_525.0 * DAY, "one second and 100 years")?;
         check_range("every", self.every, 1.0..=31.0 * DAY, "one second and 31 days")?;
         check_range("reconcile_every", self.reconcile_every, 1.0..=31.0 * DAY, "one second and 31 days")?;
         check_range("look_back", self.look_back, 0.0..=31.0 * DAY, "zero and 31 days")?;
@@ -190,6 +191,9 @@ impl Spec {
                 detail.into(),
                 "Add write_mode => 'append_only', or use max_staleness.",
             )
+        } else if self.retain.is_some() && !is_history {
+            let detail = "It deletes a history's old versions, and a mirror keeps none.";
+            ("retain for a mirror", detail.into(), "Leave it out, or add write_mode => 'append_only'.")
         } else if self.cluster_by.as_ref().is_some_and(|names| names.len() > 4 || has_repeats(names)) {
             let detail = "BigQuery clusters by up to four columns, each named once.";
             ("cluster_by", detail.into(), "Keep those that queries filter on most, the most selective first.")
@@ -250,10 +254,15 @@ impl Spec {
                 self.reconcile_every = self.reconcile_every.or(Some(crate::polling::RECONCILE_EVERY));
             }
         }
-        for interval in
-            [&mut self.compact_every, &mut self.every, &mut self.look_back, &mut self.reconcile_every]
-                .into_iter()
-                .flatten()
+        for interval in [
+            &mut self.compact_every,
+            &mut self.retain,
+            &mut self.every,
+            &mut self.look_back,
+            &mut self.reconcile_every,
+        ]
+        .into_iter()
+        .flatten()
         {
             interval.0 = interval.0.ceil();
         }

@@ -117,6 +117,7 @@ options! {
     reconcile_every: Interval, can_change: true, suits_many: true;
     types: Types, can_change: true, suits_many: true;
     deletes: Deletes, can_change: true, suits_many: true;
+    retain: Interval, can_change: true, suits_many: true;
 }
 
 /// The filter that says on purpose that every row is sent.

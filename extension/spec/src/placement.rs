@@ -89,7 +89,9 @@ impl Place {
 /// Whether a table of this mode and `bq_name`, or an object that comes with it, has `name` in BigQuery.
 pub fn takes_name(mode: WriteMode, bq_name: &str, name: &str) -> bool {
     name.strip_prefix(bq_name).is_some_and(|suffix| match mode {
-        WriteMode::AppendOnly => ["", "_current", "_versions", "_as_of", "_compacted"].contains(&suffix),
+        WriteMode::AppendOnly => {
+            ["", "_current", "_current__body", "_versions", "_as_of", "_compacted"].contains(&suffix)
+        }
         WriteMode::CurrentState => {
             let is_numbered = |rest: &str| rest.starts_with(|c: char| c.is_ascii_digit());
             suffix.is_empty() || suffix.strip_prefix("__g").is_some_and(is_numbered)

@@ -115,6 +115,7 @@ impl Spec {
             cursor_column: cursor.map(|name| Column(name.into())),
             write_mode: Some(WriteMode::CurrentState),
             compact_every: None,
+            retain: None,
             ..self.clone()
         }
     }

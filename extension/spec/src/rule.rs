@@ -80,10 +80,13 @@ impl Rule {
         }
     }
 
-    /// Each of two options is for one mode, and passes over the tables of the other.
+    /// An option that is for one mode passes over the tables of the other.
     fn in_mode(&self, mode: WriteMode) -> Spec {
         let mut spec = Spec { write_mode: Some(mode), ..self.options.clone() };
-        spec.clear(if mode == WriteMode::AppendOnly { "max_staleness" } else { "compact_every" });
+        match mode {
+            WriteMode::AppendOnly => spec.max_staleness = None,
+            WriteMode::CurrentState => (spec.compact_every, spec.retain) = (None, None),
+        }
         spec
     }
 

@@ -20,8 +20,24 @@ pub(super) const OURS: [(&CStr, &CStr); 5] = [
 ];
 
 /// The values that an ordinary connection has, by name, as `bq_cdc._ordinary_display` gives them.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 pub struct Display(BTreeMap<CString, CString>);
+
+/// Runs `work` under our settings. After an error, the rollback restores those from before.
+pub(super) fn as_ours<T>(work: impl FnOnce() -> T) -> T {
+    let (context, source) = (pg_sys::GucContext::PGC_USERSET, pg_sys::GucSource::PGC_S_SESSION);
+    // SAFETY: as for a function with SET clauses.
+    unsafe {
+        let level = pg_sys::NewGUCNestLevel();
+        for (name, ours) in OURS {
+            let action = pg_sys::GucAction::GUC_ACTION_SAVE;
+            pg_sys::set_config_option(name.as_ptr(), ours.as_ptr(), context, source, action, true, 0, false);
+        }
+        let result = work();
+        pg_sys::AtEOXact_GUC(true, level);
+        result
+    }
+}
 
 impl Display {
     /// Each setting that is not as ours, with our value and with this one.
@@ -41,30 +57,7 @@ impl Display {
 
     /// After [`Self::apply`], runs `work` under our settings.
     pub(super) fn set_aside<T>(&self, work: impl FnOnce() -> T) -> T {
-        if self.differences().next().is_none() {
-            return work();
-        }
-        let (context, source) = (pg_sys::GucContext::PGC_USERSET, pg_sys::GucSource::PGC_S_SESSION);
-        // SAFETY: as for a function with SET clauses. After an error, the gate's rollback ends the level.
-        unsafe {
-            let level = pg_sys::NewGUCNestLevel();
-            for (name, ours, _) in self.differences() {
-                let action = pg_sys::GucAction::GUC_ACTION_SAVE;
-                pg_sys::set_config_option(
-                    name.as_ptr(),
-                    ours.as_ptr(),
-                    context,
-                    source,
-                    action,
-                    true,
-                    0,
-                    false,
-                );
-            }
-            let result = work();
-            pg_sys::AtEOXact_GUC(true, level);
-            result
-        }
+        if self.differences().next().is_none() { work() } else { as_ours(work) }
     }
 
     /// The same for two that print alike.

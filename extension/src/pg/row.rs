@@ -10,6 +10,7 @@ use pgrx::pg_sys::{self, Datum};
 use super::cell::{self, Cause, Method, Origin, Printing};
 use super::memory::Context;
 use super::relation::{Attribute, Relation};
+use super::{display, text, types};
 
 /// A value that could not be written. Its row is then incomplete, and must be taken back.
 pub struct Fault {
@@ -203,6 +204,35 @@ impl RowWriter {
     pub fn is_costly(&self) -> bool {
         self.slots.iter().any(|slot| slot.method.is_costly())
     }
+}
+
+/// For each text, the cell of a row that has it as its value of the column. The texts are read under the session's settings.
+/// They are valid for the column's base type, whose input function runs no code of a user's.
+pub fn cells_of(
+    attribute: &Attribute,
+    kind: Kind,
+    printing: Printing,
+    texts: &[String],
+) -> Result<Vec<Vec<u8>>, Box<Fault>> {
+    let (context, mut input, mut parameter) = (Context::new(), pg_sys::InvalidOid, pg_sys::InvalidOid);
+    // SAFETY: each value is of the type that the method is chosen for, and lives in the context.
+    context.scoped(|| unsafe {
+        pg_sys::getTypeInputInfo(types::base_type(attribute.type_oid, -1).0, &mut input, &mut parameter);
+        let read = |text: &String| {
+            pg_sys::OidInputFunctionCall(input, text::to_server(text).cast_mut(), parameter, -1)
+        };
+        let (values, scratch) = (Vec::from_iter(texts.iter().map(read)), Context::new());
+        let method = &mut Method::new(attribute, kind, printing, &context);
+        let write = |value| {
+            let mut out = EntryWriter::default();
+            let written =
+                cell::write(&mut out, method, value, Origin::Heap, || None, MAX_ROW_BYTES, &scratch);
+            written
+                .map(|()| out.bytes().to_vec())
+                .map_err(|cause| Box::new(Fault { column: attribute.name.clone(), cause: *cause }))
+        };
+        display::as_ours(|| values.into_iter().map(write).collect())
+    })
 }
 
 /// The cell that tuples older than the column show for it, if that is not NULL.

@@ -207,7 +207,7 @@ impl PartitionFacts {
     }
 }
 
-fn column(attribute: &Attribute, chosen: Option<ColumnType>, treatment: Treatment) -> Option<Column> {
+pub fn column(attribute: &Attribute, chosen: Option<ColumnType>, treatment: Treatment) -> Option<Column> {
     let own = attribute.kind();
     let (bq_type, native) = match chosen {
         Some(ColumnType::Stored(stored)) => (stored, None),

@@ -5,6 +5,7 @@ pub mod options;
 pub mod synced;
 
 use bq_cdc_protocol::TableId;
+use bq_cdc_protocol::erasure::Erasure;
 use bq_cdc_protocol::intent::{Errand, Intent};
 use bq_cdc_protocol::message::{Destination, Problem, Report, StoredTable, TableIntent, WriteMode};
 use bq_cdc_protocol::poll::Polling;
@@ -29,6 +30,7 @@ pub struct Config {
     pub slot: Option<SlotState>,
     pub tables: Vec<TableIntent>,
     pub errands: Vec<Errand>,
+    pub erasures: Vec<Erasure>,
     /// A rule or a name waits for tables to come.
     pub awaits_tables: bool,
 }
@@ -44,7 +46,12 @@ impl Config {
     }
 
     pub fn intent(&self, epoch: u64) -> Intent {
-        Intent { epoch, tables: self.tables.clone(), errands: self.errands.clone() }
+        Intent {
+            epoch,
+            tables: self.tables.clone(),
+            errands: self.errands.clone(),
+            erasures: self.erasures.clone(),
+        }
     }
 }
 

@@ -216,7 +216,8 @@ class Mutation:
                 )
                 if clause.values:
                     data += self.new_values(clause, pairs).SerializeToString()
-        ask("change", self.address, data, type=DML[self.statement.kind], steps=steps)
+        rewrites = self.statement.kind != "Truncate" and any(it.when != SOURCE_ONLY for it in self.clauses)
+        ask("change", self.address, data, type=DML[self.statement.kind], steps=steps, rewrites=rewrites)
 
 
 def mutate(statement: Statement, run: bool) -> str:

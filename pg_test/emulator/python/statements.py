@@ -7,6 +7,7 @@ function, so each call is run first and its result stands in as a table. The eva
 so in that form each one is its WKT in a STRING.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -44,13 +45,18 @@ class Table:
     is_whole: bool = False
     # What the row access policies leave to the reader.
     filter: str | None = None
+    # Of a stored table, and the place of the time column that it is partitioned by.
+    address: Json | None = None
+    partitioned_by: int | None = None
+    # Of a function's result: the query of its arguments, and its body with those that are constants.
+    call: "Callable[[], tuple[Statement, Statement]] | None" = None
 
 
 def stored_table(address: Json, fields: list[Json], row_filter: str | None = None) -> Table:
     def read(used: list[int]) -> bytes:
         return ask("rows", address, columns=[*range(len(fields))] if row_filter else used, used=used)[1]
 
-    return Table(".".join(address.values()), fields, read, filter=row_filter)
+    return Table(".".join(address.values()), fields, read, filter=row_filter, address=address)
 
 
 def held_table(key: str, fields: list[Json], rows: Any) -> Table:
@@ -170,7 +176,7 @@ class Statement:
             return None
         table = stored_table(address, found["fields"], found.get("filter"))
         if found["view"] is None:
-            return table
+            return replace(table, partitioned_by=found.get("partitioned_by"))
         view = Statement(self.scope.inside(address), found["view"])
         return replace(table, fields=view.as_view(), view=view)
 
@@ -206,13 +212,14 @@ class Statement:
         is_nested = self.tree.DESCRIPTOR.name == "ASTCreateTableFunctionStatementProto"
         arguments = Statement(self.scope, "SELECT " + ", ".join([*([] if is_nested else items), "0"]))
 
-        def body(values: Any = None) -> Statement:
+        @functools.cache
+        def body(is_bound: bool) -> Statement:
+            values = arguments.run().row[0].cell if is_bound else None
             return Statement(self.scope.inside(address, declared, values), routine["body"])
 
         name = self.call_name(call)
-        self.tables[name] = held_table(
-            name, body().as_view(), lambda: body(arguments.run().row[0].cell).run()
-        )
+        result = held_table(name, body(False).as_view(), lambda: body(True).run())
+        self.tables[name] = replace(result, call=lambda: (arguments, body(not arguments.tables)))
         set_columns(self.request.simple_catalog.table.add(name=name), self.tables[name].fields)
 
     def as_view(self) -> list[Json]:

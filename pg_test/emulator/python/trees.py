@@ -20,6 +20,8 @@ KINDS = {
     **{name: types.TypeKind.Value(f"TYPE_{name}") for name in ("JSON", "INTERVAL", "RANGE", "GEOGRAPHY")},
 }
 TYPE_NAMES = {kind: name for name, kind in KINDS.items()}
+# These parts of a resolved node hold no column, and are most of a tree.
+COLUMNLESS = {"signature", "type", "function", "function_call_info", "type_annotation_map"}
 
 
 def unsupported(what: str) -> SqlError:
@@ -142,6 +144,8 @@ def columns_read(query: Any, outputs: set[int] | None) -> dict[str, set[int]]:
         if node.DESCRIPTOR.name == "ResolvedTableScanProto":
             scans.append(node)
         for name, child in children(node):
+            if name in COLUMNLESS:
+                continue
             if name == "parent" or node.DESCRIPTOR.name.startswith("Any"):
                 visit(child, passes_on)
             # A scan that feeds another only offers its columns. Whatever takes one refers to it again.

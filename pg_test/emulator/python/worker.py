@@ -12,6 +12,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from billing import bill
 from definitions import define
 from googlesql import GoogleSql, SqlError
 from mutations import DML, mutate
@@ -50,11 +51,13 @@ def perform(engine: GoogleSql, task: Json) -> tuple[Json, bytes]:
     scope = Scope(engine, task["project"], task["dataset"], parameters=bind(engine, task["parameters"]))
     statement, run = Statement(scope, task["sql"]), task["goal"] == "run"
     if statement.kind == "Query":
-        return {
-            "type": "SELECT",
-            "fields": statement.fields,
-        }, statement.run().SerializeToString() if run else b""
-    return {"type": mutate(statement, run) if statement.kind in DML else define(statement, run)}, b""
+        verdict = {"type": "SELECT", "fields": statement.fields}
+    else:
+        verdict = {"type": mutate(statement, run) if statement.kind in DML else define(statement, run)}
+    rows = statement.run().SerializeToString() if run and statement.kind == "Query" else b""
+    if task["is_billed"]:
+        bill(statement, is_dry=not run)
+    return verdict, rows
 
 
 def exit_with_parent() -> None:

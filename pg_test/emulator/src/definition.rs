@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use chrono::{DateTime, Datelike};
+use chrono::{DateTime, Datelike, NaiveDate};
 use prost::Message;
 use serde_json::{Map, Value as Json, json};
 
@@ -156,6 +156,25 @@ impl Definition {
             "MONTH" => i64::from(at.year()) * 12 + i64::from(at.month()),
             _ => at.year().into(),
         })
+    }
+
+    /// The first and the last microsecond of each stretch of time that a partition has.
+    pub fn spans(&self, partition: i64) -> Vec<(i64, i64)> {
+        let month = |months: i64| {
+            let first =
+                NaiveDate::from_ymd_opt(months.div_euclid(12) as i32, months.rem_euclid(12) as u32 + 1, 1);
+            first.unwrap_or_default().and_time(Default::default()).and_utc().timestamp_micros()
+        };
+        if partition == OUT_OF_RANGE {
+            return vec![(month(12), month(1960 * 12) - 1), (month(2160 * 12), month(10_000 * 12) - 1)];
+        }
+        let start = |partition: i64| match self.partitioning()[0].and_then(Json::as_str) {
+            Some("HOUR") => partition * (time::DAY / 24),
+            Some("DAY") => partition * time::DAY,
+            Some("MONTH") => month(partition - 1),
+            _ => month(partition * 12),
+        };
+        vec![(start(partition), start(partition + 1) - 1)]
     }
 
     /// In milliseconds.

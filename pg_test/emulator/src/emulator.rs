@@ -2,6 +2,7 @@
 
 use parking_lot::Mutex;
 
+use crate::billing::Merge;
 use crate::evaluator::Evaluators;
 use crate::job::Jobs;
 use crate::{control, store};
@@ -16,6 +17,7 @@ pub struct Emulator {
     pub stats: Mutex<control::Stats>,
     pub catalog: Mutex<store::Catalog>,
     pub jobs: Jobs,
+    pub merges: Mutex<Vec<Merge>>,
     pub evaluators: Evaluators,
 }
 
@@ -30,6 +32,7 @@ impl Emulator {
             stats: Default::default(),
             catalog: Default::default(),
             jobs: Default::default(),
+            merges: Default::default(),
             evaluators,
         }
     }

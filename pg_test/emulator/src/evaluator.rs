@@ -16,11 +16,14 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 const MAX_PROCESSES: usize = 4;
 
 /// Each after those that it imports.
-const MODULES: [(&str, &str); 8] = [
+const MODULES: [(&str, &str); 11] = [
     ("googlesql", include_str!("../python/googlesql.py")),
     ("trees", include_str!("../python/trees.py")),
     ("pipe", include_str!("../python/pipe.py")),
     ("statements", include_str!("../python/statements.py")),
+    ("plans", include_str!("../python/plans.py")),
+    ("pruning", include_str!("../python/pruning.py")),
+    ("billing", include_str!("../python/billing.py")),
     ("definitions", include_str!("../python/definitions.py")),
     ("matching", include_str!("../python/matching.py")),
     ("mutations", include_str!("../python/mutations.py")),

@@ -7,6 +7,7 @@ use parking_lot::{Mutex, MutexGuard};
 use serde_json::{Value as Json, json};
 use tokio::sync::watch;
 
+use crate::billing::Charge;
 use crate::control::Micros;
 use crate::error::{ApiError, ApiResult};
 use crate::schema::{self, Field};
@@ -33,8 +34,7 @@ pub struct Outcome {
     pub fields: Vec<Field>,
     /// A list of encoded `Cells`.
     pub rows: Vec<u8>,
-    /// The size of the cells that were read, as they are stored here.
-    pub bytes_read: usize,
+    pub charge: Charge,
     /// A table that it has read has row access policies, whether or not they hid a row.
     pub met_row_policies: bool,
     pub changed: Option<Changed>,
@@ -136,6 +136,8 @@ impl Job {
             "state": self.state(),
             "type": done.map(|done| &done.statement_type),
             "affected_rows": done.and_then(|done| done.changed).map(Changed::total),
+            "bytes_processed": done.map(|done| done.charge.processed),
+            "bytes_billed": done.map(|done| done.charge.billed),
             "error": outcome.and_then(Result::err).map(ApiError::entry),
             "cancel_requested": *self.cancelled.borrow(),
         })
@@ -177,7 +179,8 @@ impl Job {
 }
 
 pub fn add_figures(answer: &mut Json, outcome: &Outcome) {
-    answer["totalBytesProcessed"] = json!(outcome.bytes_read.to_string());
+    answer["totalBytesProcessed"] = json!(outcome.charge.processed.to_string());
+    answer["totalBytesBilled"] = json!(outcome.charge.billed.to_string());
     let Some(changed) = outcome.changed else { return };
     answer["numDmlAffectedRows"] = json!(changed.total().to_string());
     let counts = [

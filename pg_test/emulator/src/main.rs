@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod billing;
 mod control;
 mod definition;
 mod emulator;

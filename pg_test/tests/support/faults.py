@@ -1,12 +1,12 @@
 """Ways to stop the system at a chosen point, so that a test decides what happens next."""
 
 import signal
-import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from harness import processes
+from harness.calendar import DAY_S, restart_ahead
 from harness.emulator import Emulator
 from harness.postgres import Postgres
 from harness.stack import Stack
@@ -152,11 +152,7 @@ def standing_still(server: Postgres) -> Iterator[None]:
 
 def commit_on_another_day(stack: Stack, days: int, statement: str) -> None:
     """Runs the statement while the server's clock is so many days ahead, or behind. Restarts the server twice."""
-    preload = subprocess.check_output(["faketime", "now", "printenv", "LD_PRELOAD"], text=True).strip()
-    usual = stack.pg.env
-    stack.pg.env = usual | {"LD_PRELOAD": preload, "FAKETIME": f"{days:+}d", "DONT_FAKE_MONOTONIC": "1"}
-    stack.pg.restart()
-    stack.pg.env = usual
+    restart_ahead(stack.pg, days * DAY_S)
     stack.sql(statement)
     stack.pg.restart()
 

@@ -235,6 +235,8 @@ def test_a_tiny_benchmark_writes_every_key(tmp_path):
         "many_partitions",
         "neighbour_latency_ms",
         "repair_rows",
+        "upkeep_saving",
+        "bill_saving",
     ]
     assert all(value > 0 for value in results.values())
     details = json.loads((tmp_path / "bench-details.json").read_text())

@@ -5,6 +5,7 @@ pub use bq_cdc_spec::{Granularity, WriteMode};
 use serde::{Deserialize, Serialize};
 
 use crate::TableId;
+use crate::erasure::Erasure;
 use crate::poll::Polling;
 use crate::position::Lsn;
 
@@ -15,6 +16,8 @@ pub struct Intent {
     pub tables: Vec<TableIntent>,
     /// Oldest first.
     pub errands: Vec<Errand>,
+    /// Likewise.
+    pub erasures: Vec<Erasure>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -42,6 +45,7 @@ pub struct TableIntent {
     /// Set for a source that is read again and again, and not followed in the WAL.
     pub polling: Option<Polling>,
     pub compact_every_s: Option<u64>,
+    pub retain_s: Option<u64>,
     /// Set, to where it was written, for a table that has been removed or moved. It gets only the commits before that.
     pub departure: Option<Destination>,
     pub is_dropped: bool,

@@ -6,6 +6,7 @@
 
 pub mod check;
 pub mod compact;
+pub mod erasure;
 pub mod frame;
 pub mod intent;
 pub mod limits;

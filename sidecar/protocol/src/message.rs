@@ -9,6 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::TableId;
+use crate::erasure::Confirmation;
 pub use crate::intent::{Destination, Intent, TableIntent, WriteMode};
 use crate::position::{Lsn, Moment, Position};
 use crate::schema::Schema;
@@ -158,6 +159,7 @@ pub struct TableReport {
     pub retired_lanes: Vec<i64>,
     pub flagged: Vec<Flagged>,
     pub events: Vec<Event>,
+    pub erased: Vec<Confirmation>,
     /// Since the last report.
     pub totals: Totals,
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bq_cdc_bigquery::{RateLimit, Turn};
-use bq_cdc_core::objects::views::Wanted;
+use bq_cdc_core::objects::views::{Facets, Wanted};
 use bq_cdc_core::scheduler::{Scheduler, Table};
 use bq_cdc_core::state::Physical;
 use parking_lot::Mutex;
@@ -19,11 +19,14 @@ const WATCH_EVERY_PER_CALL: Duration = Duration::from_millis(200);
 pub struct Sink {
     pub services: Arc<Services>,
     pub table: Arc<Table>,
-    pub(super) scheduler: Arc<Scheduler>,
+    pub scheduler: Arc<Scheduler>,
+    /// Held by whoever may have a job claimed.
+    pub lease: tokio::sync::Mutex<()>,
     pub(super) dataset: Arc<Dataset>,
     /// What [`super::views`] is to make, and what it has last tried to.
     pub(super) wanted_views: watch::Sender<Option<Wanted>>,
     pub(super) tried_views: watch::Sender<Option<Wanted>>,
+    pub(super) tried_facets: watch::Sender<Option<Facets>>,
     /// The `plain_since` of the queries that a history has in BigQuery, if it has them.
     pub(super) made_views: Mutex<Option<Option<i64>>>,
     /// By the object's name.
@@ -44,6 +47,8 @@ impl Sink {
             dataset,
             wanted_views: watch::Sender::new(None),
             tried_views: watch::Sender::new(None),
+            tried_facets: watch::Sender::new(None),
+            lease: tokio::sync::Mutex::default(),
             made_views: Mutex::default(),
             updates: Mutex::default(),
         }

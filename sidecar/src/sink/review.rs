@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bq_cdc_bigquery::{Error, ErrorKind, RowPolicy};
 use bq_cdc_core::failure::Failure;
-use bq_cdc_core::objects::{Objects, Watched, cautions};
+use bq_cdc_core::objects::{Objects, Watched};
 use bq_cdc_protocol::message::Problem;
 use tokio::time::{Instant, sleep};
 use tracing::debug;
@@ -34,13 +34,14 @@ pub async fn run(sink: &Sink) -> Infallible {
 
 async fn review(sink: &Sink, watched: &Watched, asked: &mut HashMap<String, Instant>) -> Result<(), Failure> {
     let (table, name) = (&sink.table, watched.name.as_str());
-    let mut known = Objects::new(table, Vec::new());
+    let (mut known, next_job) =
+        (Objects::new(table, Vec::new()), table.state(|state| state.compaction.next_job));
     let may_write = !table.is_forked() && (!table.orders().paused || table.intent().paused);
     let mended =
         if may_write { objects::drive(sink, &mut known, |known| known.mend(name)).await } else { Ok(()) };
     match objects::drive(sink, &mut known, |known| known.get_any(name)).await? {
         Some(object) => watched.note(table, &object, policies(sink, watched, asked).await?),
-        None => cautions::note(table, name, None),
+        None => watched.note_missing(table, next_job),
     }
     if table.is_mirror() && may_write {
         review_archives(sink, &mut known).await?;

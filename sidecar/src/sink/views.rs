@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use bq_cdc_bigquery::{ErrorKind, Routine};
 use bq_cdc_core::failure::{Failure, explain};
-use bq_cdc_core::googlesql::history::{COMPACTED, Screen};
-use bq_cdc_core::objects::definition::{History, Owner, Queries};
+use bq_cdc_core::googlesql::history::{BODY, COMPACTED, CURRENT, Screen};
+use bq_cdc_core::objects::definition::{self, History, Owner, Queries};
 use bq_cdc_core::objects::views::{self, Facets, Wanted};
 use bq_cdc_core::objects::{Objects, cautions};
 use bq_cdc_core::state::{TableState, Views};
 use bq_cdc_core::time::Backoff;
-use bq_cdc_protocol::limits::{FEWER_COLUMNS, MAX_HISTORY_COLUMNS, MAX_VIEW_CHARACTERS};
+use bq_cdc_protocol::limits::{FEWER_COLUMNS, MAX_HISTORY_COLUMNS};
 use bq_cdc_protocol::message::Problem;
 use tokio::time::timeout;
 
@@ -38,6 +38,18 @@ pub(super) async fn settle(sink: &Sink) {
     }
 }
 
+/// Waits likewise until they have followed the table's state and options.
+pub async fn catch_up(sink: &Sink) {
+    let mut tried = sink.tried_facets.subscribe();
+    let _ =
+        timeout(SETTLE_LIMIT, tried.wait_for(|tried| tried.as_ref() == Some(&Facets::of(&sink.table)))).await;
+}
+
+/// Waits until `<name>_current` is right for all that the table's state knows to be coming.
+pub async fn until_right(Sink { table, .. }: &Sink) {
+    table.until(|| table.state(TableState::are_shortcuts_right).then_some(())).await;
+}
+
 pub async fn run(sink: &Sink) -> Infallible {
     let (mut wishes, mut backoff, mut done) = (sink.wanted_views.subscribe(), RETRIES, None);
     let mut screened = Screen::Open;
@@ -49,7 +61,7 @@ pub async fn run(sink: &Sink) -> Infallible {
             continue;
         }
         let mut pause = sink.watch_period(5);
-        let facets = sink.table.state(Facets::of);
+        let facets = Facets::of(&sink.table);
         if let Some(wanted) = wish.as_ref().filter(|_| !sink.table.orders().paused) {
             let outcome = match wanted {
                 Wanted::Queries(history) => keep_queries(sink, history, &facets, &mut done).await,
@@ -65,13 +77,16 @@ pub async fn run(sink: &Sink) -> Infallible {
             if *sink.wanted_views.borrow() == wish {
                 views::report(&sink.table, outcome.err().map(|failure| failure.problem));
             }
-        } else if facets.screen != screened && screen_stopped(sink, wish.as_ref(), &facets).await {
+        } else if (facets.screen != screened || !sink.table.state(TableState::are_shortcuts_right))
+            && keep_stopped(sink, wish.as_ref(), &facets).await
+        {
             (screened, done) = (facets.screen.clone(), None);
         }
         sink.tried_views.send_replace(wish);
+        sink.tried_facets.send_replace(Some(facets.clone()));
         tokio::select! {
             _ = timeout(pause, wishes.changed()) => {}
-            () = sink.table.until(|| (sink.table.state(Facets::of) != facets).then_some(())) => {}
+            () = sink.table.until(|| (Facets::of(&sink.table) != facets).then_some(())) => {}
         }
     }
 }
@@ -89,28 +104,52 @@ async fn keep_queries(
     facets: &Facets,
     done: &mut Option<Queries>,
 ) -> Result<(), Failure> {
-    let (queries, before) = (facets.queries(&sink.table, history), done.take());
-    if before.as_ref() != Some(&queries) || !all_exist(sink, &queries).await {
+    let (mut objects, before) = (Objects::new(&sink.table, Vec::new()), done.take());
+    let has_body = match &before {
+        Some(before) => before.views.iter().any(|(name, _)| *name == body(sink)),
+        None => has_body(sink, &mut objects).await?,
+    };
+    let queries = facets.queries(&sink.table, history, has_body);
+    if !facets.begin_serving(&sink.table) {
+        return Ok(());
+    } else if before.as_ref() != Some(&queries) || !all_exist(sink, &queries).await {
         *sink.made_views.lock() = None;
-        put_queries(sink, &queries).await?;
+        put_queries(sink, &mut objects, &queries, facets).await?;
     }
+    facets.finish_serving(&sink.table);
     (*done, *sink.made_views.lock()) = (Some(queries), Some(facets.plain_since));
     Ok(())
 }
 
-/// A policy would make the queries of a history that has stopped wrong as well. True once they know of it.
-async fn screen_stopped(sink: &Sink, wish: Option<&Wanted>, facets: &Facets) -> bool {
+fn body(sink: &Sink) -> String {
+    format!("{}{BODY}", sink.table.choices.bq_name)
+}
+
+async fn has_body(sink: &Sink, objects: &mut Objects) -> Result<bool, Failure> {
+    let name = format!("{}{CURRENT}", sink.table.choices.bq_name);
+    let current = objects::drive(sink, objects, |objects| objects.get_any(&name)).await?;
+    Ok(current.as_ref().is_some_and(definition::reads_body)
+        || sink.table.state(|state| !state.compaction.shortcuts.served.is_empty()))
+}
+
+/// A policy, or the loss of its base table, would make the queries of a history that has stopped wrong as well.
+/// True once they know of it.
+async fn keep_stopped(sink: &Sink, wish: Option<&Wanted>, facets: &Facets) -> bool {
     let table = &sink.table;
     let history = match wish {
         Some(Wanted::Queries(history)) => Some(History::clone(history)),
         _ => History::of(table, &table.state(TableState::clone)),
     };
-    let is_ours = !table.is_mirror() && !table.is_forked() && table.intent().departure.is_none();
-    let Some(queries) = history.filter(|_| is_ours).map(|history| facets.queries(table, &history)) else {
-        return false;
-    };
+    let is_writing = table.intent().departure.is_none() || !table.orders().paused;
+    let is_ours = !table.is_mirror() && !table.is_forked() && is_writing;
+    let mut objects = Objects::new(table, Vec::new());
+    let Some(history) = history.filter(|_| is_ours) else { return false };
+    let Ok(has_body) = has_body(sink, &mut objects).await else { return false };
+    let queries = facets.queries(table, &history, has_body);
     // If they are missing, they may be being deleted.
-    all_exist(sink, &queries).await && put_queries(sink, &queries).await.is_ok()
+    all_exist(sink, &queries).await
+        && facets.begin_serving(table)
+        && put_queries(sink, &mut objects, &queries, facets).await.is_ok()
 }
 
 /// Only a deletion is mended unasked, so that a server that has been replaced undoes nothing.
@@ -134,22 +173,38 @@ async fn all_exist(sink: &Sink, queries: &Queries) -> bool {
     true
 }
 
-async fn put_queries(sink: &Sink, queries: &Queries) -> Result<(), Failure> {
-    let (mut objects, mut outcome) = (Objects::new(&sink.table, Vec::new()), Ok(()));
+async fn put_queries(
+    sink: &Sink,
+    objects: &mut Objects,
+    queries: &Queries,
+    facets: &Facets,
+) -> Result<(), Failure> {
+    let mut outcome = Ok(());
     for (name, view) in &queries.views {
-        let put = match view.view.as_ref().is_some_and(|query| query.chars().count() > MAX_VIEW_CHARACTERS) {
+        let is_too_long = view.view.as_deref().is_some_and(views::is_too_long);
+        let put = match is_too_long {
             true => Err(Failure::from(Problem::new(
                 format!("the view {name} would be longer than BigQuery's limit of 256,000 characters"),
                 FEWER_COLUMNS,
             ))),
-            false => objects::drive(sink, &mut objects, |objects| objects.put_view(name, view)).await,
+            false => objects::drive(sink, objects, |objects| objects.put_view(name, view)).await,
         };
-        outcome = outcome.and(put);
+        if *name == body(sink) {
+            // Rows must not wait for a query that cannot be had. Without its body, the view fails.
+            if is_too_long && !sink.table.state(TableState::are_shortcuts_right) {
+                objects::drive(sink, objects, |objects| objects.delete(name)).await?;
+                facets.finish_serving(&sink.table);
+            }
+            put?;
+            facets.finish_serving(&sink.table);
+        } else {
+            outcome = outcome.and(put);
+        }
     }
     // Its next compaction may come too late for that.
     if sink.table.state(|state| state.compaction.last.is_some()) {
         let compacted = format!("{}{COMPACTED}", sink.table.choices.bq_name);
-        objects::drive(sink, &mut objects, |objects| objects.mend(&compacted)).await?;
+        objects::drive(sink, objects, |objects| objects.mend(&compacted)).await?;
     }
     outcome?;
     // The first has two columns fewer.

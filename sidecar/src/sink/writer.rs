@@ -12,7 +12,7 @@ use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::timeout;
 
-use super::{Appends, Sink, Target};
+use super::{Appends, Sink, Target, views};
 use crate::support::clock::{self, now};
 use crate::support::retry::retry;
 use crate::support::services::Services;
@@ -61,6 +61,10 @@ async fn perform(target: &Target, writer: Option<&mut Writer>, action: Action) -
         (Action::Grow(share), Some(writer)) => writer.handle_growth(share.take_growth().await),
         (Action::Encode(encodings), Some(writer)) => {
             for encoded in join_all(encodings.into_iter().map(|encoding| encode(services, encoding))).await {
+                if writer.foresee(&encoded) {
+                    target.sink.stored().await;
+                }
+                views::until_right(&target.sink).await;
                 writer.handle_encoded(encoded, now())?;
             }
         }

@@ -44,6 +44,7 @@ impl Task {
                 never = review::run(&sink) => match never {},
                 never = views::run(&sink) => match never {},
                 never = compaction::run(&sink, callers) => match never {},
+                never = compaction::forget(&sink) => match never {},
             }
         };
         task.running = task.sink.table.is_readable.then(|| tasks.spawn(run.instrument(span)));

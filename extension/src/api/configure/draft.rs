@@ -113,6 +113,12 @@ impl Draft {
             let hint = "An hourly one that would pass that is copied again by day. Queries skip partitions only with max_staleness.";
             warnings.insert(0, Notice::warning(limits.into()).hint(hint));
         }
+        if let Some(retain) = request.given.retain.filter(|retain| retain.0 < 86_400.0) {
+            let notice =
+                Notice::warning(format!("every version that ended more than {retain} ago will be deleted"));
+            warnings
+                .push(notice.hint("A number without a unit means seconds. For example: retain => '90 days'"));
+        }
         let (key, keyless) = match table.keys().key(&options) {
             Ok(key) if spec.has_soft_deletes() && key.contains(&TABLEOID) => {
                 let detail = "deletes => 'soft' needs a key that is unique in the whole table, with its partitions or children.";

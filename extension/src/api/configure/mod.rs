@@ -6,6 +6,7 @@ mod add;
 mod alter;
 mod document;
 mod draft;
+mod erase;
 mod format_1;
 mod old_rows;
 mod plan;
@@ -43,6 +44,9 @@ enum Function {
     AddTable,
     AlterTable,
     Plan,
+    /// The facts for `bq_cdc.estimate`.
+    Estimate,
+    Erase,
     RemoveTable,
     AddSchema,
     /// The recorder's round over the rules.
@@ -95,6 +99,11 @@ fn dispatch(
             })
         }
         Function::Plan => on_table(arguments, |subject, request| plan::plan(session, subject, request)),
+        Function::Estimate => on_table(arguments, |subject, _| plan::estimate(session, subject)),
+        Function::Erase => {
+            let keys = arguments.remove("keys").unwrap_or_default();
+            on_table(arguments, |subject, _| erase::request(session, subject, &keys))
+        }
         Function::RemoveTable => remove::by_name(session, parse(arguments)).map(|()| Json::Null),
         Function::AddSchema => rules::add_schema(session, arguments),
         Function::Follow => Ok(json!(rules::follow(session, parse(arguments)))),

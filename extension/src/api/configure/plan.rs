@@ -12,6 +12,8 @@ use super::draft::{self, Draft};
 use super::session::{Notice, Session};
 use super::subject::Subject;
 use crate::pg::text;
+use crate::source::describe::{self, Table};
+use crate::store::Options;
 use crate::store::configuration::Relatives;
 
 #[derive(Serialize)]
@@ -28,11 +30,10 @@ pub fn plan(session: &mut Session, subject: &Subject, request: Request) -> Resul
     let (request, relatives) = (request.resolve(&subject.shape)?, Relatives::of(subject.oid()));
     let earlier = relatives.own.as_ref().filter(|own| own.place.is_none());
     let mut given = request.given.clone();
-    let has_wal = !b"vmf".contains(&subject.relation.kind()) && subject.relation.persistence() != b'u';
     let needs_proposal = if given.is_polled() {
         given.capture() == Capture::Poll && given.cursor_column.is_none()
     } else {
-        !has_wal
+        !has_wal(subject)
     };
     if needs_proposal {
         given = given.polled(given.cursor_column.as_ref().map(|cursor| cursor.0.as_str()));
@@ -49,9 +50,34 @@ pub fn plan(session: &mut Session, subject: &Subject, request: Request) -> Resul
     let mut place = session.place(&draft.spec, &subject.name);
     place.keep_label(replaced.iter().flat_map(|entry| entry.all_places()));
     Ok(json!({
-        "columns": columns(&draft), "cursor": cursor, "refusal": refusal, "place": place, "partition": draft.options.spec().placement().partition,
+        "columns": columns(&draft.columns, &draft.key, &draft.options), "cursor": cursor, "refusal": refusal, "place": place, "partition": draft.options.spec().placement().partition,
         "has_filter": draft.options.filter.is_some(), "is_replicated": relatives.replicated().is_some(),
     }))
+}
+
+/// The columns that the table sends, or would send if it were added without options.
+pub fn estimate(session: &mut Session, subject: &Subject) -> Result<Json, Error> {
+    let relatives = Relatives::of(subject.oid());
+    let options = match relatives.replicated() {
+        Some(entry) => Options { table: subject.adopt(entry), ..entry.options.clone() },
+        None => {
+            let given = if has_wal(subject) { Spec::default() } else { Spec::default().in_full() };
+            let wish = add::wish(session, subject, &relatives, relatives.own.as_ref(), &given, &[])?;
+            Draft::new(subject, &add::blank(session, subject), &wish, &Request::default())?.options
+        }
+    };
+    subject.require_readable(&options, session.caller)?;
+    let table =
+        if has_wal(subject) { Table::open(subject.oid()) } else { Table::open_polled(subject.oid()) }?;
+    let key = table.keys().key(&options).unwrap_or_default();
+    Ok(json!({
+        "columns": columns(&describe::columns(&table.root, &options), &key, &options),
+        "has_wal": has_wal(subject), "has_key": !key.is_empty(), "cursor": draft::polling_facts(subject).suggested,
+    }))
+}
+
+fn has_wal(subject: &Subject) -> bool {
+    !b"vmf".contains(&subject.relation.kind()) && subject.relation.persistence() != b'u'
 }
 
 /// Says how a source without WAL could be added. Gives those options, and the column that could be its cursor.
@@ -77,9 +103,9 @@ fn propose(session: &mut Session, subject: &Subject, spec: &Spec) -> (Spec, Opti
     (if has_key { polled } else { spec.in_full() }, Some(cursor))
 }
 
-fn columns(draft: &Draft) -> Vec<Planned> {
-    let (mut planned, hidden) = (Vec::<Planned>::new(), draft.options.table.hidden());
-    for column @ &Column { attnum, ref name, kind, bq_type, .. } in naming::in_naming_order(&draft.columns) {
+fn columns(sent: &[Column], key: &[i16], options: &Options) -> Vec<Planned> {
+    let (mut planned, hidden) = (Vec::<Planned>::new(), options.table.hidden());
+    for column @ &Column { attnum, ref name, kind, bq_type, .. } in naming::in_naming_order(sent) {
         let bq_name = naming::free_name(name, planned.iter().map(|other| &other.bq_name));
         let mut may_flag = reasons(kind, bq_type);
         if !text::is_utf8()
@@ -87,7 +113,7 @@ fn columns(draft: &Draft) -> Vec<Planned> {
         {
             may_flag.push("invalid_utf8");
         }
-        let (is_key, treatment) = (draft.key.contains(&attnum), hidden.get(name).copied());
+        let (is_key, treatment) = (key.contains(&attnum), hidden.get(name).copied());
         let bq_type = column.native().map_or(bq_type.name().into(), Native::type_name);
         planned.push(Planned { attnum, bq_name, bq_type, may_flag, is_key, treatment });
     }

@@ -114,7 +114,8 @@ impl Session {
     /// Tells the sidecar what is new. `config` follows the tables' names as they were at `followed_at`.
     pub fn tell(&mut self, config: &Config, epoch: u64, followed_at: Option<i64>) -> Result<(), Ended> {
         if self.told.epoch != epoch
-            || (&self.told.tables, &self.told.errands) != (&config.tables, &config.errands)
+            || (&self.told.tables, &self.told.errands, &self.told.erasures)
+                != (&config.tables, &config.errands, &config.erasures)
         {
             self.told = config.intent(epoch);
             self.link.send(&FromRecorder::Intent(self.told.clone()), &[], briefly())?;

@@ -8,6 +8,7 @@ use tokio::task::block_in_place;
 
 use super::digest;
 use super::request::Request;
+use crate::billing::{self, Sizes};
 use crate::control::{ADMINISTRATOR, Grant};
 use crate::emulator::Emulator;
 use crate::error::{ApiError, ApiResult, parse, require};
@@ -82,6 +83,14 @@ pub async fn route(emulator: &Emulator, method: &str, name: &str, request: &Requ
             stats["jobs"] = emulator.jobs.log();
             Ok(stats)
         }
+        ("GET", "bill") => block_in_place(|| {
+            let (tables, mut stored) = (emulator.catalog.lock().tables(), json!({}));
+            for table in tables.iter().filter(|table| table.definition().view.is_none()) {
+                billing::merge_if_due(emulator, table, emulator.clock.now(), false);
+                stored[table.id.dotted()] = json!(Sizes::now(table)?.total());
+            }
+            Ok(json!({"merges": *emulator.merges.lock(), "stored_bytes": stored}))
+        }),
         ("POST", "permissions") => emulator.permissions.set(parse(&request.body)?).map(|()| json!({})),
         ("POST", "roles") => {
             let Roles { grants } = parse(&request.body)?;

@@ -9,6 +9,7 @@ use serde_json::Value as Json;
 
 use super::sources::{Seen, Sources};
 use super::statement::Purpose;
+use crate::billing::Sizes;
 use crate::definition::{Definition, MAX_PARTITIONS};
 use crate::error::{ApiError, ApiResult, parse};
 use crate::job::Changed;
@@ -75,6 +76,14 @@ pub fn apply(
         check_partitions(&definition, old.chain(new()), MAX_PARTITIONS_PER_JOB)?;
         let kept = rows.numbered().filter(|(number, _)| !removed.contains(number)).map(|(_, row)| row);
         check_partitions(&definition, kept.chain(new()), MAX_PARTITIONS)?;
+    }
+    if order["rewrites"] == true {
+        let changed =
+            removed.iter().filter_map(|number| rows.get(*number)).chain(added.iter().map(|row| &**row));
+        let changed: HashSet<_> = changed.map(|row| definition.partition_of(row)).collect();
+        let is_billed =
+            |row: &&[u8]| !definition.is_partitioned() || changed.contains(&definition.partition_of(row));
+        sources.bill.add(id, Sizes::of(&definition, rows.iter().filter(is_billed)).total());
     }
     rows.mutate(removed, added);
     Ok(Some(changed))

@@ -35,6 +35,7 @@ async fn converse(
     let broken =
         |error| ApiError::internal(format!("The SQL evaluator failed; see the emulator's log: {error}"));
     let (mut evaluator, _permit) = emulator.evaluators.take().await.map_err(broken)?;
+    task["is_billed"] = json!(sources.purpose != Purpose::Tamper);
     task["zone"] = json!(emulator.settings().default_time_zone);
     evaluator.send(task, &[]).await.map_err(broken)?;
     let mut refusal = None;
@@ -95,7 +96,7 @@ pub async fn execute(
         whole = Outcome {
             fields: done.fields,
             rows: done.rows,
-            bytes_read: whole.bytes_read + done.bytes_read,
+            charge: whole.charge + done.charge,
             met_row_policies: whole.met_row_policies || done.met_row_policies,
             ..whole
         };
@@ -119,7 +120,7 @@ async fn execute_one(
         let mut sources = Sources::new(emulator, &statement.member, location, statement.purpose);
         let (verdict, rows) = match converse(emulator, statement.task.clone(), &mut sources).await {
             // BigQuery reads a view and its tables as of one moment. Here they are looked up in turn.
-            Err(error) if error.http == 404 && sources.has_outdated_view() => continue,
+            Err(_) if sources.has_outdated_view() => continue,
             outcome => outcome?,
         };
         let fields = schema::from_json(&verdict["fields"])?;
@@ -137,10 +138,10 @@ async fn execute_one(
                 }
             }
         }
-        let (statement_type, bytes_read) = (parse(&verdict["type"])?, sources.bytes_read);
+        let (statement_type, charge) = (parse(&verdict["type"])?, sources.bill.charge());
         let script = parse::<Option<_>>(&verdict["script"])?.unwrap_or_default();
         let met_row_policies = sources.met_row_policies;
-        return Ok(Outcome { statement_type, fields, rows, bytes_read, met_row_policies, changed, script });
+        return Ok(Outcome { statement_type, fields, rows, charge, met_row_policies, changed, script });
     }
 }
 

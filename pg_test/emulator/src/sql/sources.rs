@@ -8,6 +8,7 @@ use serde_json::{Value as Json, json};
 
 use super::information;
 use super::statement::Purpose;
+use crate::billing::{Bill, Scan, Sizes};
 use crate::control::Sight;
 use crate::definition::Definition;
 use crate::emulator::Emulator;
@@ -32,7 +33,7 @@ pub struct Sources<'a> {
     pub purpose: Purpose,
     /// The change that the statement makes, kept until it has its verdict.
     pub order: Option<(Json, Vec<u8>)>,
-    pub bytes_read: usize,
+    pub bill: Bill,
     pub met_row_policies: bool,
     member: &'a str,
     location: &'a OnceLock<String>,
@@ -50,7 +51,7 @@ impl<'a> Sources<'a> {
             emulator,
             purpose,
             order: None,
-            bytes_read: 0,
+            bill: Bill::default(),
             met_row_policies: false,
             member,
             location,
@@ -106,6 +107,18 @@ impl<'a> Sources<'a> {
                 let arguments = schema::to_json(&routine.arguments);
                 return Ok((json!({"arguments": arguments, "body": routine.body}), Vec::new()));
             }
+            "partitions" => {
+                let Seen { table, definition, .. } = self.seen(&id)?;
+                let all = std::collections::BTreeSet::from_iter(
+                    table.read()?.iter().map(|row| definition.partition_of(row)),
+                );
+                let spans = all
+                    .into_iter()
+                    .flatten()
+                    .flat_map(|it| definition.spans(it).into_iter().map(move |(from, to)| [it, from, to]));
+                return Ok((json!({"spans": Vec::from_iter(spans)}), Vec::new()));
+            }
+            "bill" => self.charge(&id, &parse::<Vec<Scan>>(&question["scans"])?)?,
             "target" => self.admit_dml(&id, kind)?,
             _ => {
                 self.permit(permission(kind), &id)?;
@@ -113,6 +126,18 @@ impl<'a> Sources<'a> {
             }
         }
         Ok((json!({}), Vec::new()))
+    }
+
+    /// A query that has to apply CDC changes itself reads the whole table.
+    fn charge(&mut self, id: &TableId, scans: &[Scan]) -> ApiResult<()> {
+        let mut bytes = 0;
+        if !id.table.starts_with("INFORMATION_SCHEMA.") {
+            let table = self.seen(id)?.table;
+            let (sizes, has_changes) = (Sizes::now(&table)?, table.read()?.had_cdc);
+            bytes = if has_changes && table.staleness() == 0 { sizes.total() } else { sizes.read_by(scans) };
+        }
+        self.bill.add(id, bytes);
+        Ok(())
     }
 
     /// Whether the table takes a DML statement of this kind.
@@ -168,7 +193,10 @@ impl<'a> Sources<'a> {
             let access = table.access.lock();
             self.met_row_policies |= !access.policies.is_empty();
             let filter = access.filter(self.member).filter(|_| self.purpose != Purpose::Tamper);
-            return Ok((json!({"fields": fields, "view": definition.view, "filter": filter}), Vec::new()));
+            return Ok((
+                json!({"fields": fields, "view": definition.view, "filter": filter, "partitioned_by": definition.partition_column}),
+                Vec::new(),
+            ));
         }
         let masked = self.masked(id, &definition.fields, &parse::<Vec<usize>>(&question["used"])?)?;
         let stale = table.baseline(self.emulator.clock.now()).filter(|_| self.purpose != Purpose::Tamper);
@@ -178,7 +206,6 @@ impl<'a> Sources<'a> {
             }
             None => project(table.read()?.numbered(), &definition.fields, &columns, &masked)?,
         };
-        self.bytes_read += rows.len();
         Ok((json!({}), rows))
     }
 }

@@ -163,6 +163,10 @@ impl Catalog {
         found.cloned().ok_or_else(|| ApiError::not_found(format!("Table {id}")))
     }
 
+    pub fn tables(&self) -> Vec<Arc<Table>> {
+        self.datasets.values().flat_map(|dataset| dataset.tables.values().cloned()).collect()
+    }
+
     /// The limit on the `tables.insert` method. The project stands in for the user.
     pub fn admit_insert(&mut self, project: &str, now: Micros) -> ApiResult<()> {
         self.rates.admit("tables.insert requests", format!("one user in project {project}"), 10, 1, now)
@@ -263,6 +267,7 @@ impl Catalog {
             recreated: !self.used_names.insert(id.clone()),
             history: Mutex::new(vec![(now, Arc::new(definition))]),
             max_staleness: Default::default(),
+            merge_due: Default::default(),
             baseline: Default::default(),
             access: Default::default(),
             partitions: Default::default(),

@@ -38,6 +38,8 @@ pub struct Table {
     pub(super) history: Mutex<Vec<(Micros, Arc<Definition>)>>,
     /// An encoded interval.
     pub max_staleness: Mutex<Option<Vec<u8>>>,
+    /// When the changes that have come are applied, and that is billed.
+    pub merge_due: Mutex<Option<Micros>>,
     pub(super) baseline: Mutex<Option<Arc<Baseline>>>,
     pub access: Mutex<Access>,
     /// Those that the default stream has written to.
@@ -109,7 +111,7 @@ impl Table {
         self.rows.lock().take_deferred()
     }
 
-    fn staleness(&self) -> Micros {
+    pub fn staleness(&self) -> Micros {
         self.max_staleness.lock().as_deref().map_or(0, time::interval_micros)
     }
 

@@ -13,11 +13,18 @@ pub struct Dataset {
     pub default_table_expiration_ms: Option<i64>,
     #[serde(default, deserialize_with = "read_number")]
     pub default_partition_expiration_ms: Option<i64>,
+    #[serde(default, deserialize_with = "read_number")]
+    max_time_travel_hours: Option<i64>,
     #[serde(default)]
     access: Vec<Value>,
 }
 
 impl Dataset {
+    /// For how long its tables can be read as they were.
+    pub fn time_travel_hours(&self) -> i64 {
+        self.max_time_travel_hours.unwrap_or(7 * 24)
+    }
+
     /// Whether the routine may read its tables on behalf of callers who may not.
     pub fn has_authorized(&self, routine: &TableRef) -> bool {
         let reference =

@@ -21,12 +21,17 @@
 //! 3. The next sidecar finds the claim, and asks BigQuery for job 7, which has succeeded.
 //! 4. The watermark becomes 180, and the commits that were noted apart become the backlog.
 
+pub mod erasure;
+pub mod forgetting;
+mod partitions;
 mod plan;
 pub mod rebuild;
 mod search;
 mod statements;
 mod step;
 
-pub use self::plan::{Plan, Work, base_table, check_running, conclude, digest, handle, plan};
+pub use self::partitions::Survey;
+pub use self::plan::{Plan, base_table, check_running, conclude, digest, handle, plan};
 pub use self::search::Search;
+pub use self::statements::{Statements, successor};
 pub use self::step::Action;

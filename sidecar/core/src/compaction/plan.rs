@@ -2,16 +2,19 @@
 
 use bq_cdc_bigquery_types::{Table as Object, TableRef};
 use bq_cdc_protocol::message::Problem;
+use bq_cdc_protocol::position::Lsn;
 use sha2::{Digest, Sha256};
 use tracing::warn;
 
 use super::statements::Statements;
 use super::step::{self, Action, Situation};
-use crate::googlesql::history::{self, COMPACTED};
+use crate::googlesql::history::COMPACTED;
+use crate::layout::key_prefix;
 use crate::objects::definition::{self, History, Owner};
 use crate::scheduler::Table;
 use crate::state::TableState;
-use crate::state::compaction::{Base, Claim, Column, Event};
+use crate::state::compaction::{Base, Claim, Event};
+use crate::state::shortcut::{Shortcut, Shortcuts, day_of};
 
 /// A label on the base table: a recent job's number, for a server that has none stored. BigQuery
 /// forgets jobs after six months, so counting from zero might find a free id while a later job runs.
@@ -23,13 +26,8 @@ const RECENT_JOB_STEP: u64 = 16;
 pub struct Plan {
     pub goal: Base,
     pub wanted: Object,
-    pub work: Option<Work>,
-}
-
-pub struct Work {
-    pub action: Action,
-    pub count_partitions: Option<String>,
-    pub sql: String,
+    /// Its job is claimed, and has yet to be [worded](Event::Worded).
+    pub work: Option<Statements>,
 }
 
 pub fn digest(text: &str) -> String {
@@ -56,14 +54,14 @@ pub fn check_running(table: &Table) -> Result<(), Problem> {
 }
 
 /// The generation to compact, and the time of its copy.
-fn complete_generation(state: &TableState) -> Result<(u64, i64), Problem> {
+pub(super) fn complete_generation(state: &TableState, needs_key: bool) -> Result<(u64, i64), Problem> {
     let run = state.complete_generation().and(state.sound_run());
     match run.and_then(|run| Some((run.handovers.last()?, &run.schema.key))) {
         None => Err(Problem::new(
             "the table is being copied again or repaired",
             "Call bq_cdc.compact, which waits for that.",
         )),
-        Some((_, key)) if key.is_empty() => Err(Problem::new(
+        Some((_, key)) if needs_key && key.is_empty() => Err(Problem::new(
             "the table has no key that its replica identity covers",
             "Give it a primary key, and REPLICA IDENTITY DEFAULT or FULL.",
         )),
@@ -73,17 +71,18 @@ fn complete_generation(state: &TableState) -> Result<(u64, i64), Problem> {
 
 /// Claims the next job, if one is needed. `history` and `actual` are the history and the base table as
 /// BigQuery has them. `None` while the table's delivery has yet to give the history a column.
+/// The history has every commit up to the time `reached`.
 pub fn plan(
     table: &Table,
     history: Option<&Object>,
     actual: Option<&Object>,
-    now_ms: u64,
+    (reached, now_ms): (Option<i64>, u64),
 ) -> Result<Option<Plan>, Problem> {
     // No commit is noted between here and the claim. The state is read after the acknowledged LSN, so
     // it knows all the DDL before that.
     let in_flight = table.in_flight.lock();
     let (acknowledged, state) = (table.acknowledged_lsn(), table.state(TableState::clone));
-    let (generation, snapshot_time) = complete_generation(&state)?;
+    let (generation, snapshot_time) = complete_generation(&state, true)?;
     if let Some(history) = history {
         definition::check(table, &table.public_table(), history)?;
     }
@@ -93,22 +92,11 @@ pub fn plan(
     let has = |name: &String| history.is_some_and(|it| it.fields.iter().any(|field| field.name == *name));
     let model = History::of(table, &state).map(|history| history.model);
     let model = model.filter(|_| state.layout.fields.iter().all(|field| has(&field.name)));
-    let Some((model, run)) = model.zip(state.run.as_ref()) else { return Ok(None) };
+    let Some((mut model, run)) = model.zip(state.run.as_ref()) else { return Ok(None) };
     let mut wanted = Owner::of(table).compacted(run, &model, &table.placement());
-    let column = |column: &history::Column| Column {
-        attnum: column.attnum,
-        name: column.name.clone(),
-        bq_type: column.bq_type,
-        default: column.default.as_ref().map(|fill| fill.literal.clone()),
-        native: column.native,
-    };
-    let goal = Base {
-        generation,
-        columns: model.columns.iter().map(column).collect(),
-        has_soft_deletes: model.has_soft_deletes,
-    };
+    let goal = model.as_base(generation);
 
-    let mut next = state.compaction;
+    let mut next = state.compaction.clone();
     next.note_names();
     next.backlog.enter(generation);
     let recent = actual.and_then(|actual| actual.labels.get(RECENT_JOB)?.parse::<u32>().ok());
@@ -116,26 +104,47 @@ pub fn plan(
         next.handle(Event::Overtaken(recent));
     }
     wanted.labels.insert(RECENT_JOB.into(), (next.next_job - next.next_job % RECENT_JOB_STEP).to_string());
-    let (held, base) = (next.base.clone(), base_table(table));
     let now = Situation { goal: &goal, snapshot_time, acknowledged, wanted: &wanted, actual };
-    let work = step::next(&next, &now).map(|step| {
-        let statements = Statements {
-            model: &model,
-            base: &base,
-            held: held.as_ref(),
-            goal: &goal,
-            wanted: &wanted,
-            step,
-        };
-        let (sql, is_aside) = (statements.job(), step.action == Action::Rebuild);
-        next.claim =
-            Some(Claim { digest: digest(&sql), started_ms: now_ms, goal: Some(goal.clone()), is_aside });
-        next.backlog.claim(step.before, &in_flight);
-        // What calls for a rebuild may be patched away before the job fails.
-        next.base.take_if(|_| step.starts_over());
-        Work { action: step.action, count_partitions: statements.count_partitions(), sql }
+    let (step, before) = (step::next(&next, &now), acknowledged.max(next.backlog.watermark));
+    // Later commits are expected to be no older than these, and widen the tail if they are.
+    let reached = reached.max(table.totals().0.last_commit.map(|(_, time)| time));
+    let expected = reached.unwrap_or(next.backlog.oldest.unwrap_or(i64::MAX).min(snapshot_time));
+    let shortcut = Shortcut {
+        generation,
+        since: before.max(Lsn(1)),
+        day: day_of(
+            next.backlog.oldest_from(before, &in_flight).map_or(expected, |oldest| oldest.min(expected)),
+        ),
+        shape: key_prefix(table.choices.mode, &run.schema, &state.layout).unwrap_or_default(),
+        follows_restarts: !goal.has_soft_deletes && !table.choices.keep_detached,
+    };
+    let (held, watermark) = (next.base.clone(), next.backlog.watermark);
+    match step {
+        Some(step) => {
+            let is_aside = step.action == Action::Rebuild;
+            next.claim =
+                Some(Claim { started_ms: now_ms, goal: Some(goal.clone()), is_aside, ..Claim::default() });
+            next.backlog.claim(step.before, &in_flight);
+            next.shortcuts.claimed = Some(shortcut);
+            // What calls for a rebuild may be patched away before the job fails.
+            next.base.take_if(|_| step.starts_over());
+        }
+        // An idle table must cause no commit at each turn.
+        None if state.best_shortcut().is_some_and(|best| best.day >= shortcut.day) => {}
+        None if state.has_whole_rows(generation, shortcut.since) => next.shortcuts.latest = Some(shortcut),
+        None => {}
+    }
+    table.edit(|state| {
+        // The rest of those changes without the lock.
+        let Shortcuts { latest, claimed, .. } =
+            std::mem::replace(&mut next.shortcuts, state.compaction.shortcuts.clone());
+        (next.shortcuts.latest, next.shortcuts.claimed) = (latest, claimed);
+        state.compaction = next;
     });
-    table.edit(|state| state.compaction = next);
+    let work = step.map(|step| {
+        model.may_lack_values = step.action != Action::Merge || !state.has_whole_rows(generation, watermark);
+        Statements { model, base: base_table(table), held, generation, wanted: wanted.clone(), step }
+    });
     Ok(Some(Plan { goal, wanted, work }))
 }
 

@@ -128,8 +128,7 @@ pub fn plan_swap(table: &Table, objects: &mut Objects, now_ms: u64) -> Step<Opti
         if !state.is_aside {
             now.compaction.handle(Event::Lost);
         }
-        now.compaction.claim =
-            Some(Claim { digest: digest(&sql), started_ms: now_ms, goal: None, is_aside: false });
+        now.compaction.claim = Some(Claim { digest: digest(&sql), started_ms: now_ms, ..Claim::default() });
     });
     Ok(Some(sql))
 }

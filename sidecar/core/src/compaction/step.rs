@@ -82,26 +82,14 @@ pub fn next(state: &State, now: &Situation) -> Option<Step> {
     Some(Step { action: reshape.unwrap_or(action), source, before })
 }
 
-/// Whether the base table has the values, under whatever names, of all columns that had any.
+/// Whether the base table has the values of all columns that had any, and nobody has taken one away.
 fn serves(base: &Base, &Situation { goal, actual, .. }: &Situation) -> bool {
+    let Some(actual) = actual else { return false };
     let is_there = |old: &Column| {
-        actual
-            .and_then(|actual| field(actual, &old.name))
+        field(actual, &old.name)
             .is_some_and(|it| has_same_type(it, &shown_field(&old.name, old.bq_type, old.native)))
     };
-    let is_kept = |new: &Column| {
-        // Only the history's queries convert a value, and flag what that loses.
-        base.column(new.attnum).map_or(new.native.is_none(), |old| {
-            (old.bq_type, old.native, &old.default) == (new.bq_type, new.native, &new.default)
-                && is_there(old)
-        })
-    };
-    // When a row last changed depends on which columns there are.
-    let keeps_times = !goal.has_soft_deletes || base.columns.iter().all(|old| goal.columns.contains(old));
-    actual.is_some()
-        && (base.generation, base.has_soft_deletes) == (goal.generation, goal.has_soft_deletes)
-        && keeps_times
-        && goal.columns.iter().all(is_kept)
+    base.gives(goal) && goal.columns.iter().filter_map(|new| base.column(new.attnum)).all(is_there)
 }
 
 fn has_same_type(one: &Field, other: &Field) -> bool {

@@ -196,7 +196,6 @@ impl<T: Transport> Changes<T> {
             return Err(Pending::Action(Action::Reconcile));
         }
         if !self.batch.is_empty() {
-            self.note_backlog();
             let requests = self.writer.as_ref().map_or(0, Writer::submitted);
             let memory = self.batch.drain(..).map(|segment| segment.memory).collect();
             self.receipts.push_back(Receipt { requests, memory });
@@ -230,7 +229,7 @@ impl<T: Transport> Changes<T> {
         }
     }
 
-    /// Tells a history's compaction of the commits, which must come before they are acknowledged.
+    /// Tells a history's compaction of the commits, which must come before their rows are sent.
     fn note_backlog(&mut self) {
         let (table, written) = (&self.table, std::mem::take(&mut self.written));
         if written.is_empty() {
@@ -242,8 +241,11 @@ impl<T: Transport> Changes<T> {
         let before = table.state(|state| state.compaction.backlog);
         let mut after = before;
         after.note(&written);
-        if after != before {
-            table.edit(|state| state.compaction.backlog.note(&written));
+        if after != before || table.state(|state| state.compaction.shortcuts.misses(&written)) {
+            table.edit(|state| {
+                state.compaction.backlog.note(&written);
+                state.compaction.shortcuts.note(&written);
+            });
         }
     }
 
@@ -554,6 +556,7 @@ impl<T: Transport> Changes<T> {
     }
 
     fn send(&mut self, now: Time) -> Step<()> {
+        self.note_backlog();
         if self.writer.as_ref().is_some_and(|writer| writer.has_rows() && !writer.has_plan()) {
             // A history's TRUNCATE can come before any schema, and has no cells.
             let schema = self.schema.clone().or_else(|| self.stored_schema());

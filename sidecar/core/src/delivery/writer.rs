@@ -41,7 +41,8 @@ pub enum Action {
     CreateStreams(TableRef, usize),
     /// Finalize these streams, which no lane has any more, once the record is stored. A failure does not matter.
     Retire(Vec<String>),
-    /// Then [`Writer::handle_encoded`], in this order.
+    /// Then for each, in this order: [`Writer::foresee`], a wait until what that changes is stored and
+    /// [`crate::state::TableState::are_shortcuts_right`], and [`Writer::handle_encoded`], which sends the rows.
     Encode(Vec<Encoding>),
     /// Call [`Share::take_growth`], and then [`Writer::handle_growth`].
     Grow(Arc<Share>),
@@ -332,6 +333,14 @@ impl<T: Transport> Writer<T> {
         self.growth = Some(memory);
     }
 
+    /// Notes what the rows mean for a history's queries. True if that has changed the state.
+    pub fn foresee(&self, Encoded(_, request, _): &Encoded) -> bool {
+        let lack = request.as_ref().ok().and_then(|request| request.tally.lacks_values_until());
+        lack.filter(|_| !self.table.is_mirror()).is_some_and(|(commit, time)| {
+            self.table.edit_and_compare(|state| state.note_lacking_values(commit, time)).1
+        })
+    }
+
     pub fn handle_encoded(
         &mut self,
         Encoded(encoding, request, taken): Encoded,
@@ -339,9 +348,6 @@ impl<T: Transport> Writer<T> {
     ) -> Result<(), Failure> {
         let (slot, request) = (&mut self.slots[encoding.lane], request?);
         *slot.rows(encoding.is_counted) = encoding.rows;
-        if let Some(time) = request.tally.lacks_values_until().filter(|_| !self.table.is_mirror()) {
-            self.table.edit(|state| state.note_break(time));
-        }
         if encoding.is_counted {
             self.table.put_lane(slot.state(), request.tally);
             return Ok(());

@@ -1,4 +1,4 @@
-//! A column's default as GoogleSQL.
+//! A value as GoogleSQL.
 
 use bq_cdc_bigquery_types::quote_string;
 use bq_cdc_protocol::rows::{Cell, Reader};
@@ -14,10 +14,14 @@ pub fn literal(&Column { kind, bq_type, ref missing, .. }: &Column) -> Option<St
     let Ok(Cell::Value(cell)) = Reader(missing.as_ref()?).cell(kind.width()) else { return None };
     let mut scratch = Vec::new();
     let (value, None) = convert(kind, bq_type, cell, &mut scratch) else { return None };
+    constant(value, bq_type).filter(|_| !matches!(value, Value::Text(text) if text.len() > MAX_BYTES))
+}
+
+/// `None` for NULL.
+pub fn constant(value: Value, bq_type: Type) -> Option<String> {
     let quoted = |text| quote_string(&String::from_utf8_lossy(text));
     Some(match (value, bq_type) {
         (Value::Null, _) => return None,
-        (Value::Text(text), _) if text.len() > MAX_BYTES => return None,
         (Value::Integer(value), Type::Bool) => (value != 0).to_string(),
         (Value::Integer(days), Type::Date) => format!("DATE_FROM_UNIX_DATE({days})"),
         (Value::Integer(micros), Type::Timestamp) => format!("TIMESTAMP_MICROS({micros})"),

@@ -22,7 +22,7 @@ pub(crate) mod wire;
 pub use self::batch::{Batch, Change, Stamp};
 pub use self::convert::{convert, untranslatable};
 pub use self::key::{changes_key, keys_of, leaf_of};
-pub use self::literal::literal;
+pub use self::literal::{constant, literal};
 pub use self::own::Anchor;
 pub use self::plan::Plan;
 pub use self::removal::{removal_columns, returned_sql};

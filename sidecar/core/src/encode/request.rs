@@ -45,10 +45,10 @@ impl Tally {
         self.totals.last_commit = Some((Lsn(stamp.position.major), stamp.time));
     }
 
-    /// The time of the last commit, if one of the rows lacks a value that an earlier row has.
-    pub fn lacks_values_until(&self) -> Option<i64> {
+    /// The last commit and its time, if one of the rows lacks a value that an earlier row has.
+    pub fn lacks_values_until(&self) -> Option<(Lsn, i64)> {
         self.flagged.iter().find(|flagged| flagged.reason == VALUE_GONE)?;
-        self.totals.last_commit.map(|(_, time)| time)
+        self.totals.last_commit
     }
 
     pub fn merge(&mut self, other: Tally) {

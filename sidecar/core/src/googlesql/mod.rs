@@ -2,7 +2,7 @@
 
 pub mod archives;
 mod cast;
-mod comment;
+pub(crate) mod comment;
 pub(crate) mod gate;
 pub mod history;
 pub mod mirror;

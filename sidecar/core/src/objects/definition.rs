@@ -9,8 +9,8 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::{expiry, placement};
 use crate::googlesql::archives::Archives;
-use crate::googlesql::history::{CURRENT, Function, Model, VERSIONS};
-use crate::googlesql::{gate, mirror};
+use crate::googlesql::history::{BODY, CURRENT, Function, Model, VERSIONS};
+use crate::googlesql::{comment, gate, mirror};
 use crate::layout::{self, Layout, Mapped, folded};
 use crate::scheduler::Table;
 use crate::state::{Run, TableState};
@@ -56,7 +56,8 @@ impl History {
 /// A history's views and functions, by name.
 #[derive(PartialEq)]
 pub struct Queries {
-    pub views: [(String, Object); 2],
+    /// Each comes after those that it reads.
+    pub views: Vec<(String, Object)>,
     pub functions: [(String, Routine); 2],
     /// How many of the source's columns they have.
     pub width: usize,
@@ -197,7 +198,13 @@ impl<'a> Owner<'a> {
     }
 
     /// What reads the history `name`. They serve every generation, and so are labelled with none.
-    pub fn queries(self, name: &TableRef, History { model, comments }: &History) -> Queries {
+    /// `body` is the query of the view that `<name>_current` reads, if it has one.
+    pub fn queries(
+        self,
+        name: &TableRef,
+        History { model, comments }: &History,
+        body: Option<String>,
+    ) -> Queries {
         let named = |suffix| TableRef { table: format!("{}{suffix}", name.table), ..name.clone() };
         let view = |suffix, query, columns: &[Mapped]| {
             (named(suffix).table, Object { view: Some(query), ..self.object(None, comments, columns) })
@@ -207,11 +214,20 @@ impl<'a> Owner<'a> {
         let function = |function: Function, body| {
             (function.name(&name.table), self.function(function, &name.table, body))
         };
+        // BigQuery lists a view's columns as they were when it got its query, so that must change with them.
+        let columns =
+            Vec::from_iter(model.columns.iter().map(|column| (&column.name, column.bq_type, column.native)));
+        let shape = format!(
+            "{:032x}",
+            xxh3_128(serde_json::json!([columns, model.has_soft_deletes]).to_string().as_bytes())
+        );
+        let current = match body {
+            Some(_) => comment::write(&shape, &format!("SELECT * FROM {}", named(BODY).quoted())),
+            None => model.current_view(),
+        };
+        let views = [view(CURRENT, current, &model.shown()), view(VERSIONS, model.versions_view(), &renamed)];
         Queries {
-            views: [
-                view(CURRENT, model.current_view(), &model.shown()),
-                view(VERSIONS, model.versions_view(), &renamed),
-            ],
+            views: body.map(|query| view(BODY, query, &[])).into_iter().chain(views).collect(),
             functions: [
                 function(Function::AsOf, model.as_of()),
                 function(Function::Changes, model.changes()),
@@ -318,6 +334,11 @@ pub fn is_listing_of(listed: &Object, wanted: &Object) -> bool {
     listed.partitioning == wanted.partitioning
         && wanted.labels.contains_key(SHAPE)
         && wanted.labels.iter().all(|(name, value)| listed.labels.get(name) == Some(value))
+}
+
+/// Whether this `<name>_current` only reads its body.
+pub fn reads_body(current: &Object) -> bool {
+    current.view.as_deref().and_then(comment::read::<String>).is_some()
 }
 
 pub fn generation(object: &Object) -> Option<u64> {

@@ -13,6 +13,7 @@ use crate::googlesql::history::{COMPACTED, Screen};
 use crate::layout::Mapped;
 use crate::scheduler::Table;
 use crate::state::TableState;
+use crate::state::compaction::Event;
 use crate::state::protections::{Relation, Seen, Sighting};
 
 /// The subject of the caution about a history's views.
@@ -109,6 +110,18 @@ impl Watched {
             follow_screen(table);
         } else if let Some(field) = object.fields.iter().find(|field| field.is_collated()) {
             table.recopy(&format!("Its column {} has its dataset's collation.", field.name));
+        }
+    }
+
+    /// It was looked for when this job was next, and not found.
+    pub fn note_missing(&self, table: &Table, next_job: u64) {
+        super::cautions::note(table, &self.name, None);
+        if self.role == Role::Compacted {
+            table.edit(|TableState { compaction, .. }| {
+                if compaction.next_job == next_job && !compaction.is_unfinished() {
+                    compaction.handle(Event::Lost);
+                }
+            });
         }
     }
 

@@ -6,13 +6,18 @@
 
 use std::sync::Arc;
 
+use bq_cdc_protocol::limits::MAX_VIEW_CHARACTERS;
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::position::Position;
 
+use super::Role;
 use super::definition::{History, Owner, Queries};
-use crate::googlesql::history::Screen;
+use crate::googlesql::history::{COMPACTED, Screen};
+use crate::layout::KEY;
 use crate::scheduler::Table;
-use crate::state::{Physical, TableState, Views};
+use crate::state::compaction::Base;
+use crate::state::shortcut::Shortcut;
+use crate::state::{Physical, Views};
 
 #[derive(Clone, PartialEq)]
 pub enum Wanted {
@@ -21,22 +26,78 @@ pub enum Wanted {
 }
 
 /// What a history's queries depend on that changes without its delivery asking for others.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Facets {
     pub screen: Screen,
     pub plain_since: Option<i64>,
+    retain_s: Option<u64>,
+    former_horizon: Option<i64>,
+    is_compacted: bool,
+    shortcut: Option<(Shortcut, Base)>,
 }
 
 impl Facets {
-    pub fn of(state: &TableState) -> Self {
-        Self { screen: Screen::of(state), plain_since: state.plain_since }
+    pub fn of(table: &Table) -> Self {
+        let (intent, base) = (table.intent(), format!("{}{COMPACTED}", table.choices.bq_name));
+        table.state(|state| {
+            // A policy, a mask on its key or an expiry would take rows of the base table away from some readers.
+            let hides_rows = Role::Compacted.sighting(state).is_some_and(|seen| {
+                seen.policies != Some(Vec::new())
+                    || seen.fields.iter().any(|seen| seen.field.name == KEY && seen.field.is_protected())
+            });
+            let shortcut =
+                state.best_shortcut().filter(|_| !hides_rows && !state.cautions.contains_key(&base));
+            Self {
+                screen: Screen::of(state),
+                plain_since: state.plain_since,
+                retain_s: intent.retain_s,
+                former_horizon: state.forgetting.former_horizon(intent.retain_s),
+                is_compacted: intent.compact_every_s.is_some() || state.compaction.last.is_some(),
+                shortcut: shortcut
+                    .and_then(|shortcut| Some((shortcut.clone(), state.compaction.base.clone()?))),
+            }
+        })
     }
 
-    pub fn queries(&self, table: &Table, history: &History) -> Queries {
+    /// `has_body` if `<name>_current` reads one already. It may not be allowed to change again.
+    pub fn queries(&self, table: &Table, history: &History, has_body: bool) -> Queries {
         let mut history = history.clone();
-        (history.model.screen, history.model.plain_since) = (self.screen.clone(), self.plain_since);
-        Owner::of(table).queries(&table.public_table(), &history)
+        let model = &mut history.model;
+        (model.screen, model.retain_s) = (self.screen.clone(), self.retain_s);
+        model.plain_since = self.plain_since.map(|since| since.max(self.former_horizon.unwrap_or(since)));
+        let body = (has_body || self.is_compacted).then(|| {
+            let base = table.object(&format!("{}{COMPACTED}", table.choices.bq_name));
+            let short = self
+                .shortcut
+                .as_ref()
+                .and_then(|(shortcut, held)| model.shortcut_view(&base, held, shortcut));
+            short.filter(|query| !is_too_long(query)).unwrap_or_else(|| model.current_view())
+        });
+        Owner::of(table).queries(&table.public_table(), &history, body)
     }
+
+    /// Comes before the body gets its query. False if these facets are out of date, and must not be served.
+    pub fn begin_serving(&self, table: &Table) -> bool {
+        let Some((shortcut, _)) = &self.shortcut else { return true };
+        table.edit(|state| {
+            let is_right = state.is_right(shortcut);
+            let served = &mut state.compaction.shortcuts.served;
+            served.extend((is_right && !served.contains(shortcut)).then(|| shortcut.clone()));
+            is_right
+        })
+    }
+
+    /// The body has their query, or there is none.
+    pub fn finish_serving(&self, table: &Table) {
+        let served = Vec::from_iter(self.shortcut.iter().map(|(shortcut, _)| shortcut.clone()));
+        if table.state(|state| state.compaction.shortcuts.served != served) {
+            table.edit(|state| state.compaction.shortcuts.served = served);
+        }
+    }
+}
+
+pub fn is_too_long(query: &str) -> bool {
+    query.chars().count() > MAX_VIEW_CHARACTERS
 }
 
 /// Records how an attempt to make what is wanted has ended.

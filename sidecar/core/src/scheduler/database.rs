@@ -10,7 +10,7 @@ use bq_cdc_protocol::message::{
     Destination, Event as Logged, Intent, Report, Start, StoredTable, TableIntent, TableReport,
 };
 use bq_cdc_protocol::position::{Lsn, Moment};
-use event_listener::EventListener;
+use event_listener::{Event, EventListener};
 use parking_lot::Mutex;
 
 use super::memory::Budget;
@@ -63,7 +63,8 @@ struct Conversation {
     sent: Option<Sent>,
     hurries_until: Time,
     moments: Moments,
-    has_had_moment: bool,
+    /// How many there have been, and the position of the last.
+    last_moment: (u64, Lsn),
     is_draining: bool,
     has_ended: bool,
 }
@@ -74,6 +75,7 @@ pub struct Scheduler {
     destination: Option<Destination>,
     pub(super) router: Arc<Router>,
     conversation: Mutex<Conversation>,
+    moment_came: Event,
 }
 
 impl Scheduler {
@@ -86,6 +88,7 @@ impl Scheduler {
             destination: start.destination,
             router: Arc::new(Router::new(start.confirmed, shared)),
             conversation: Mutex::new(Conversation { stored, ..Conversation::default() }),
+            moment_came: Event::new(),
         };
         let commands = scheduler.apply(start.intent);
         (scheduler, commands)
@@ -130,6 +133,10 @@ impl Scheduler {
         conversation.departing =
             intent.tables.iter().filter(|table| table.departure.is_some()).map(|table| table.id).collect();
 
+        let mut erasures = HashMap::<_, Vec<_>>::new();
+        for erasure in intent.erasures {
+            erasures.entry(erasure.table).or_default().push(erasure);
+        }
         let (mut before, mut starts) = (std::mem::take(&mut conversation.tables), Vec::new());
         for wanted in &intent.tables {
             let destination = wanted.departure.clone().unwrap_or_else(|| {
@@ -151,6 +158,7 @@ impl Scheduler {
                 // A departure writes only where this server has written.
                 let is_claimed = wanted.departure.is_none() && intent.errands.iter().any(is_claim);
                 self.update(&table, wanted, is_held, is_claimed);
+                table.set_erasures(erasures.remove(&wanted.id).unwrap_or_default());
             }
             if known.is_none() {
                 let feed =
@@ -222,19 +230,28 @@ impl Scheduler {
     pub fn handle_moment(&self, moment: Moment) {
         let (delivered, mut conversation) = (self.delivered(), self.conversation.lock());
         conversation.moments.add(moment, delivered);
-        if !std::mem::replace(&mut conversation.has_had_moment, true) {
+        conversation.last_moment = (conversation.last_moment.0 + 1, moment.lsn);
+        self.moment_came.notify(usize::MAX);
+        if conversation.last_moment.0 == 1 {
             // Release 0.1.0 did not note them, so a history may have had a break at any time so far.
             let is_unknown = |state: &TableState| state.generation.is_some() && state.plain_since.is_none();
             for table in
                 conversation.tables.values().filter(|table| !table.is_mirror() && table.state(is_unknown))
             {
-                table.edit(|state| state.note_break(moment.time));
+                table.edit(|state| state.note_lacking_values(moment.lsn, moment.time));
             }
         }
     }
 
+    /// A position after every commit that the configuration which has been applied can have seen.
+    pub async fn until_next_moment(&self) -> Lsn {
+        let last = || self.conversation.lock().last_moment;
+        let count = last().0;
+        until(&self.moment_came, || Some(last()).filter(|last| last.0 > count)).await.1
+    }
+
     /// The latest moment before which BigQuery has acknowledged all the commits that the table was given.
-    pub(crate) fn moment_reached(&self, table: &Table) -> Option<Moment> {
+    pub fn moment_reached(&self, table: &Table) -> Option<Moment> {
         let acknowledged = table.acknowledged_lsn();
         self.conversation.lock().moments.reached(acknowledged)
     }

@@ -3,7 +3,9 @@
 //! Each report is stored in one transaction, so whatever is stored was true at some moment.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
+use bq_cdc_protocol::erasure::Erasure;
 use bq_cdc_protocol::message::{LaneState, Problem, TableIntent, TableReport, TableStatus, Totals};
 use bq_cdc_protocol::position::{Lsn, Moment};
 
@@ -32,6 +34,7 @@ pub struct Orders {
 
 pub(super) struct Record {
     pub intent: TableIntent,
+    pub erasures: Arc<[Erasure]>,
     pub orders: Orders,
     pub state: TableState,
     pub lanes: BTreeMap<i64, LaneState>,
@@ -67,6 +70,7 @@ impl Record {
     pub fn new(intent: TableIntent, state: TableState, lanes: Vec<LaneState>) -> Self {
         Self {
             intent,
+            erasures: Arc::default(),
             orders: Orders::default(),
             state,
             lanes: lanes.into_iter().map(|lane| (lane.lane, lane)).collect(),

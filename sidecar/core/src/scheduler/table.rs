@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bq_cdc_bigquery_types::TableRef;
 use bq_cdc_protocol::TableId;
+use bq_cdc_protocol::erasure::{Confirmation, Erasure};
 use bq_cdc_protocol::intent::{Granularity, Placement};
 use bq_cdc_protocol::message::{
     Destination, Event as Logged, LaneState, Problem, StoredTable, TableIntent, TableStatus, Totals,
@@ -112,6 +113,21 @@ impl Table {
     /// With the options that can change in place.
     pub fn intent(&self) -> TableIntent {
         self.record.lock().intent.clone()
+    }
+
+    /// The requests of `bq_cdc.erase` that Postgres does not know to be done.
+    pub fn erasures(&self) -> Arc<[Erasure]> {
+        Arc::clone(&self.record.lock().erasures)
+    }
+
+    pub(super) fn set_erasures(&self, erasures: Vec<Erasure>) {
+        if *self.erasures() != erasures {
+            self.signal(|record| record.erasures = erasures.into());
+        }
+    }
+
+    pub(crate) fn confirm_erasures(&self, erased: impl Iterator<Item = Confirmation>) {
+        self.change(|record| record.pending.erased.extend(erased));
     }
 
     /// The options of the layout in BigQuery, as far as its limits allow them.

@@ -176,7 +176,12 @@ impl Postgres {
                 && self.errands.iter().any(|errand| errand.bq_name == table.bq_name)
         };
         let tables = self.listed().map(|entry| entry.intent.clone()).filter(|table| !is_skipped(table));
-        Intent { epoch: self.epoch, tables: tables.collect(), errands: self.errands.clone() }
+        Intent {
+            epoch: self.epoch,
+            tables: tables.collect(),
+            errands: self.errands.clone(),
+            erasures: Vec::new(),
+        }
     }
 
     pub fn start(&self, sabotage: Sabotage) -> Start {
@@ -280,6 +285,7 @@ impl Postgres {
             placement: Placement { dataset: Some(dataset.into()), ..Placement::default() },
             polling: None,
             compact_every_s: None,
+            retain_s: None,
             departure: None,
             is_dropped: false,
             ending: None,

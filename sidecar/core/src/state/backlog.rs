@@ -1,7 +1,7 @@
 //! Which commits a history has that its base table lacks.
 //!
 //! Commit times do not rise with positions, so the oldest time past a watermark cannot be derived:
-//! it is noted as the rows pass. Each commit is noted before BigQuery acknowledges it, so the slot
+//! it is noted as the rows pass. Each commit is noted before its rows are sent, so the slot
 //! passes none that the stored backlog lacks, and noting one again in a replay changes nothing.
 //! What is stored changes about once for each compaction, however busy the table is.
 
@@ -62,6 +62,13 @@ impl Written {
     pub fn is_empty(&self) -> bool {
         self.commits.is_empty()
     }
+
+    /// The oldest time among the commits from this one on.
+    pub fn oldest_from(&self, generation: u64, since: Lsn) -> Option<i64> {
+        let later =
+            self.commits.iter().filter(|commit| (self.generation, commit.first) >= (generation, since));
+        later.map(|commit| commit.oldest).min()
+    }
 }
 
 /// The commits that BigQuery may not have all of. It is not stored: after a crash they come again.
@@ -116,6 +123,11 @@ impl Backlog {
                 pending.rest = gather(pending.rest, commits, pending.at);
             }
         }
+    }
+
+    /// The oldest time among the commits that are known from `at` on.
+    pub fn oldest_from(&self, at: Lsn, in_flight: &InFlight) -> Option<i64> {
+        gather(None, in_flight.0.iter().chain(&self.commits), at).map(|commits| commits.oldest)
     }
 
     /// A job is to take the commits before `at`, which BigQuery has acknowledged.

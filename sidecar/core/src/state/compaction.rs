@@ -8,6 +8,7 @@ use bq_cdc_protocol::types::Type;
 use serde::{Deserialize, Serialize};
 
 use super::backlog::Backlog;
+use super::shortcut::Shortcuts;
 
 /// A part of [`super::TableState`], where `bq_cdc.compactions` reads some of it by name.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -27,6 +28,7 @@ pub struct State {
     pub claim: Option<Claim>,
     pub last: Option<Done>,
     pub failure: Option<Problem>,
+    pub shortcuts: Shortcuts,
 }
 
 /// What the base table was made from.
@@ -46,6 +48,21 @@ impl Base {
     pub fn column(&self, attnum: i16) -> Option<&Column> {
         self.columns.iter().find(|column| column.attnum == attnum)
     }
+
+    /// Whether it has the values, under whatever names, of all the goal's columns that had any.
+    pub fn gives(&self, goal: &Self) -> bool {
+        let is_kept = |new: &Column| {
+            // Only the history's queries convert a value, and flag what that loses.
+            self.column(new.attnum).map_or(new.native.is_none(), |old| {
+                (old.bq_type, old.native, &old.default) == (new.bq_type, new.native, &new.default)
+            })
+        };
+        // When a row last changed depends on which columns there are.
+        let keeps_times = !goal.has_soft_deletes || self.columns.iter().all(|old| goal.columns.contains(old));
+        (self.generation, self.has_soft_deletes) == (goal.generation, goal.has_soft_deletes)
+            && keeps_times
+            && goal.columns.iter().all(is_kept)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,35 +76,43 @@ pub struct Column {
     pub native: Option<Native>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Claim {
     /// Of the statement. The job carries it as a label, which tells it from another server's.
     pub digest: String,
     /// Since 1970.
     pub started_ms: u64,
-    /// `None` if the job only puts a table in the base table's place.
+    /// `None` if the job only puts a table in the base table's place, or forgets.
     pub goal: Option<Base>,
     /// The job fills a table beside the base table.
-    #[serde(default)]
     pub is_aside: bool,
+    /// The job deletes from the history.
+    pub forgets: bool,
+    pub share: Option<f32>,
 }
 
 /// The last job that succeeded.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Done {
     pub started_ms: u64,
     pub rows: Option<u64>,
+    /// Of the base table's rows, those in the partitions that a merge changed. `bq_cdc.estimate` reads it.
+    #[serde(default)]
+    pub share: Option<f32>,
 }
 
 /// What can become of a compaction. [`crate::compaction`] shows the states that these lead through.
 pub enum Event {
+    /// The claimed job has got its statement, which has this digest, and is to change this [`Done::share`].
+    Worded(String, Option<f32>),
     /// The claimed job has succeeded, and changed so many rows.
     Succeeded(Option<u64>),
     /// The claimed job has failed, and changed nothing. Its id is used up.
     Failed,
     /// The claimed job has succeeded, but a policy may have hidden rows or values from it.
     Doubted,
-    /// The table that was to take the base table's place is gone, or is not known to hold anything.
+    /// The base table, or the one that was to take its place, is gone or is not known to hold the right rows.
     Lost,
     /// The claimed job was never started.
     Released,
@@ -102,11 +127,17 @@ pub enum Event {
 impl State {
     pub fn handle(&mut self, event: Event) {
         match event {
+            Event::Worded(digest, share) => {
+                if let Some(claim) = &mut self.claim {
+                    (claim.digest, claim.share) = (digest, share);
+                }
+            }
             Event::Succeeded(rows) => {
-                let Some(Claim { started_ms, goal, is_aside, .. }) = self.claim.take() else { return };
+                let Some(Claim { started_ms, goal, is_aside, share, .. }) = self.claim.take() else { return };
                 if goal.is_some() {
                     self.backlog.settle(true);
-                    (self.base, self.last) = (goal, Some(Done { started_ms, rows }));
+                    (self.base, self.last) = (goal, Some(Done { started_ms, rows, share }));
+                    self.shortcuts.latest = self.shortcuts.claimed.take();
                 }
                 (self.is_aside, self.next_job) = (is_aside, self.next_job + 1);
                 self.note_names();
@@ -142,7 +173,7 @@ impl State {
     }
 
     fn release(&mut self) {
-        self.claim = None;
+        (self.claim, self.shortcuts.claimed) = (None, None);
         self.backlog.settle(false);
     }
 
@@ -162,7 +193,7 @@ mod tests {
     fn the_schedule_starts_at_once_and_keeps_its_pace_across_restarts() {
         let (mut state, minute) = (State::default(), Duration::from_secs(60));
         assert_eq!(state.due_in(minute, None, 100_000), Duration::ZERO);
-        state.last = Some(Done { started_ms: 90_000, rows: None });
+        state.last = Some(Done { started_ms: 90_000, rows: None, share: None });
         assert_eq!(state.due_in(minute, None, 100_000), Duration::from_secs(50));
         assert_eq!(state.due_in(minute, Some(99_000), 100_000), Duration::from_secs(59));
         assert_eq!(state.due_in(minute, None, 500_000), Duration::ZERO);

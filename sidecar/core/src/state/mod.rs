@@ -10,6 +10,7 @@ mod copy_plan;
 mod cursor;
 pub mod drift;
 mod fencing;
+pub mod forgetting;
 mod format_1;
 pub mod kept;
 mod physical;
@@ -18,6 +19,7 @@ pub mod protections;
 mod refusals;
 mod repairing;
 mod repairs;
+pub mod shortcut;
 mod table;
 
 pub use self::copy_plan::{CopyPlan, Job, Range};

@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::carrying::{Carrying, Donor, opaque};
 use super::copy_plan::CopyPlan;
 use super::fencing::FencingEpoch;
+use super::forgetting::Forgetting;
 use super::kept::{self, Kept};
 use super::physical::{Archive, Physical, Predecessors};
 use super::polled::Polled;
@@ -101,6 +102,8 @@ pub struct TableState {
     pub ignored_options: Vec<String>,
     pub poll: Polled,
     pub compaction: compaction::State,
+    #[serde(default)]
+    pub forgetting: Forgetting,
     #[serde(default)]
     pub carrying: Carrying,
     #[serde(default, with = "opaque", skip_serializing_if = "Option::is_none")]
@@ -397,6 +400,7 @@ impl TableState {
         self.kept.sealed.clear();
         self.carrying.vacant.clear();
         self.collated.clear();
+        self.compaction.shortcuts.latest = None;
     }
 
     /// Takes in a table with kept rows that an earlier state wrote.
@@ -469,6 +473,7 @@ impl TableState {
                 }
                 copy.marker = Some(self.unknown_since.unwrap_or(began.snapshot.time));
                 self.note_break(began.snapshot.time);
+                self.compaction.shortcuts.note_snapshot(began.snapshot.time);
                 self.views.pending |= self.physical.is_none();
                 let present = if choices.keep_detached { &began.relation_info.leaves[..] } else { &[] };
                 match self.generation.filter(|_| choices.keep_detached && self.physical.is_some()) {

@@ -2,6 +2,8 @@
 //!
 //! This shares only the table's record with its delivery, so no failure here holds up the history.
 
+mod erasure;
+mod forgetting;
 mod jobs;
 mod round;
 
@@ -13,8 +15,9 @@ use bq_cdc_core::time::Backoff;
 use bq_cdc_protocol::compact::Outcome;
 use tokio::sync::{mpsc, oneshot};
 
+pub use self::forgetting::forget;
 use self::round::Round;
-use crate::sink::Sink;
+use crate::sink::{Sink, views};
 use crate::support::clock::{now, sleep_until, unix_ms};
 
 /// For a job whose end is not known.
@@ -44,7 +47,7 @@ pub async fn run(sink: &Sink, mut calls: mpsc::UnboundedReceiver<Caller>) -> Inf
             () = changed => continue,
             () = sleep_until(due.filter(|_| check_running(table).is_ok())) => Vec::new(),
         };
-        let _place = sink.services.compactions.acquire().await;
+        let turn = (sink.lease.lock().await, sink.services.compactions.acquire().await);
         callers.extend(std::iter::from_fn(|| calls.try_recv().ok()));
         let outcome = if callers.is_empty() && is_unfinished {
             Round::new(sink).resume().await
@@ -52,6 +55,7 @@ pub async fn run(sink: &Sink, mut calls: mpsc::UnboundedReceiver<Caller>) -> Inf
             looked_ms = Some(unix_ms());
             Round::new(sink).run().await.map(Some)
         };
+        drop(turn);
         if outcome.is_ok() {
             retries.reset();
         }
@@ -59,6 +63,7 @@ pub async fn run(sink: &Sink, mut calls: mpsc::UnboundedReceiver<Caller>) -> Inf
         let Some(outcome) = outcome.unwrap_or_else(|problem| Some(problem.into())) else { continue };
         conclude(table, outcome.problem.as_ref());
         if !callers.is_empty() {
+            views::catch_up(sink).await;
             table.flush().await;
         }
         for caller in callers {

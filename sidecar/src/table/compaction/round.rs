@@ -3,22 +3,24 @@
 use std::time::Duration;
 
 use bq_cdc_bigquery::{Error, ErrorKind, Table as Object, TableRef};
-use bq_cdc_core::compaction::{self, Action, Plan, Work, rebuild};
+use bq_cdc_core::compaction::{self, Action, Plan, Statements, Survey, rebuild};
 use bq_cdc_core::objects::{Objects, Step, definition};
 use bq_cdc_core::state::compaction::{Base, Claim, Event, State};
 use bq_cdc_protocol::compact::{Outcome, Verdict};
-use bq_cdc_protocol::limits::{MAX_PARTITIONS, MAX_PARTITIONS_OF_A_JOB};
 use bq_cdc_protocol::message::Problem;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::jobs::{Ending, Jobs, explain};
-use crate::sink::{Sink, objects};
+use crate::sink::{Sink, objects, views};
 use crate::support::clock::unix_ms;
 
 /// Before each further attempt. Together they outlast BigQuery's limit on changes to a table in ten seconds.
 const PAUSES: [Duration; 3] = [Duration::ZERO, Duration::from_secs(3), Duration::from_secs(8)];
 /// How often to ask BigQuery whether the history has gained a column.
 const COLUMN_POLL: Duration = Duration::from_millis(200);
+
+/// Longer than a view's rate limit can hold an update back.
+const VIEW_LIMIT: Duration = Duration::from_secs(60);
 
 /// How an attempt has ended, with no job left running.
 enum End {
@@ -33,11 +35,12 @@ pub struct Round<'a> {
     base: TableRef,
     /// Of the jobs that have succeeded.
     done: Vec<Option<u64>>,
+    was_overtaken: bool,
 }
 
 impl<'a> Round<'a> {
     pub fn new(sink: &'a Sink) -> Self {
-        Self { sink, base: compaction::base_table(&sink.table), done: Vec::new() }
+        Self { sink, base: compaction::base_table(&sink.table), done: Vec::new(), was_overtaken: false }
     }
 
     fn state<T>(&self, read: impl FnOnce(&State) -> T) -> T {
@@ -74,8 +77,14 @@ impl<'a> Round<'a> {
 
     /// Only learns what became of the claimed job, and finishes a rebuild. `None` if that says nothing new.
     pub async fn resume(mut self) -> Result<Option<Outcome>, Problem> {
+        if !self.state(State::is_unfinished) {
+            return Ok(None);
+        }
+        let compacts = self.state(|state| state.claim.as_ref().is_none_or(|claim| !claim.forgets));
         let end = self.settle(&Jobs::of(self.sink, &self.base).await?, false).await?;
-        if self.state(|state| state.is_aside) {
+        if !compacts {
+            return Ok(None);
+        } else if self.state(|state| state.is_aside) {
             return match self.swap(&mut Objects::new(&self.sink.table, Vec::new())).await? {
                 End::Done => Ok(Some(self.outcome())),
                 End::Again(problem) | End::Failed(problem) => Err(problem),
@@ -86,6 +95,17 @@ impl<'a> Round<'a> {
             // Why a job was cancelled says more than that it has stopped.
             End::Failed(problem) if self.state(|state| state.failure.is_none()) => Err(problem),
             End::Failed(_) | End::Again(_) => Ok(None),
+        }
+    }
+
+    /// Runs the job that has been claimed to delete from the history. False if someone else had used its id.
+    pub async fn forget(mut self, sql: &str) -> Result<bool, Problem> {
+        // So that the lanes' stored watermarks are past all that it deletes.
+        self.sink.table.flush().await;
+        match self.run_job(sql).await? {
+            End::Done => Ok(true),
+            End::Again(_) if self.was_overtaken => Ok(false),
+            End::Again(problem) | End::Failed(problem) => Err(problem),
         }
     }
 
@@ -100,17 +120,22 @@ impl<'a> Round<'a> {
             return Ok(unfinished);
         }
         let release = |_: &Problem| compaction::handle(&self.sink.table, Event::Released);
-        let Plan { goal, wanted, work } = loop {
+        let (Plan { goal, wanted, work }, survey) = loop {
             let plan = self.plan(&mut objects).await?;
-            if self.fits(plan.work.as_ref()).await.inspect_err(release)? || !self.sink.table.coarsen() {
-                break plan;
+            let survey = self.survey(plan.work.as_ref()).await.inspect_err(release)?;
+            if survey.as_ref().is_none_or(Survey::fits) || !self.sink.table.coarsen() {
+                break (plan, survey);
             }
             self.handle(Event::Released);
         };
-        self.prepare(&mut objects, goal, &wanted, work.as_ref()).await.inspect_err(release)?;
+        self.prepare(&mut objects, goal, &wanted, work.as_ref().map(Statements::action))
+            .await
+            .inspect_err(release)?;
         let Some(work) = work else { return Ok(End::Done) };
-        match self.run_job(&work.sql).await? {
-            End::Done if work.action == Action::Rebuild => {
+        let sql = work.job(survey.as_ref());
+        self.handle(Event::Worded(compaction::digest(&sql), survey.and_then(|survey| survey.share())));
+        match self.run_job(&sql).await? {
+            End::Done if work.action() == Action::Rebuild => {
                 self.swap(&mut Objects::new(&self.sink.table, Vec::new())).await
             }
             end => Ok(end),
@@ -129,6 +154,13 @@ impl<'a> Round<'a> {
     /// Starts the claimed job, and waits for its end.
     async fn run_job(&mut self, sql: &str) -> Result<End, Problem> {
         let release = |_: &Problem| self.handle(Event::Released);
+        let is_read = |_| {
+            Problem::new(
+                "its _current view cannot be updated",
+                "To see why, run: SELECT * FROM bq_cdc.tables;",
+            )
+        };
+        timeout(VIEW_LIMIT, views::until_right(self.sink)).await.map_err(is_read).inspect_err(release)?;
         let jobs = Jobs::of(self.sink, &self.base).await.inspect_err(release)?;
         let is_new = match jobs.start(self.state(|state| state.next_job), sql).await {
             // It may have begun all the same.
@@ -145,7 +177,8 @@ impl<'a> Round<'a> {
         loop {
             objects.forget(&table.choices.bq_name);
             let history = self.drive(objects, |objects| objects.get(&table.choices.bq_name)).await?;
-            match compaction::plan(table, history.as_ref(), actual.as_ref(), unix_ms())? {
+            let reached = self.sink.scheduler.moment_reached(table).map(|moment| moment.time);
+            match compaction::plan(table, history.as_ref(), actual.as_ref(), (reached, unix_ms()))? {
                 Some(plan) => return Ok(plan),
                 None if started.elapsed() < self.sink.services.request_timeout => sleep(COLUMN_POLL).await,
                 None => {
@@ -162,10 +195,10 @@ impl<'a> Round<'a> {
         objects: &mut Objects,
         goal: Base,
         wanted: &Object,
-        work: Option<&Work>,
+        action: Option<Action>,
     ) -> Result<(), Problem> {
         let (table, name) = (&self.sink.table, &self.base.table);
-        if work.is_some_and(|work| work.action == Action::Rebuild) {
+        if action == Some(Action::Rebuild) {
             return self.drive(objects, |objects| rebuild::prepare(table, objects, &goal, wanted)).await;
         }
         let patch = |objects: &mut Objects| {
@@ -178,14 +211,14 @@ impl<'a> Round<'a> {
             objects.put(name, &wanted)
         };
         self.drive(objects, patch).await?;
-        if work.is_none_or(|work| work.action == Action::Merge) {
+        if action.is_none_or(|action| action == Action::Merge) {
             self.handle(Event::Patched(goal));
         }
         Ok(())
     }
 
     /// Fails unless the sidecar's identity sees all that a job reads.
-    async fn require_whole(&self) -> Result<(), Error> {
+    pub async fn require_whole(&self) -> Result<(), Error> {
         self.sink.require_whole(&[]).await?;
         match self.sink.require_whole_of(&self.base, &[]).await {
             Err(error) if error.kind == ErrorKind::NotFound => Ok(()),
@@ -193,17 +226,16 @@ impl<'a> Round<'a> {
         }
     }
 
-    /// Whether the job and its table stay within BigQuery's limits on partitions. Splitting the job would show
-    /// readers half a compaction.
-    async fn fits(&self, work: Option<&Work>) -> Result<bool, Problem> {
-        let Some(work) = work else { return Ok(true) };
+    async fn survey(&self, work: Option<&Statements>) -> Result<Option<Survey>, Problem> {
+        let Some(work) = work else { return Ok(None) };
         self.require_whole().await.map_err(explain)?;
-        let Some(query) = &work.count_partitions else { return Ok(true) };
-        let cells = self.sink.execute(query).await.map_err(explain)?.into_iter().flatten().flatten();
-        match cells.filter_map(|count| count.parse::<u64>().ok()).collect::<Vec<_>>()[..] {
-            [changed, all] => Ok(changed <= MAX_PARTITIONS_OF_A_JOB && all <= MAX_PARTITIONS),
-            _ => Err(Problem::new("BigQuery did not count the partitions", "Call bq_cdc.compact again.")),
-        }
+        let Some(query) = work.survey() else { return Ok(None) };
+        let survey = Survey::read(self.sink.execute(&query).await.map_err(explain)?);
+        // A policy that came and went could have hidden the partition that a row leaves.
+        self.require_whole().await.map_err(explain)?;
+        survey
+            .map(Some)
+            .ok_or_else(|| Problem::new("BigQuery did not list the partitions", "Call bq_cdc.compact again."))
     }
 
     async fn finish_swap(&self) -> Result<(), Problem> {
@@ -218,8 +250,14 @@ impl<'a> Round<'a> {
     /// next one, and counts as someone else's.
     async fn settle(&mut self, jobs: &Jobs<'_>, was_taken: bool) -> Result<End, Problem> {
         let (number, claim) = self.state(|state| (state.next_job, state.claim.clone()));
-        let Some(Claim { digest, started_ms, goal, is_aside }) = claim else { return Ok(End::Done) };
+        let Some(Claim { digest, started_ms, goal, is_aside, forgets, .. }) = claim else {
+            return Ok(End::Done);
+        };
         Ok(match jobs.wait(number, Some(&digest), started_ms).await? {
+            Ending::Ours(Ok(_)) if forgets => {
+                self.handle(Event::Succeeded(None));
+                End::Done
+            }
             Ending::Ours(Ok(rows)) => {
                 if goal.is_none() {
                     self.finish_swap().await?;
@@ -255,6 +293,7 @@ impl<'a> Round<'a> {
             Ending::Foreign | Ending::Hidden(_) => {
                 let free = jobs.catch_up(number).await?;
                 self.handle(Event::Overtaken(free));
+                self.was_overtaken = true;
                 let message = format!("someone else keeps compacting {}", self.base);
                 End::Again(Problem::new(message, "Check that no other server replicates to it."))
             }

@@ -25,7 +25,7 @@ pub struct Column {
 }
 
 impl Column {
-    pub(super) fn new(shown: &Mapped, layout: &Layout) -> Self {
+    pub fn new(shown: &Mapped, layout: &Layout) -> Self {
         let Mapped { attnum, source_name, bq_type, name } = shown.clone();
         let fields = layout.fields.iter().filter(|field| field.attnum == attnum).cloned().collect();
         let default = layout.defaults.iter().find(|fill| fill.attnum == attnum).cloned();

@@ -8,6 +8,8 @@
 use bq_cdc_protocol::types::Type;
 
 use super::Model;
+use super::forgetting::HORIZON;
+use super::retention::period_start;
 use super::versions::{EARLIEST, LATEST};
 use crate::layout::{CHANGE_TYPE, CHANGED_AT, DELETED, EXACT, KEY, SOURCE_TIMESTAMP, UNCHANGED};
 use crate::time::POSTGRES_EPOCH_MICROS;
@@ -19,7 +21,10 @@ impl Model {
     /// The function's body.
     pub fn changes(&self) -> String {
         let is_plain = self.plain_since.map_or("FALSE".into(), |since| {
-            format!("IFNULL({AFTER} >= TIMESTAMP_MICROS({}), FALSE)", since + POSTGRES_EPOCH_MICROS)
+            let is_retained =
+                self.retain_s.map(|retain_s| format!(" AND {AFTER} >= {}", period_start(retain_s)));
+            let since = since + POSTGRES_EPOCH_MICROS;
+            format!("IFNULL({AFTER} >= TIMESTAMP_MICROS({since}){}, FALSE)", is_retained.unwrap_or_default())
         });
         let mut window = format!(
             "h.{SOURCE_TIMESTAMP} > IF({is_plain}, {AFTER}, {EARLIEST}) AND h.{SOURCE_TIMESTAMP} <= {THROUGH}"
@@ -71,6 +76,8 @@ net AS (
     THEN 'bq_cdc cannot give the changes up to that time yet. End the window at the synced_through of _bq_cdc_sync'
     WHEN NOT {is_plain} AND {AFTER} < MIN(h.{SOURCE_TIMESTAMP}) AND {}
     THEN 'bq_cdc does not know the changes since that time, because this history was deleted and made anew. Load everything again, beginning at NULL'
+    WHEN {AFTER} < {HORIZON}
+    THEN 'bq_cdc does not know the changes since that time, because it is before those that this history retains. Load everything again, beginning at NULL'
     END AS _etl_fault
   FROM {} AS h WHERE h.{SOURCE_TIMESTAMP} > IF({is_plain}, {AFTER}, {EARLIEST}) AND h.{SOURCE_TIMESTAMP} <= IF({is_plain}, {THROUGH}, {LATEST})))",
             Self::follows_a_lost_history(),

@@ -1,9 +1,10 @@
 //! The times of which a history cannot say how its source was.
 //!
-//! Those are the times before its first copy, and from when its rows ceased to tell the truth until the
+//! Those are the times before its first copy or its [horizon](super::forgetting), and from when its rows ceased to tell the truth until the
 //! snapshot of the copy or the repair that mended that. The last sort key of a marker, and of a repair's
 //! row, has the beginning of such a gap.
 
+use super::forgetting::HORIZON;
 use super::model::AS_OF_ARGUMENT;
 use super::model::Model;
 use crate::time::POSTGRES_EPOCH_MICROS;
@@ -40,7 +41,8 @@ impl Model {
 gaps AS (
   SELECT began, CASE WHEN pass != '' THEN since WHEN LAG(latest) OVER w IS NOT NULL THEN IFNULL(since, LAG(latest) OVER w) END AS since
   FROM passes WHERE is_complete OR pass != '' OR began IS NULL AND generation = '{:016x}'
-  WINDOW w AS (PARTITION BY pass ORDER BY generation))
+  WINDOW w AS (PARTITION BY pass ORDER BY generation)
+  UNION ALL SELECT {HORIZON}, NULL FROM {table} AS h)
 SELECT COUNT(*) = 0 AS _etl_whole,
   CONCAT('bq_cdc does not know this table at that time. It knows it ',
     IFNULL(CONCAT('until ', STRING(MIN(since), 'UTC'), ' and '), ''), 'from ', STRING(MAX(began), 'UTC'), ' on') AS _etl_fault

@@ -3,30 +3,40 @@
 //! The rows say which generation, key and place each has, so a query needs to be told only how
 //! today's columns are stored. It stays right while copies begin, end and are abandoned.
 
+mod base;
 mod column;
+mod erasure;
 mod feed;
+mod forgetting;
 mod gaps;
 mod lineage;
 mod model;
 mod moves;
 mod present;
 mod query;
+mod retention;
 mod screen;
+mod selection;
 mod versions;
 
 use sha2::{Digest, Sha256};
 
+pub use self::base::{GONE, NEW, OLD};
 pub use self::column::Column;
+pub use self::erasure::Erasing;
 pub use self::lineage::Lineage;
 pub use self::model::{AsOf, Model};
 pub use self::screen::Screen;
+pub use self::selection::Selection;
 
 /// What follows a history's name in the names of its other objects.
 pub const CURRENT: &str = "_current";
+/// What `_current` of a compacted history reads. It can change where an authorized view cannot.
+pub const BODY: &str = "_current__body";
 pub const VERSIONS: &str = "_versions";
 pub const COMPACTED: &str = "_compacted";
 /// Of all its tables and views, those that read before those that they read.
-pub const SUFFIXES: [&str; 4] = [VERSIONS, CURRENT, COMPACTED, ""];
+pub const SUFFIXES: [&str; 5] = [VERSIONS, CURRENT, BODY, COMPACTED, ""];
 
 /// A history's table functions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

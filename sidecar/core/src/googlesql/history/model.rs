@@ -47,6 +47,14 @@ pub struct Model {
     pub screen: Screen,
     /// See [`TableState::plain_since`].
     pub plain_since: Option<i64>,
+    /// Versions that ended so many seconds ago may be gone.
+    pub retain_s: Option<u64>,
+    /// False if every row that is read is known to have all its values.
+    pub may_lack_values: bool,
+    /// Set if only a tail is read: the generation that it begins in, and how that one's keys begin.
+    pub(super) origin: Option<(u64, String)>,
+    /// Further items for the step `stored`, each after a comma.
+    pub(super) extras: String,
     /// Its present rows include those that were deleted.
     pub has_soft_deletes: bool,
     /// See [`TableState::unmarked_generation`].
@@ -62,24 +70,46 @@ impl Model {
     /// `None` while the table has no generation.
     pub fn new(table: TableRef, state: &TableState) -> Option<Self> {
         let (run, keeps) = (state.run.as_ref()?, !state.kept.catalog.is_empty());
-        let columns =
-            Vec::from_iter(state.layout.shown.iter().map(|shown| Column::new(shown, &state.layout)));
         Some(Self {
-            rows: without_collations(&table, &state.collated),
-            table,
             screen: Screen::of(state),
             plain_since: state.plain_since,
-            has_soft_deletes: false,
             kept: state.kept.clone(),
             leaves: if keeps { run.relation_info.leaves.clone() } else { Vec::new() },
             root: keeps.then_some(run.relation_info.root),
-            former_fields: former_fields(&state.layout, &columns),
-            columns,
-            key: run.schema.key.clone(),
-            kinds: state.kinds,
             is_whole: state.is_whole(),
             unmarked_generation: state.unmarked_generation,
+            ..Self::bare(table, &state.layout, (&run.schema.key, state.kinds), &state.collated)
         })
+    }
+
+    /// Of a history of which no state is known.
+    pub fn bare(
+        table: TableRef,
+        layout: &Layout,
+        (key, kinds): (&[i16], Kinds),
+        collated: &[String],
+    ) -> Self {
+        let columns = Vec::from_iter(layout.shown.iter().map(|shown| Column::new(shown, layout)));
+        Self {
+            rows: without_collations(&table, collated),
+            table,
+            former_fields: former_fields(layout, &columns),
+            columns,
+            key: key.into(),
+            kinds,
+            is_whole: false,
+            screen: Screen::Open,
+            plain_since: None,
+            retain_s: None,
+            may_lack_values: true,
+            origin: None,
+            extras: String::new(),
+            has_soft_deletes: false,
+            unmarked_generation: None,
+            kept: Kept::default(),
+            leaves: Vec::new(),
+            root: None,
+        }
     }
 
     /// Whether its columns tell one row from all others. Some keys are unique only within a partition or a child.
@@ -175,20 +205,10 @@ mod tests {
         layout.extend(&schema, WriteMode::AppendOnly, &[]);
         let table = TableRef { project: "p".repeat(30), dataset: "d".repeat(60), table: "t".repeat(63) };
         let model = Model {
-            rows: table.quoted(),
-            table: table.clone(),
-            columns: layout.shown.iter().map(|shown| Column::new(shown, &layout)).collect(),
-            former_fields: Vec::new(),
-            key: schema.key.clone(),
-            kinds: Kinds { keyed, keyless: !keyed },
-            is_whole: false,
             screen: Screen::Checked,
             plain_since: Some(0),
-            has_soft_deletes: false,
-            unmarked_generation: None,
-            kept: Kept::default(),
-            leaves: Vec::new(),
-            root: None,
+            retain_s: Some(u32::MAX.into()),
+            ..Model::bare(table, &layout, (&schema.key, Kinds { keyed, keyless: !keyed }), &[])
         };
         let queries = [
             model.current_view(),

@@ -33,15 +33,22 @@ pub fn steps() -> Vec<String> {
   FROM cuts)"
             .into(),
     ];
-    steps.extend((1..=ROUNDS).map(|round| {
-        let name = if round == ROUNDS { "stretches".into() } else { format!("round{round}") };
+    steps.extend(doubling(("round", "stretches"), "row_key, since, ends, ", ROUNDS));
+    steps
+}
+
+/// From the step `<stem>0`, in which `thread` is the `stretch` before a row's own, to the step `last`, in which it is
+/// the first of that chain. `others` are the further columns, each before a comma.
+pub fn doubling((stem, last): (&str, &str), others: &str, rounds: usize) -> Vec<String> {
+    let step = |round: usize| {
+        let name = if round == rounds { last.into() } else { format!("{stem}{round}") };
         format!(
             "{name} AS (
-  SELECT row_key, since, ends, stretch,
+  SELECT {others}stretch,
     IFNULL(MAX(IF(asks, NULL, thread)) OVER (PARTITION BY IF(asks, thread, stretch)), thread) AS thread
-  FROM round{}, UNNEST([FALSE, TRUE]) AS asks WHERE TRUE QUALIFY asks)",
+  FROM {stem}{}, UNNEST([FALSE, TRUE]) AS asks WHERE TRUE QUALIFY asks)",
             round - 1
         )
-    }));
-    steps
+    };
+    (1..=rounds).map(step).collect()
 }

@@ -41,7 +41,7 @@ impl Model {
         self.gated(self.rows(None, IS_SOUND, false), &self.names(), &own, None)
     }
 
-    fn rows(&self, condition: Option<&str>, counts: &str, with_key: bool) -> String {
+    pub(super) fn rows(&self, condition: Option<&str>, counts: &str, with_key: bool) -> String {
         if self.has_soft_deletes {
             return self.last_versions(self.all_spans(condition), &self.own(with_key));
         }

@@ -10,7 +10,7 @@
 //! No step has a correlated subquery or partitions by a source column, and with a key the values
 //! pass through one window only.
 
-use bq_cdc_bigquery_types::quote_identifier;
+use bq_cdc_bigquery_types::{quote_identifier, quote_string};
 use bq_cdc_protocol::types::Type;
 
 use super::model::PLACE;
@@ -18,14 +18,6 @@ use super::{AsOf, Column, Model, moves};
 use crate::googlesql::{gate, native};
 use crate::layout::{EXACT, KEY, KEY_PREFIX_DIGITS, SEQUENCE_NUMBER};
 use crate::state::kept::{Leaves, Sealed};
-
-/// A row for each generation and each TRUNCATE. `since` sorts before the rows that follow from it.
-const MARKS: &str = "marks AS (
-  SELECT IF(change = 'TRUNCATE', place, generation) AS since,
-    LOGICAL_OR(completes) AS is_complete, LOGICAL_OR(copied) AS has_copy,
-    MIN(IF(copied OR change = 'TRUNCATE', committed, NULL)) AS began,
-    SPLIT(MIN(CONCAT(place, ' ', shape)), ' ')[OFFSET(1)] AS first_shape
-  FROM stored GROUP BY since)";
 
 /// Which marks start a segment. The first generation does so without a complete copy while it is all
 /// there is, or if it had no row to copy, for which release 0.1.0 wrote no marker.
@@ -60,7 +52,7 @@ impl Model {
     }
 
     fn carries_over(&self, column: &Column) -> bool {
-        self.kinds.keyed && column.can_be_unchanged()
+        self.may_lack_values && self.kinds.keyed && column.can_be_unchanged()
     }
 
     /// The step `stored`: the history's rows, with today's columns. `kept` names the values that an
@@ -89,11 +81,32 @@ impl Model {
     h._etl_change_type AS change, h._etl_change_type IN ('DELETE', 'UPDATE-DELETE') AS gone,
     h.{KEY} AS row_key, IFNULL(LEFT(h.{KEY}, {KEY_PREFIX_DIGITS}), '') AS shape,
     IF(h._etl_change_type = 'UPDATE-INSERT', h._etl_unchanged, []) AS kept,
-    h._etl_source_timestamp AS committed, h.{SEQUENCE_NUMBER}, {exact}{leaves}{}
+    h._etl_source_timestamp AS committed, h.{SEQUENCE_NUMBER}, {exact}{leaves}{}{}
   FROM {} AS h{})",
+            self.extras,
             self.columns.iter().map(item).collect::<String>(),
             self.rows,
             condition.map(|condition| format!(" WHERE {condition}")).unwrap_or_default()
+        )
+    }
+
+    /// The step `marks`: a row for each generation and each TRUNCATE. `since` sorts before the rows that follow from it.
+    /// The base table stands for the complete copy of the generation that a tail begins in.
+    fn marks(&self) -> String {
+        let rows = self.origin.as_ref().map_or("stored".into(), |(generation, shape)| {
+            format!(
+                "(SELECT change, place, generation, completes, copied, committed, shape FROM stored
+    UNION ALL SELECT 'RESYNC', '{generation:016x}', '{generation:016x}', TRUE, FALSE, NULL, {})",
+                quote_string(shape)
+            )
+        });
+        format!(
+            "marks AS (
+  SELECT IF(change = 'TRUNCATE', place, generation) AS since,
+    LOGICAL_OR(completes) AS is_complete, LOGICAL_OR(copied) AS has_copy,
+    MIN(IF(copied OR change = 'TRUNCATE', committed, NULL)) AS began,
+    SPLIT(MIN(CONCAT(place, ' ', shape)), ' ')[OFFSET(1)] AS first_shape
+  FROM {rows} GROUP BY since)"
         )
     }
 
@@ -145,7 +158,7 @@ impl Model {
                 if wants_all { "" } else { " AND (is_kept OR segment = ARRAY_LENGTH(places))" }
             ),
         };
-        vec![self.stored(condition), MARKS.into(), all_starts, bounds, changes]
+        vec![self.stored(condition), self.marks(), all_starts, bounds, changes]
     }
 
     /// The steps from `changes` to `replayed`, in which each row is whole and knows what follows it.
