@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psycopg
 
-from equality import analyst, company, heirs, names, oracle, steps
+from equality import analyst, company, forgetting, heirs, names, oracle, steps
 from equality.oracle import Difference
 from equality.subjects import FILTER_FUNCTION, SUBJECTS, Subject
 from equality.turn import Turn, Weights
@@ -43,6 +43,7 @@ class Episode:
         for subject in SUBJECTS:
             subject.create(self.stack)
         self.beacon = analyst.Beacon(self.stack)
+        self.registry = forgetting.Registry(self.stack, self.numbers)
         self.stack.sync()
         for subject in SUBJECTS if self.is_in_a_company else []:
             company.protect(self.stack, subject)
@@ -164,6 +165,10 @@ class Episode:
         for follower in [follower for follower in self.followers if follower.subject == subject]:
             follower.after, follower.rows = None, Counter()
         self.tampered.add(subject)
+        # `_current` would go on showing the rows that its compacted table has.
+        if subject.is_history and subject.has_key:
+            self.stack.bq.delete(f"{subject.name}_compacted")
+            self.stack.sql("SELECT bq_cdc.compact(%s)", [subject.name])
         differs = oracle.describe(self.stack, subject, subject.suffix) is not None
         self.tally["tamperings"] += differs
         if self.matches(subject, repair=True) == differs:
@@ -175,6 +180,7 @@ class Episode:
         while self.tally["steps"] < end:
             self.transaction(self.numbers.choice(SUBJECTS), WEIGHTS)
             self.beacon.flash()
+            self.tally[self.registry.step()] += 1
             if self.numbers.random() < 0.04:
                 self.follow()
             if self.numbers.random() < 0.02:
@@ -182,6 +188,7 @@ class Episode:
             if self.numbers.random() < 0.01:
                 self.rotate()
         self.settle()
+        self.registry.check()
         for subject in SUBJECTS:
             self.check(subject)
             if self.is_in_a_company:

@@ -9,7 +9,7 @@ from equality.subjects import FILTER_FUNCTION, SUBJECTS
 
 def test_a_short_run_finds_no_difference():
     tally = episode.run(seed=1, rounds=1)
-    assert tally["insert done"] and tally["add_column done"]
+    assert tally["insert done"] and tally["add_column done"] and tally["erasures"]
 
 
 def test_the_oracle_reports_a_changed_value(stack):
