@@ -255,20 +255,20 @@ COMMENT ON TABLE bq_cdc.errands IS 'Objects in BigQuery that are yet to be delet
 
 CREATE TABLE bq_cdc.erasure_log (
     id              bigserial PRIMARY KEY,
-    -- It is for whichever table is, or was once, written under this name: see bq_cdc.sources.
-    added_as        text NOT NULL,
+    -- It is for whichever table is written here, or was once. As bq_cdc._place gives it, without keeps_rows.
+    place           jsonb NOT NULL,
     -- The table that its attnums are of, as bq_cdc._attnums_id gives it.
     attnums_of      text NOT NULL,
     requested_at    timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
     requested_by    name NOT NULL,
     column_names    text[] NOT NULL,
     key_count       integer NOT NULL,
-    -- See sidecar/protocol/src/erasure.rs. NULL once it is confirmed.
+    -- See sidecar/protocol/src/erasure.rs. NULL once it is confirmed or withdrawn, and empty if a dump lacked it.
     keys            bq_cdc._secret,
     confirmed_at    timestamptz,
     time_travel     interval
 );
-CREATE INDEX erasure_log_pending ON bq_cdc.erasure_log (added_as) WHERE confirmed_at IS NULL;
+CREATE INDEX erasure_log_pending ON bq_cdc.erasure_log (id) WHERE keys IS NOT NULL;
 COMMENT ON TABLE bq_cdc.erasure_log IS 'The rows behind bq_cdc.erasures';
 COMMENT ON SEQUENCE bq_cdc.erasure_log_id_seq IS 'Internal: numbers the erasures';
 

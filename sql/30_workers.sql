@@ -275,7 +275,7 @@ BEGIN
                          UNION ALL
                          SELECT id, intent || jsonb_build_object('paused', paused) FROM bq_cdc.departures) t (id, intent)),
         'errands', (SELECT coalesce(jsonb_agg(e ORDER BY id), '[]') FROM bq_cdc.errands e),
-        'erasures', CASE WHEN EXISTS (SELECT FROM bq_cdc.erasure_log WHERE confirmed_at IS NULL) THEN bq_cdc._due_erasures() ELSE '[]' END);
+        'erasures', CASE WHEN EXISTS (SELECT FROM bq_cdc.erasure_log WHERE keys IS NOT NULL) THEN bq_cdc._due_erasures() ELSE '[]' END);
 END $$;
 COMMENT ON FUNCTION bq_cdc._config IS 'Internal: what the user has asked for';
 

@@ -72,7 +72,7 @@ BEGIN
     IF reported @? '$[*].erased[0]' THEN
         UPDATE bq_cdc.erasure_log l SET keys = NULL, confirmed_at = now(), time_travel = make_interval(hours => c.time_travel_hours)
         FROM jsonb_to_recordset(jsonb_path_query_array(reported, '$[*].erased[*]')) AS c (id bigint, time_travel_hours int)
-        WHERE l.id = c.id AND confirmed_at IS NULL;
+        WHERE l.id = c.id AND keys IS NOT NULL;
     END IF;
     IF report->'events' <> '[]' THEN
         PERFORM bq_cdc._log(e) FROM jsonb_array_elements(report->'events') e;

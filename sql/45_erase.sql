@@ -40,22 +40,49 @@ BEGIN
             SELECT jsonb_object_agg(name, CASE WHEN jsonb_typeof(value) IN ('number', 'boolean', 'string') THEN value #>> '{}' END)
             FROM jsonb_each(one) f (name, value)) END
         FROM jsonb_array_elements(keys) one LIMIT 10001)));
-    INSERT INTO bq_cdc.erasure_log (added_as, attnums_of, requested_by, column_names, key_count, keys)
-    SELECT added_as, bq_cdc._attnums_id(erase.relation), pg_get_userbyid(bq_cdc._caller()),
+    INSERT INTO bq_cdc.erasure_log (place, attnums_of, requested_by, column_names, key_count, keys)
+    SELECT bq_cdc._place(t) - 'keeps_rows', bq_cdc._attnums_id(erase.relation), pg_get_userbyid(bq_cdc._caller()),
            bq_cdc._texts(jsonb_path_query_array(checked, '$.columns[*].name')), jsonb_array_length(keys), (checked->>'columns')::bq_cdc._secret
-    FROM bq_cdc.sources WHERE id = (checked->'table')::bigint
+    FROM bq_cdc.sources t WHERE id = (checked->'table')::bigint
     RETURNING id INTO request;
     PERFORM bq_cdc._wake_at_commit();
     RETURN request;
 END $$;
 COMMENT ON FUNCTION bq_cdc.erase IS 'Has every version of some deleted rows taken out of a history, and returns the id of the request';
 
+CREATE VIEW bq_cdc._erasure_places AS
+SELECT place, t.id AS table_id, t.relation, coalesce(t.table_name, place->>'added_as') AS table_name
+FROM (SELECT DISTINCT place FROM bq_cdc.erasure_log) l
+LEFT JOIN LATERAL (
+    SELECT t.id, t.relation, t.table_name
+    FROM bq_cdc._named t, bq_cdc.destination d,
+    LATERAL (SELECT (bq_name, added_as, coalesce(placement->>'dataset', dataset), project)
+                    = (place->>'bq_name', place->>'added_as', place->>'dataset', place->>'project')) p (is_there)
+    WHERE write_mode = 'append_only' AND (is_there OR places @> jsonb_build_array(place))
+    ORDER BY NOT is_there, t.id LIMIT 1) t ON true;
+COMMENT ON VIEW bq_cdc._erasure_places IS 'Internal: the history that is written, or was once, where an erasure was asked for';
+
+-- Not everyone who reads this may read the keys, so their size tells whether there are any.
 CREATE VIEW bq_cdc._pending_erasures AS
-SELECT l.*, (SELECT t.id FROM bq_cdc._named t
-             WHERE write_mode = 'append_only' AND (t.added_as = l.added_as OR places @> jsonb_build_array(jsonb_build_object('added_as', l.added_as)))
-             ORDER BY t.added_as <> l.added_as, t.id LIMIT 1) AS table_id
-FROM bq_cdc.erasure_log l WHERE confirmed_at IS NULL AND pg_catalog.pg_column_size(keys) > 4;
+SELECT l.*, table_id, relation, table_name, pg_catalog.pg_column_size(keys) > 4 AS has_keys
+FROM bq_cdc.erasure_log l JOIN bq_cdc._erasure_places USING (place) WHERE keys IS NOT NULL;
 COMMENT ON VIEW bq_cdc._pending_erasures IS 'Internal: the erasures that are not done, each with the history that carries it out';
+
+CREATE FUNCTION bq_cdc.cancel_erasure(id bigint) RETURNS void
+LANGUAGE bq_cdc SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    request bq_cdc._pending_erasures := (SELECT e FROM bq_cdc._pending_erasures e WHERE e.id = cancel_erasure.id);
+BEGIN
+    IF request.id IS NULL THEN
+        PERFORM bq_cdc._invalid('id', 'No erasure with this id is open.', 'To list them, run: SELECT * FROM bq_cdc.erasures;');
+    ELSIF NOT pg_has_role(bq_cdc._caller()::oid, coalesce((SELECT oid FROM pg_roles WHERE rolname = request.requested_by), 10), 'USAGE') THEN
+        RAISE 'permission denied to withdraw erasure %', id USING ERRCODE = 'insufficient_privilege',
+            DETAIL = format('Role %I asked for it.', request.requested_by), HINT = 'Have that role or a superuser withdraw it.';
+    END IF;
+    UPDATE bq_cdc.erasure_log l SET keys = NULL WHERE l.id = request.id;
+    PERFORM bq_cdc._wake_at_commit();
+END $$;
+COMMENT ON FUNCTION bq_cdc.cancel_erasure IS 'Withdraws a request of bq_cdc.erase that is not done; what has been deleted stays so';
 
 -- The recorder reads this every second, so a table's later requests wait once it has 20,000 keys.
 CREATE FUNCTION bq_cdc._due_erasures() RETURNS jsonb
@@ -76,7 +103,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
                'columns', ARRAY(SELECT c || CASE WHEN e.attnums_of = h.attnums_of THEN '{}' ELSE '{"attnum": null}' END::jsonb
                                          || CASE WHEN mixed ? (c->>'name') THEN '{"withholds_other": false}' ELSE '{"other": null}' END::jsonb
                                 FROM jsonb_array_elements(keys::text::jsonb) c)) ORDER BY e.id), '[]')
-    FROM (SELECT *, sum(key_count) OVER (PARTITION BY table_id ORDER BY id) AS keys_so_far FROM bq_cdc._pending_erasures) e
+    FROM (SELECT *, sum(key_count) OVER (PARTITION BY table_id ORDER BY id) AS keys_so_far FROM bq_cdc._pending_erasures WHERE has_keys) e
     JOIN histories h ON h.id = e.table_id
     WHERE keys_so_far <= 20000
 $$;
@@ -87,31 +114,28 @@ CREATE FUNCTION bq_cdc._confirm_dropped_erasures() RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     UPDATE bq_cdc.erasure_log l SET keys = NULL, confirmed_at = now(), time_travel = '168 hours'
     WHERE id IN (SELECT id FROM bq_cdc._pending_erasures WHERE table_id IS NULL)
-      AND NOT EXISTS (SELECT FROM bq_cdc._entries WHERE places @> jsonb_build_array(jsonb_build_object('added_as', l.added_as)))
-      AND NOT EXISTS (SELECT FROM bq_cdc.errands WHERE place->>'added_as' = l.added_as)
+      AND NOT bq_cdc._is_foreign(place) AND NOT EXISTS (SELECT FROM bq_cdc._entries WHERE places @> jsonb_build_array(l.place))
+      AND NOT EXISTS (SELECT FROM bq_cdc.errands e WHERE e.place->>'added_as' = l.place->>'added_as')
 $$;
 COMMENT ON FUNCTION bq_cdc._confirm_dropped_erasures IS 'Internal: ends the erasures of tables of which drop_data has left nothing';
 
 CREATE VIEW bq_cdc._erasure_failures AS
-SELECT e.id, coalesce(t.table_name, e.added_as) AS table_name,
-       CASE WHEN t.id IS NULL THEN 'an erasure is not done: its history is no longer replicated'
-            ELSE state#>>'{forgetting,erasure_failure,message}' END AS message,
-       CASE WHEN t.id IS NULL THEN 'Add it again as a history, or delete all its data with bq_cdc.remove_table and drop_data => true.'
-            ELSE state#>>'{forgetting,erasure_failure,hint}' END AS hint
-FROM bq_cdc._pending_erasures e LEFT JOIN bq_cdc._named t ON t.id = e.table_id LEFT JOIN bq_cdc.table_state s ON s.table_id = t.id
-WHERE state#>>'{forgetting,erasure_failure}' IS NOT NULL
-   OR t.id IS NULL AND NOT EXISTS (SELECT FROM bq_cdc.errands WHERE place->>'added_as' = e.added_as)
+SELECT id, table_name, state#>>'{forgetting,erasure_failure,message}' AS message, state#>>'{forgetting,erasure_failure,hint}' AS hint
+FROM bq_cdc._pending_erasures JOIN bq_cdc.table_state USING (table_id)
+WHERE has_keys AND state#>>'{forgetting,erasure_failure}' IS NOT NULL
 UNION ALL
-SELECT id, added_as, 'an erasure is not done: the dump that this database is from lacked its keys',
-       'Call bq_cdc.erase again. This shows until the table''s next erasure.'
-FROM bq_cdc.erasure_log l WHERE confirmed_at IS NULL AND pg_catalog.pg_column_size(keys) <= 4;
+SELECT id, table_name, 'an erasure is not done: its history is no longer replicated',
+       'Add it again as a history, delete all its data with bq_cdc.remove_table and drop_data => true, or call bq_cdc.cancel_erasure.'
+FROM bq_cdc._pending_erasures l
+WHERE has_keys AND table_id IS NULL AND NOT EXISTS (SELECT FROM bq_cdc.errands e WHERE e.place->>'added_as' = l.place->>'added_as')
+UNION ALL
+SELECT id, table_name, 'an erasure is not done: the dump that this database is from lacked its keys',
+       format('Call bq_cdc.erase again, and run: SELECT bq_cdc.cancel_erasure(%s);', id)
+FROM bq_cdc._pending_erasures WHERE NOT has_keys;
 COMMENT ON VIEW bq_cdc._erasure_failures IS 'Internal: the erasures that cannot be done now';
 
 CREATE VIEW bq_cdc._forgetting_failures AS
-SELECT DISTINCT table_name, message, hint FROM bq_cdc._erasure_failures JOIN bq_cdc.erasure_log l USING (id)
-WHERE pg_catalog.pg_column_size(keys) > 4
-   OR NOT EXISTS (SELECT FROM bq_cdc.erasure_log later
-                  WHERE later.added_as = l.added_as AND later.id > l.id AND pg_catalog.pg_column_size(later.keys) <= 4 IS NOT TRUE)
+SELECT DISTINCT table_name, message, hint FROM bq_cdc._erasure_failures
 UNION ALL
 SELECT table_name, state#>>'{forgetting,retention_failure,message}', state#>>'{forgetting,retention_failure,hint}'
 FROM bq_cdc._named t JOIN bq_cdc.table_state ON table_id = t.id
@@ -119,11 +143,11 @@ WHERE CASE WHEN retain_s IS NOT NULL THEN state#>>'{forgetting,retention_failure
 COMMENT ON VIEW bq_cdc._forgetting_failures IS 'Internal: why a history has what it should have lost';
 
 CREATE VIEW bq_cdc.erasures AS
-SELECT l.id, coalesce((SELECT min(table_name) FROM bq_cdc._named t WHERE t.added_as = l.added_as), l.added_as) AS table_name,
-       CASE WHEN confirmed_at IS NOT NULL THEN 'done' WHEN f.id IS NOT NULL THEN 'failed' ELSE 'pending' END AS state,
+SELECT l.id, p.table_name,
+       CASE WHEN confirmed_at IS NOT NULL THEN 'done' WHEN l.keys IS NULL THEN 'withdrawn' WHEN f.id IS NULL THEN 'pending' ELSE 'failed' END AS state,
        column_names AS columns, key_count AS keys, requested_by, requested_at, confirmed_at,
        confirmed_at + time_travel AS time_travel_ends_at, confirmed_at + time_travel + interval '168 hours' AS fail_safe_ends_at,
        f.message AS last_error
-FROM bq_cdc.erasure_log l LEFT JOIN bq_cdc._erasure_failures f USING (id)
+FROM bq_cdc.erasure_log l JOIN bq_cdc._erasure_places p USING (place) LEFT JOIN bq_cdc._erasure_failures f USING (id)
 ORDER BY l.id;
 COMMENT ON VIEW bq_cdc.erasures IS 'Each call of bq_cdc.erase: whether a query has found its rows gone, and when BigQuery has no copy of them left';

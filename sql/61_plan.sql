@@ -51,7 +51,7 @@ RETURNS SETOF bq_cdc._planned_column LANGUAGE sql SET search_path = pg_catalog, 
            CASE WHEN p.attnum IS NULL OR p.treatment = 'null' THEN 0 * n.rows ELSE round(n.rows * coalesce(e.present, 0) * CASE
                WHEN p.treatment = 'sha256' THEN 2 + 64
                WHEN a.atttypid = 'uuid'::regtype AND p.bq_type = 'STRING' THEN 2 + 36
-               WHEN p.bq_type ~ '^(STRING|BYTES|JSON|ARRAY|INTERVAL|GEOGRAPHY)' THEN 1 + coalesce(e.width, 0)
+               WHEN p.bq_type ~ '^(STRING|BYTES|JSON|ARRAY|INTERVAL|GEOGRAPHY)' THEN coalesce(2 + (facts->'widths'->>a.attname)::float8, 1 + e.width, 1)
                ELSE coalesce(('{"BOOL": 1, "NUMERIC": 16, "BIGNUMERIC": 32}'::jsonb->p.bq_type)::int, 8) END)::bigint END
     FROM pg_attribute a
     LEFT JOIN jsonb_to_recordset(facts->'columns')

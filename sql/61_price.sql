@@ -16,6 +16,30 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
 $$;
 COMMENT ON FUNCTION bq_cdc._traffic IS 'Internal: the changes of a table in a day, and how they are known';
 
+-- Statistics have a value's size on disk, which may be compressed. Only the largest stored part is read, and no code of a user runs.
+CREATE FUNCTION bq_cdc._sample_widths(relation regclass, facts jsonb) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off SET row_security = off AS $$
+DECLARE
+    sample text := (
+        SELECT format('ONLY %s TABLESAMPLE SYSTEM (%s) REPEATABLE (0)', oid::regclass, least(100, 100 * least(100, greatest(8, 2 ^ 22 / page_bytes)) / pages))
+        FROM pg_class, LATERAL (SELECT greatest(pg_relation_size(oid) / current_setting('block_size')::float8, 1)) p (pages),
+             LATERAL (SELECT greatest(pg_table_size(oid), 1) / pages) b (page_bytes)
+        WHERE relkind IN ('r', 'm') AND relispopulated AND relpersistence <> 't' AND oid IN (SELECT relation UNION SELECT bq_cdc._parts(relation))
+        ORDER BY pages DESC LIMIT 1);
+    averages text := (
+        SELECT string_agg(format('jsonb_build_object(%L, avg(octet_length(%s)) FILTER (WHERE num_nulls(%I) = 0))', attname,
+                                 format(CASE WHEN atttypid IN ('text'::regtype, 'bytea'::regtype) THEN '%I' ELSE 'concat(%I)' END, attname), attname), ', ')
+        FROM jsonb_to_recordset(facts->'columns') AS p (attnum int, bq_type text, treatment text) JOIN pg_attribute USING (attnum)
+        WHERE attrelid = relation AND attlen = -1 AND attgenerated <> 'v' AND treatment IS NULL AND bq_type IN ('STRING', 'BYTES', 'JSON'));
+    widths jsonb := '{}';
+BEGIN
+    IF sample IS NOT NULL AND averages IS NOT NULL THEN
+        EXECUTE format('SELECT jsonb_object_agg(key, value) FROM unnest((SELECT ARRAY[%s] FROM %s)) one, jsonb_each(one)', averages, sample) INTO widths;
+    END IF;
+    RETURN jsonb_build_object('widths', widths);
+END $$;
+COMMENT ON FUNCTION bq_cdc._sample_widths IS 'Internal: the mean bytes of each column''s text, in some pages of a table';
+
 -- The default prices are those of Google's US multi-region in August 2026, without its free tiers.
 CREATE FUNCTION bq_cdc.estimate(
     relation regclass, max_staleness interval DEFAULT NULL, compact_every interval DEFAULT NULL, every interval DEFAULT NULL,
@@ -30,7 +54,7 @@ DECLARE
     own_read CONSTANT float8 := 140;
     facts jsonb := bq_cdc._call('estimate', jsonb_build_object('relation', relation::oid::bigint));
     t bq_cdc.sources := (SELECT s FROM bq_cdc.sources s WHERE s.relation = estimate.relation);
-    size record := bq_cdc._row_sizes(relation, facts);
+    size record := bq_cdc._row_sizes(relation, facts || bq_cdc._sample_widths(relation, facts));
     day record := bq_cdc._traffic(relation);
     least_bytes float8 := least_mib_per_table * 2 ^ 20;
     reconcile_every interval := coalesce((t.polling->'reconcile_every_s')::float8 * interval '1 s', '1 day');
@@ -43,6 +67,9 @@ DECLARE
     history float8;
     trimming float8;
     share float8;
+    -- With soft deletes a base row has a hashed key and two more columns, and a merge also reads the whole base table as its source.
+    soft int := coalesce((t.placement->'has_soft_deletes')::boolean::int, 0);
+    base_key float8 := CASE soft WHEN 1 THEN 46 ELSE size.own_key END;
 BEGIN
     max_staleness := coalesce(max_staleness, nullif((t.placement->>'max_staleness_s')::float8, 0) * interval '1 s', '15 min');
     compact_every := coalesce(compact_every, t.compact_every, '1 day');
@@ -97,12 +124,12 @@ BEGIN
             UNION ALL
             SELECT 3, 'compacted history', (facts->'has_wal')::boolean AND (facts->'has_key')::boolean, days * appended.sent, history + base,
                    trimming + busy * (greatest(tail * (size.stored + own_read + size.own_key), least_bytes)
-                                      + greatest(coalesce(share, 1) * (base + present * size.own_key) + coalesce(share, 0) * present * 8, least_bytes)
+                                      + greatest(coalesce(share, 1) * (base + (1 - soft) * present * base_key) + coalesce(share, 0) * present * 8 + soft * base, least_bytes)
                                       + CASE WHEN share IS NULL THEN 0 ELSE greatest(tail * (own_read + size.own_key), least_bytes)
-                                                                            + greatest(present * (size.own_key + 8), least_bytes) END),
+                                                                            + greatest(present * (base_key + 8), least_bytes) END),
                    size.rows * (size.sent + size.own_copied + size.own_key), format('compact_every => %L', period)
             -- A job reads whole days of the history.
-            FROM turns, LATERAL (SELECT present * (size.stored + size.own_key), appended.rows * (period_days + 0.5)) s (base, tail)
+            FROM turns, LATERAL (SELECT present * (size.stored + base_key + soft * 9), appended.rows * (period_days + 0.5)) s (base, tail)
             WHERE name = 'compact'
             UNION ALL
             SELECT 4, 'polled mirror', facts->>'cursor' IS NOT NULL OR t.polling->>'capture' = 'poll', m.sent, m.stored,

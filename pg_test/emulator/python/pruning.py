@@ -36,6 +36,7 @@ MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "=": "="}
 RISING = {"date", "$extract_date", "$extract", "datetime_diff"} | {
     f"{stem}_{verb}" for stem in ("date", "timestamp") for verb in ("add", "sub", "diff", "trunc")
 }
+VOLATILE = {"rand", "generate_uuid"}
 FROM_MICROS = {"TIMESTAMP": "{}", "DATE": "DATE({}, 'UTC')", "DATETIME": "DATETIME({}, 'UTC')"}
 # Stands for the column until it is known which end of a partition is meant.
 COLUMN = "\0"
@@ -80,7 +81,7 @@ class Pruner:
                 inner = self.text(concrete(node.expr), scope, column if target == "DATE" else None)
                 return inner and f"CAST({inner} AS {target})"
         name, arguments = call(node)
-        if not name or (column is not None and name not in RISING):
+        if not name or name in VOLATILE or (column is not None and name not in RISING):
             return None
         items = [self.text(it, scope, None if place else column) for place, it in enumerate(arguments)]
         return (

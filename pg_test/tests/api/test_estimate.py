@@ -83,6 +83,14 @@ def test_each_amount_is_within_a_quarter_of_what_the_emulator_counts(stack, shap
     assert "measured" in estimate(stack, "history", "NULL")["history"]["assumes"]
 
 
+def test_compressed_values_count_at_their_length(make_stack):
+    stack = make_stack(start_sidecar=False)
+    stack.sql("""CREATE TABLE t (id int PRIMARY KEY, note text, doc jsonb, raw bytea, unused text);
+                 INSERT INTO t SELECT g, repeat('n', 4000), to_jsonb(repeat('d', 5000)), repeat('r', 6000)::bytea
+                 FROM generate_series(1, 100) g; ANALYZE t""")
+    assert_near(estimate(stack, "t", "changes_per_day => 0")["mirror"]["first"], 100 * 15_000)
+
+
 def test_it_offers_only_the_ways_that_a_table_can_take_and_to_those_who_may_read_it(make_stack):
     stack = make_stack(start_sidecar=False)
     stack.sql("""CREATE TABLE log (v int); CREATE UNLOGGED TABLE fast (id int PRIMARY KEY, updated_at timestamptz);

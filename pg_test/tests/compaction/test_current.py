@@ -4,8 +4,9 @@ from support import bag, wait_for_fault
 from support.compaction import add_history, assert_compacts, compact, jobs
 from support.faults import ABSENT_STANDBY, HANG, STORE_AND_HANG, commit_on_another_day, invisible_commit
 
-from harness.administrator import Administrator
+from harness.administrator import ANALYST, TAG, Administrator
 from harness.calendar import DAY_S, restart_ahead
+from harness.emulator import ADMINISTRATOR, SERVICE_ACCOUNT
 from harness.wait import until
 
 DAYS = 50
@@ -145,3 +146,40 @@ def test_an_authorized_view_needs_no_update_and_no_policy_or_deletion_makes_it_w
     assert_exact(stack, "UPDATE t SET v = 3 WHERE id = 2")
     assert_compacts(stack)
     assert is_short(stack)
+
+    clustering = ", ".join(stack.bq.table("t_compacted")["clustering"]["fields"])
+    stack.bq.query(
+        f"CREATE OR REPLACE TABLE t_compacted CLUSTER BY {clustering} AS SELECT * FROM t_compacted LIMIT 1"
+    )
+    until(lambda: not is_short(stack), "the stranger to be seen")
+
+
+def test_what_protects_the_history_protects_it(make_stack):
+    stack = make_stack(sidecar_args=["--watch-every", "0.3"])
+    admin = Administrator(stack)
+    stack.sql("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'secret')")
+    add_history(stack)
+    compact(stack)
+    stack.emulator.set_tag(TAG, readers=[SERVICE_ACCOUNT, ADMINISTRATOR], masked=[ANALYST])
+
+    def seen(rows):
+        with admin.signed_in(ANALYST) as analyst:
+            until(lambda: analyst.query("SELECT v FROM t_current") == rows, f"the analyst to see {rows}")
+
+    admin.patch_column("t", "v", policyTags={"names": [TAG]})
+    seen([{"v": None}])
+    admin.patch_column("t_compacted", "v", policyTags={"names": [TAG]})
+    until(lambda: is_short(stack), "the tags to be alike")
+    admin.allow("t", "whole", "TRUE", SERVICE_ACCOUNT, ADMINISTRATOR)
+    seen([])
+
+
+def test_rows_do_not_wait_for_a_body_that_cannot_change(stack):
+    stack.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
+    add_history(stack, options="deletes => 'soft'")
+    stack.sync()
+    stack.bq.query("CREATE TABLE t_current__body (x INT64)")
+    compact(stack)
+    stack.sql("TRUNCATE t; INSERT INTO t VALUES (5)")
+    until(lambda: any(row["id"] == 5 for row in stack.physical("t")), "the row")
+    assert stack.bq.query("SELECT x FROM t_current__body") == []

@@ -13,6 +13,7 @@ from support.project import wait_for_problem
 
 from harness.administrator import Administrator
 from harness.relay import overheard
+from harness.wait import until
 
 
 def people(stack, options=""):
@@ -132,6 +133,51 @@ def test_soft_deleted_and_kept_rows_leave_the_compacted_table_and_a_place_that_w
         rows = stack.bq.query(f"SELECT v, _etl_deleted FROM {name} ORDER BY id")
         assert [tuple(row.values()) for row in rows] == [("kept", False), ("soft", True), ("live", False)]
     assert len(stack.bq.list_rows("before_compacted")) == 3
+
+
+def test_a_place_that_was_left_loses_the_row_under_the_keys_and_values_that_it_had_there(stack):
+    people(stack, "bq_name => 'before'")
+    compact(stack)
+    stack.sql("SELECT bq_cdc.alter_table('t', bq_name => 't')")
+    stack.sync()
+    run(
+        stack,
+        "ALTER TABLE t ADD u int",
+        "UPDATE t SET id = 4, u = 7 WHERE id = 3",
+        "DELETE FROM t WHERE id = 4",
+    )
+    erase(stack, {"u": 7})
+    wait_until_erased(stack)
+    assert "SECRET" not in stored(stack) and len(stack.bq.list_rows("before_compacted")) == 2
+
+
+def test_a_request_is_for_its_own_history_and_not_for_one_that_had_the_tables_name(stack):
+    people(stack, "bq_name => 'other'")
+    run(
+        stack,
+        "DELETE FROM t",
+        "ALTER TABLE t RENAME TO other",
+        "SELECT bq_cdc.alter_table('other', bq_name => 'another')",
+    )
+    people(stack)
+    stack.sql("DELETE FROM t WHERE id = 3")
+    erase(stack, {"id": 3})
+    wait_until_erased(stack)
+    assert "SECRET" not in versions(stack) and "SECRET" in repr(stack.bq.list_rows("other"))
+
+
+def test_a_row_that_cannot_be_traced_fails_its_request_which_can_be_withdrawn(stack):
+    people(stack)
+    stack.sql("""SELECT bq_cdc.alter_table('t', mask => '{"id": "sha256"}', old_rows => 'keep')""")
+    stack.sync()
+    run(stack, "UPDATE t SET id = 4 WHERE id = 3", "DELETE FROM t WHERE id IN (2, 4)")
+    request = erase(stack, {"id": 4})
+    wait_for_problem(stack, "had another key")
+    stack.sql("SELECT bq_cdc.cancel_erasure(%s)", [request])
+    assert "No erasure" in refusal(stack, "SELECT bq_cdc.cancel_erasure(%s)", [request])[1]
+    erase(stack, {"id": 2})
+    until(lambda: [row["state"] for row in erasures(stack)] == ["withdrawn", "done"], "the second request")
+    assert "two" not in versions(stack) and stack.sql("TABLE bq_cdc.problems") == []
 
 
 @pytest.mark.parametrize("fault", [HANG, STORE_AND_HANG], ids=["before", "after"])

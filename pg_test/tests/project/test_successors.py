@@ -43,7 +43,7 @@ def test_protections_outlast_each_deletion_of_old_rows(stack):
     stack.sql("SELECT bq_cdc.resume('t')")
     stack.sync()
     assert stack.value("SELECT outcome FROM bq_cdc.compact('t')") == "compacted"
-    assert stack.bq.tables() == ["t", "t_compacted", "t_current", "t_versions"]
+    assert stack.bq.tables() == ["t", "t_compacted", "t_current", "t_current__body", "t_versions"]
     for table in ["t", "t_compacted"]:
         assert_protected(stack, table, region="area", ssn="tax_id")
     assert stack.sql("TABLE bq_cdc.problems") == []

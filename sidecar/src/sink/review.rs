@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use bq_cdc_bigquery::{Error, ErrorKind, RowPolicy};
+use bq_cdc_bigquery::{Error, ErrorKind, RowPolicy, Table as Object};
 use bq_cdc_core::failure::Failure;
+use bq_cdc_core::objects::definition::Owner;
 use bq_cdc_core::objects::{Objects, Watched};
 use bq_cdc_protocol::message::Problem;
 use tokio::time::{Instant, sleep};
@@ -39,7 +40,8 @@ async fn review(sink: &Sink, watched: &Watched, asked: &mut HashMap<String, Inst
     let may_write = !table.is_forked() && (!table.orders().paused || table.intent().paused);
     let mended =
         if may_write { objects::drive(sink, &mut known, |known| known.mend(name)).await } else { Ok(()) };
-    match objects::drive(sink, &mut known, |known| known.get_any(name)).await? {
+    let is_own = |object: &Object| Owner::of(table).owns(object);
+    match objects::drive(sink, &mut known, |known| known.get_any(name)).await?.filter(is_own) {
         Some(object) => watched.note(table, &object, policies(sink, watched, asked).await?),
         None => watched.note_missing(table, next_job),
     }

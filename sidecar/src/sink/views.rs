@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bq_cdc_bigquery::{ErrorKind, Routine};
 use bq_cdc_core::failure::{Failure, explain};
-use bq_cdc_core::googlesql::history::{BODY, COMPACTED, CURRENT, Screen};
+use bq_cdc_core::googlesql::history::{BODY, CURRENT, Screen};
 use bq_cdc_core::objects::definition::{self, History, Owner, Queries};
 use bq_cdc_core::objects::views::{self, Facets, Wanted};
 use bq_cdc_core::objects::{Objects, cautions};
@@ -190,8 +190,9 @@ async fn put_queries(
             false => objects::drive(sink, objects, |objects| objects.put_view(name, view)).await,
         };
         if *name == body(sink) {
-            // Rows must not wait for a query that cannot be had. Without its body, the view fails.
-            if is_too_long && !sink.table.state(TableState::are_shortcuts_right) {
+            // Rows must not wait for a query that cannot be had. The view fails until the next try makes its body anew.
+            let is_refused = put.as_ref().is_err_and(|failure| !failure.is_outage);
+            if is_refused && !sink.table.state(TableState::are_shortcuts_right) {
                 objects::drive(sink, objects, |objects| objects.delete(name)).await?;
                 facets.finish_serving(&sink.table);
             }
@@ -203,7 +204,7 @@ async fn put_queries(
     }
     // Its next compaction may come too late for that.
     if sink.table.state(|state| state.compaction.last.is_some()) {
-        let compacted = format!("{}{COMPACTED}", sink.table.choices.bq_name);
+        let compacted = definition::base_table(&sink.table).table;
         objects::drive(sink, objects, |objects| objects.mend(&compacted)).await?;
     }
     outcome?;

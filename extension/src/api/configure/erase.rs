@@ -5,11 +5,11 @@ use std::ops::ControlFlow;
 
 use bq_cdc_protocol::erasure::{Form, KeyColumn, MAX_KEYS, MAX_VALUE_BYTES};
 use bq_cdc_protocol::schema::{Column, HASHED, Kind, NULLED};
-use bq_cdc_spec::{Error, Treatment};
+use bq_cdc_spec::placement::Place;
+use bq_cdc_spec::{Error, Treatment, WriteMode};
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use super::remove;
 use super::session::Session;
 use super::subject::Subject;
 use crate::pg::display::Display;
@@ -55,26 +55,34 @@ fn invalid(detail: impl Into<String>) -> Error {
 /// `keys` is an array in which SQL has made text of every number, so that none is rounded.
 pub fn request(session: &Session, subject: &Subject, keys: &Json) -> Result<Json, Error> {
     let relatives = Relatives::of(subject.oid());
-    let entry = relatives.replicated().ok_or_else(|| remove::not_replicated(&subject.name))?;
+    let refuse = |detail: &str, hint: &str| {
+        Error::new(Error::NOT_IN_PREREQUISITE_STATE, detail, hint)
+            .saying(format!("cannot erase from table \"{}\"", subject.name))
+    };
+    let entry = relatives.replicated().ok_or_else(|| {
+        let hint = "For a partition or a child, name the table that was added. A history that was removed must be added again first.";
+        refuse("It is not replicated.", hint)
+    })?;
     subject.require_changeable(entry, session.caller)?;
-    let refuse = |error: Error| error.saying(format!("cannot erase from table \"{}\"", subject.name));
     if entry.options.is_mirror() {
-        let detail = "It is a mirror, which keeps no old versions, and in which BigQuery allows no DELETE.";
-        return Err(refuse(Error::new(
-            Error::NOT_IN_PREREQUISITE_STATE,
-            detail,
-            "Delete the row in Postgres.",
-        )));
+        return Err(match entry.all_places().find(|place| place.write_mode == WriteMode::AppendOnly) {
+            Some(Place { dataset, bq_name, .. }) => refuse(
+                &format!("It is a mirror now, and has left the history {dataset}.{bq_name} behind."),
+                "Add it as a history again, or delete all its data with bq_cdc.remove_table and drop_data => true.",
+            ),
+            None => refuse(
+                "It is a mirror, which keeps no old versions, and in which BigQuery allows no DELETE.",
+                "Delete the row in Postgres.",
+            ),
+        });
     }
     let facts: Facts = configuration::read("_erasure_facts", &entry.id);
     let key = Table::open(subject.oid())?.keys().key(&facts.options).unwrap_or_default();
     let given = read(subject, &facts, keys)?;
     check_shape(subject, &facts, &key, &given)?;
     if let Some(number) = find_in_source(session, subject, &given)? {
-        let detail =
-            format!("Postgres still has a row with key number {number}, and a new copy would bring it back.");
-        let hint = "Delete the row first. That can be in the same transaction.";
-        return Err(refuse(Error::new(Error::NOT_IN_PREREQUISITE_STATE, detail, hint)));
+        let detail = format!("Postgres still has a row with key number {number}.");
+        return Err(refuse(&detail, "Delete the row first. That can be in the same transaction."));
     }
     let columns =
         given.iter().map(|column| forms(subject, &facts.options, column)).collect::<Result<Vec<_>, _>>()?;

@@ -4,7 +4,7 @@ use bq_cdc_bigquery_types::{Field, Table as Object, TableRef};
 use bq_cdc_protocol::erasure::{Confirmation, Erasure, KeyColumn};
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::names;
-use bq_cdc_protocol::schema::{Schema, TABLEOID};
+use bq_cdc_protocol::schema::TABLEOID;
 use bq_cdc_protocol::types::Type;
 
 use super::forgetting::{self, Bounds};
@@ -27,51 +27,82 @@ pub struct Counts {
     pub rows: u64,
     pub doomed: u64,
     bereft: u64,
+    unlinked: u64,
     /// The columns that have values in a form which is withheld.
     pub mixed: Vec<String>,
 }
 
 impl Counts {
-    /// `None` if this is not the row of a survey.
-    pub fn read(row: &[Option<String>], selection: &Selection) -> Option<Self> {
-        let numbers = row.iter().map(|cell| cell.as_ref()?.parse().ok()).collect::<Option<Vec<u64>>>()?;
-        let &[rows, doomed, bereft, ref doubts @ ..] = &numbers[..] else { return None };
+    pub fn read(row: &[Option<String>], selection: &Selection) -> Result<Self, Problem> {
+        let numbers = row.iter().map(|cell| cell.as_ref()?.parse().ok()).collect::<Option<Vec<u64>>>();
+        let Some(&[rows, doomed, bereft, unlinked, ref doubts @ ..]) = numbers.as_deref() else {
+            return Err(Problem::new("BigQuery did not count the rows", "The sidecar keeps trying."));
+        };
         let mixed = selection.doubts.iter().zip(doubts).filter(|(_, count)| **count > 0);
-        Some(Self { rows, doomed, bereft, mixed: mixed.map(|((name, _), _)| name.clone()).collect() })
+        let unlinked = if selection.has_two_forms { unlinked } else { 0 };
+        Ok(Self { rows, doomed, bereft, unlinked, mixed: mixed.map(|((name, _), _)| name.clone()).collect() })
+    }
+
+    /// Refuses a job that would lose a value of the source's, or the last trace of versions that it leaves behind.
+    pub fn check(&self, table: &Table) -> Result<(), Problem> {
+        if self.bereft > 0 {
+            table.recopy("A row that goes on has a large value only in a version that is to be erased.");
+            Err(Problem::new("the table must first be copied again", "It goes on after that."))
+        } else if self.unlinked > 0 {
+            Err(Problem::new(
+                "one of the rows had another key when a mask on that came or went, so its versions from before cannot be found",
+                "Call bq_cdc.erase for the key that it had then, or withdraw the request with bq_cdc.cancel_erasure.",
+            ))
+        } else {
+            Ok(())
+        }
     }
 }
 
-fn lacks(table: &TableRef, key: &KeyColumn) -> Problem {
-    Problem::new(
-        format!("it is not known which column of {table} is \"{}\"", key.name),
-        "Take the rows out of that table yourself and give it a column of that name, or delete it.",
-    )
+/// In the table's present history.
+fn attnum(Bounds { state, .. }: &Bounds, key: &KeyColumn) -> Option<i16> {
+    let mut known = state.layout.shown.iter().chain(state.layout.fields.iter().rev());
+    key.attnum.or_else(|| Some(known.find(|it| it.source_name == key.name)?.attnum))
 }
 
-/// The field that has the key column's own name.
-fn namesake(fields: &[Field], key: &KeyColumn) -> Option<Mapped> {
-    let name = folded(&names::column_name(&key.name));
-    let field = fields.iter().find(|field| folded(&field.name) == name)?;
-    let (source_name, bq_type) = (key.name.clone(), Type::find(&field.type_name)?);
-    Some(Mapped { attnum: i16::MAX, source_name, bq_type, name: field.name.clone() })
+/// Refuses a request whose columns a swap or a restore has made unknown.
+pub fn check_columns(bounds: &Bounds, erasure: &Erasure) -> Result<(), Problem> {
+    erasure.columns.iter().find(|key| attnum(bounds, key).is_none()).map_or(Ok(()), |key| {
+        Err(Problem::new(
+            format!("the table no longer has the column \"{}\" of request {}", key.name, erasure.id),
+            format!(
+                "Call bq_cdc.erase with its present columns, and run: SELECT bq_cdc.cancel_erasure({});",
+                erasure.id
+            ),
+        ))
+    })
+}
+
+/// The fields that have one of the names which the key's column has had, the last first.
+fn namesakes(bounds: &Bounds, key: &KeyColumn, fields: &[Field]) -> Vec<Mapped> {
+    let own =
+        bounds.state.layout.fields.iter().rev().filter(|field| Some(field.attnum) == attnum(bounds, key));
+    let find = |name: &String| {
+        let field = fields.iter().find(|field| folded(&field.name) == folded(&names::column_name(name)))?;
+        let (source_name, bq_type) = (name.clone(), Type::find(&field.type_name)?);
+        Some(Mapped { attnum: i16::MAX, source_name, bq_type, name: field.name.clone() })
+    };
+    std::iter::once(&key.name).chain(own.map(|field| &field.source_name)).filter_map(find).collect()
 }
 
 fn column_of(fields: Vec<Mapped>, layout: &Layout) -> Option<Column> {
-    let last = fields.last()?.clone();
-    let fields = fields.into_iter().map(|field| Mapped { attnum: last.attnum, ..field }).collect();
-    Some(Column::new(&last, &Layout { fields, defaults: layout.defaults.clone(), ..Layout::default() }))
+    let first = fields.first()?.clone();
+    let fields = fields.into_iter().map(|field| Mapped { attnum: first.attnum, ..field }).collect();
+    Some(Column::new(&first, &Layout { fields, defaults: layout.defaults.clone(), ..Layout::default() }))
 }
 
 /// For a table or a view that has one row for each of the source's, under the source's names.
 pub fn select_plain(
+    bounds: &Bounds,
     erasures: &[Erasure],
-    name: &TableRef,
     table: &Object,
 ) -> Result<Vec<Selection>, Problem> {
-    Selection::of(erasures, |key| {
-        column_of(Vec::from_iter(namesake(&table.fields, key)), &Layout::default())
-            .ok_or_else(|| lacks(name, key))
-    })
+    Selection::of(erasures, |key| column_of(namesakes(bounds, key, &table.fields), &Layout::default()))
 }
 
 impl Subject {
@@ -87,30 +118,41 @@ impl Subject {
     }
 
     /// One that the table has left behind. `versions` is the query of its `<name>_versions`.
-    pub fn former(table: TableRef, bounds: &Bounds, history: Object, versions: Option<&str>) -> Option<Self> {
-        let (schema, lineage): (&Schema, _) = (&bounds.state.run.as_ref()?.schema, Lineage::read(versions));
-        let mut layout = Layout::default();
-        layout.take_over(schema, &history.fields, lineage.fields(schema, &history.fields));
+    pub fn former(table: TableRef, bounds: &Bounds, history: Object, versions: Option<&str>) -> Self {
+        let (schema, lineage, mut layout) = (&bounds.schema, Lineage::read(versions), Layout::default());
+        // Its columns may have been renamed since.
+        let renamed = bounds.state.layout.fields.iter().filter(|field| {
+            let is_former_name = schema.columns.iter().all(|column| column.name != field.source_name);
+            is_former_name
+                && history
+                    .fields
+                    .iter()
+                    .any(|it| (&it.name, it.type_name.as_str()) == (&field.name, field.bq_type.name()))
+        });
+        layout.take_over(
+            schema,
+            &history.fields,
+            [lineage.fields(schema, &history.fields), renamed.cloned().collect()].concat(),
+        );
         layout.fields.retain(|field| history.fields.iter().any(|found| found.name == field.name));
         layout.show(schema);
         let collated =
             Vec::from_iter(history.fields.iter().filter(|it| it.is_collated()).map(|it| it.name.clone()));
         let model = Model::bare(table.clone(), &layout, (&schema.key, lineage.kinds), &collated);
-        Some(Self { table, model, layout, fields: history.fields, before: None })
+        Self { table, model, layout, fields: history.fields, before: None }
     }
 
-    /// A field that no column is known to have had counts if it has the name.
-    pub fn select(&self, erasures: &[Erasure]) -> Result<Vec<Selection>, Problem> {
-        let Self { table, layout, fields, .. } = self;
+    /// A field that is of none of today's columns counts too, if it has the name: its column may have been replaced.
+    pub fn select(&self, bounds: &Bounds, erasures: &[Erasure]) -> Result<Vec<Selection>, Problem> {
+        let Layout { fields, shown, .. } = &self.layout;
+        let is_stray = |name: &str| {
+            !fields.iter().any(|field| field.name == name && shown.iter().any(|it| it.attnum == field.attnum))
+        };
         Selection::of(erasures, |key| {
-            let named = || {
-                layout.shown.iter().chain(layout.fields.iter().rev()).find(|it| it.source_name == key.name)
-            };
-            let attnum = key.attnum.or_else(|| Some(named()?.attnum));
-            let stray = namesake(fields, key)
-                .filter(|stray| layout.fields.iter().all(|field| field.name != stray.name));
-            let own = layout.fields.iter().filter(|field| Some(field.attnum) == attnum).cloned();
-            column_of(stray.into_iter().chain(own).collect(), layout).ok_or_else(|| lacks(table, key))
+            let own = fields.iter().filter(|field| Some(field.attnum) == attnum(bounds, key)).cloned();
+            let strays =
+                namesakes(bounds, key, &self.fields).into_iter().filter(|field| is_stray(&field.name));
+            column_of(own.chain(strays).collect(), &self.layout)
         })
     }
 
@@ -126,7 +168,7 @@ impl Subject {
 }
 
 /// Claims the job that erases from the table's present history.
-pub fn claim(table: &Table, sql: &str, counts: &Counts, now_ms: u64) {
+pub fn claim(table: &Table, sql: &str, now_ms: u64) {
     // A merge takes a deleted row out of the base table, but neither a soft-deleted nor a kept one.
     let keeps_rows = |has_soft_deletes| has_soft_deletes || table.choices.keep_detached;
     table.edit(|state| {
@@ -135,9 +177,6 @@ pub fn claim(table: &Table, sql: &str, counts: &Counts, now_ms: u64) {
         }
         forgetting::claim(state, sql, now_ms);
     });
-    if counts.bereft > 0 {
-        table.recopy("A row that goes on had a large value only in a version that is erased.");
-    }
 }
 
 /// Has Postgres give the other form of these columns' values.

@@ -5,9 +5,11 @@
 
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::position::Lsn;
+use bq_cdc_protocol::schema::Schema;
 use tracing::warn;
 
-use super::plan::{base_table, complete_generation, digest};
+use super::base_table;
+use super::plan::{complete_generation, digest};
 use crate::googlesql::history::{AsOf, Model};
 use crate::objects::definition::History;
 use crate::scheduler::Table;
@@ -26,6 +28,7 @@ pub struct Bounds {
     pub model: Model,
     pub before: AsOf,
     pub(super) state: TableState,
+    pub(super) schema: Schema,
 }
 
 impl Bounds {
@@ -41,7 +44,8 @@ impl Bounds {
             _ => acknowledged.max(Lsn(1)),
         };
         let model = History::of(table, &state).ok_or_else(lost)?.model;
-        Ok(Self { model, before: AsOf { generation, lsn }, state })
+        let schema = state.run.as_ref().ok_or_else(lost)?.schema.clone();
+        Ok(Self { model, before: AsOf { generation, lsn }, state, schema })
     }
 }
 

@@ -31,7 +31,8 @@ mod statements;
 mod step;
 
 pub use self::partitions::Survey;
-pub use self::plan::{Plan, base_table, check_running, conclude, digest, handle, plan};
+pub use self::plan::{Plan, check_running, conclude, digest, handle, plan};
 pub use self::search::Search;
 pub use self::statements::{Statements, successor};
 pub use self::step::Action;
+pub use crate::objects::definition::base_table;

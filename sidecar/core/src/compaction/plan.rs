@@ -1,6 +1,6 @@
 //! Decides a table's next compaction, and records what becomes of it.
 
-use bq_cdc_bigquery_types::{Table as Object, TableRef};
+use bq_cdc_bigquery_types::Table as Object;
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::position::Lsn;
 use sha2::{Digest, Sha256};
@@ -8,9 +8,8 @@ use tracing::warn;
 
 use super::statements::Statements;
 use super::step::{self, Action, Situation};
-use crate::googlesql::history::COMPACTED;
 use crate::layout::key_prefix;
-use crate::objects::definition::{self, History, Owner};
+use crate::objects::definition::{self, History, Owner, base_table};
 use crate::scheduler::Table;
 use crate::state::TableState;
 use crate::state::compaction::{Base, Claim, Event};
@@ -32,10 +31,6 @@ pub struct Plan {
 
 pub fn digest(text: &str) -> String {
     const_hex::encode(&Sha256::digest(text)[..16])
-}
-
-pub fn base_table(table: &Table) -> TableRef {
-    table.object(&format!("{}{COMPACTED}", table.choices.bq_name))
 }
 
 pub fn handle(table: &Table, event: Event) {

@@ -6,7 +6,8 @@
 
 use bq_cdc_bigquery_types::{Grants, Table as Object};
 
-use super::plan::{base_table, digest, handle};
+use super::base_table;
+use super::plan::{digest, handle};
 use super::statements::{self, successor};
 use crate::objects::ancestry::{Ancestry, Legacy};
 use crate::objects::{Objects, Role, Step, definition};

@@ -9,11 +9,16 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::{expiry, placement};
 use crate::googlesql::archives::Archives;
-use crate::googlesql::history::{BODY, CURRENT, Function, Model, VERSIONS};
+use crate::googlesql::history::{BODY, COMPACTED, CURRENT, Function, Model, VERSIONS};
 use crate::googlesql::{comment, gate, mirror};
 use crate::layout::{self, Layout, Mapped, folded};
 use crate::scheduler::Table;
 use crate::state::{Run, TableState};
+
+/// The table into which a history is compacted.
+pub fn base_table(table: &Table) -> TableRef {
+    table.object(&format!("{}{COMPACTED}", table.choices.bq_name))
+}
 
 /// What follows a table's name in that of its [bequest](super::bequest).
 pub(super) const BEQUEST: &str = "__bq_cdc_bequest";

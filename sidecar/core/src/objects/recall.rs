@@ -7,9 +7,9 @@ use bq_cdc_protocol::message::Problem;
 
 use super::ancestry::{Ancestry, Legacy};
 use super::cache::{Call, Objects, Step};
-use super::definition::Owner;
+use super::definition::base_table;
 use crate::failure::Pending;
-use crate::googlesql::history::{COMPACTED, Screen};
+use crate::googlesql::history::Screen;
 use crate::layout::Mapped;
 use crate::scheduler::Table;
 use crate::state::TableState;
@@ -87,14 +87,14 @@ impl Watched {
             let rows = physical.filter(|physical| physical.complete || !table.is_mirror());
             let rows = rows.map(|physical| Self { role: Role::Rows, name: physical.name.clone() });
             let has_base = state.compaction.last.is_some() && !state.compaction.is_unfinished();
-            let name = format!("{}{COMPACTED}", table.choices.bq_name);
+            let name = base_table(table).table;
             rows.into_iter().chain(has_base.then_some(Self { role: Role::Compacted, name })).collect()
         })
     }
 
     /// Takes in a look at it. `policies` is `None` if it has some that the sidecar may not read.
     pub fn note(&self, table: &Table, object: &Object, policies: Option<Vec<RowPolicy>>) {
-        if !Self::all(table).contains(self) || !Owner::of(table).owns(object) {
+        if !Self::all(table).contains(self) {
             return;
         }
         let fields = table.state(|state| match self.role {
@@ -113,7 +113,7 @@ impl Watched {
         }
     }
 
-    /// It was looked for when this job was next, and not found.
+    /// It was looked for when this job was next, and is gone or no longer this table's.
     pub fn note_missing(&self, table: &Table, next_job: u64) {
         super::cautions::note(table, &self.name, None);
         if self.role == Role::Compacted {

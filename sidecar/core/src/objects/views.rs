@@ -10,10 +10,8 @@ use bq_cdc_protocol::limits::MAX_VIEW_CHARACTERS;
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::position::Position;
 
-use super::Role;
-use super::definition::{History, Owner, Queries};
-use crate::googlesql::history::{COMPACTED, Screen};
-use crate::layout::KEY;
+use super::definition::{History, Owner, Queries, base_table};
+use crate::googlesql::history::Screen;
 use crate::scheduler::Table;
 use crate::state::compaction::Base;
 use crate::state::shortcut::Shortcut;
@@ -38,15 +36,11 @@ pub struct Facets {
 
 impl Facets {
     pub fn of(table: &Table) -> Self {
-        let (intent, base) = (table.intent(), format!("{}{COMPACTED}", table.choices.bq_name));
+        let (intent, base) = (table.intent(), base_table(table));
         table.state(|state| {
-            // A policy, a mask on its key or an expiry would take rows of the base table away from some readers.
-            let hides_rows = Role::Compacted.sighting(state).is_some_and(|seen| {
-                seen.policies != Some(Vec::new())
-                    || seen.fields.iter().any(|seen| seen.field.name == KEY && seen.field.is_protected())
-            });
-            let shortcut =
-                state.best_shortcut().filter(|_| !hides_rows && !state.cautions.contains_key(&base));
+            let is_alike = state.protections.as_ref().is_none_or(|seen| seen.are_alike(&state.layout.shown));
+            let may_expire = state.cautions.contains_key(&base.table);
+            let shortcut = state.best_shortcut().filter(|_| is_alike && !may_expire);
             Self {
                 screen: Screen::of(state),
                 plain_since: state.plain_since,
@@ -66,7 +60,7 @@ impl Facets {
         (model.screen, model.retain_s) = (self.screen.clone(), self.retain_s);
         model.plain_since = self.plain_since.map(|since| since.max(self.former_horizon.unwrap_or(since)));
         let body = (has_body || self.is_compacted).then(|| {
-            let base = table.object(&format!("{}{COMPACTED}", table.choices.bq_name));
+            let base = base_table(table);
             let short = self
                 .shortcut
                 .as_ref()

@@ -18,6 +18,27 @@ pub struct Protections {
     pub compacted: Option<Sighting>,
 }
 
+impl Protections {
+    /// Whether every reader gets the same of these columns from a history as from its compacted table.
+    pub fn are_alike(&self, columns: &[Mapped]) -> bool {
+        let is_shown = |seen: &Seen| columns.iter().any(|column| Some(column.attnum) == seen.attnum);
+        let is_covered = |one: &Option<Sighting>, other: &Option<Sighting>| {
+            let has_twin = |seen: &Seen| {
+                let mut others = other.iter().flat_map(|other| &other.fields);
+                others.any(|twin| twin.attnum == seen.attnum && twin.field.is_protected_like(&seen.field))
+            };
+            one.as_ref().is_none_or(|one| {
+                let mut tagged = one.fields.iter().filter(|seen| seen.field.is_protected());
+                one.policies == Some(Vec::new())
+                    && tagged.all(|seen| {
+                        !seen.field.name.starts_with("_etl_") && (!is_shown(seen) || has_twin(seen))
+                    })
+            })
+        };
+        is_covered(&self.rows, &self.compacted) && is_covered(&self.compacted, &self.rows)
+    }
+}
+
 /// A database's catalog, and a table's OID there. Attnums mean the same only within one.
 pub type Relation = (String, u32);
 

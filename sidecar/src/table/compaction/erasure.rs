@@ -1,5 +1,7 @@
 //! One batch of erasures: in the table's history, in its base table, and in the places that it has left.
 
+use std::collections::HashSet;
+
 use bq_cdc_bigquery::{Error, Rows, Table as Object, TableRef};
 use bq_cdc_core::compaction::erasure::{self, Counts, Subject};
 use bq_cdc_core::compaction::forgetting::Bounds;
@@ -24,31 +26,42 @@ fn explain(error: Error) -> Problem {
     failure::explain(error, "The sidecar keeps trying.")
 }
 
+/// A history with what is to be taken out of it.
+struct Target {
+    subject: Subject,
+    selections: Vec<Selection>,
+    /// The base table of one that the table has left.
+    base: Option<TableRef>,
+}
+
 struct Batch<'a> {
     sink: &'a Sink,
-    erasures: &'a [Erasure],
+    bounds: Bounds,
+    erasures: Vec<Erasure>,
     /// The columns that have values in a form which Postgres withholds.
     mixed: Vec<String>,
     deleted: u64,
     time_travel_hours: i64,
 }
 
-/// False if Postgres has yet to give some of the values in another form.
-pub async fn run(sink: &Sink, erasures: &[Erasure]) -> Result<bool, Problem> {
+/// Adds those that it confirms to `done`. False if Postgres has yet to give some of the values in another form.
+pub async fn run(sink: &Sink, all: &[Erasure], done: &mut HashSet<i64>) -> Result<bool, Problem> {
     let table = &sink.table;
-    let mut batch = Batch { sink, erasures, mixed: Vec::new(), deleted: 0, time_travel_hours: 0 };
     compact(sink).await?;
     let bounds = Bounds::of(table)?;
-    let rows = batch.erase_present(&bounds).await?;
-    // Every request has the places that the table has left by now.
-    for place in erasures.last().iter().flat_map(|erasure| &erasure.places) {
-        batch.erase_former(place, &bounds).await?;
-    }
+    let open = || all.iter().filter(|erasure| !done.contains(&erasure.id));
+    let refusal = open().try_for_each(|erasure| erasure::check_columns(&bounds, erasure));
+    let erasures =
+        Vec::from_iter(open().filter(|erasure| erasure::check_columns(&bounds, erasure).is_ok()).cloned());
+    let Some((first, last)) = erasures.first().cloned().zip(erasures.last().cloned()) else {
+        return refusal.map(|()| true);
+    };
+    let mut batch = Batch { sink, bounds, erasures, mixed: Vec::new(), deleted: 0, time_travel_hours: 0 };
+    let rows = batch.run(&last.places).await?;
     if !batch.mixed.is_empty() {
         erasure::ask_for_other_forms(table, batch.mixed);
         return Ok(false);
     }
-    let Some((first, last)) = erasures.first().zip(erasures.last()) else { return Ok(true) };
     table.log(
         "erased",
         format!(
@@ -56,73 +69,22 @@ pub async fn run(sink: &Sink, erasures: &[Erasure]) -> Result<bool, Problem> {
             first.id, last.id, batch.deleted
         ),
     );
-    erasure::confirm(table, erasures, batch.time_travel_hours, (postgres_micros(), rows));
-    Ok(true)
+    erasure::confirm(table, &batch.erasures, batch.time_travel_hours, (postgres_micros(), rows));
+    done.extend(batch.erasures.iter().map(|erasure| erasure.id));
+    refusal.map(|()| true)
 }
 
 impl Batch<'_> {
-    async fn query(&self, table: &TableRef, sql: &str) -> Result<Rows, Problem> {
-        let services = &self.sink.services;
-        retry(|| services.client.query(table, sql, services.job_timeout)).await.map_err(explain)
-    }
-
-    /// As [`Sink::read`], for any table.
-    async fn read(&self, table: &TableRef, sql: &str) -> Result<Vec<Option<String>>, Problem> {
-        self.sink.require_whole_of(table, &[]).await.map_err(explain)?;
-        let row = self.query(table, sql).await?.pop().unwrap_or_default();
-        self.sink.require_whole_of(table, &[]).await.map_err(explain).map(|()| row)
-    }
-
-    async fn note_dataset(&mut self, table: &TableRef) -> Result<(), Problem> {
-        let found = retry(|| self.sink.services.client.get_dataset(&table.project, &table.dataset)).await;
-        self.time_travel_hours =
-            self.time_travel_hours.max(found.map_err(explain)?.unwrap_or_default().time_travel_hours());
-        Ok(())
-    }
-
-    /// Nothing writes to a former place any more, so a statement there needs no claim. False if it has not run.
-    async fn delete(&self, history: &TableRef, sql: &str, counts: &Counts) -> Result<bool, Problem> {
-        if *history != self.sink.table.public_table() {
-            return self.query(history, sql).await.map(|_| true);
-        }
-        erasure::claim(&self.sink.table, sql, counts, unix_ms());
-        Round::new(self.sink).forget(sql).await
-    }
-
-    /// Deletes until a query finds nothing more. Gives the number of the history's rows.
-    async fn erase(&mut self, subject: &Subject) -> Result<u64, Problem> {
-        let (table, mut rows) = (&subject.table, 0);
-        self.note_dataset(table).await?;
-        'selections: for selection in subject.select(self.erasures)? {
-            let erasing = subject.erasing(&selection);
-            for jobs in 0..=MAX_JOBS {
-                let counts = Counts::read(&self.read(table, &erasing.survey()).await?, &selection);
-                let counts = counts.ok_or_else(|| {
-                    Problem::new("BigQuery did not count the rows", "The sidecar keeps trying.")
-                })?;
-                rows = counts.rows;
-                // With one form alone, a job could cut the link between a row's versions in the two.
-                if counts.doomed == 0 || !counts.mixed.is_empty() {
-                    self.mixed.extend(counts.mixed);
-                    continue 'selections;
-                } else if jobs < MAX_JOBS && self.delete(table, &erasing.job(), &counts).await? {
-                    self.deleted += counts.doomed;
-                }
+    /// Gives the number of the present history's rows.
+    async fn run(&mut self, places: &[Place]) -> Result<u64, Problem> {
+        let (sink, table, mut rows) = (self.sink, &self.sink.table, 0);
+        // The oldest first, since a later history tells which rows are meant there.
+        for target in self.targets(places).await?.iter().rev() {
+            self.note_dataset(&target.subject.table).await?;
+            for selection in &target.selections {
+                rows = self.erase(target, selection).await?;
             }
-            return Err(Problem::new(
-                format!("{table} still has some of the rows"),
-                "Check that nobody else writes to it.",
-            ));
         }
-        Ok(rows)
-    }
-
-    async fn erase_present(&mut self, bounds: &Bounds) -> Result<u64, Problem> {
-        let (sink, table) = (self.sink, &self.sink.table);
-        let missing = || Problem::new(format!("{} is missing", table.public_table()), "It is made again.");
-        let subject =
-            Subject::present(table, bounds, get(sink, &table.public_table()).await?.ok_or_else(missing)?);
-        let rows = self.erase(&subject).await?;
         if table.state(|state| state.compaction.base.is_none()) {
             compact(sink).await?;
         }
@@ -131,7 +93,29 @@ impl Batch<'_> {
         objects::drive(sink, &mut known, |known| known.delete(&name))
             .await
             .map_err(|failure| failure.problem)?;
+        for place in places {
+            self.check_plain(place).await?;
+        }
         Ok(rows)
+    }
+
+    async fn query(&self, table: &TableRef, sql: &str) -> Result<Rows, Problem> {
+        let services = &self.sink.services;
+        retry(|| services.client.query(table, sql, services.job_timeout)).await.map_err(explain)
+    }
+
+    /// As [`Sink::read`], for any table.
+    async fn read(&self, table: &TableRef, sql: &str) -> Result<Rows, Problem> {
+        self.sink.require_whole_of(table, &[]).await.map_err(explain)?;
+        let rows = self.query(table, sql).await?;
+        self.sink.require_whole_of(table, &[]).await.map_err(explain).map(|()| rows)
+    }
+
+    async fn note_dataset(&mut self, table: &TableRef) -> Result<(), Problem> {
+        let found = retry(|| self.sink.services.client.get_dataset(&table.project, &table.dataset)).await;
+        self.time_travel_hours =
+            self.time_travel_hours.max(found.map_err(explain)?.unwrap_or_default().time_travel_hours());
+        Ok(())
     }
 
     /// The object with this suffix, unless it is gone or has become someone else's.
@@ -156,47 +140,90 @@ impl Batch<'_> {
         }
     }
 
-    async fn erase_former(&mut self, place: &Place, bounds: &Bounds) -> Result<(), Problem> {
-        let is_history = place.write_mode == WriteMode::AppendOnly;
-        if let Some((name, object)) = self.find(place, if is_history { COMPACTED } else { "" }).await? {
-            self.note_dataset(&name).await?;
-            for selection in erasure::select_plain(self.erasures, &name, &object)? {
-                self.erase_plain(&name, &selection, is_history).await?;
+    /// The present history, and then those in the places that the table has left, the last first.
+    async fn targets(&self, places: &[Place]) -> Result<Vec<Target>, Problem> {
+        let (table, bounds) = (&self.sink.table, &self.bounds);
+        let missing = || Problem::new(format!("{} is missing", table.public_table()), "It is made again.");
+        let subject = Subject::present(
+            table,
+            bounds,
+            get(self.sink, &table.public_table()).await?.ok_or_else(missing)?,
+        );
+        let selections = subject.select(bounds, &self.erasures)?;
+        let (mut targets, mut ids) = (vec![Target { subject, selections, base: None }], Vec::new());
+        for place in places.iter().rev().filter(|place| place.write_mode == WriteMode::AppendOnly) {
+            let Some(((name, history), later)) = self.find(place, "").await?.zip(targets.last()) else {
+                continue;
+            };
+            for selection in &later.selections {
+                let roots =
+                    self.read(&later.subject.table, &later.subject.erasing(selection).roots()).await?;
+                ids.extend(roots.into_iter().flatten().flatten());
             }
-        }
-        if let Some((name, history)) = self.find(place, "").await?.filter(|_| is_history) {
             let versions = self.find(place, VERSIONS).await?.and_then(|(_, view)| view.view);
-            let lost = || Problem::new("the table is being copied again", "It goes on after that.");
-            let subject =
-                Subject::former(name.clone(), bounds, history, versions.as_deref()).ok_or_else(lost)?;
-            self.erase(&subject).await?;
+            let subject = Subject::former(name, bounds, history, versions.as_deref());
+            let selections =
+                Selection::inherited(&ids).chain(subject.select(bounds, &self.erasures)?).collect();
+            targets.push(Target {
+                subject,
+                selections,
+                base: self.find(place, COMPACTED).await?.map(|(name, _)| name),
+            });
         }
-        Ok(())
+        Ok(targets)
     }
 
-    /// A base table or, unless it `takes_dml`, a mirror's view.
-    async fn erase_plain(
-        &mut self,
-        name: &TableRef,
-        selection: &Selection,
-        takes_dml: bool,
-    ) -> Result<(), Problem> {
-        if takes_dml {
-            self.query(name, &format!("DELETE FROM {} AS h WHERE {}", name.quoted(), selection.condition))
-                .await?;
+    /// Deletes until a query finds nothing more. Gives the number of the history's rows.
+    async fn erase(&mut self, target: &Target, selection: &Selection) -> Result<u64, Problem> {
+        let (history, erasing, table) =
+            (&target.subject.table, target.subject.erasing(selection), &self.sink.table);
+        for _ in 0..=MAX_JOBS {
+            let counts = Counts::read(&self.read(history, &erasing.survey()).await?.concat(), selection)?;
+            self.mixed.extend_from_slice(&counts.mixed);
+            // With one form alone, a job could cut the link between a row's versions in the two.
+            if counts.doomed == 0 || !self.mixed.is_empty() {
+                return Ok(counts.rows);
+            }
+            counts.check(table)?;
+            let sql = erasing.job();
+            if *history == table.public_table() {
+                erasure::claim(table, &sql, unix_ms());
+                if !Round::new(self.sink).forget(&sql).await? {
+                    continue;
+                }
+            } else {
+                // Nothing writes there any more, so these need no claim.
+                for sql in
+                    target.base.iter().map(|base| erasing.job_on(base)).chain([sql]).collect::<Vec<_>>()
+                {
+                    self.query(history, &sql).await?;
+                }
+            }
+            self.deleted += counts.doomed;
         }
-        let sql = selection.count(name);
-        let row = match takes_dml {
-            true => self.read(name, &sql).await?,
-            false => self.query(name, &sql).await?.pop().unwrap_or_default(),
+        Err(Problem::new(
+            format!("{history} still has some of the rows"),
+            "Check that nobody else writes to it.",
+        ))
+    }
+
+    /// A mirror takes no DML, and a base table may have outlived its history.
+    async fn check_plain(&mut self, place: &Place) -> Result<(), Problem> {
+        let found = match (place.write_mode, self.find(place, "").await?) {
+            (WriteMode::CurrentState, view) => view,
+            (WriteMode::AppendOnly, None) => self.find(place, COMPACTED).await?,
+            (WriteMode::AppendOnly, Some(_)) => None,
         };
-        match Counts::read(&row, selection).filter(|counts| counts.doomed == 0) {
-            Some(counts) => self.mixed.extend(counts.mixed),
-            None => {
+        let Some((name, object)) = found else { return Ok(()) };
+        for selection in erasure::select_plain(&self.bounds, &self.erasures, &object)? {
+            let counts =
+                Counts::read(&self.query(&name, &selection.count(&name)).await?.concat(), &selection)?;
+            self.mixed.extend(counts.mixed);
+            if counts.doomed > 0 {
                 let message = format!("{name}, where the table was written before, has some of the rows");
                 return Err(Problem::new(
                     message,
-                    "BigQuery allows no DELETE on a mirror. Delete it with the tables that it reads.",
+                    "Delete it, and if it is a view the tables that it reads.",
                 ));
             }
         }

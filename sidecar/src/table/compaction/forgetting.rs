@@ -106,25 +106,23 @@ async fn erase(sink: &Sink) -> Infallible {
             .await;
         sleep(table.state(|state| state.forgetting.erasures_due_in(postgres_micros()))).await;
         // Those that come while the table is behind join this batch.
-        catch_up(sink).await;
+        until_delivered(sink).await;
         let all = table.erasures();
         done.retain(|id| all.iter().any(|erasure| erasure.id == *id));
-        let batch = Vec::from_iter(all.iter().filter(|erasure| !done.contains(&erasure.id)).cloned());
-        catch_up(sink).await;
+        until_delivered(sink).await;
         let turn = (sink.lease.lock().await, sink.services.compactions.acquire().await);
-        let outcome = erasure::run(sink, &batch).await;
+        let outcome = erasure::run(sink, &all, &mut done).await;
         drop(turn);
-        match outcome {
-            Ok(true) => done.extend(batch.iter().map(|erasure| erasure.id)),
-            Ok(false) => table.until(|| (table.erasures() != all).then_some(())).await,
-            Err(_) => {}
+        if outcome == Ok(false) {
+            table.until(|| (table.erasures() != all).then_some(())).await;
         }
-        conclude(sink, Chore::Erasure, outcome.err(), &mut retries, || table.intent()).await;
+        conclude(sink, Chore::Erasure, outcome.err(), &mut retries, || (table.intent(), table.erasures()))
+            .await;
     }
 }
 
 /// Waits until the history has the commits that came before the requests which are known now.
-async fn catch_up(sink: &Sink) {
+async fn until_delivered(sink: &Sink) {
     sink.table.until_acknowledged(sink.scheduler.until_next_moment().await).await;
     sink.table.until(|| is_ready(sink).then_some(())).await;
 }

@@ -5,9 +5,10 @@
 //! another row had before or after is no part of it.
 //!
 //! A life with a picked version goes whole if it has ended. One that goes on loses its versions up to the last that
-//! is picked, so that none comes to last longer than it did. The version that the source has now never goes.
+//! is picked, so that none comes to last longer than it did, and those after it that need its values. The version that
+//! the source has now never goes.
 
-use bq_cdc_bigquery_types::quote_identifier;
+use bq_cdc_bigquery_types::{TableRef, quote_identifier, quote_string};
 
 use super::forgetting::HAS_VALUES;
 use super::{AsOf, Model, Selection, moves};
@@ -30,14 +31,32 @@ impl Erasing<'_> {
         self.model.deletion(&self.steps(), None)
     }
 
-    /// Counts the history's rows, those that the job would delete, and those that would then lack a value.
-    /// It ends with [`Selection::doubts`].
+    /// Counts the history's rows, those that the job would delete, present ones that would then lack a value, and lives
+    /// that begin with a later copy under a key that is not picked. It ends with [`Selection::doubts`].
     pub fn survey(&self) -> String {
         let doubts: String =
             (0..self.selection.doubts.len()).map(|n| format!(", COUNTIF(t.doubt{n})")).collect();
         format!(
             "WITH {}
-SELECT COUNT(*), COUNTIF(j.is_doomed), COUNTIF(j.is_bereft){doubts} FROM stored AS t LEFT JOIN judged AS j ON j.uuid = t.uuid",
+SELECT COUNT(*), COUNTIF(j.is_doomed), COUNTIF(j.is_bereft), COUNTIF(j.is_doomed AND j.is_root AND j.segment > 1 AND NOT j.picked){doubts}
+FROM stored AS t LEFT JOIN judged AS j ON j.uuid = t.uuid",
+            self.steps().join(",\n")
+        )
+    }
+
+    /// Gives the ids of the picked rows that came with a copy, for [`Selection::inherited`].
+    pub fn roots(&self) -> String {
+        format!(
+            "WITH {}\nSELECT DISTINCT row_id FROM judged WHERE is_doomed AND is_root",
+            self.steps().join(",\n")
+        )
+    }
+
+    /// For a base table that nobody compacts any more. It comes before the job, and goes by keys, whichever row has one.
+    pub fn job_on(&self, base: &TableRef) -> String {
+        format!(
+            "DELETE FROM {} WHERE _etl_key IN (\nWITH {}\nSELECT id FROM judged, UNNEST([row_key, row_id]) AS id WHERE is_doomed)",
+            base.quoted(),
             self.steps().join(",\n")
         )
     }
@@ -55,7 +74,7 @@ SELECT COUNT(*), COUNTIF(j.is_doomed), COUNTIF(j.is_bereft){doubts} FROM stored 
             _ if before.is_none() => "FALSE".into(),
             _ if model.root.is_none() => "TRUE".into(),
             leaves => {
-                format!("leaf IN (0{})", leaves.iter().map(|leaf| format!(", {leaf}")).collect::<String>())
+                format!("t.leaf IN (0{})", leaves.iter().map(|leaf| format!(", {leaf}")).collect::<String>())
             }
         };
         let has_key: String =
@@ -64,14 +83,17 @@ SELECT COUNT(*), COUNTIF(j.is_doomed), COUNTIF(j.is_bereft){doubts} FROM stored 
         let requested = format!("TIMESTAMP_MICROS({})", selection.requested_at + POSTGRES_EPOCH_MICROS);
         let mut steps =
             Model { may_lack_values: false, ..(*model).clone() }.identified_spans(*before, &extras);
+        let ids: String = selection.ids.iter().map(|id| format!(", {}", quote_string(id))).collect();
         // Both images of an update have the first 50 characters of their place in common, and a commit's rows the first 33.
         // An update that takes a row to another partition comes as a delete and an insert.
         steps.push(format!(
             "opened AS (
-  SELECT *, IFNULL(NOT gone AND IF(LAG(gone) OVER w,
+  SELECT * EXCEPT (picked), picked OR row_id IN (''{ids}) AND LEAD(place) OVER w IS NULL AS picked,
+    IFNULL(NOT gone AND IF(LAG(gone) OVER w,
       NOT (LAG(LEFT(place, 50)) OVER w = LEFT(place, 50)
         OR LAG(LEFT(place, 33)) OVER w = LEFT(place, 33) AND (repairs OR LAG(leaf) OVER w != leaf)),
-      NOT copied AND LAG(segment) OVER w != segment) OR LAG(place) OVER w IS NULL, TRUE) AS opens
+      NOT copied AND (LAG(segment) OVER w != segment OR change = 'INSERT' AND NOT repairs AND IFNULL(LAG(leaf) OVER w != leaf, FALSE)))
+      OR LAG(place) OVER w IS NULL, TRUE) AS opens
   FROM (SELECT uuid, place, row_key, shape, change, gone, copied, repairs, leaf, committed, picked,
       ARRAY_LENGTH(kept) > 0 AS lacks_values, RANGE_BUCKET(place, places) AS segment,
       IF(NOT gone{has_key}, {row_id}, place) AS row_id
@@ -92,17 +114,23 @@ link0 AS (
         steps.extend(moves::doubling(("link", "links"), "", ROUNDS));
         steps.push(format!(
             "lives AS (
-  SELECT t.*, IFNULL(l.thread, t.stretch) AS life, p.uuid IS NOT NULL AS is_present
-  FROM stretched AS t LEFT JOIN links AS l ON l.stretch = t.stretch
-  LEFT JOIN (SELECT uuid FROM spans WHERE NOT gone AND valid_to IS NULL AND {is_attached}) AS p ON p.uuid = t.uuid),
+  SELECT *, MAX(IF(picked OR gone, NULL, place)) OVER (PARTITION BY life) AS last_other
+  FROM (SELECT t.*, IFNULL(l.thread, t.stretch) AS life, p.uuid IS NOT NULL AS is_shown, p.uuid IS NOT NULL AND {is_attached} AS is_present
+    FROM stretched AS t LEFT JOIN links AS l ON l.stretch = t.stretch
+    LEFT JOIN (SELECT uuid FROM spans WHERE NOT gone AND valid_to IS NULL) AS p ON p.uuid = t.uuid)),
+cuts AS (
+  SELECT *, CASE
+    WHEN NOT LOGICAL_OR(picked) OVER w THEN NULL
+    WHEN NOT LOGICAL_OR(is_shown) OVER w THEN '~'
+    WHEN LOGICAL_OR(picked AND is_present) OVER w
+    THEN MAX(IF(picked AND NOT is_present AND (place < last_other OR committed <= {requested}), place, NULL)) OVER w
+    ELSE MAX(IF(picked, place, NULL)) OVER w END AS cut
+  FROM lives WINDOW w AS (PARTITION BY life)),
 judged AS (
-  SELECT uuid, place <= cut AND NOT is_present AS is_doomed, place > cut AND lacks_values AS is_bereft
-  FROM (SELECT *, CASE
-      WHEN NOT LOGICAL_OR(picked) OVER w THEN NULL
-      WHEN MAX(IF(gone, place, NULL)) OVER w = MAX(place) OVER w THEN '~'
-      WHEN LOGICAL_OR(picked AND is_present) OVER w THEN MAX(IF(picked AND committed <= {requested}, place, NULL)) OVER w
-      ELSE MAX(IF(picked, place, NULL)) OVER w END AS cut
-    FROM lives WINDOW w AS (PARTITION BY life))),
+  SELECT uuid, row_key, row_id, segment, picked, copied AND place = life AS is_root,
+    place < spared AND NOT is_present AS is_doomed, place < spared AND is_present AS is_bereft
+  FROM (SELECT *, IF(cut IS NULL, '', IFNULL(MIN(IF(gone OR lacks_values OR place <= cut, NULL, place)) OVER (PARTITION BY life), '~')) AS spared
+    FROM cuts)),
 doomed AS (SELECT uuid FROM judged WHERE is_doomed)"
         ));
         steps

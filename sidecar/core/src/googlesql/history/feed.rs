@@ -76,7 +76,7 @@ net AS (
     THEN 'bq_cdc cannot give the changes up to that time yet. End the window at the synced_through of _bq_cdc_sync'
     WHEN NOT {is_plain} AND {AFTER} < MIN(h.{SOURCE_TIMESTAMP}) AND {}
     THEN 'bq_cdc does not know the changes since that time, because this history was deleted and made anew. Load everything again, beginning at NULL'
-    WHEN {AFTER} < {HORIZON}
+    WHEN IFNULL({AFTER}, {THROUGH}) < {HORIZON}
     THEN 'bq_cdc does not know the changes since that time, because it is before those that this history retains. Load everything again, beginning at NULL'
     END AS _etl_fault
   FROM {} AS h WHERE h.{SOURCE_TIMESTAMP} > IF({is_plain}, {AFTER}, {EARLIEST}) AND h.{SOURCE_TIMESTAMP} <= IF({is_plain}, {THROUGH}, {LATEST})))",

@@ -19,11 +19,18 @@ use crate::layout::Mapped;
 /// A query may have a megabyte, of which the rest takes up to a quarter.
 const MAX_BYTES: usize = 500 << 10;
 
+/// Of [`Selection::ids`], each of which takes 48 bytes.
+const MAX_IDS: usize = 10_000;
+
 #[derive(Default)]
 pub struct Selection {
     pub condition: String,
     /// For each column whose [other form](KeyColumn::other) is withheld: its name, and what holds for a row in that form.
     pub doubts: Vec<(String, String)>,
+    /// A column has values both hashed and in clear.
+    pub has_two_forms: bool,
+    /// It also picks the last row that has had each of these keys.
+    pub(super) ids: Vec<String>,
     /// Of the last request.
     pub(super) requested_at: i64,
 }
@@ -32,62 +39,76 @@ pub struct Selection {
 type Terms = (Vec<String>, Vec<String>);
 
 impl Selection {
-    /// As few as fit their queries. `find` gives a key's column as the table has it, or says why it cannot.
+    /// As few as fit their queries. `find` gives a key's column as the table has it. A table without one has no such row.
     pub fn of(
         erasures: &[Erasure],
-        find: impl Fn(&KeyColumn) -> Result<Column, Problem>,
+        find: impl Fn(&KeyColumn) -> Option<Column>,
     ) -> Result<Vec<Self>, Problem> {
-        let (mut all, mut doubts) = (BTreeSet::new(), BTreeSet::new());
+        let (mut all, mut doubts, mut has_two_forms) = (BTreeSet::new(), BTreeSet::new(), false);
         for erasure in erasures {
-            let columns =
-                erasure.columns.iter().map(|key| Ok((key, find(key)?))).collect::<Result<Vec<_>, _>>()?;
+            let columns: Option<Vec<_>> = erasure.columns.iter().map(|key| Some((key, find(key)?))).collect();
+            let Some(columns) = columns else { continue };
             let withheld = columns.iter().filter(|(key, _)| key.withholds_other);
             doubts.extend(
                 withheld.filter_map(|(key, column)| Some((key.name.clone(), has_other_form(key, column)?))),
             );
+            has_two_forms |= erasure.columns.iter().any(|key| key.other.is_some());
             for number in 0..erasure.columns.first().map_or(0, |first| first.sent.cells.len()) {
                 all.extend(terms(&columns, number)?);
             }
         }
         let requested_at = erasures.iter().map(|erasure| erasure.requested_at).max().unwrap_or_default();
-        let selection = |lists| Self {
-            condition: condition(lists),
-            doubts: doubts.iter().cloned().collect(),
+        let doubts = Vec::from_iter(doubts);
+        let selection = |condition| Self {
+            condition,
+            doubts: doubts.clone(),
+            has_two_forms,
+            ids: Vec::new(),
             requested_at,
         };
-        let (mut selections, mut lists, mut bytes) = (Vec::new(), BTreeMap::<_, Vec<_>>::new(), 0);
-        for (items, constants) in all {
-            let tuple = format!("({})", constants.join(", "));
-            if bytes > MAX_BYTES {
-                selections.push(selection(std::mem::take(&mut lists)));
-                bytes = 0;
-            }
-            bytes += tuple.len() + 2;
-            lists.entry(items).or_default().push(tuple);
-        }
-        selections.extend((!lists.is_empty()).then(|| selection(lists)));
-        Ok(selections)
+        Ok(conditions(all).into_iter().map(selection).collect())
+    }
+
+    /// For an earlier history of the same source: the rows that a later one got with a copy. See [`super::Erasing::roots`].
+    pub fn inherited(ids: &[String]) -> impl Iterator<Item = Self> {
+        ids.chunks(MAX_IDS).map(|ids| Self { condition: "FALSE".into(), ids: ids.into(), ..Self::default() })
     }
 
     /// As [`super::Erasing::survey`], for a table that is no history.
     pub fn count(&self, table: &TableRef) -> String {
         let doubts: String =
             self.doubts.iter().map(|(_, condition)| format!(", COUNTIF({condition})")).collect();
-        format!("SELECT COUNT(*), COUNTIF({}), 0{doubts} FROM {} AS h", self.condition, table.quoted())
+        format!("SELECT COUNT(*), COUNTIF({}), 0, 0{doubts} FROM {} AS h", self.condition, table.quoted())
     }
 }
 
-fn condition(lists: BTreeMap<Vec<String>, Vec<String>>) -> String {
+/// Each is short enough for a query, and together they pick all.
+fn conditions(all: BTreeSet<Terms>) -> Vec<String> {
+    let (mut chunks, mut bytes) = (Vec::<BTreeMap<_, Vec<_>>>::new(), MAX_BYTES);
+    for (items, constants) in all {
+        if bytes >= MAX_BYTES {
+            chunks.push(BTreeMap::new());
+            bytes = 0;
+        }
+        let tuple = format!("({})", constants.join(", "));
+        bytes += tuple.len() + 2;
+        if let Some(lists) = chunks.last_mut() {
+            lists.entry(items).or_default().push(tuple);
+        }
+    }
     let test = |(items, tuples): (Vec<String>, Vec<String>)| {
         format!("({}) IN ({})", items.join(", "), tuples.join(", "))
     };
-    Vec::from_iter(lists.into_iter().map(test)).join(" OR ")
+    chunks.into_iter().map(|lists| Vec::from_iter(lists.into_iter().map(test)).join(" OR ")).collect()
 }
 
 /// For the key with this number, in each mixture of its columns' forms.
 fn terms(columns: &[(&KeyColumn, Column)], number: usize) -> Result<Vec<Terms>, Problem> {
     let malformed = || {
-        Problem::new("a row of bq_cdc.erasure_log is malformed", "Delete it, and call bq_cdc.erase again.")
+        Problem::new(
+            "a row of bq_cdc.erasure_log is malformed",
+            "Withdraw it with bq_cdc.cancel_erasure, and call bq_cdc.erase again.",
+        )
     };
     columns.iter().try_fold(vec![Terms::default()], |earlier, (key, column)| {
         let mut longer = Vec::new();
