@@ -13,15 +13,16 @@ KEYS = ["upkeep_saving", "bill_saving"]
 DAYS_HELD = 365
 # Of the whole week, which a benchmark of fewer rows shortens in proportion.
 ROWS, DAYS_MEASURED, INTERVALS = 2_000_000, 7, 96
-# Each interval has one insert, one update, and these queries of the dashboard.
+# Intervals have an insert and an update in turn, and each has these queries of the dashboard.
 QUERIES_IN_AN_INTERVAL = 3
 
 TABLE = """CREATE TABLE {t} (id bigint PRIMARY KEY, customer_id bigint, status text, total numeric(10, 2), address text,
                              created_at timestamptz, updated_at timestamptz)"""
-# The order with the id n is from interval n, counted from the first day that the table holds.
+# The order with the id n is from interval 2n, counted from the first day that the table holds.
 INSERT = """INSERT INTO {t} SELECT n, n * 7919 % 5000, 'new', n % 1000 / 4.0, md5(n::text) || ' Main Street', at, at
              FROM generate_series({first}, {last}) n,
-             LATERAL (SELECT to_timestamp({origin} + n::bigint * {seconds})) made (at)"""
+             LATERAL (SELECT to_timestamp({origin} + n::bigint * 2 * {seconds})) made (at)"""
+UPDATE = "UPDATE {t} SET status = 'paid', updated_at = now() WHERE id = {id}"
 DASHBOARD = "SELECT status, COUNT(*) AS orders, SUM(total) AS total FROM {t} WHERE created_at >= '{day}' GROUP BY 1 ORDER BY 1"
 VIEWS = {"mirror": "mirror", "history": "history_current"}
 
@@ -42,7 +43,7 @@ class Week:
         )
 
     def begin(self) -> None:
-        self.on_both(f"{TABLE}; {INSERT}", first=0, last=DAYS_HELD * self.intervals - 1)
+        self.on_both(f"{TABLE}; {INSERT}", first=0, last=DAYS_HELD * self.intervals // 2 - 1)
         self.stack.sql("""SELECT bq_cdc.add_table('mirror', partition_by => 'created_at', max_staleness => '15 min'),
                                  bq_cdc.add_table('history', 'append_only', partition_by => 'created_at',
                                                   compact_every => '1 day')""")
@@ -57,9 +58,10 @@ class Week:
         day = self.origin + number // self.intervals * DAY_S
         if number % self.intervals == 0:
             restart_ahead(self.stack.pg, day - int(time.time()) + 60)
-        oldest = number - 7 * self.intervals if self.numbers.random() < 0.99 else 0
-        update = f"UPDATE {{t}} SET status = 'paid', updated_at = now() WHERE id = {self.numbers.randrange(oldest, number)}"
-        self.on_both(f"{INSERT}; {update}", first=number, last=number)
+        newest = number // 2
+        oldest = newest - 7 * self.intervals // 2 if self.numbers.random() < 0.99 else 0
+        change = UPDATE if number % 2 else INSERT
+        self.on_both(change, first=newest, last=newest, id=self.numbers.randrange(oldest, newest))
         self.rig.sync()
         # A query reads whole days of the history, so a compaction at noon costs the average of all times of day.
         if number % self.intervals == self.intervals // 2:
@@ -82,7 +84,7 @@ class Week:
 def measure(plan: Plan, report: Report) -> None:
     """The bytes are the same in every run, so there is one. Until the first noon, the history's tail has its copy."""
     share = min(plan.rows / ROWS, 1)
-    days, intervals = max(int(DAYS_MEASURED * share), 1), max(int(INTERVALS * share), 1)
+    days, intervals = max(int(DAYS_MEASURED * share), 1), 2 * max(int(INTERVALS * share / 2), 1)
     with new_rig(plan, report) as rig:
         rig.emulator.settings(defer_decoding=False)
         week, first = Week(rig, intervals), DAYS_HELD * intervals

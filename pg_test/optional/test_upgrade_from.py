@@ -6,6 +6,8 @@ from support.analytics import freshness, now, synced
 from support.choosing import hidden, in_bigquery, paste, stopped
 from support.compaction import assert_compacts
 from support.faults import switch_to, unacknowledged, wait_for_error
+from support.forgetting import erase, wait_until_erased
+from support.forgetting import versions as values
 from support.truth import assert_equal, query
 from support.upgrading import (
     ORDERS,
@@ -286,7 +288,7 @@ def test_a_collation_that_the_earlier_commits_tables_inherited_is_left_behind(ea
     assert_equal(stack, "history")
 
 
-def test_a_history_gains_its_feed_and_its_freshness_without_a_new_copy(earlier, stack):
+def test_a_history_gains_its_feed_and_its_freshness_and_forgets_without_a_new_copy(earlier, stack):
     install(stack, earlier)
     stack.sql("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'), (2, 'b')")
     add(stack, "t", "append_only")
@@ -315,4 +317,11 @@ def test_a_history_gains_its_feed_and_its_freshness_without_a_new_copy(earlier, 
     assert changed(between.replace(year=2000)) == [(1, False), (3, False)]
     versions = stack.bq.query("SELECT id, _etl_is_current FROM t_versions ORDER BY id")
     assert [tuple(row.values()) for row in versions] == [(1, True), (2, False), (3, True)]
+
+    erase(stack, {"id": 2})
+    wait_until_erased(stack)
+    assert set(values(stack)) == {"a", "c"}
+    stack.sql("SELECT bq_cdc.alter_table('t', retain => '1 s')")
+    until(lambda: sorted(values(stack)) == ["a", "c"], "old versions to go")
+    assert_equal(stack, "t")
     assert stack.sql(COPIES) == before

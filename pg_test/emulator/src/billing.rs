@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use parking_lot::Mutex;
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
 use crate::control::Micros;
 use crate::definition::Definition;
-use crate::emulator::Emulator;
 use crate::error::ApiResult;
 use crate::names::TableId;
 use crate::schema::{Field, Type};
@@ -125,7 +125,7 @@ impl Sizes {
 
 /// Bills the background job that is due for a table with `max_staleness`. There is one at the end of each such interval
 /// in which changes have come, and `is_changing` says that some are coming now.
-pub fn merge_if_due(emulator: &Emulator, table: &Table, now: Micros, is_changing: bool) {
+pub fn merge_if_due(merges: &Mutex<Vec<Merge>>, table: &Table, now: Micros, is_changing: bool) {
     let (mut due, staleness) = (table.merge_due.lock(), table.staleness());
     if let Some(at) = due.take_if(|at| *at <= now)
         && let Ok(sizes) = Sizes::now(table)
@@ -137,7 +137,7 @@ pub fn merge_if_due(emulator: &Emulator, table: &Table, now: Micros, is_changing
             bytes_processed: processed,
             bytes_billed: billed,
         };
-        emulator.merges.lock().push(merge);
+        merges.lock().push(merge);
     }
     if is_changing && staleness > 0 {
         due.get_or_insert(now + staleness - (now - table.created) % staleness);

@@ -24,7 +24,7 @@ from support.faults import (
     SMALL_RANGES,
     commit_on_another_day,
     held_copy,
-    invisible_commit,
+    vacuumed_values,
     wait_for_rows,
 )
 
@@ -171,15 +171,9 @@ def test_a_large_value_that_is_gone_comes_from_the_base_table_across_key_changes
         "UPDATE t SET n = 1 WHERE id = 1; UPDATE t SET id = 3 WHERE id = 2; UPDATE t SET id = 4 WHERE id = 3"
     )
     expected = bag(stack.rows("SELECT * FROM t"))
-    with stack.pg.connect() as replacing:
-        # It is the older transaction, so vacuum removes what it replaces. The stream stops before it.
-        replacing.execute("BEGIN; UPDATE t SET big = 'small'")
-        with invisible_commit(stack, "INSERT INTO t VALUES (9)"):
-            replacing.execute("COMMIT")
-            stack.sql("VACUUM t")
-            stack.sidecar.start()
-            until(lambda: bag(base(stack)) == expected, "the base table to have the carried values")
-            assert sum(row["_etl_unchanged"] == ["big"] for row in stack.physical("t")) == 3
+    with vacuumed_values(stack):
+        until(lambda: bag(base(stack)) == expected, "the base table to have the carried values")
+        assert sum(row["_etl_unchanged"] == ["big"] for row in stack.physical("t")) == 3
     assert_compacts(stack)
 
 

@@ -2,7 +2,13 @@
 
 from support import bag, wait_for_fault
 from support.compaction import add_history, assert_compacts, compact, jobs
-from support.faults import ABSENT_STANDBY, HANG, STORE_AND_HANG, commit_on_another_day, invisible_commit
+from support.faults import (
+    ABSENT_STANDBY,
+    HANG,
+    STORE_AND_HANG,
+    commit_on_another_day,
+    vacuumed_values,
+)
 
 from harness.administrator import ANALYST, TAG, Administrator
 from harness.calendar import DAY_S, restart_ahead
@@ -111,14 +117,9 @@ def test_a_value_that_was_left_out_is_found_in_another_partition(make_stack):
     stack.sidecar.stop()
     stack.sql("UPDATE t SET id = 2, day = '2026-02-02'")
     expected = bag(stack.rows("TABLE t"))
-    with stack.pg.connect() as replacing:
-        replacing.execute("BEGIN; UPDATE t SET big = 'small'")
-        with invisible_commit(stack, "INSERT INTO t VALUES (9)"):
-            replacing.execute("COMMIT")
-            stack.sql("VACUUM t")
-            stack.sidecar.start()
-            until(lambda: any(row["_etl_unchanged"] for row in stack.physical("t")), "the update")
-            assert bag(stack.bq.query("SELECT * FROM t_current")) == expected
+    with vacuumed_values(stack):
+        until(lambda: any(row["_etl_unchanged"] for row in stack.physical("t")), "the update")
+        assert bag(stack.bq.query("SELECT * FROM t_current")) == expected
     assert_compacts(stack)
     assert is_short(stack)
 

@@ -102,6 +102,19 @@ def invisible_commit(stack: Stack, statement: str) -> Iterator[None]:
                 pass
 
 
+@contextmanager
+def vacuumed_values(stack: Stack) -> Iterator[None]:
+    """Starts the sidecar once the values of `t.big` are gone. Within the block, the stream stops before their update."""
+    with stack.pg.connect() as replacing:
+        # It is the older transaction, so vacuum removes what it replaces.
+        replacing.execute("BEGIN; UPDATE t SET big = 'small'")
+        with invisible_commit(stack, "INSERT INTO t VALUES (9)"):
+            replacing.execute("COMMIT")
+            stack.sql("VACUUM t")
+            stack.sidecar.start()
+            yield
+
+
 def worker(stack: Stack, backend_type: str) -> int:
     query = "SELECT pid FROM pg_stat_activity WHERE backend_type = %s"
     pid: int = until(lambda: stack.value(query, [backend_type]), f"a {backend_type}")

@@ -251,7 +251,7 @@ impl Writer {
                 if !table.admit_partitions(&batch) {
                     return Err(Rejection::Request(Refusal::invalid("Too many partitions in the table.")));
                 }
-                crate::billing::merge_if_due(emulator, table, now, true);
+                crate::billing::merge_if_due(&emulator.merges, table, now, true);
                 table.store([batch]);
                 None
             }

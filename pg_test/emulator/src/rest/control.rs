@@ -86,7 +86,7 @@ pub async fn route(emulator: &Emulator, method: &str, name: &str, request: &Requ
         ("GET", "bill") => block_in_place(|| {
             let (tables, mut stored) = (emulator.catalog.lock().tables(), json!({}));
             for table in tables.iter().filter(|table| table.definition().view.is_none()) {
-                billing::merge_if_due(emulator, table, emulator.clock.now(), false);
+                billing::merge_if_due(&emulator.merges, table, emulator.clock.now(), false);
                 stored[table.id.dotted()] = json!(Sizes::now(table)?.total());
             }
             Ok(json!({"merges": *emulator.merges.lock(), "stored_bytes": stored}))

@@ -19,6 +19,7 @@ pub mod protections;
 mod refusals;
 mod repairing;
 mod repairs;
+mod serving;
 pub mod shortcut;
 mod table;
 

@@ -13,8 +13,7 @@ use bq_cdc_core::objects::definition::Owner;
 use bq_cdc_protocol::erasure::{Erasure, Place};
 use bq_cdc_protocol::message::{Problem, WriteMode};
 
-use super::forgetting::{compact, get};
-use super::round::Round;
+use super::round::{Round, compact, get};
 use crate::sink::{Sink, objects};
 use crate::support::clock::{postgres_micros, unix_ms};
 use crate::support::retry::retry;

@@ -4,13 +4,10 @@ use std::collections::HashSet;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use bq_cdc_bigquery::{Table as Object, TableRef};
 use bq_cdc_core::compaction::forgetting::{self, Bounds, Chore};
 use bq_cdc_core::compaction::{self, check_running};
 use bq_cdc_core::layout::DELETED;
-use bq_cdc_core::objects::Objects;
 use bq_cdc_core::state::TableState;
-use bq_cdc_core::state::compaction::Event;
 use bq_cdc_core::state::forgetting::horizon;
 use bq_cdc_core::time::Backoff;
 use bq_cdc_protocol::message::Problem;
@@ -18,8 +15,8 @@ use tokio::time::{sleep, timeout};
 
 use super::erasure;
 use super::jobs::explain;
-use super::round::Round;
-use crate::sink::{Sink, objects, views};
+use super::round::{Round, compact, get};
+use crate::sink::{Sink, views};
 use crate::support::clock::{postgres_micros, unix_ms};
 
 /// A try may read the whole history.
@@ -125,28 +122,4 @@ async fn erase(sink: &Sink) -> Infallible {
 async fn until_delivered(sink: &Sink) {
     sink.table.until_acknowledged(sink.scheduler.until_next_moment().await).await;
     sink.table.until(|| is_ready(sink).then_some(())).await;
-}
-
-/// One of the table's own objects.
-pub async fn get(sink: &Sink, name: &TableRef) -> Result<Option<Object>, Problem> {
-    let mut known = Objects::new(&sink.table, Vec::new());
-    objects::drive(sink, &mut known, |known| known.get(&name.table)).await.map_err(|failure| failure.problem)
-}
-
-/// Ends the job that is claimed, and brings the base table up to date if there is one.
-pub async fn compact(sink: &Sink) -> Result<(), Problem> {
-    let base = compaction::base_table(&sink.table);
-    Round::new(sink).resume().await?;
-    if get(sink, &base).await?.is_none() && get(sink, &compaction::successor(&base)).await?.is_none() {
-        compaction::handle(&sink.table, Event::Lost);
-        return Ok(());
-    }
-    let outcome = Round::new(sink).run().await;
-    compaction::conclude(&sink.table, outcome.as_ref().err());
-    outcome.map(drop).map_err(|Problem { message, hint }| {
-        Problem::new(
-            format!("{base} cannot be brought up to date: {message}"),
-            format!("{hint} Or delete that table."),
-        )
-    })
 }

@@ -300,3 +300,27 @@ impl<'a> Round<'a> {
         })
     }
 }
+
+/// One of the table's own objects.
+pub async fn get(sink: &Sink, name: &TableRef) -> Result<Option<Object>, Problem> {
+    let mut known = Objects::new(&sink.table, Vec::new());
+    objects::drive(sink, &mut known, |known| known.get(&name.table)).await.map_err(|failure| failure.problem)
+}
+
+/// Ends the job that is claimed, and brings the base table up to date if there is one.
+pub async fn compact(sink: &Sink) -> Result<(), Problem> {
+    let base = compaction::base_table(&sink.table);
+    Round::new(sink).resume().await?;
+    if get(sink, &base).await?.is_none() && get(sink, &compaction::successor(&base)).await?.is_none() {
+        compaction::handle(&sink.table, Event::Lost);
+        return Ok(());
+    }
+    let outcome = Round::new(sink).run().await;
+    compaction::conclude(&sink.table, outcome.as_ref().err());
+    outcome.map(drop).map_err(|Problem { message, hint }| {
+        Problem::new(
+            format!("{base} cannot be brought up to date: {message}"),
+            format!("{hint} Or delete that table."),
+        )
+    })
+}
