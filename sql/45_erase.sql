@@ -51,15 +51,13 @@ END $$;
 COMMENT ON FUNCTION bq_cdc.erase IS 'Has every version of some deleted rows taken out of a history, and returns the id of the request';
 
 CREATE VIEW bq_cdc._erasure_places AS
-SELECT place, t.id AS table_id, t.relation, coalesce(t.table_name, place->>'added_as') AS table_name
-FROM (SELECT DISTINCT place FROM bq_cdc.erasure_log) l
-LEFT JOIN LATERAL (
-    SELECT t.id, t.relation, t.table_name
-    FROM bq_cdc._named t, bq_cdc.destination d,
-    LATERAL (SELECT (bq_name, added_as, coalesce(placement->>'dataset', dataset), project)
-                    = (place->>'bq_name', place->>'added_as', place->>'dataset', place->>'project')) p (is_there)
-    WHERE write_mode = 'append_only' AND (is_there OR places @> jsonb_build_array(place))
-    ORDER BY NOT is_there, t.id LIMIT 1) t ON true;
+WITH histories AS MATERIALIZED (
+    SELECT t.id, t.relation, t.table_name, places,
+           jsonb_build_object('bq_name', bq_name, 'added_as', added_as, 'dataset', coalesce(placement->>'dataset', dataset), 'project', project) AS here
+    FROM bq_cdc._named t, (SELECT * FROM bq_cdc.destination LIMIT 1) d WHERE write_mode = 'append_only')
+SELECT DISTINCT ON (place) place, t.id AS table_id, t.relation, coalesce(t.table_name, place->>'added_as') AS table_name
+FROM (SELECT DISTINCT place FROM bq_cdc.erasure_log) l LEFT JOIN histories t ON place @> here OR places @> jsonb_build_array(place)
+ORDER BY place, NOT place @> here, t.id;
 COMMENT ON VIEW bq_cdc._erasure_places IS 'Internal: the history that is written, or was once, where an erasure was asked for';
 
 -- Not everyone who reads this may read the keys, so their size tells whether there are any.
@@ -120,18 +118,17 @@ $$;
 COMMENT ON FUNCTION bq_cdc._confirm_dropped_erasures IS 'Internal: ends the erasures of tables of which drop_data has left nothing';
 
 CREATE VIEW bq_cdc._erasure_failures AS
-SELECT id, table_name, state#>>'{forgetting,erasure_failure,message}' AS message, state#>>'{forgetting,erasure_failure,hint}' AS hint
-FROM bq_cdc._pending_erasures JOIN bq_cdc.table_state USING (table_id)
-WHERE has_keys AND state#>>'{forgetting,erasure_failure}' IS NOT NULL
-UNION ALL
-SELECT id, table_name, 'an erasure is not done: its history is no longer replicated',
-       'Add it again as a history, delete all its data with bq_cdc.remove_table and drop_data => true, or call bq_cdc.cancel_erasure.'
-FROM bq_cdc._pending_erasures l
-WHERE has_keys AND table_id IS NULL AND NOT EXISTS (SELECT FROM bq_cdc.errands e WHERE e.place->>'added_as' = l.place->>'added_as')
-UNION ALL
-SELECT id, table_name, 'an erasure is not done: the dump that this database is from lacked its keys',
-       format('Call bq_cdc.erase again, and run: SELECT bq_cdc.cancel_erasure(%s);', id)
-FROM bq_cdc._pending_erasures WHERE NOT has_keys;
+SELECT id, table_name, message, hint FROM bq_cdc._pending_erasures l, LATERAL (
+    SELECT state#>>'{forgetting,erasure_failure,message}', state#>>'{forgetting,erasure_failure,hint}'
+    FROM bq_cdc.table_state s WHERE has_keys AND s.table_id = l.table_id AND state#>>'{forgetting,erasure_failure}' IS NOT NULL
+    UNION ALL
+    SELECT 'an erasure is not done: its history is no longer replicated',
+           'Add it again as a history, delete all its data with bq_cdc.remove_table and drop_data => true, or call bq_cdc.cancel_erasure.'
+    WHERE has_keys AND table_id IS NULL AND NOT EXISTS (SELECT FROM bq_cdc.errands e WHERE e.place->>'added_as' = l.place->>'added_as')
+    UNION ALL
+    SELECT 'an erasure is not done: the dump that this database is from lacked its keys',
+           format('Call bq_cdc.erase again, and run: SELECT bq_cdc.cancel_erasure(%s);', id)
+    WHERE NOT has_keys) f (message, hint);
 COMMENT ON VIEW bq_cdc._erasure_failures IS 'Internal: the erasures that cannot be done now';
 
 CREATE VIEW bq_cdc._forgetting_failures AS

@@ -62,7 +62,7 @@ def test_the_views_fit_80_columns(shop):
     views = "SELECT viewname FROM pg_views WHERE schemaname = 'bq_cdc' AND viewname !~ '^_'"
     for (view,) in shop.sql(views):
         # Their rows are too long for a line, so psql has to be told to turn them.
-        turned = ["\\x auto"] if view in ("tables", "events", "options", "deliveries") else []
+        turned = ["\\x auto"] if view in ("tables", "events", "options", "deliveries", "erasures") else []
         width, output = widest(shop, *turned, f"TABLE bq_cdc.{view}")
         assert width <= 80, output
     assert list(shop.row("TABLE bq_cdc.status")) == [
