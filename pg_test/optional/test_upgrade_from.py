@@ -265,7 +265,7 @@ def test_an_expiry_that_the_earlier_commits_objects_inherited_is_removed(earlier
     stack.sql("ALTER EXTENSION bq_cdc UPDATE")
     until(lambda: not any("expiration" in str(stack.bq.table(name)) for name in objects), "no expiry")
     stack.emulator.advance(30 * 86_400)
-    assert stack.bq.tables() == objects
+    assert {*stack.bq.tables()} - {"history_current__body"} == {*objects}
     assert_pair_in_step(stack)
 
 
@@ -284,7 +284,7 @@ def test_a_collation_that_the_earlier_commits_tables_inherited_is_left_behind(ea
     assert_compacts(stack, "history")
     for name in [stack.table("mirror")["bq_table"], "history_compacted"]:
         assert not admin.columns(name)["v"].get("collation")
-    assert "COLLATE(`v`, '')" in stack.bq.table("history_current")["view"]["query"]
+    assert "COLLATE(`v`, '')" in stack.bq.table("history_current__body")["view"]["query"]
     assert_equal(stack, "history")
 
 

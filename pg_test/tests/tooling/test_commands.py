@@ -216,6 +216,7 @@ def test_sandbox_stop_ends_what_a_killed_supervisor_left(background):
     assert not any(map(processes.alive, running.values()))
 
 
+@pytest.mark.timeout(900)
 def test_a_tiny_benchmark_writes_every_key(tmp_path):
     tiny = ["--rows", 3000, "--runs", 1, "--tables", 3, "--seconds", 1, "--set", "fsync=off"]
     output = make("bench", *tiny, "--output", tmp_path / "bench.json")

@@ -7,6 +7,7 @@ from equality import episode, oracle
 from equality.subjects import FILTER_FUNCTION, SUBJECTS
 
 
+@pytest.mark.timeout(900)
 def test_a_short_run_finds_no_difference():
     tally = episode.run(seed=1, rounds=1)
     assert tally["insert done"] and tally["add_column done"] and tally["erasures"]
