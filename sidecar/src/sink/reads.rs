@@ -14,18 +14,18 @@ use crate::support::retry::retry;
 impl Sink {
     /// Runs a statement whose result no policy can have filtered, or whose caller has seen to that.
     pub async fn execute(&self, sql: &str) -> Result<Rows, Error> {
-        self.query(sql, self.services.job_timeout).await
+        self.query(&self.table.public_table(), sql, self.services.job_timeout).await
     }
 
-    async fn query(&self, sql: &str, limit: Duration) -> Result<Rows, Error> {
-        let about = self.table.public_table();
-        retry(|| self.services.client.query(&about, sql, limit)).await
+    /// Runs a statement about any table, in its project.
+    pub async fn query(&self, about: &TableRef, sql: &str, limit: Duration) -> Result<Rows, Error> {
+        retry(|| self.services.client.query(about, sql, limit)).await
     }
 
     /// Runs a query on these columns of the physical table, or on any if none is named.
     pub async fn read(&self, sql: &str, columns: &[&str], limit: Duration) -> Result<Rows, Error> {
         self.require_whole(columns).await?;
-        let rows = self.query(sql, limit).await?;
+        let rows = self.query(&self.table.public_table(), sql, limit).await?;
         self.require_whole(columns).await.map(|()| rows)
     }
 

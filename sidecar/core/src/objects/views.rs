@@ -36,11 +36,12 @@ pub struct Facets {
 
 impl Facets {
     pub fn of(table: &Table) -> Self {
-        let (intent, base) = (table.intent(), base_table(table));
+        let intent = table.intent();
         table.state(|state| {
-            let is_alike = state.protections.as_ref().is_none_or(|seen| seen.are_alike(&state.layout.shown));
-            let may_expire = state.cautions.contains_key(&base.table);
-            let shortcut = state.best_shortcut().filter(|_| is_alike && !may_expire);
+            let is_alike =
+                || state.protections.as_ref().is_none_or(|seen| seen.are_alike(&state.layout.shown));
+            let may_expire = || state.cautions.contains_key(&base_table(table).table);
+            let shortcut = state.best_shortcut().filter(|_| is_alike() && !may_expire());
             Self {
                 screen: Screen::of(state),
                 plain_since: state.plain_since,

@@ -48,10 +48,14 @@ pub async fn run(sink: &Sink, all: &[Erasure], done: &mut HashSet<i64>) -> Resul
     let table = &sink.table;
     compact(sink).await?;
     let bounds = Bounds::of(table)?;
-    let open = || all.iter().filter(|erasure| !done.contains(&erasure.id));
-    let refusal = open().try_for_each(|erasure| erasure::check_columns(&bounds, erasure));
-    let erasures =
-        Vec::from_iter(open().filter(|erasure| erasure::check_columns(&bounds, erasure).is_ok()).cloned());
+    // One that is refused does not hold up the others.
+    let (mut erasures, mut refusal) = (Vec::new(), Ok(()));
+    for erasure in all.iter().filter(|erasure| !done.contains(&erasure.id)) {
+        match erasure::check_columns(&bounds, erasure) {
+            Ok(()) => erasures.push(erasure.clone()),
+            refused => refusal = refusal.and(refused),
+        }
+    }
     let Some((first, last)) = erasures.first().cloned().zip(erasures.last().cloned()) else {
         return refusal.map(|()| true);
     };
@@ -99,8 +103,7 @@ impl Batch<'_> {
     }
 
     async fn query(&self, table: &TableRef, sql: &str) -> Result<Rows, Problem> {
-        let services = &self.sink.services;
-        retry(|| services.client.query(table, sql, services.job_timeout)).await.map_err(explain)
+        self.sink.query(table, sql, self.sink.services.job_timeout).await.map_err(explain)
     }
 
     /// As [`Sink::read`], for any table.

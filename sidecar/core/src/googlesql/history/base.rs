@@ -2,6 +2,7 @@
 
 use bq_cdc_bigquery_types::{TableRef, quote_identifier, quote_string};
 
+use super::forgetting::HAS_VALUES;
 use super::model::PLACE;
 use super::{AsOf, Column, Model, Screen};
 use crate::layout::{KEY, SOURCE_TIMESTAMP};
@@ -64,7 +65,7 @@ impl Model {
     pub fn touched(&self, condition: &str, column: &Column) -> String {
         let key = if self.has_soft_deletes { self.row_id() } else { "row_key".into() };
         format!(
-            "WITH {}\nSELECT {key} AS {KEY}, gone AS {GONE}, {} AS _etl_value FROM stored AS t WHERE change NOT IN ('TRUNCATE', 'RESYNC')",
+            "WITH {}\nSELECT {key} AS {KEY}, gone AS {GONE}, {} AS _etl_value FROM stored AS t WHERE {HAS_VALUES}",
             self.stored(Some(condition)),
             column.alias()
         )
