@@ -17,18 +17,11 @@ use super::packer::{self, Changes, Packer, Whole};
 use super::relation::{Lock, Relation};
 use super::rewrite::Rewrite;
 use super::row::Tuple;
-use super::{catalog, compat, process, replay, slot, text, wal};
+use super::{catalog, compat, process, replay, slot, text, wal, wal_reader};
 
-// Without pgrx's boundary for errors: the first two share one, the reader calls the next two from C,
-// and the others raise none.
+// Without pgrx's boundary for errors: the first shares one, and the others raise none.
 unsafe extern "C-unwind" {
-    fn XLogReadRecord(
-        reader: *mut pg_sys::XLogReaderState,
-        error: *mut *mut c_char,
-    ) -> *mut pg_sys::XLogRecord;
     fn LogicalDecodingProcessRecord(context: *mut Context, reader: *mut pg_sys::XLogReaderState);
-    fn wal_segment_open(reader: *mut pg_sys::XLogReaderState, segment: pg_sys::XLogSegNo, timeline: *mut u32);
-    fn wal_segment_close(reader: *mut pg_sys::XLogReaderState);
     fn ParseCommitRecord(info: u8, record: *const u8, parsed: *mut pg_sys::xl_xact_parsed_commit);
     fn ReorderBufferXidHasCatalogChanges(
         buffer: *mut pg_sys::ReorderBuffer,
@@ -107,11 +100,7 @@ pub(super) fn log_rewrite(relation: u32, rewrite: &[u8]) {
 }
 
 fn routine() -> pg_sys::XLogReaderRoutine {
-    pg_sys::XLogReaderRoutine {
-        page_read: Some(read_page),
-        segment_open: Some(wal_segment_open),
-        segment_close: Some(wal_segment_close),
-    }
+    wal_reader::routine(Some(read_page))
 }
 
 /// Creates the slot and returns where it starts. Waits for the transactions that are writing.
@@ -130,6 +119,7 @@ pub fn create_slot() -> Lsn {
             None,
             None,
         );
+        (*(*context).reorder).stream_abort = Some(on_stream_abort);
         pg_sys::DecodingContextFindStartpoint(context);
         pg_sys::FreeDecodingContext(context);
         pg_sys::ReplicationSlotPersist();
@@ -180,7 +170,7 @@ impl Decoding {
             (*context).output_writer_private = (&raw mut output).cast();
             // A boundary costs as much as a small record, so those that we do not look at pass only this one.
             let (is_read, is_processed) = pg_sys::ffi::pg_guard_ffi_boundary(|| {
-                let is_read = !XLogReadRecord(reader, &mut error).is_null();
+                let is_read = !wal_reader::XLogReadRecord(reader, &mut error).is_null();
                 let is_plain = is_read && !packer::concerns(&compat::record(reader));
                 if is_plain {
                     LogicalDecodingProcessRecord(context, reader);
@@ -188,12 +178,7 @@ impl Decoding {
                 (is_read, is_plain)
             });
             if !is_read {
-                let cause = if error.is_null() { c"no record" } else { CStr::from_ptr(error) };
-                pgrx::error!(
-                    "bq_cdc could not read the WAL at {}: {}",
-                    self.position(),
-                    cause.to_string_lossy()
-                );
+                wal_reader::fail(reader, error);
             }
             if !is_processed && !self.take(&compat::record(reader)) {
                 pg_sys::ffi::pg_guard_ffi_boundary(|| LogicalDecodingProcessRecord(context, reader));

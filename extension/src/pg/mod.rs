@@ -50,6 +50,7 @@ pub mod transaction;
 mod tree;
 pub mod types;
 pub mod wal;
+mod wal_reader;
 pub mod watchdog;
 
 use pgrx::pg_sys;

@@ -18,10 +18,23 @@ pub enum Entry<'a> {
     Row(Lsn, Action, [&'a [u8]; 2]),
     /// So many changes, from this position until the next row, were only counted.
     Ignored(Lsn, u64),
+    Span(Span),
+}
+
+/// Stands for a transaction's changes in a stretch of the WAL, all of which are plain.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub xid: u32,
+    /// Where its first and its last record begin.
+    pub first: Lsn,
+    pub last: Lsn,
 }
 
 const FILE: u8 = 3;
 const IGNORED: u8 = 4;
+const SPAN: u8 = 5;
+/// Rows are cheaper to read again than to spill while they are at least this part of their stretch of the WAL.
+const MAX_SPREAD: u64 = 4;
 const ACTIONS: [Action; 3] = [Action::Insert, Action::Update, Action::Delete];
 
 #[derive(Default)]
@@ -29,6 +42,8 @@ pub struct Pack {
     bytes: Vec<u8>,
     /// Of its first change.
     pub position: Lsn,
+    /// Of the last change in the [`Span`] that it begins with.
+    folded: Option<Lsn>,
     file: Option<File>,
     /// The files that have been counted since the last row, each with where its count is in the bytes.
     counts: Vec<(File, usize)>,
@@ -42,7 +57,21 @@ impl Pack {
     pub fn clear(&mut self) {
         self.bytes.clear();
         self.counts.clear();
-        self.file = None;
+        (self.file, self.folded) = (None, None);
+    }
+
+    /// Replaces all that it has by one [`Span`], unless its rows lie too far apart. `last` is its last change.
+    pub fn fold(&mut self, xid: u32, last: Lsn) -> bool {
+        let is_dense =
+            last.since(self.folded.unwrap_or(self.position)) <= MAX_SPREAD * self.bytes.len() as u64;
+        if is_dense {
+            self.clear();
+            self.folded = Some(last);
+            self.bytes.push(SPAN);
+            self.bytes.extend_from_slice(&xid.to_ne_bytes());
+            self.bytes.extend_from_slice([self.position.0, last.0].map(u64::to_ne_bytes).as_flattened());
+        }
+        is_dense
     }
 
     #[inline]
@@ -95,6 +124,7 @@ pub fn take<'a>(bytes: &mut &'a [u8]) -> Option<Entry<'a>> {
     Some(match *bytes.split_off_first()? {
         FILE => Entry::File(File { tablespace: short(bytes)?, number: short(bytes)? }),
         IGNORED => Entry::Ignored(Lsn(long(bytes)?), long(bytes)?),
+        SPAN => Entry::Span(Span { xid: short(bytes)?, first: Lsn(long(bytes)?), last: Lsn(long(bytes)?) }),
         action => {
             let (position, old, new) = (Lsn(long(bytes)?), short(bytes)? as usize, short(bytes)? as usize);
             Entry::Row(

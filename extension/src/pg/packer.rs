@@ -7,6 +7,9 @@
 //! A pack takes the place of its first change. So it is closed before anything else can be queued for its transaction:
 //! at that transaction's other records, at a subtransaction's first record, and at the end of any transaction that may have
 //! changed the catalog. A transaction that commits with all its changes in an open pack is [`Whole`], and never queued.
+//!
+//! A transaction that would outgrow that limit stops keeping its rows. Its packs only say where in the WAL those are, and the
+//! replay reads them again. That is cheaper than spill files, takes no disk, and the slot keeps that WAL anyway.
 
 use std::ffi::{CStr, c_char};
 
@@ -64,6 +67,8 @@ struct Standing {
     /// Each spilled subtransaction has its own 4,096 changes in memory during the replay, so its packs only count.
     is_top: bool,
     whole: Option<Whole>,
+    /// How many more bytes it may queue before its packs are folded.
+    room: usize,
 }
 
 #[derive(Default)]
@@ -88,6 +93,28 @@ pub(super) fn concerns(record: &Record) -> bool {
         || matches!(record.manager, RM_HEAP_ID | RM_HEAP2_ID | RM_XACT_ID | RM_STANDBY_ID | RM_LOGICALMSG_ID)
 }
 
+#[inline]
+fn of_heap<'a>(record: &Record<'a>) -> HeapRecord<'a> {
+    HeapRecord {
+        is_heap2: record.manager == RmgrIds::RM_HEAP2_ID,
+        info: record.info,
+        main: record.main,
+        block: record.block.map_or(&[], |(_, data)| data),
+    }
+}
+
+/// Whether it is a record of the heap for which Postgres may queue something.
+#[inline]
+pub(super) fn is_change(record: &Record) -> bool {
+    matches!(record.manager, RmgrIds::RM_HEAP_ID | RmgrIds::RM_HEAP2_ID) && of_heap(record).may_be_queued()
+}
+
+/// The rows of such a record, if a pack can take them.
+#[inline]
+pub(super) fn plain_rows<'a>(record: &Record<'a>) -> Option<(File, Rows<'a>)> {
+    record.block.and_then(|(file, _)| compat::local_file(&file)).zip(of_heap(record).plain_rows())
+}
+
 impl Packer {
     /// True if Postgres must not process the record.
     ///
@@ -108,12 +135,6 @@ impl Packer {
             {
                 self.close_all(context);
             }
-            let heap = HeapRecord {
-                is_heap2: record.manager == RM_HEAP2_ID,
-                info: record.info,
-                main: record.main,
-                block: record.block.map_or(&[], |(_, data)| data),
-            };
             match record.manager {
                 // Any role can write a message, and one that passed for a pack would forge rows.
                 RM_LOGICALMSG_ID if has_our_prefix(record.main) => {
@@ -121,9 +142,8 @@ impl Packer {
                     return true;
                 }
                 RM_LOGICALMSG_ID => {}
-                RM_HEAP_ID | RM_HEAP2_ID if heap.may_be_queued() => {
-                    let file = record.block.and_then(|(file, _)| compat::local_file(&file));
-                    if let Some((rows, file)) = heap.plain_rows().zip(file)
+                _ if is_change(record) => {
+                    if let Some((file, rows)) = plain_rows(record)
                         && self.add(context, record, file, rows, changes)
                     {
                         return true;
@@ -188,7 +208,8 @@ impl Packer {
                 }
             }
             let limit = if open.standing.is_top { PACK_BYTES } else { SUBTRANSACTION_PACK_BYTES };
-            if open.pack.bytes().len() >= limit {
+            let is_large = open.standing.is_top && open.standing.room == 0;
+            if open.pack.bytes().len() >= limit && !(is_large && open.pack.fold(open.xid.into(), position)) {
                 open.queue(context);
             }
             true
@@ -234,6 +255,7 @@ impl Open {
     unsafe fn queue(&mut self, context: *mut Context) {
         self.standing.whole = None;
         let bytes = self.pack.bytes();
+        self.standing.room = self.standing.room.saturating_sub(bytes.len());
         if !bytes.is_empty() {
             // SAFETY: the steps of ReorderBufferQueueMessage, after which the buffer owns the change and frees both copies.
             // That function allocates where a freed piece only serves another of its size, and so would keep the memory.
@@ -283,8 +305,13 @@ unsafe fn register(context: *mut Context, record: &Record) -> Option<Standing> {
             // A transaction gets its snapshot at its first change.
             let is_first = is_top && !ReorderBufferXidHasBaseSnapshot(buffer, xid);
             let whole = || Whole { began: Lsn((*last).first_lsn), snapshot: (*last).base_snapshot };
+            let half_the_limit = pg_sys::logical_decoding_work_mem as usize * 1024 / 2;
+            let room = match is_top && (*last).txn_flags & pg_sys::RBTXN_IS_SERIALIZED == 0 {
+                true => half_the_limit.saturating_sub((*last).size),
+                false => 0,
+            };
             (xid != TransactionId::INVALID && SnapBuildProcessChange((*context).snapshot_builder, xid, lsn))
-                .then(|| Standing { is_top, whole: is_first.then(whole) })
+                .then(|| Standing { is_top, whole: is_first.then(whole), room })
         })
     }
 }

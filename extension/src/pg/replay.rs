@@ -5,14 +5,17 @@
 
 use std::cell::{Cell, RefCell};
 
+use bq_cdc_protocol::position::Lsn;
+use bq_cdc_protocol::rows::Action;
 use pgrx::pg_sys;
 
-use super::catalog;
-use super::heap_record::TUPLE_HEADER_BYTES;
-use super::pack::{self, Entry};
-use super::packer::Changes;
+use super::compat::Record;
+use super::heap_record::{Rows, TUPLE_HEADER_BYTES};
+use super::pack::{self, Entry, File, Span};
+use super::packer::{self, Changes};
 use super::relation::Relation;
 use super::row::Tuple;
+use super::{catalog, wal_reader};
 
 // Without pgrx's boundary for errors, since they only set two variables.
 unsafe extern "C-unwind" {
@@ -85,27 +88,63 @@ impl Restored {
 /// Replays a pack, under the catalog of its time.
 pub(super) fn unpack(bytes: &[u8], changes: &mut dyn Changes) {
     thread_local!(static TUPLES: RefCell<[Restored; 2]> = RefCell::default());
-    TUPLES.with_borrow_mut(|tuples| unpack_into(bytes, tuples, changes))
+    TUPLES.with_borrow_mut(|tuples| Unpacker { tuples, changes, file: None, relation: None }.unpack(bytes))
 }
 
-fn unpack_into(mut bytes: &[u8], [old, new]: &mut [Restored; 2], changes: &mut dyn Changes) {
-    let mut relation = None;
-    while !bytes.is_empty() {
-        match (pack::take(&mut bytes), &relation) {
-            (None, _) => pgrx::error!("a pack of changes is corrupt"),
-            (Some(Entry::File(file)), _) => {
-                let found = catalog::relation_with(file)
-                    .and_then(Relation::open)
-                    .unwrap_or_else(|| pgrx::error!("could not map file {} to a relation", file.number));
-                relation = Some(found).filter(Relation::is_decoded);
+struct Unpacker<'a> {
+    tuples: &'a mut [Restored; 2],
+    changes: &'a mut dyn Changes,
+    file: Option<File>,
+    /// The one that has that file, if its changes are decoded.
+    relation: Option<Relation>,
+}
+
+impl Unpacker<'_> {
+    fn unpack(&mut self, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            match pack::take(&mut bytes).unwrap_or_else(|| pgrx::error!("a pack of changes is corrupt")) {
+                Entry::File(file) => self.enter(file),
+                Entry::Row(position, action, tuples) => self.row(position, action, tuples),
+                Entry::Ignored(position, count) => {
+                    if let Some(relation) = &self.relation {
+                        self.changes.ignored(position, relation, count);
+                    }
+                }
+                Entry::Span(span) => self.read_again(span),
             }
-            (Some(Entry::Row(position, action, tuples)), Some(relation)) => {
-                changes.change(position, relation, action, [old.of(tuples[0]), new.of(tuples[1])])
-            }
-            (Some(Entry::Ignored(position, count)), Some(relation)) => {
-                changes.ignored(position, relation, count)
-            }
-            (Some(_), None) => {}
         }
+    }
+
+    #[inline]
+    fn enter(&mut self, file: File) {
+        if self.file.replace(file) != Some(file) {
+            let found = catalog::relation_with(file)
+                .and_then(Relation::open)
+                .unwrap_or_else(|| pgrx::error!("could not map file {} to a relation", file.number));
+            self.relation = Some(found).filter(Relation::is_decoded);
+        }
+    }
+
+    #[inline]
+    fn row(&mut self, position: Lsn, action: Action, logged: [&[u8]; 2]) {
+        if let (Some(relation), [old, new]) = (&self.relation, &mut *self.tuples) {
+            self.changes.change(position, relation, action, [old.of(logged[0]), new.of(logged[1])]);
+        }
+    }
+
+    fn read_again(&mut self, Span { xid, first, last }: Span) {
+        let is_ours = |record: &Record| u32::from(record.xid) == xid && packer::is_change(record);
+        wal_reader::each([first, last], is_ours, |record| {
+            let Some((file, rows)) = packer::plain_rows(record) else {
+                pgrx::error!("the WAL at {} is not as bq_cdc first read it", record.position);
+            };
+            self.enter(file);
+            match rows {
+                Rows::One(action, tuples) => self.row(record.position, action, tuples),
+                Rows::Many(tuples) => {
+                    tuples.for_each(|new| self.row(record.position, Action::Insert, [&[], new]))
+                }
+            }
+        });
     }
 }

@@ -129,6 +129,31 @@ def test_a_large_transaction_on_another_table_is_not_kept(make_stack):
     assert until(lambda: stack.sql(stats), "the slot's statistics") == [(0,)]
 
 
+def test_a_large_transaction_is_read_again_and_not_spilled(make_stack):
+    """Its rows lie between those of another session, another table, a COPY, a savepoint and a new column."""
+    stack = make_stack({"logical_decoding_work_mem": "1MB"})
+    stack.sql("CREATE TABLE aside (id int, v text); CREATE TABLE t (id int PRIMARY KEY, v text)")
+    add(stack, "t", "append_only")
+    rows = "INSERT INTO t SELECT g, repeat('x', 400) FROM generate_series({}, {}) g"
+    with stack.pg.connect() as large, stack.pg.connect() as other:
+        large.execute("BEGIN")
+        other.execute("BEGIN")
+        for first in range(1, 6001, 100):
+            large.execute(rows.format(first, first + 99) + "; " + ASIDE.format(1, 3))
+            other.execute(rows.format(-first, -first))
+        other.execute("ROLLBACK")
+        large.execute(f"SAVEPOINT s; {rows.format(-9, -1)}; ROLLBACK TO s; RELEASE s")
+        with large.cursor().copy("COPY t FROM STDIN") as copy:
+            for key in range(6001, 9001):
+                copy.write_row([key, "y" * 400])
+        large.execute("ALTER TABLE t ADD n int; UPDATE t SET n = id WHERE id > 7000; COMMIT")
+    assert_in_step(stack, "t")
+    expected = [("INSERT", id) for id in range(1, 9001)] + [("UPDATE-INSERT", id) for id in range(7001, 9001)]
+    assert changes(stack.history("t"), "id") == expected
+    stats = "SELECT spill_bytes FROM pg_stat_replication_slots WHERE total_bytes > 200000"
+    assert until(lambda: stack.sql(stats), "the slot's statistics") == [(0,)]
+
+
 @pytest.mark.parametrize("how", ["added", "attached"])
 def test_rows_that_were_passed_over_are_read_again_if_their_table_comes_to_be_replicated(stack, how):
     stack.sql("""CREATE TABLE aside (id int PRIMARY KEY, v text);
