@@ -126,6 +126,16 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
 $$;
 COMMENT ON FUNCTION bq_cdc._reset_feed IS 'Internal: forgets the sequence numbers of a table''s keys';
 
+-- A name that is no keyword would be looked for in pg_temp first, or in any schema that the writer's path has before pg_catalog.
+CREATE FUNCTION bq_cdc._qualified_type(type oid, modifier int) RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT CASE WHEN typnamespace = 'pg_catalog'::regnamespace
+                 AND name !~ '^(smallint|integer|bigint|boolean|real|double|numeric|character|bit|time|timestamp|interval)([ ([]|$)'
+                THEN 'pg_catalog.' || name ELSE name END
+    FROM pg_type, format_type(type, modifier) name WHERE oid = type
+$$;
+COMMENT ON FUNCTION bq_cdc._qualified_type IS 'Internal: a type as SQL writes it, with the same meaning under every search_path';
+
 CREATE FUNCTION bq_cdc._event_columns(relation oid) RETURNS TABLE (attnum smallint, is_array boolean, description jsonb)
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 #variable_conflict use_column
@@ -140,7 +150,7 @@ BEGIN
     SELECT a.attnum, i.is_array, jsonb_build_object(
         'name', attname, 'sql_name', quote_ident(attname), 'is_fixed', attidentity = 'a',
         'sql_type', CASE WHEN t.oid = 'timestamp'::regtype THEN format_type('timestamptz'::regtype, modifier) || CASE WHEN i.is_array THEN '[]' ELSE '' END
-                         ELSE format_type(atttypid, atttypmod) END,
+                         ELSE bq_cdc._qualified_type(atttypid, atttypmod) END,
         'kind', CASE WHEN t.oid = 'bytea'::regtype THEN 'bytes' WHEN t.oid = 'date'::regtype THEN 'date' WHEN t.typcategory = 'D' THEN 'time'
                      WHEN t.oid = 'numeric'::regtype THEN 'decimal' WHEN t.typname = 'citext' THEN 'caseless' ELSE 'other' END,
         'omitted', CASE WHEN attgenerated <> '' THEN 'generated'

@@ -16,29 +16,28 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
 $$;
 COMMENT ON FUNCTION bq_cdc._traffic IS 'Internal: the changes of a table in a day, and how they are known';
 
--- Statistics have a value's size on disk, which may be compressed. Only the largest stored part is read, and no code of a user runs.
-CREATE FUNCTION bq_cdc._sample_widths(relation regclass, facts jsonb) RETURNS jsonb
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off SET row_security = off AS $$
-DECLARE
-    sample text := (
-        SELECT format('ONLY %s TABLESAMPLE SYSTEM (%s) REPEATABLE (0)', oid::regclass, least(100, 100 * least(100, greatest(8, 2 ^ 22 / page_bytes)) / pages))
-        FROM pg_class, LATERAL (SELECT greatest(pg_relation_size(oid) / current_setting('block_size')::float8, 1)) p (pages),
-             LATERAL (SELECT greatest(pg_table_size(oid), 1) / pages) b (page_bytes)
-        WHERE relkind IN ('r', 'm') AND relispopulated AND relpersistence <> 't' AND oid IN (SELECT relation UNION SELECT bq_cdc._parts(relation))
-        ORDER BY pages DESC LIMIT 1);
-    averages text := (
-        SELECT string_agg(format('jsonb_build_object(%L, avg(octet_length(%s)) FILTER (WHERE num_nulls(%I) = 0))', attname,
-                                 format(CASE WHEN atttypid IN ('text'::regtype, 'bytea'::regtype) THEN '%I' ELSE 'concat(%I)' END, attname), attname), ', ')
-        FROM jsonb_to_recordset(facts->'columns') AS p (attnum int, bq_type text, treatment text) JOIN pg_attribute USING (attnum)
-        WHERE attrelid = relation AND attlen = -1 AND attgenerated <> 'v' AND treatment IS NULL AND bq_type IN ('STRING', 'BYTES', 'JSON'));
-    widths jsonb := '{}';
-BEGIN
-    IF sample IS NOT NULL AND averages IS NOT NULL THEN
-        EXECUTE format('SELECT jsonb_object_agg(key, value) FROM unnest((SELECT ARRAY[%s] FROM %s)) one, jsonb_each(one)', averages, sample) INTO widths;
-    END IF;
-    RETURN jsonb_build_object('widths', widths);
-END $$;
-COMMENT ON FUNCTION bq_cdc._sample_widths IS 'Internal: the mean bytes of each column''s text, in some pages of a table';
+-- Statistics have a value's size on disk, which may be compressed. So some pages of the largest stored part are read.
+-- We only write the query: to plan it would run the functions of the table's indexes with our rights.
+CREATE FUNCTION bq_cdc._sample_query(call jsonb) RETURNS jsonb
+LANGUAGE sql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    SELECT coalesce((
+        SELECT jsonb_build_object('owner', relowner::bigint, 'columns', names, 'sql', format(
+            'SELECT (1000 * width)::bigint, 0 FROM unnest((SELECT ARRAY[%s] FROM ONLY %s TABLESAMPLE SYSTEM (%s) REPEATABLE (0))) width',
+            averages, c.oid::regclass, least(100, 100 * least(100, greatest(8, 2 ^ 22 / page_bytes)) / pages)))
+        FROM CAST(call->>'relation' AS oid) relation,
+             LATERAL (SELECT jsonb_agg(attname ORDER BY attnum), string_agg(format(
+                          'avg(octet_length(%s)) FILTER (WHERE num_nulls(%I) = 0)',
+                          format(CASE WHEN atttypid IN ('text'::regtype, 'bytea'::regtype) THEN '%I' ELSE 'concat(%I)' END, attname), attname), ', ' ORDER BY attnum)
+                      FROM jsonb_to_recordset(call->'columns') AS p (attnum int, bq_type text, treatment text) JOIN pg_attribute USING (attnum)
+                      WHERE attrelid = relation AND attlen = -1 AND attgenerated <> 'v' AND treatment IS NULL
+                        AND bq_type IN ('STRING', 'BYTES', 'JSON')) a (names, averages),
+             pg_class c, LATERAL (SELECT greatest(pg_relation_size(c.oid) / current_setting('block_size')::float8, 1)) p (pages),
+             LATERAL (SELECT greatest(pg_table_size(c.oid), 1) / pages) b (page_bytes)
+        WHERE averages IS NOT NULL AND relkind IN ('r', 'm') AND relispopulated AND relpersistence <> 't'
+          AND c.oid IN (SELECT relation UNION SELECT bq_cdc._parts(relation))
+        ORDER BY pages DESC LIMIT 1), 'null')
+$$;
+COMMENT ON FUNCTION bq_cdc._sample_query IS 'Internal: a query for the mean length of each column''s text, in thousandths of a byte';
 
 -- The default prices are those of Google's US multi-region in August 2026, without its free tiers.
 CREATE FUNCTION bq_cdc.estimate(
@@ -54,7 +53,7 @@ DECLARE
     own_read CONSTANT float8 := 140;
     facts jsonb := bq_cdc._call('estimate', jsonb_build_object('relation', relation::oid::bigint));
     t bq_cdc.sources := (SELECT s FROM bq_cdc.sources s WHERE s.relation = estimate.relation);
-    size record := bq_cdc._row_sizes(relation, facts || bq_cdc._sample_widths(relation, facts));
+    size record := bq_cdc._row_sizes(relation, facts);
     day record := bq_cdc._traffic(relation);
     least_bytes float8 := least_mib_per_table * 2 ^ 20;
     reconcile_every interval := coalesce((t.polling->'reconcile_every_s')::float8 * interval '1 s', '1 day');

@@ -94,7 +94,7 @@ def test_compressed_values_count_at_their_length(make_stack):
 def test_it_offers_only_the_ways_that_a_table_can_take_and_to_those_who_may_read_it(make_stack):
     stack = make_stack(start_sidecar=False)
     stack.sql("""CREATE TABLE log (v int); CREATE UNLOGGED TABLE fast (id int PRIMARY KEY, updated_at timestamptz);
-                 CREATE VIEW v AS SELECT 1 AS one; CREATE ROLE admin; SELECT bq_cdc.grant_admin('admin')""")
+                 CREATE VIEW v AS SELECT v::text AS renamed FROM log; CREATE ROLE admin; SELECT bq_cdc.grant_admin('admin')""")
     assert [*estimate(stack, "log", "NULL")] == ["history", "mirror read whole"]
     assert [*estimate(stack, "fast", "NULL")] == ["polled mirror", "mirror read whole"]
     assert "not known" in refusal(stack, "SELECT * FROM bq_cdc.estimate('v')")[1]
@@ -107,3 +107,10 @@ def test_it_offers_only_the_ways_that_a_table_can_take_and_to_those_who_may_read
         assert refusal(stack, f"SELECT * FROM bq_cdc.estimate('log', {arguments})")[0] == "22023"
     with acting_as(stack, "admin"):
         assert refusal(stack, "SELECT * FROM bq_cdc.estimate('log')")[0] == "42501"
+
+
+def test_a_table_that_even_its_owner_cannot_sample_is_estimated_from_its_statistics(make_stack):
+    stack = make_stack(start_sidecar=False)
+    stack.sql("""CREATE ROLE app; CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'); ANALYZE t;
+                 ALTER TABLE t OWNER TO app, ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY""")
+    assert "could not be sampled" in said(stack, "SELECT * FROM bq_cdc.estimate('t')")

@@ -1,5 +1,7 @@
 """Code that a role controls never runs with more rights than that role has."""
 
+import json
+
 import pytest
 from support import add, error_of
 from support.choosing import acting_as, assert_holds, stopped
@@ -283,3 +285,37 @@ def test_a_call_between_two_unrelated_roles_is_refused(stack):
     assert (
         "as admin in a session of app" in error_of(stack, "SET LOCAL ROLE app; SELECT add()").message_primary
     )
+
+
+def test_an_estimate_runs_the_functions_of_an_index_as_their_owner(stack):
+    """The planner calls one that has constant arguments, for any query on the table."""
+    as_app(
+        stack,
+        """CREATE FUNCTION one() RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN
+               RAISE NOTICE 'runs as %', current_user; RETURN 1;
+           END $$;
+           CREATE TABLE t (id int PRIMARY KEY, v text); CREATE INDEX ON t ((id + one())); INSERT INTO t VALUES (1, 'a')""",
+    )
+    with stack.pg.connect() as superuser:
+        notices = set()
+        superuser.add_notice_handler(lambda notice: notices.add(notice.message_primary))
+        superuser.execute("SELECT * FROM bq_cdc.estimate('t')")
+    assert notices == {"runs as app"}
+
+
+def test_a_temporary_type_cannot_take_the_place_of_a_columns_type_in_an_event(stack):
+    stack.sql(
+        "CREATE TABLE t (id uuid PRIMARY KEY, v text, tags text[], day date, at timestamp(0), c char(2))"
+    )
+    for name in ("uuid", "text", "date"):
+        stack.sql(f"CREATE DOMAIN pg_temp.{name} AS pg_catalog.{name} CHECK (false)")
+    row = {
+        "id": "0" * 32,
+        "v": "a",
+        "tags": ["b"],
+        "day": "2026-01-01",
+        "at": "2026-01-01T00:00:00Z",
+        "c": "x",
+    }
+    stack.sql("SELECT bq_cdc.apply_events('t', %s)", [json.dumps([row])])
+    assert stack.sql("SELECT v, tags FROM t") == [("a", ["b"])]

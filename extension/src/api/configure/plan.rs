@@ -1,16 +1,22 @@
 //! `bq_cdc.plan`: what `add_table` would make of each column. SQL adds the estimates.
 
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+
 use bq_cdc_protocol::naming;
 use bq_cdc_protocol::schema::{Column, Element, Kind, Native};
 use bq_cdc_spec::change::Request;
 use bq_cdc_spec::{Capture, Error, Spec, Treatment, Type};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
 use super::add;
 use super::draft::{self, Draft};
 use super::session::{Notice, Session};
 use super::subject::Subject;
+use crate::pg::display::Display;
+use crate::pg::query::{self, Event};
+use crate::pg::spi::{self, Access};
 use crate::pg::text;
 use crate::source::describe::{self, Table};
 use crate::store::Options;
@@ -70,10 +76,46 @@ pub fn estimate(session: &mut Session, subject: &Subject) -> Result<Json, Error>
     let table =
         if has_wal(subject) { Table::open(subject.oid()) } else { Table::open_polled(subject.oid()) }?;
     let key = table.keys().key(&options).unwrap_or_default();
+    let columns = columns(&describe::columns(&table.root, &options), &key, &options);
     Ok(json!({
-        "columns": columns(&describe::columns(&table.root, &options), &key, &options),
+        "widths": sample_widths(session, subject, &columns), "columns": columns,
         "has_wal": has_wal(subject), "has_key": !key.is_empty(), "cursor": draft::polling_facts(subject).suggested,
     }))
+}
+
+/// The answer of `bq_cdc._sample_query`.
+#[derive(Deserialize)]
+struct Sample {
+    sql: String,
+    owner: u32,
+    /// It has a row for each.
+    columns: Vec<String>,
+}
+
+/// By column, the mean bytes of its text. As for ANALYZE, the table is read with its owner's rights.
+fn sample_widths(session: &mut Session, subject: &Subject, columns: &[Planned]) -> BTreeMap<String, f64> {
+    if subject.relation.kind() == b'v' {
+        return BTreeMap::new();
+    }
+    let call = json!({ "relation": subject.oid(), "columns": columns });
+    let Some(Sample { sql, owner, columns }) = spi::call("_sample_query", Access::Read, &call) else {
+        return BTreeMap::new();
+    };
+    let (mut columns, mut widths) = (columns.into_iter(), BTreeMap::new());
+    let outcome = query::each_row(owner, &subject.relation, &[], (&sql, &Display::default()), &mut |event| {
+        if let Event::Row(width, _) = event {
+            widths.extend(columns.next().zip(width.map(|thousandths| thousandths as f64 / 1000.0)));
+        }
+        ControlFlow::Continue(())
+    });
+    if let Err(failure) = outcome {
+        let detail = format!(
+            "Reading it as its owner raised {}. Compressed values count at their size on disk.",
+            failure.raised.condition()
+        );
+        session.say(Notice::new(format!("\"{}\" could not be sampled", subject.name)).detail(detail));
+    }
+    widths
 }
 
 fn has_wal(subject: &Subject) -> bool {
