@@ -144,6 +144,18 @@ impl<C: Ord> Spec<C> {
         self.deletes == Some(Deletes::Soft)
     }
 
+    /// The same options in this mode, without those that are for the other.
+    pub(crate) fn in_mode(&self, mode: WriteMode) -> Self
+    where
+        C: Clone,
+    {
+        let spec = Self { write_mode: Some(mode), ..self.clone() };
+        match mode {
+            WriteMode::AppendOnly => Self { max_staleness: None, ..spec },
+            WriteMode::CurrentState => Self { compact_every: None, retain: None, deletes: None, ..spec },
+        }
+    }
+
     /// The type that the options give a column. `suited` are all that it can have, the usual one first.
     pub fn type_of(&self, column: &C, suited: &[ColumnType]) -> Option<ColumnType> {
         let chosen = self.column_types.as_ref().and_then(|types| types.get(column)).copied();

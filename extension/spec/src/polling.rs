@@ -113,10 +113,7 @@ impl Spec {
         Self {
             capture: Some(Capture::Poll),
             cursor_column: cursor.map(|name| Column(name.into())),
-            write_mode: Some(WriteMode::CurrentState),
-            compact_every: None,
-            retain: None,
-            ..self.clone()
+            ..self.in_mode(WriteMode::CurrentState)
         }
     }
 }

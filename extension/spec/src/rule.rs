@@ -76,24 +76,14 @@ impl Rule {
         }
         match used.len() {
             1 => self.options.check(),
-            _ => used.into_iter().try_for_each(|mode| self.in_mode(mode).check()),
+            _ => used.into_iter().try_for_each(|mode| self.options.in_mode(mode).check()),
         }
-    }
-
-    /// An option that is for one mode passes over the tables of the other.
-    fn in_mode(&self, mode: WriteMode) -> Spec {
-        let mut spec = Spec { write_mode: Some(mode), ..self.options.clone() };
-        match mode {
-            WriteMode::AppendOnly => spec.max_staleness = None,
-            WriteMode::CurrentState => (spec.compact_every, spec.retain) = (None, None),
-        }
-        spec
     }
 
     /// The options for one table. Those that name columns apply as far as the table has them, except the
     /// cursor. Its filter and what it hides come as an [`crate::inherit::Inheritance`].
     pub fn options_for(&self, mode: WriteMode, shape: &Shape) -> Spec {
-        let all = self.in_mode(mode);
+        let all = self.options.in_mode(mode);
         let split = all.partition_by.as_ref().and_then(|by| by.split(|name| shape.find(name).is_some()).ok());
         let mut spec = Spec { partition_by: split, ..all.clone() }
             .map_columns(|_, name| shape.find(name).map(String::from));

@@ -203,3 +203,12 @@ def test_bad_arguments_are_refused_at_the_call_and_rollback_undoes_it(stack):
 
     stack.sql("CREATE SCHEMA app; SELECT bq_cdc.add_schema('app'); DROP SCHEMA app")
     assert stack.sql("TABLE bq_cdc.schemas") == []
+
+
+def test_soft_deletes_pass_over_the_mirrors_of_a_rule_and_over_a_proposal_to_poll(stack):
+    create(stack, "orders", "order_log")
+    add_schema(stack, """'public', modes => '{"%_log": "append_only"}', deletes => 'soft'""")
+    soft = "SELECT table_name FROM bq_cdc.options WHERE deletes = 'soft'"
+    assert (len(stack.sql("TABLE bq_cdc.tables")), stack.sql(soft)) == (2, [("order_log",)])
+    stack.sql("CREATE UNLOGGED TABLE fast (id int PRIMARY KEY)")
+    assert stack.sql("SELECT FROM bq_cdc.plan('fast', 'append_only', deletes => 'soft')")
