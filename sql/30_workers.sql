@@ -1,4 +1,4 @@
--- What the workers read and write. Each takes and returns one JSON value.
+-- What the workers read and write. Each that Rust calls takes and returns one JSON value.
 
 CREATE FUNCTION bq_cdc._lsn(number jsonb) RETURNS pg_lsn
 LANGUAGE sql IMMUTABLE STRICT
@@ -11,14 +11,14 @@ RETURN pg_catalog.hashtext((filter->>'author') || ' ' || (filter->>'expression')
 COMMENT ON FUNCTION bq_cdc._filter_id IS 'Internal: tells a row filter from the others that its table has had';
 
 CREATE FUNCTION bq_cdc._filter(t bq_cdc.sources) RETURNS jsonb
-LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN RETURN CASE WHEN t.filter IS NOT NULL THEN (
     SELECT f.filter || jsonb_build_object('id', bq_cdc._filter_id(f.filter), 'objects', coalesce(
         (SELECT objects FROM bq_cdc.filter_objects
          WHERE relation = t.relation AND expression = f.filter->>'expression'
            AND cluster = (SELECT system_identifier FROM pg_control_system())), '[]'))
-    FROM (SELECT t.filter || jsonb_build_object('author', t.filter_by::oid::bigint)) f (filter)
-    WHERE t.filter IS NOT NULL
-$$;
+    FROM (SELECT t.filter || jsonb_build_object('author', t.filter_by::oid::bigint)) f (filter)) END;
+END $$;
 COMMENT ON FUNCTION bq_cdc._filter IS 'Internal: a table''s row filter with its author and its objects, or NULL';
 
 CREATE VIEW bq_cdc._entries AS
@@ -178,13 +178,15 @@ BEGIN RETURN (
 END $$;
 COMMENT ON FUNCTION bq_cdc._attached IS 'Internal: the partitions and children that have brought options into this table, with those that no call has settled';
 
+-- The decoder calls this for each table at every change of the configuration, and an SQL function would be planned each time.
 CREATE FUNCTION bq_cdc._options(t bq_cdc.sources) RETURNS jsonb
-LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT jsonb_build_object(
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN jsonb_build_object(
         'table', bq_cdc._bound(t.spec, t.binding), 'filter', bq_cdc._filter(t), 'added_by', t.added_by::oid::bigint,
         'attached', bq_cdc._attached(to_jsonb(t.relation::oid::bigint)),
-        'salt', (SELECT nullif(secret::text, '') FROM bq_cdc.salt))
-$$;
+        'salt', (SELECT nullif(secret::text, '') FROM bq_cdc.salt));
+END $$;
 COMMENT ON FUNCTION bq_cdc._options IS 'Internal: what decides the rows and columns that a table sends';
 
 CREATE FUNCTION bq_cdc._encoded(words text, wanted name) RETURNS bytea
