@@ -9,6 +9,7 @@ from time import monotonic, sleep
 
 from bench.report import Report, Sample
 from bench.rig import COLUMNS, Plan, Rig, check, new_rig
+from bench.throughput import CONNECTION_MB_PER_S, ROUND_TRIP_MS
 from harness import workload
 from harness.wait import until
 from harness.workload import ROWS_PER_TRANSACTION, Mismatch
@@ -21,7 +22,7 @@ BUSY_ROWS_PER_S = 20_000
 # Of `--rows`. By default these are 300 MB of WAL.
 BACKLOG_SHARE = 0.55
 # Past those of the steady load.
-BACKLOG_KEYS = 1_000_000_000
+BACKLOG = workload.INSERT.format(first="1000000000 + low", last="1000000000 + high")
 
 QUIET = "CREATE TABLE quiet (id int PRIMARY KEY, created timestamptz DEFAULT now())"
 STARTED = "SELECT id::text, (extract(epoch FROM created) * 1000000)::bigint FROM quiet"
@@ -34,6 +35,9 @@ def measure(plan: Plan, report: Report) -> None:
             for name, delay in delays.items():
                 report.add(f"{KEY}/{name}", Sample(delay))
             report.add(KEY, Sample(max(delays.values())))
+        # It grows with the transaction, and so is no part of the key.
+        rig.emulator.settings(round_trip_ms=ROUND_TRIP_MS, connection_mb_per_s=CONNECTION_MB_PER_S)
+        report.add(f"{KEY}/is backfilled", Sample(_worst_delay(rig, plan, _backfill)))
 
 
 @contextmanager
@@ -76,9 +80,12 @@ def _add_columns(rig: Rig, plan: Plan) -> None:
 
 def _catch_up(rig: Rig, plan: Plan) -> None:
     rig.stack.sql("SELECT bq_cdc.pause('orders')")
-    backlog = workload.INSERT.format(first=f"{BACKLOG_KEYS} + low", last=f"{BACKLOG_KEYS} + high")
-    rig.repeat(backlog, int(plan.rows * BACKLOG_SHARE))
+    rig.repeat(BACKLOG, int(plan.rows * BACKLOG_SHARE))
     rig.stack.sql("SELECT bq_cdc.resume('orders')")
+
+
+def _backfill(rig: Rig, plan: Plan) -> None:
+    rig.repeat(BACKLOG, plan.rows, step=plan.rows)
 
 
 TROUBLES = {"hangs": _hang, "is truncated": _truncate, "gains columns": _add_columns, "catches up": _catch_up}

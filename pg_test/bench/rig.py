@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from time import perf_counter
 
 from bench import usage
@@ -15,13 +16,17 @@ from harness.wait import until
 from harness.workload import Digest, Mismatch
 
 KEEP_MEMORY = {"MIMALLOC_PURGE_DELAY": "-1"}
-STORED_BYTES_PER_ROW = {"current_state": 300, "append_only": 520}
+STORED_BYTES_PER_ROW = {"current_state": 300, "append_only": 640}
 COLUMNS = list(workload.DIGESTED)
 
 STREAM_BASELINE = """
 SET LOCAL work_mem = '2GB';
 SELECT count(*) FROM pg_logical_slot_peek_binary_changes(
     'baseline', NULL, NULL, 'proto_version', '1', 'publication_names', 'baseline', 'binary', 'true')"""
+RETAINED_WAL = """
+SELECT current_setting('data_directory') || '/pg_wal/' || name FROM pg_ls_waldir()
+WHERE name BETWEEN (SELECT pg_walfile_name(min(restart_lsn)) FROM pg_replication_slots)
+               AND pg_walfile_name(pg_current_wal_lsn()) ORDER BY name"""
 COPY_BASELINE = "COPY orders TO STDOUT (FORMAT binary)"
 FROM_MODEL = "INSERT INTO orders SELECT * FROM model WHERE id BETWEEN low AND high"
 
@@ -150,13 +155,19 @@ class Rig:
     def _bytes_sent(self) -> int:
         return sum(table["bytes"] for table in self.emulator.stats()["tables"].values())
 
+    def settle_wal(self) -> None:
+        """Makes a checkpoint and reads the slots' WAL, or the oldest of a backlog may have left the page cache."""
+        self.stack.sql("CHECKPOINT")
+        for (path,) in self.stack.sql(RETAINED_WAL):
+            Path(path).read_bytes()
+
     def open_baseline(self) -> None:
         self.stack.sql("CREATE PUBLICATION baseline FOR TABLE orders")
         self.stack.sql("SELECT pg_create_logical_replication_slot('baseline', 'pgoutput')")
 
     def stream_baseline(self, case: str, rows: int) -> Timing:
         """Times pgoutput on all that was written since `open_baseline`."""
-        self.stack.sql("CHECKPOINT")
+        self.settle_wal()
         with self.timed(f"{case}, baseline") as timing:
             messages = self.stack.value(STREAM_BASELINE)
         if messages < rows:
@@ -177,7 +188,7 @@ class Rig:
 
     def stream(self, case: str) -> Timing:
         """Times the backlog from the start of the sidecar until all of it is acknowledged and recorded."""
-        self.stack.sql("CHECKPOINT")
+        self.settle_wal()
         with self.timed(case) as timing:
             self.stack.sidecar.start()
             self.sync()

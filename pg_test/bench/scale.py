@@ -82,6 +82,7 @@ class Large:
             received.append(rig.emulator.drain(destination, COLUMNS))
             return bool(done)
 
+        rig.settle_wal()
         with rig.timed("one large transaction") as timing:
             rig.stack.sidecar.start()
             until(has_arrived, "the large transaction", SYNC_TIMEOUT_S)
@@ -135,7 +136,8 @@ class ManyTables:
         for number, first in enumerate(range(before + 1, last + 1, step)):
             insert = workload.INSERT.format(first=first, last=min(first + step - 1, last))
             rig.stack.sql(insert.replace("orders", self._tables[number % len(self._tables)]))
-        rig.make_room(self._rows, self._mode)
+        # Small requests take the emulator far more room.
+        rig.make_room(3 * self._rows, self._mode)
         timing = rig.stream(MANY)
         for table, destination in rig.destinations().items():
             expected = workload.source_digest(rig.stack, f"{table} WHERE id > {before}")
