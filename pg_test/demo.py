@@ -18,17 +18,29 @@ from harness.errors import SetupError
 from harness.installation import installation
 
 SHOP = """\
-CREATE TABLE orders (id bigint PRIMARY KEY, customer text, status text, total numeric(10,2));
+CREATE TABLE orders (id bigint PRIMARY KEY, customer text, phone text, status text, total numeric(10,2));
 CREATE TABLE payments (id bigint PRIMARY KEY, order_id bigint, amount numeric(10,2), method text);
-INSERT INTO orders VALUES (1, 'Amara', 'paid', 42.50), (2, 'Bo', 'new', 18.00), (3, 'Chen', 'new', 7.25);
+INSERT INTO orders VALUES (1, 'Amara', '555-0101', 'paid', 42.50), (2, 'Bo', '555-0102', 'new', 18.00),
+                          (3, 'Chen', '555-0103', 'new', 7.25);
 INSERT INTO payments VALUES (1, 1, 42.50, 'card');"""
 
 CHANGES = """\
-INSERT INTO orders VALUES (4, 'Dalia', 'new', 99.90);
+INSERT INTO orders VALUES (4, 'Dalia', '555-0104', 'new', 99.90);
 UPDATE orders SET status = 'paid' WHERE id = 2;
 DELETE FROM orders WHERE id = 3;
 INSERT INTO payments VALUES (2, 2, 18.00, 'card');
 UPDATE payments SET method = 'voucher' WHERE id = 2;"""
+
+MIGRATION = """\
+ALTER TABLE orders RENAME phone TO mobile;
+ALTER TABLE orders ADD home_phone text;
+UPDATE orders SET home_phone = '555-0199' WHERE id = 1;"""
+
+VERIFY = "SELECT matches, source_rows, bigquery_rows FROM bq_cdc.verify('orders');"
+
+ESTIMATE = """\
+SELECT way, write_usd_per_month, upkeep_usd_per_month
+FROM bq_cdc.estimate('orders', changes_per_day => 1000000);"""
 
 WAIT = "SELECT bq_cdc.wait_for_sync(timeout => '2 min');"
 
@@ -57,30 +69,42 @@ class Demo:
             with self.ledger.open("a") as ledger:
                 ledger.write(f"{live.project} {live.dataset} {prefix}\n")
         self.replicate(prefix)
-        heading("What BigQuery now holds: a mirror of orders, and the history of payments")
-        self.query(f"SELECT id, customer, status, total FROM {prefix}orders ORDER BY id", echo=True)
-        self.query(
-            f"SELECT _etl_change_type, id, order_id, amount, method FROM {prefix}payments"
-            " ORDER BY ARRAY_TO_STRING(_etl_sort_keys, ' ')",
-            echo=True,
-        )
+        self.show(prefix)
         self.hand_over(prefix)
 
     def replicate(self, prefix: str) -> None:
-        def add(table: str, mode: str) -> str:
+        def add(table: str, option: str) -> None:
             name = f", bq_name => '{prefix}{table}'" if prefix else ""
-            return f"SELECT bq_cdc.add_table('{table}', write_mode => '{mode}'{name});"
+            self.psql(f"SELECT bq_cdc.add_table('{table}', {option}{name});", "--output=/dev/null")
 
         heading("A small shop")
         self.psql(SHOP)
-        heading("Adding a table in each write mode")
-        self.psql(f"{add('orders', 'current_state')}\n{add('payments', 'append_only')}", "--output=/dev/null")
+        heading("Adding a mirror of orders with its phone numbers hashed, and a history of payments")
+        add("orders", """hide => '{"%phone%": "sha256"}'""")
+        add("payments", "write_mode => 'append_only'")
         self.wait()
-        heading("Changing rows")
-        self.psql(CHANGES)
+        heading("Changing rows and columns")
+        self.psql(f"{CHANGES}\n{MIGRATION}")
         self.wait()
         heading("The state of replication")
         self.psql(VIEWS)
+
+    def show(self, prefix: str) -> None:
+        heading("The mirror has followed, and both the renamed column and the new one are hashed")
+        self.query(
+            f"SELECT id, customer, status, total, LEFT(mobile, 12) AS mobile, LEFT(home_phone, 12) AS home_phone"
+            f" FROM {prefix}orders ORDER BY id",
+            echo=True,
+        )
+        heading("The history has every version of each payment")
+        self.query(
+            f"SELECT id, method, valid_from, valid_to FROM {prefix}payments_versions ORDER BY id, valid_from",
+            echo=True,
+        )
+        heading("Comparing every value on both sides")
+        self.psql(VERIFY)
+        heading("What each mode would cost at a million changes a day")
+        self.psql(ESTIMATE)
 
     def wait(self) -> None:
         print(WAIT, flush=True)

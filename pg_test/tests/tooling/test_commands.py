@@ -113,13 +113,16 @@ def test_demo_shows_both_modes_and_can_be_run_twice(background):
     assert "writing to a local BigQuery emulator" in output
     assert not any(map(processes.alive, first.values()))
     lines = table_lines(output)
-    start = lines.index(["id", "customer", "status", "total"]) + 1
-    assert lines[start : start + 3] == [
+    start = lines.index(["id", "customer", "status", "total", "mobile", "home_phone"]) + 1
+    assert all(re.fullmatch("[0-9a-f]{12}", phone) for phone in lines[start][4:])
+    assert [line[:4] for line in lines[start : start + 3]] == [
         ["1", "Amara", "paid", "42.5"],
         ["2", "Bo", "paid", "18"],
         ["4", "Dalia", "new", "99.9"],
     ]
-    assert lines[-1] == ["UPDATE-INSERT", "2", "2", "18", "voucher"]
+    start = lines.index(["id", "method", "valid_from", "valid_to"]) + 1
+    assert [line[:2] for line in lines[start : start + 3]] == [["1", "card"], ["2", "card"], ["2", "voucher"]]
+    assert ["t", "3", "3"] in lines
 
     second, data = pids(background), background.stack_link.resolve()
     make("demo-clean", "--state", background.state)
@@ -156,7 +159,8 @@ def test_demo_in_a_real_project_removes_only_its_own_tables(background, pretend_
     emulator, env = pretend_google
     env["BQ_DATASET"] = "shop"
     for _ in range(2):
-        assert ["4", "Dalia", "new", "99.9"] in table_lines(make("demo", "--state", background.state, **env))
+        lines = table_lines(make("demo", "--state", background.state, **env))
+        assert ["4", "Dalia", "new", "99.9"] in [line[:4] for line in lines]
     emulator.settings(require_token=False)
     bq = reader("acme", "shop", emulator.rest_url)
     bq.query("CREATE VIEW `acme.shop.demo_of_mine` AS SELECT 1 AS one")
