@@ -107,8 +107,8 @@ smoke: build ## Run the few end-to-end tests that depend most on the version of 
 test-install: build ## As root: install from packages and from git, replicate from a Debian cluster, remove it all
 	$(PYTEST) optional/test_install.py $(ARGS)
 
-test-upgrade: build ## Upgrade to this checkout from the commit FROM, without a new copy
-	$(PYTEST) optional/test_upgrade_from.py $(FROM_COMMIT) $(ARGS)
+test-upgrade: build ## Upgrade to this checkout from the commit FROM, also under load, and run its manual's examples
+	$(PYTEST) $(addprefix optional/test_,upgrade_from.py upgrade_under_load.py earlier_manual.py) $(FROM_COMMIT) $(ARGS)
 
 TO ?= 18
 test-pg-upgrade: ## Upgrade from the commit FROM, and then with pg_upgrade from this Postgres to the major version TO

@@ -21,13 +21,15 @@ def add(stack, table, mode="current_state", sync=True):
         stack.sync()
 
 
-def run_sidecar(*arguments):
-    return subprocess.run([sidecar.BINARY, *arguments], env={}, capture_output=True, text=True)
+def run_sidecar(*arguments, binary=sidecar.BINARY):
+    return subprocess.run([binary, *arguments], env={}, capture_output=True, text=True)
 
 
-def sidecar_flags():
+def sidecar_flags(binary=sidecar.BINARY):
     """Those that its help lists, without their dashes."""
-    return set(re.findall(r"^ +(?:-\w, )?--([a-z-]+)", run_sidecar("--help").stdout, re.MULTILINE))
+    return set(
+        re.findall(r"^ +(?:-\w, )?--([a-z-]+)", run_sidecar("--help", binary=binary).stdout, re.MULTILINE)
+    )
 
 
 def source_columns(row):

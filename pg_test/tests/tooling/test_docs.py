@@ -1,76 +1,29 @@
-"""The manual's SQL runs, and the reference names everything public.
-
-Each page gets a stack with `SHOP`, and its blocks run in order. A block fenced as `sql googlesql`
-goes to BigQuery, one fenced as `sql skip` does not run, and `<!-- setup: ... -->` or
-`<!-- googlesql setup: ... -->` runs unseen.
-"""
+"""The manual's SQL runs, and the reference names everything public."""
 
 import re
 
 import pytest
 from support import sidecar_flags
+from support.manual import BLOCK, PUBLIC, assert_examples_run
 
 from harness.workspace import CHECKOUT
 
-BLOCK = re.compile(r"^ *```sql *([^\n]*)\n(.*?)^ *```|<!-- (\w*) ?setup:(.*?)-->", re.MULTILINE | re.DOTALL)
 MANUAL = sorted(
     [*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md"), CHECKOUT / "pg_test/emulator/README.md"]
 )
 PAGES = [page for page in MANUAL if "```sql" in page.read_text()]
-SHOP = """
-CREATE TABLE customers (id bigint PRIMARY KEY, name text, email text, country text, ssn text,
-                        created_at timestamptz DEFAULT now(), updated_at timestamptz DEFAULT now());
-CREATE TABLE orders (id bigint PRIMARY KEY, customer_id bigint, status text, region text,
-                     total numeric(12, 2), ref text, note text,
-                     created_at timestamptz DEFAULT now(), updated_at timestamptz DEFAULT now());
-CREATE TABLE order_items (order_id bigint, line int, sku text, quantity int, PRIMARY KEY (order_id, line));
-CREATE TABLE payments (id bigint PRIMARY KEY, order_id bigint, amount numeric(12, 2), card text,
-                       paid_at timestamptz DEFAULT now());
-CREATE TABLE audit_log (at timestamptz DEFAULT now(), actor text, action text);
-CREATE VIEW order_totals AS
-    SELECT customer_id, sum(total) AS total, max(updated_at) AS updated_at FROM orders GROUP BY 1;
-CREATE ROLE replicator;
-INSERT INTO customers VALUES (1, 'A', 'a@example.com', 'DE', '1'), (2, 'B', 'b@example.com', 'US', '2');
-INSERT INTO orders VALUES (1, 1, 'paid', 'EU', 10, 'r1', 'gift'), (2, 2, 'open', 'US', 20, 'r2', NULL);
-INSERT INTO order_items VALUES (1, 1, 'pen', 2), (2, 1, 'ink', 1);
-INSERT INTO payments VALUES (1, 1, 10, '4242'), (2, 2, 5, '4242');
-INSERT INTO audit_log (actor, action) VALUES ('app', 'login'), ('app', 'logout')
-"""
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(CHECKOUT)))
 def test_the_examples_run(make_stack, page):
-    blocks = BLOCK.findall(page.read_text())
-    stack = make_stack(extension=not any("CREATE EXTENSION bq_cdc" in sql for _, sql, _, _ in blocks))
-    stack.sql(SHOP)
-    for shown_kind, shown, hidden_kind, hidden in blocks:
-        kind = shown_kind + hidden_kind
-        assert kind in ("", "googlesql", "skip"), f"unknown kind of block: {kind}"
-        sql = re.sub(r"\bacme\b", stack.bq.project, shown + hidden)
-        sql = re.sub(r"\breplica(?=[.'])", stack.bq.dataset, sql)
-        if kind == "googlesql":
-            stack.sync()
-            for statement in re.split(r";[ \t]*(?:--.*)?\n", sql):
-                if re.sub(r"--.*", "", statement).strip():
-                    stack.bq.query(statement)
-        elif kind != "skip":
-            stack.pg.run("psql", "-X", "-v", "ON_ERROR_STOP=1", input=sql)
-    stack.sql("SELECT bq_cdc.resume()")
-    stack.sync()
-    assert stack.sql("SELECT * FROM bq_cdc.problems WHERE severity = 'error'") == []
+    assert_examples_run(make_stack, page)
 
 
 def test_the_reference_has_every_public_function_argument_view_and_column(make_stack):
     stack = make_stack(start_sidecar=False)
     sections = re.split(r"^#+ ", BLOCK.sub("", (CHECKOUT / "docs/sql.md").read_text()), flags=re.MULTILINE)
     described = {name: text for text in sections for name in re.findall(r"`(\w+)`", text.partition("\n")[0])}
-    public = stack.sql("""
-        SELECT proname::text, coalesce(proargnames, '{}') || ARRAY(
-            SELECT attname::text FROM pg_attribute JOIN pg_type t ON typrelid = attrelid WHERE t.oid = prorettype)
-        FROM pg_proc WHERE pronamespace = 'bq_cdc'::regnamespace AND proname !~ '^_'
-        UNION ALL
-        SELECT relname, ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid)
-        FROM pg_class c WHERE relnamespace = 'bq_cdc'::regnamespace AND relkind = 'v' AND relname !~ '^_'""")
+    public = stack.sql(PUBLIC)
     assert set(described) == {name for name, _ in public}
     for name, parts in public:
         # These have the options of add_table, which are described once.
