@@ -1,4 +1,4 @@
--- What extension/src/api/configure reads and writes of tables. Each takes and returns one JSON value.
+-- What extension/src/api/configure reads and writes of tables. Each that Rust calls takes and returns one JSON value.
 
 CREATE FUNCTION bq_cdc._invalid(option text, detail text, hint text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -232,7 +232,7 @@ BEGIN RETURN (
 END $$;
 COMMENT ON FUNCTION bq_cdc._rivals IS 'Internal: the tables of a dataset whose names in BigQuery could clash with this one';
 
--- The caller has written to source_tables already, so the position comes after its transaction's first.
+-- The caller has written to bq_cdc.sources already, so the position comes after its transaction's first.
 CREATE FUNCTION bq_cdc._retire_filter(id bigint, filter jsonb, passes_over oid[] DEFAULT '{}') RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     INSERT INTO bq_cdc.former_filters (table_id, filter, passes_over, replaced_by, replaced_at)

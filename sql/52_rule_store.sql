@@ -1,4 +1,4 @@
--- What extension/src/api/configure reads and writes of rules. Each takes and returns one JSON value.
+-- What extension/src/api/configure reads and writes of rules. Each that Rust calls takes and returns one JSON value.
 
 CREATE FUNCTION bq_cdc._rule(r bq_cdc._rules) RETURNS jsonb
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$

@@ -14,7 +14,6 @@ pub struct Placement {
     pub cluster: Vec<i16>,
     pub max_staleness_s: Option<u64>,
     /// It is about the history's `_current` too.
-    #[serde(default)]
     pub has_soft_deletes: bool,
 }
 

@@ -3,7 +3,8 @@
 
 use std::time::Duration;
 
-use bq_cdc_protocol::message::{Role, TableIntent};
+use bq_cdc_protocol::intent::TableIntent;
+use bq_cdc_protocol::message::Role;
 use bq_cdc_protocol::poll::Demand;
 
 use crate::ipc::client::Client;

@@ -33,13 +33,8 @@ impl<'a> Rejected<'a> {
 
 /// Text that any database can hold, and that means the same as JSON. What is no text is given in hex.
 fn storable(event: &[u8]) -> String {
-    let escape = |unit: u16| match u8::try_from(unit) {
-        Ok(ascii @ ..0x80) => char::from(ascii).to_string(),
-        _ => format!("\\u{unit:04x}"),
-    };
     match str::from_utf8(event).ok().filter(|event| !event.contains('\0')) {
-        Some(event) if text::is_utf8() => event.into(),
-        Some(event) => event.encode_utf16().map(escape).collect(),
+        Some(event) => text::portable_json(event.into()),
         None => format!("\\x{}", const_hex::encode(event)),
     }
 }

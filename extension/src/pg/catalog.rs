@@ -229,7 +229,7 @@ pub(super) fn relation_kind(relation: u32) -> u8 {
 }
 
 /// Whether a relation of this kind is a table or a view.
-pub(super) fn can_be_source(kind: u8) -> bool {
+pub fn can_be_source(kind: u8) -> bool {
     b"rpvmf".contains(&kind)
 }
 

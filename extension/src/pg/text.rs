@@ -115,3 +115,15 @@ pub fn literal(text: &str) -> String {
     // SAFETY: it looks only at ASCII, and returns a copy.
     unsafe { CStr::from_ptr(pg_sys::quote_literal_cstr(text.as_ptr())).to_string_lossy().into_owned() }
 }
+
+/// JSON that the database's encoding can hold.
+pub fn portable_json(json: String) -> String {
+    if is_utf8() {
+        return json;
+    }
+    let escape = |unit: u16| match u8::try_from(unit) {
+        Ok(byte) if byte.is_ascii() => char::from(byte).to_string(),
+        _ => format!("\\u{unit:04x}"),
+    };
+    json.encode_utf16().map(escape).collect()
+}

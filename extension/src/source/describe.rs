@@ -42,7 +42,7 @@ impl Table {
     pub fn open_polled(oid: u32) -> Result<Self, Refusal> {
         let root = Relation::open(oid).ok_or_else(Refusal::dropped)?;
         let can_be_read =
-            b"rpvmf".contains(&root.kind()) && root.persistence() != b't' && !is_internal(&root);
+            catalog::can_be_source(root.kind()) && root.persistence() != b't' && !is_internal(&root);
         let has_children = root.kind() != b'p' && !catalog::attachments(oid).is_empty();
         refusal(&root, None)
             .filter(|_| !can_be_read)

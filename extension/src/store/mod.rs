@@ -6,8 +6,8 @@ pub mod synced;
 
 use bq_cdc_protocol::TableId;
 use bq_cdc_protocol::erasure::Erasure;
-use bq_cdc_protocol::intent::{Errand, Intent};
-use bq_cdc_protocol::message::{Destination, Problem, Report, StoredTable, TableIntent, WriteMode};
+use bq_cdc_protocol::intent::{Destination, Errand, Intent, TableIntent, WriteMode};
+use bq_cdc_protocol::message::{Problem, Report, StoredTable};
 use bq_cdc_protocol::poll::Polling;
 use bq_cdc_protocol::position::Lsn;
 use serde::de::DeserializeOwned;

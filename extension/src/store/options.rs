@@ -30,7 +30,6 @@ pub struct Attached {
     /// What it hides or has inherited, until a call has settled what the whole table hides of that.
     pub unsettled: Vec<Relative>,
     /// It is a child that has been excluded or removed, and no call has settled that its rows are sent.
-    #[serde(default)]
     pub is_left_out: bool,
 }
 

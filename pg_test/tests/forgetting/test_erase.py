@@ -4,7 +4,7 @@ import json
 from datetime import timedelta
 
 import pytest
-from support import bag, events, wait_for_fault
+from support import add, bag, events, wait_for_fault
 from support.choosing import acting_as, hashed, refusal
 from support.compaction import add_history, assert_compacts, compact
 from support.faults import HANG, STORE_AND_HANG
@@ -12,6 +12,7 @@ from support.forgetting import deletions, erase, erasures, stored, versions, wai
 from support.project import wait_for_problem
 
 from harness.administrator import Administrator
+from harness.emulator import SERVICE_ACCOUNT
 from harness.relay import overheard
 from harness.wait import until
 
@@ -234,3 +235,24 @@ def test_a_key_of_the_wrong_shape_is_an_error_and_only_who_may_read_the_table_ma
     erase(stack, [{"shop": n, "owner": 1} for n in range(10_000)])
     stack.sql("SET ROLE pg_database_owner")
     assert stack.sql("SELECT keys::text FROM bq_cdc.erasure_log") == [("",), ("",)]
+
+
+@pytest.mark.parametrize("left", ["mirror", "compacted"])
+def test_a_policy_that_hides_the_row_in_a_place_that_was_left_holds_the_request_up(stack, left):
+    stack.sql("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'one'), (3, 'SECRET')")
+    if left == "mirror":
+        add(stack, "t")
+        table = stack.table("t")["bq_table"]
+    else:
+        add_history(stack)
+        compact(stack)
+        table = "t_compacted"
+    stack.sql("SELECT bq_cdc.remove_table('t')")
+    stack.sync()
+    if left == "compacted":
+        stack.bq.delete("t")
+    Administrator(stack).allow(table, "part", "id = 1", SERVICE_ACCOUNT)
+    add_history(stack, options="bq_name => 'later'")
+    stack.sql("DELETE FROM t WHERE id = 3")
+    erase(stack, {"id": 3})
+    wait_for_problem(stack, f"row access policies hide rows of {stack.bq.project}.{stack.bq.dataset}.{table}")

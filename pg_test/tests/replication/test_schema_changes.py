@@ -309,3 +309,14 @@ def test_a_burst_of_fifty_stays_within_the_rate_limits(stack, change):
     assert events(stack, "error") == []
     views = ["history_current", "history_versions", "mirror"]
     assert stack.bq.tables() == ["history", *views, stack.table("mirror")["bq_table"]]
+
+
+def test_a_new_sidecar_waits_in_silence_for_the_changes_that_the_last_one_used_up(stack):
+    stack.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    add(stack, "t")
+    for number in range(7):
+        stack.sql(f"ALTER TABLE t ADD c{number} int; INSERT INTO t (id) VALUES ({number})")
+        stack.sync()
+        stack.sidecar.stop()
+        stack.sidecar.start()
+    assert stack.emulator.stats()["quota_refusals"] > 0 and events(stack, "error") == []

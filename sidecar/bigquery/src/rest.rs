@@ -81,7 +81,10 @@ fn refusal(status: StatusCode, body: &[u8]) -> Error {
     if let Some(text) = error["message"].as_str() {
         message.push_str(&format!(": {text}"));
     }
-    Error::new(kind, message)
+    Error {
+        is_rate_limit: reasons().any(|reason| reason == "rateLimitExceeded"),
+        ..Error::new(kind, message)
+    }
 }
 
 pub(crate) fn kind_of_reason(reason: &str) -> Option<ErrorKind> {

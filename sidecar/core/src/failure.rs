@@ -13,6 +13,10 @@ use crate::time::Backoff;
 pub const PATIENCE: Duration = Duration::from_secs(2);
 pub const QUICK_RETRIES: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(500));
 
+pub const CHECK_CREDENTIALS: &str =
+    "Check the sidecar's Google credentials. It picks up mended ones by itself.";
+pub const SEE_TABLES: &str = "To see why, run: SELECT * FROM bq_cdc.tables;";
+
 pub struct Failure {
     pub problem: Problem,
     /// The write that failed. A replay is costly, so none is asked for until this succeeds.
@@ -38,9 +42,7 @@ impl From<FrameError> for Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let hint = match error.kind {
-            ErrorKind::Credentials => {
-                "Check the sidecar's Google credentials. It picks up mended ones by itself."
-            }
+            ErrorKind::Credentials => CHECK_CREDENTIALS,
             ErrorKind::Denied => "To see what is missing, run: SELECT * FROM bq_cdc.check();",
             ErrorKind::Quota => {
                 "Wait, or raise the project's BigQuery quota. The table then catches up by itself."

@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 
 use bq_cdc_bigquery_types::{Field, Mode, Wire};
-use bq_cdc_protocol::message::WriteMode;
+use bq_cdc_protocol::intent::WriteMode;
 use bq_cdc_protocol::names;
 use bq_cdc_protocol::naming::{candidates, in_naming_order};
 pub use bq_cdc_protocol::naming::{folded, free_name};
@@ -338,6 +338,12 @@ fn predecessors<'a>(column: &Column, schema: &Schema, existing: &'a [Field]) -> 
     let mut lineage: Vec<_> = candidates(&base).map_while(find).collect();
     lineage.pop();
     lineage
+}
+
+/// The field of this name, or else one that BigQuery takes for it.
+pub fn named_field<'a>(table: &'a bq_cdc_bigquery_types::Table, name: &str) -> Option<&'a Field> {
+    let exact = table.fields.iter().find(|field| field.name == name);
+    exact.or_else(|| table.fields.iter().find(|field| folded(&field.name) == folded(name)))
 }
 
 #[cfg(test)]

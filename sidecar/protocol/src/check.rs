@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::message::{Destination, WriteMode};
+use crate::intent::{Destination, WriteMode};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
@@ -26,7 +26,7 @@ pub struct Placed {
     pub dataset: String,
     pub bq_name: String,
     pub write_mode: WriteMode,
-    /// See [`crate::message::TableIntent::source`].
+    /// See [`crate::intent::TableIntent::source`].
     pub source: String,
 }
 

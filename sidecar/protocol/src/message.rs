@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::TableId;
 use crate::erasure::Confirmation;
-pub use crate::intent::{Destination, Intent, TableIntent, WriteMode};
+use crate::intent::{Destination, Intent};
 use crate::position::{Lsn, Moment, Position};
 use crate::schema::Schema;
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bq_cdc_core::compaction::check_running;
+use bq_cdc_core::failure::SEE_TABLES;
 use bq_cdc_core::scheduler::Table;
 use bq_cdc_protocol::TableId;
 use bq_cdc_protocol::compact::{HEARTBEAT, Outcome, Reply, Request, Verdict};
@@ -17,7 +18,6 @@ use crate::table::Database;
 
 /// How long a call waits for commits while none arrives.
 const STALL_LIMIT: Duration = Duration::from_secs(60);
-const SEE_TABLES: &str = "To see why, run: SELECT * FROM bq_cdc.tables;";
 
 pub async fn serve(database: &Database, mut link: Link) -> Result<(), LinkError> {
     let (request, _) = link.receive::<Request>().await?;

@@ -5,6 +5,7 @@ use bq_cdc_protocol::poll::Demand;
 use bq_cdc_protocol::position::Lsn;
 use futures_util::future::join_all;
 
+use crate::support::clock::postgres_micros;
 use crate::support::link::{Link, LinkError};
 use crate::table::Database;
 
@@ -15,7 +16,7 @@ pub async fn serve(database: &Database, mut link: Link) -> Result<(), LinkError>
         tables
             .into_iter()
             .filter_map(|id| database.scheduler.table(id))
-            .for_each(|table| table.demand_read(since));
+            .for_each(|table| table.demand_read(since, postgres_micros()));
         return Ok(());
     };
     tokio::select! {

@@ -43,9 +43,7 @@ pub struct Puller {
 
 pub fn explain(error: Error) -> Problem {
     let hint = match error.kind {
-        ErrorKind::Credentials => {
-            "Check the sidecar's Google credentials. It picks up mended ones by itself."
-        }
+        ErrorKind::Credentials => failure::CHECK_CREDENTIALS,
         ErrorKind::NotFound => {
             "Create the subscription, or call bq_cdc.unsubscribe. Pub/Sub deletes one that is idle for 31 days."
         }

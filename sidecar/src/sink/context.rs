@@ -4,17 +4,21 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bq_cdc_bigquery::{RateLimit, Turn};
+use bq_cdc_bigquery::{Error, RateLimit, Turn};
 use bq_cdc_core::objects::views::{Facets, Wanted};
 use bq_cdc_core::scheduler::{Scheduler, Table};
 use bq_cdc_core::state::Physical;
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
 
 use super::dataset::Dataset;
+use crate::support::retry::retry;
 use crate::support::services::Services;
 
 const WATCH_EVERY_PER_CALL: Duration = Duration::from_millis(200);
+/// BigQuery limits the changes to an object within this time.
+const UPDATE_PERIOD: Duration = Duration::from_secs(10);
 
 pub struct Sink {
     pub services: Arc<Services>,
@@ -31,6 +35,7 @@ pub struct Sink {
     pub(super) made_views: Mutex<Option<Option<i64>>>,
     /// By the object's name.
     updates: Mutex<HashMap<String, RateLimit>>,
+    started_at: Instant,
 }
 
 impl Sink {
@@ -51,6 +56,7 @@ impl Sink {
             lease: tokio::sync::Mutex::default(),
             made_views: Mutex::default(),
             updates: Mutex::default(),
+            started_at: Instant::now(),
         }
     }
 
@@ -68,6 +74,24 @@ impl Sink {
         }
     }
 
+    /// Makes a call that changes the object, and is safe to repeat.
+    pub(super) async fn update<T, F: Future<Output = Result<T, Error>>>(
+        &self,
+        name: &str,
+        mut call: impl FnMut() -> F,
+    ) -> Result<T, Error> {
+        let _turn = self.admit_update(name).await;
+        let is_early = self.started_at.elapsed() < UPDATE_PERIOD;
+        match retry(&mut call).await {
+            // The table's last session may have used the turns up.
+            Err(error) if error.is_rate_limit && is_early => {
+                sleep_until(self.started_at + UPDATE_PERIOD).await;
+                retry(call).await
+            }
+            outcome => outcome,
+        }
+    }
+
     /// Waits for a turn within BigQuery's limit on changes to one object, which is higher for a partitioned table.
     pub(super) async fn admit_update(&self, name: &str) -> Turn {
         let bq_name = &self.table.choices.bq_name;
@@ -76,10 +100,7 @@ impl Sink {
         let limit = {
             let mut updates = self.updates.lock();
             updates.retain(|other, _| other == name || !(is_physical(other) && is_physical(name)));
-            updates
-                .entry(name.into())
-                .or_insert_with(|| RateLimit::new(calls, Duration::from_secs(10)))
-                .clone()
+            updates.entry(name.into()).or_insert_with(|| RateLimit::new(calls, UPDATE_PERIOD)).clone()
         };
         limit.admit().await
     }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use bq_cdc_bigquery::{Client, Error, ErrorKind};
 use bq_cdc_core::failure::Failure;
 use bq_cdc_core::time::Time;
-use bq_cdc_protocol::message::{Destination, Problem};
+use bq_cdc_protocol::intent::Destination;
+use bq_cdc_protocol::message::Problem;
 use tokio::sync::{Mutex, OnceCell};
 
 use super::listing::Listing;

@@ -2,7 +2,7 @@
 
 use bq_cdc_core::failure::{Failure, Pending};
 use bq_cdc_core::objects::{Call, Objects, Step};
-use bq_cdc_protocol::message::Destination;
+use bq_cdc_protocol::intent::Destination;
 
 use super::Sink;
 use crate::support::retry::retry;
@@ -24,12 +24,16 @@ pub async fn drive<T>(
             Call::Store(ticket) => sink.table.until_stored(*ticket).await,
             Call::Get(name) => objects.handle_read(name.clone(), retry(|| client.get_table(name)).await?),
             Call::Insert(name, object) => {
-                let _turn = sink.admit_update(&name.table).await;
-                objects.handle_written(&call, retry(|| client.insert_table(name, object)).await)?;
+                objects.handle_written(
+                    &call,
+                    sink.update(&name.table, || client.insert_table(name, object)).await,
+                )?;
             }
             Call::Patch(name, patch) => {
-                let _turn = sink.admit_update(&name.table).await;
-                objects.handle_written(&call, retry(|| client.patch_table(name, patch)).await)?;
+                objects.handle_written(
+                    &call,
+                    sink.update(&name.table, || client.patch_table(name, patch)).await,
+                )?;
             }
             Call::Delete(name) => {
                 retry(|| client.delete_table(name)).await?;

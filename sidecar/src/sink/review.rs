@@ -88,10 +88,11 @@ async fn policies(
     if asked.get(&watched.name).is_some_and(|at| at.elapsed() < ASK_EVERY) {
         return Ok(watched.last_policies(&sink.table));
     }
+    let policies = match client.has_row_policies(&name).await {
+        Ok(has_any) => (!has_any).then(Vec::new),
+        Err(error) if error.kind == ErrorKind::Denied => watched.last_policies(&sink.table),
+        Err(error) => return Err(error),
+    };
     asked.insert(watched.name.clone(), Instant::now());
-    match client.has_row_policies(&name).await {
-        Ok(has_any) => Ok((!has_any).then(Vec::new)),
-        Err(error) if error.kind == ErrorKind::Denied => Ok(watched.last_policies(&sink.table)),
-        Err(error) => Err(error),
-    }
+    Ok(policies)
 }

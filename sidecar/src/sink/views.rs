@@ -234,8 +234,7 @@ async fn put_function(sink: &Sink, name: &str, wanted: &Routine) -> Result<(), F
             Some(_) => retry(|| client.get_dataset(&reference.project, &reference.dataset)).await?,
             None => None,
         };
-        let _turn = sink.admit_update(name).await;
-        match retry(|| client.put_routine(&reference, &body)).await {
+        match sink.update(name, || client.put_routine(&reference, &body)).await {
             Err(error) if matches!(error.kind, ErrorKind::AlreadyExists | ErrorKind::Stale) => {}
             Ok(()) if dataset.is_some_and(|dataset| dataset.has_authorized(&reference)) => {
                 let detail = format!(

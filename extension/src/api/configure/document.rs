@@ -222,7 +222,11 @@ fn apply_table(session: &mut Session, subject: &Subject, request: &Request) -> R
     let next = session.place(given, &entry.added_as);
     if (&next.dataset, given.bq_name.as_ref().unwrap_or(&place.bq_name)) == (&place.dataset, &place.bq_name) {
         let detail = "Its write_mode or keep_detached differs, and those decide what kind of table it has in BigQuery.";
-        return Err(Error::new(Error::NOT_IN_PREREQUISITE_STATE, detail, "Give it another bq_name too."));
+        return Err(Error::new(
+            Error::NOT_IN_PREREQUISITE_STATE,
+            detail,
+            "Give it another bq_name or dataset too.",
+        ));
     }
     remove::remove(session, entry, Standing::Removed, remove::Ending::Deliver)?;
     let outcome = add::add(session, subject, &Relatives::of(subject.oid()), request, None)?;

@@ -145,7 +145,7 @@ impl Draft {
             ));
         }
         let ids: Vec<_> = replaced.iter().map(|entry| entry.id).collect();
-        let Some(detail) = clash(&self.spec, subject.oid(), &ids) else { return Ok(()) };
+        let Some(detail) = clash(&self.spec, &ids) else { return Ok(()) };
         let hint =
             match replaced.iter().any(|entry| entry.relation() == subject.oid() && entry.place.is_some()) {
                 true => "Give another bq_name or dataset.".into(),
@@ -223,10 +223,9 @@ struct Rival {
 }
 
 /// Why a table cannot have the names that these options need. The tables with these ids do not count.
-fn clash(spec: &Spec, relation: u32, ignored: &[i64]) -> Option<String> {
+fn clash(spec: &Spec, ignored: &[i64]) -> Option<String> {
     let name = spec.bq_name.as_deref()?;
-    let question =
-        json!({ "relation": relation, "ignored": ignored, "dataset": spec.dataset, "bq_name": name });
+    let question = json!({ "ignored": ignored, "dataset": spec.dataset, "bq_name": name });
     configuration::read::<Vec<Rival>>("_rivals", &question).into_iter().find_map(|Rival { table_name, write_mode, bq_name }| {
         if placement::takes_name(write_mode, &bq_name, name) {
             Some(format!("Table \"{table_name}\" already has the BigQuery name \"{name}\"."))
@@ -242,12 +241,9 @@ pub fn check_all_names() -> Result<(), Error> {
     let spec = |table: &Bound| table.spec.options.map_columns(|_, _| None::<String>);
     let tables = configuration::read::<Vec<Entry>>("_replicated", &());
     let mut placed = tables.iter().filter(|entry| entry.options.table.spec.options.dataset.is_some());
-    placed.find_map(|entry| clash(&spec(&entry.options.table), entry.relation(), &[entry.id])).map_or(
-        Ok(()),
-        |detail| {
-            let hint = "First give one of them another bq_name, with bq_cdc.alter_table.";
-            Err(Error::new(Error::DUPLICATE_OBJECT, detail, hint)
-                .saying("two tables would have one name in the dataset"))
-        },
-    )
+    placed.find_map(|entry| clash(&spec(&entry.options.table), &[entry.id])).map_or(Ok(()), |detail| {
+        let hint = "First give one of them another bq_name, with bq_cdc.alter_table.";
+        Err(Error::new(Error::DUPLICATE_OBJECT, detail, hint)
+            .saying("two tables would have one name in the dataset"))
+    })
 }

@@ -46,7 +46,7 @@ pub struct Candidate {
     write_mode: WriteMode,
     fingerprint: String,
     is_new: bool,
-    /// Whether the rule's role may still call `add_schema`. `None` if it has been dropped.
+    /// Whether the rule's role may still call `add_table`. `None` if it has been dropped.
     is_permitted: Option<bool>,
 }
 

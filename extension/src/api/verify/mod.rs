@@ -117,13 +117,13 @@ fn converse(call: &Call, subject: &Subject, connection: &mut Connection) -> Resu
                 process::wake(shared::read(process::database()).decoder);
                 connection.wait_for(awaited)?;
             }
-            Order::Row(row) => rows.push(portable(row)),
+            Order::Row(row) => rows.push(text::portable_json(row)),
             Order::Done(Some(verdict)) => {
                 if let Some(Remedy::Rows(keys)) = &verdict.remedy {
                     decoding::log_differing(call.relation, keys);
                 }
                 return Ok(Answer::Verdict(Verdict {
-                    differing_keys: portable(verdict.differing_keys),
+                    differing_keys: text::portable_json(verdict.differing_keys),
                     ..verdict
                 }));
             }
@@ -158,16 +158,4 @@ fn admit(subject: &Subject, is_preview: bool) -> Result<(), Refusal> {
     } else {
         Ok(())
     }
-}
-
-/// JSON that the database's encoding can hold.
-fn portable(json: String) -> String {
-    if text::is_utf8() {
-        return json;
-    }
-    let escape = |unit: u16| match u8::try_from(unit) {
-        Ok(byte) if byte.is_ascii() => char::from(byte).to_string(),
-        _ => format!("\\u{unit:04x}"),
-    };
-    json.encode_utf16().map(escape).collect()
 }

@@ -3,7 +3,8 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use bq_cdc_protocol::message::{Problem, WriteMode};
+use bq_cdc_protocol::intent::WriteMode;
+use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::position::{Ctid, Lsn};
 use bq_cdc_protocol::rows::{EntryWriter, Note};
 use bq_cdc_protocol::scan::{Answer, Began, Export, Predecessor, Reached};

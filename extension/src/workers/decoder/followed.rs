@@ -1,7 +1,7 @@
 //! What the decoder knows of one table.
 
 use bq_cdc_protocol::TableId;
-use bq_cdc_protocol::message::WriteMode;
+use bq_cdc_protocol::intent::WriteMode;
 use bq_cdc_protocol::position::Lsn;
 use bq_cdc_protocol::schema::Schema;
 

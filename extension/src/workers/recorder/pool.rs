@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use bq_cdc_protocol::TableId;
-use bq_cdc_protocol::message::{Problem, TableIntent};
+use bq_cdc_protocol::intent::TableIntent;
+use bq_cdc_protocol::message::Problem;
 
 use super::pollers::Pollers;
 use crate::pg::process::{Child, Role};

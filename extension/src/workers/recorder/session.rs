@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use bq_cdc_protocol::TableId;
-use bq_cdc_protocol::message::{FromRecorder, Hello, Intent, Report, Role, Start, TableReport};
+use bq_cdc_protocol::intent::Intent;
+use bq_cdc_protocol::message::{FromRecorder, Hello, Report, Role, Start, TableReport};
 use bq_cdc_protocol::position::Lsn;
 
 use super::standbys::Standbys;

@@ -11,6 +11,8 @@ pub struct Error {
     pub message: String,
     /// What to do about a denial, ending in a command where there is one.
     pub fix: Option<String>,
+    /// It is transient, and lasts until the period of one of BigQuery's rate limits has passed.
+    pub is_rate_limit: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,7 +44,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), fix: None }
+        Self { kind, message: message.into(), fix: None, is_rate_limit: false }
     }
 
     /// Puts the call and its object in front of the cause.

@@ -3,7 +3,7 @@
 use bq_cdc_bigquery_types::{Field, Mode, Table as Object};
 use bq_cdc_protocol::position::Lsn;
 
-use crate::layout::{DELETED, folded, shown_field};
+use crate::layout::{DELETED, named_field, shown_field};
 use crate::state::compaction::{Base, Column, State};
 
 /// Where the part of the history that a job reads begins.
@@ -86,7 +86,7 @@ pub fn next(state: &State, now: &Situation) -> Option<Step> {
 fn serves(base: &Base, &Situation { goal, actual, .. }: &Situation) -> bool {
     let Some(actual) = actual else { return false };
     let is_there = |old: &Column| {
-        field(actual, &old.name)
+        named_field(actual, &old.name)
             .is_some_and(|it| has_same_type(it, &shown_field(&old.name, old.bq_type, old.native)))
     };
     base.gives(goal) && goal.columns.iter().filter_map(|new| base.column(new.attnum)).all(is_there)
@@ -99,12 +99,12 @@ fn has_same_type(one: &Field, other: &Field) -> bool {
 /// Whether the table cannot be given today's columns and layout in place.
 fn needs_rebuild(state: &State, &Situation { goal, wanted, actual, .. }: &Situation) -> bool {
     let Some(actual) = actual else { return true };
-    let is_retyped = |new: &Field| field(actual, &new.name).is_some_and(|old| !has_same_type(old, new));
+    let is_retyped = |new: &Field| named_field(actual, &new.name).is_some_and(|old| !has_same_type(old, new));
     let is_lost = |(attnum, name): &(i16, String)| goal.column(*attnum).is_none_or(|new| new.name != *name);
     let is_stray = |old: &Field| wanted.fields.iter().all(|new| new.name != old.name);
     actual.partitioning != wanted.partitioning
         || actual.fields.iter().any(Field::is_collated)
-        || !goal.has_soft_deletes && field(actual, DELETED).is_some()
+        || !goal.has_soft_deletes && named_field(actual, DELETED).is_some()
         || state.names.iter().any(is_lost)
         || state.base.is_none() && actual.fields.iter().any(is_stray)
         || wanted.fields.iter().any(is_retyped)
@@ -114,14 +114,10 @@ fn needs_rebuild(state: &State, &Situation { goal, wanted, actual, .. }: &Situat
 fn refill(base: Option<&Base>, &Situation { goal, actual, .. }: &Situation) -> Option<Action> {
     let needs_filling = |new: &Column| {
         base.is_some_and(|base| base.column(new.attnum).is_none())
-            && (new.default.is_some() || actual.is_some_and(|actual| field(actual, &new.name).is_some()))
+            && (new.default.is_some()
+                || actual.is_some_and(|actual| named_field(actual, &new.name).is_some()))
     };
     goal.columns.iter().any(needs_filling).then_some(Action::Refill)
-}
-
-fn field<'a>(table: &'a Object, name: &str) -> Option<&'a Field> {
-    let exact = table.fields.iter().find(|field| field.name == name);
-    exact.or_else(|| table.fields.iter().find(|field| folded(&field.name) == folded(name)))
 }
 
 #[cfg(test)]

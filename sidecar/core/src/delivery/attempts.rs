@@ -97,7 +97,7 @@ impl Delivery {
             }
             State::Waiting { until } if now < until && !is_interrupted => Next::Wait(Some(until)),
             _ => {
-                self.table.take_unblocked();
+                self.table.forget_unblocked();
                 self.state = State::Preparing;
                 Next::Prepare { is_first }
             }

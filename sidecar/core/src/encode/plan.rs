@@ -1,7 +1,7 @@
 //! How rows of one schema are written to one BigQuery table.
 
 use bq_cdc_bigquery_types::{Descriptor, TableRef, Wire, WireField};
-use bq_cdc_protocol::message::WriteMode;
+use bq_cdc_protocol::intent::WriteMode;
 use bq_cdc_protocol::schema::{Kind, Schema, TABLEOID};
 use bq_cdc_protocol::types::Type;
 

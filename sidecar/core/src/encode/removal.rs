@@ -3,7 +3,7 @@
 //! The source no longer has the row, so its values come from a query, as text that loses nothing.
 
 use bq_cdc_bigquery_types::Wire;
-use bq_cdc_protocol::message::WriteMode;
+use bq_cdc_protocol::intent::WriteMode;
 use bq_cdc_protocol::schema::{Column, Schema, TABLEOID};
 use bq_cdc_protocol::types::Type;
 

@@ -17,7 +17,6 @@ use crate::state::{Archive, Run, TableState, kept};
 pub struct Archives {
     catalog: String,
     /// The source's OID.
-    #[serde(default)]
     root: u32,
     /// The partitions that it has now.
     present: Vec<u32>,

@@ -9,7 +9,7 @@ use bq_cdc_protocol::naming::candidates;
 
 use super::definition::is_own_label;
 use crate::googlesql::predicate::Predicate;
-use crate::layout::{Layout, Mapped, folded};
+use crate::layout::{Layout, Mapped, named_field};
 
 /// All that is set on a table that another is to replace.
 pub struct Legacy {
@@ -24,11 +24,6 @@ pub struct Legacy {
 /// Pairs of an old field and a new one. Those that are known to be one column come before mere namesakes.
 #[derive(Clone)]
 pub struct Ancestry(Vec<(String, String)>);
-
-fn field<'a>(table: &'a Object, name: &str) -> Option<&'a Field> {
-    let exact = table.fields.iter().find(|field| field.name == name);
-    exact.or_else(|| table.fields.iter().find(|field| folded(&field.name) == folded(name)))
-}
 
 impl Ancestry {
     /// `old` and `new` are fields with their columns' attnums.
@@ -53,7 +48,7 @@ impl Ancestry {
     fn by_name(mut self, donor: &Object, aliases: &BTreeMap<String, String>, heir: &Object) -> Self {
         for old in &donor.fields {
             if self.heir(&old.name).is_none() {
-                let namesake = field(heir, aliases.get(&old.name).unwrap_or(&old.name));
+                let namesake = named_field(heir, aliases.get(&old.name).unwrap_or(&old.name));
                 self.0.extend(namesake.map(|new| (old.name.clone(), new.name.clone())));
             }
         }
@@ -80,7 +75,7 @@ impl Ancestry {
             let dropped =
                 layout.fields.iter().filter(|old| old.source_name == new.source_name && !is_renamed(old));
             let base = names::column_name(&new.source_name);
-            let unknown = candidates(&base).map_while(|name| Some(&field(actual, &name)?.name));
+            let unknown = candidates(&base).map_while(|name| Some(&named_field(actual, &name)?.name));
             let unknown = unknown.filter(|name| layout.fields.iter().all(|known| known.name != **name));
             let ancestors: Vec<_> = same.chain(dropped).map(|old| &old.name).chain(unknown).collect();
             // The latest first.
@@ -100,8 +95,10 @@ impl Ancestry {
 
     /// Gives a column the policy tag of its ancestors, unless one has been chosen for it.
     pub fn protect(&self, donor: &Object, new: &mut Field) {
-        let tagged =
-            self.ancestors(&new.name).filter_map(|old| field(donor, old)).find(|old| old.is_protected());
+        let tagged = self
+            .ancestors(&new.name)
+            .filter_map(|old| named_field(donor, old))
+            .find(|old| old.is_protected());
         tagged.filter(|_| !new.is_protected()).inspect(|old| new.protect_like(old));
     }
 
@@ -109,7 +106,7 @@ impl Ancestry {
     pub fn endow_columns(&self, donor: &Object, heir: &mut Object) {
         for new in &mut heir.fields {
             self.protect(donor, new);
-            let described = self.ancestors(&new.name).find_map(|old| field(donor, old)?.description());
+            let described = self.ancestors(&new.name).find_map(|old| named_field(donor, old)?.description());
             if let Some(description) = described.filter(|_| new.description().is_none()) {
                 new.set_description(description);
             }
@@ -175,7 +172,7 @@ pub fn widen(table: &Object, policy: &RowPolicy, old: &str, new: &str) -> Option
     if predicate.names(new) {
         return Some(policy.predicate.clone());
     }
-    if field(table, old)?.type_name != field(table, new)?.type_name {
+    if named_field(table, old)?.type_name != named_field(table, new)?.type_name {
         return None;
     }
     predicate.replacing(&[(old, format!("COALESCE({}, {})", quote_identifier(old), quote_identifier(new)))])

@@ -1,10 +1,10 @@
 //! What a table's objects in BigQuery should look like, and whose they are.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use bq_cdc_bigquery_types::{Expiry, Field, Mode, Partitioning, Routine, Table as Object, TableRef};
-use bq_cdc_protocol::intent::Placement;
-use bq_cdc_protocol::message::{Problem, WriteMode};
+use bq_cdc_protocol::intent::{Placement, WriteMode};
+use bq_cdc_protocol::message::Problem;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::{expiry, placement};
@@ -356,6 +356,15 @@ pub fn shown_table(name: &TableRef, view: &Object) -> Option<String> {
         .get(SHOWS)
         .filter(|suffix| suffix.starts_with("__g"))
         .map(|suffix| format!("{}{suffix}", name.table))
+}
+
+/// The tables that a query on this one reads: itself, or those behind a mirror's view.
+pub fn stored_tables(name: &TableRef, object: &Object) -> Vec<TableRef> {
+    let Some(query) = &object.view else { return vec![name.clone()] };
+    let archives =
+        Archives::read(query).into_iter().flat_map(|archives| archives.tables).map(|held| held.name);
+    let tables: BTreeSet<_> = archives.chain(shown_table(name, object)).collect();
+    tables.into_iter().map(|table| TableRef { table, ..name.clone() }).collect()
 }
 
 pub fn missing_fields<'a>(actual: &Object, wanted: &'a Object) -> impl Iterator<Item = &'a Field> + use<'a> {

@@ -1,4 +1,4 @@
-//! What a table has in BigQuery that its rows do not depend on: a history's views and function, and a
+//! What a table has in BigQuery that its rows do not depend on: a history's views and functions, and a
 //! mirror's `max_staleness`.
 //!
 //! These are reconciled beside the table's delivery, which only says what it wants. So a failure here

@@ -5,10 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bq_cdc_protocol::TableId;
-use bq_cdc_protocol::intent::{Errand, ErrandKind};
-use bq_cdc_protocol::message::{
-    Destination, Event as Logged, Intent, Report, Start, StoredTable, TableIntent, TableReport,
-};
+use bq_cdc_protocol::intent::{Destination, Errand, ErrandKind, Intent, TableIntent};
+use bq_cdc_protocol::message::{Event as Logged, Report, Start, StoredTable, TableReport};
 use bq_cdc_protocol::position::{Lsn, Moment};
 use event_listener::{Event, EventListener};
 use parking_lot::Mutex;

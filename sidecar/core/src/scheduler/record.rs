@@ -6,7 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bq_cdc_protocol::erasure::Erasure;
-use bq_cdc_protocol::message::{LaneState, Problem, TableIntent, TableReport, TableStatus, Totals};
+use bq_cdc_protocol::intent::TableIntent;
+use bq_cdc_protocol::message::{LaneState, Problem, TableReport, TableStatus, Totals};
 use bq_cdc_protocol::position::{Lsn, Moment};
 
 use crate::encode::Tally;

@@ -7,11 +7,8 @@ use std::time::Duration;
 use bq_cdc_bigquery_types::TableRef;
 use bq_cdc_protocol::TableId;
 use bq_cdc_protocol::erasure::{Confirmation, Erasure};
-use bq_cdc_protocol::intent::{Granularity, Placement};
-use bq_cdc_protocol::message::{
-    Destination, Event as Logged, LaneState, Problem, StoredTable, TableIntent, TableStatus, Totals,
-    WriteMode,
-};
+use bq_cdc_protocol::intent::{Destination, Granularity, Placement, TableIntent, WriteMode};
+use bq_cdc_protocol::message::{Event as Logged, LaneState, Problem, StoredTable, TableStatus, Totals};
 use bq_cdc_protocol::position::{Lsn, Moment};
 use event_listener::{Event, EventListener};
 use parking_lot::Mutex;
@@ -346,18 +343,19 @@ impl Table {
         self.record.lock().blocking_commit = commit;
     }
 
-    /// Whether the lock that stopped the table has ended, since [`Self::take_unblocked`] was last called.
+    /// Whether the lock that stopped the table has ended, since [`Self::forget_unblocked`] was last called.
     pub(crate) fn is_unblocked(&self) -> bool {
         self.record.lock().is_unblocked
     }
 
-    pub(crate) fn take_unblocked(&self) -> bool {
-        std::mem::take(&mut self.record.lock().is_unblocked)
+    pub(crate) fn forget_unblocked(&self) {
+        self.record.lock().is_unblocked = false;
     }
 
     /// Asks for a read of a polled source that begins after this time, in microseconds since 2000.
-    pub fn demand_read(&self, since: i64) {
-        self.signal(|record| record.demand = Some(since));
+    /// A later demand stands, unless the clock has been set back past it.
+    pub fn demand_read(&self, since: i64, now: i64) {
+        self.signal(|record| record.demand = record.demand.filter(|&other| other <= now).max(Some(since)));
     }
 
     pub fn demand(&self) -> Option<i64> {

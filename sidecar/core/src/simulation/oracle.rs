@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use bq_cdc_protocol::message::{Phase, WriteMode};
+use bq_cdc_protocol::intent::WriteMode;
+use bq_cdc_protocol::message::Phase;
 
 use super::bigquery::{BigQuery, HistoryRow, Stored};
 use super::postgres::{self, Entry, PLACES, Postgres, Rows};

@@ -72,7 +72,6 @@ pub struct Column {
     pub bq_type: Type,
     /// What rows older than the column show for it, in GoogleSQL.
     pub default: Option<String>,
-    #[serde(default)]
     pub native: Option<Native>,
 }
 
@@ -98,7 +97,6 @@ pub struct Done {
     pub started_ms: u64,
     pub rows: Option<u64>,
     /// Of the base table's rows, those in the partitions that a merge changed. `bq_cdc.estimate` reads it.
-    #[serde(default)]
     pub share: Option<f32>,
 }
 

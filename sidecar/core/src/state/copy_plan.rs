@@ -26,13 +26,11 @@ pub struct CopyPlan {
     /// Set for a history's generation: until when, before the snapshot, the earlier ones are right.
     /// Zero if that is only known of their last row. Also set for a history's repair that reads partitions. If those have no
     /// rows by then, it writes a delete without values, so that the gap before its snapshot shows in the history.
-    #[serde(default)]
     pub marker: Option<i64>,
     /// The last description of the generation before it does not lead to its own without a change of rows.
     #[serde(default)]
     pub(super) follows_drift: bool,
     /// Set for a repair.
-    #[serde(default)]
     pub anchor: Option<Anchor>,
     #[serde(rename = "first_lane")]
     first_set: i64,

@@ -13,7 +13,6 @@ const ROWS_PER_SECOND_OF_REST: u64 = 10_000;
 
 /// A part of [`super::TableState`], where SQL reads some of it by name. Times are microseconds since 2000.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Forgetting {
     pub trimming: Option<Trimming>,
     pub retention_failure: Option<Problem>,

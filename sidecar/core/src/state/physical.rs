@@ -26,7 +26,6 @@ pub struct Physical {
     /// As last set in BigQuery.
     pub max_staleness_s: Option<u64>,
     /// If it is partitioned by hour, the first and the last that it has been sent.
-    #[serde(default)]
     pub hours: Option<(i64, i64)>,
 }
 

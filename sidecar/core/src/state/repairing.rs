@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use bq_cdc_protocol::message::{LaneState, WriteMode};
+use bq_cdc_protocol::intent::WriteMode;
+use bq_cdc_protocol::message::LaneState;
 use bq_cdc_protocol::position::{Commit, Position};
 use bq_cdc_protocol::scan::Began;
 

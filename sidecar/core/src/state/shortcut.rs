@@ -23,7 +23,6 @@ pub struct Shortcut {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Shortcuts {
     /// The shortest that the base table allows.
     pub latest: Option<Shortcut>,

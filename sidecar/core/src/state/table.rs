@@ -7,8 +7,8 @@
 use std::collections::BTreeMap;
 
 use bq_cdc_bigquery_types::Table as Object;
-use bq_cdc_protocol::intent::{Granularity, Partition};
-use bq_cdc_protocol::message::{LaneState, Phase, Problem, TableStatus, WriteMode};
+use bq_cdc_protocol::intent::{Granularity, Partition, WriteMode};
+use bq_cdc_protocol::message::{LaneState, Phase, Problem, TableStatus};
 use bq_cdc_protocol::position::{Commit, Lsn, Position, Snapshot};
 use bq_cdc_protocol::scan::{Began, Predecessor, SNAPSHOT_TOO_OLD};
 use bq_cdc_protocol::schema::{RelationInfo, Schema, TABLEOID, TYPES_CHANGED};
@@ -59,25 +59,19 @@ pub struct TableState {
     pub lacks_identity: bool,
     /// Set from when a history's source changed in ways that its rows do not show, until its next complete copy.
     /// See [`CopyPlan::marker`].
-    #[serde(default)]
     pub unknown_since: Option<i64>,
     /// When a history last began a new run, having missed changes. `bq_cdc.problems` reads it.
-    #[serde(default)]
     pub gap_ended: Option<i64>,
     /// A history's generation that is complete although it has no marker, since release 0.1.0 copied it.
-    #[serde(default)]
     pub unmarked_generation: Option<u64>,
     /// When the last generation's snapshot was taken.
-    #[serde(default)]
     pub began_at: i64,
     /// When the source was last read by a copy or a repair that is complete.
-    #[serde(default)]
     pub whole_since: i64,
     /// Someone has deleted the table that rows were appended to, and no new copy is complete yet.
     #[serde(default)]
     pub is_lost: bool,
     /// What a history got after this time can be read without its earlier rows. `None` if that is not known.
-    #[serde(default)]
     pub plain_since: Option<i64>,
     /// By attnum, the keys of its earlier generations.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -114,7 +108,6 @@ pub struct TableState {
     #[serde(default)]
     pub refusals: Refusals,
     /// A `partition_by` that takes more partitions than BigQuery allows, and what is used in its place.
-    #[serde(default)]
     pub coarsened: Option<(Partition, Granularity)>,
     /// By what they are about, the warnings that `bq_cdc.problems` shows.
     #[serde(default)]

@@ -1,7 +1,7 @@
 //! GoogleSQL for the rows that should equal the source's.
 
 use bq_cdc_bigquery_types::{quote_identifier, quote_string};
-use bq_cdc_protocol::message::WriteMode;
+use bq_cdc_protocol::intent::WriteMode;
 use bq_cdc_protocol::position::{Lsn, Position};
 use bq_cdc_protocol::schema::TABLEOID;
 use bq_cdc_protocol::types::Type;

@@ -99,6 +99,14 @@ async fn examine(client: &Client, request: &Request) -> Vec<Finding> {
         }
         findings.extend(look_at(dataset).await);
     }
+    if request.other_datasets.len() >= MAX_DATASETS {
+        let detail = format!("only the first {MAX_DATASETS} datasets were checked");
+        findings.push(Finding::warning(
+            "dataset",
+            detail,
+            "bq_cdc.problems shows what the others' tables lack.",
+        ));
+    }
     findings
         .extend(join_all(request.subscriptions.iter().map(|name| examine_subscription(client, name))).await);
     worst_of_each(findings)
@@ -199,7 +207,7 @@ fn worst_of_each(findings: Vec<Finding>) -> Vec<Finding> {
             _ if finding.name == "credentials" => {
                 alike.all(|(at, other)| other.status == Status::Ok || at >= index)
             }
-            _ => true,
+            _ => !findings[..index].contains(finding),
         }
     };
     findings.iter().enumerate().filter(is_kept).map(|(_, finding)| finding.clone()).collect()

@@ -7,7 +7,7 @@ use bq_cdc_core::googlesql::history::{self, Function};
 use bq_cdc_core::objects::cautions;
 use bq_cdc_core::objects::definition::Owner;
 use bq_cdc_protocol::check::{Finding, Placed, Request};
-use bq_cdc_protocol::message::WriteMode;
+use bq_cdc_protocol::intent::WriteMode;
 
 /// Functions are not listed with their owners, so each takes a call.
 const MAX_FUNCTIONS: usize = 40;
@@ -39,6 +39,10 @@ pub async fn examine(client: &Client, request: &Request, probe: &TableRef) -> Re
                 findings.extend(objection.map(|why| taken(table, &name, why)));
             }
         }
+    }
+    if functions >= MAX_FUNCTIONS {
+        let detail = format!("none is taken, but only the first {MAX_FUNCTIONS} functions were looked for");
+        findings[0] = Finding::ok("names", detail);
     }
     let is_ours =
         |object: &Object| Owner::of_object(object).is_some_and(|owner| owner.server == request.owner);

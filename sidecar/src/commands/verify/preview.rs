@@ -6,7 +6,7 @@ use bq_cdc_core::scheduler::Table;
 use bq_cdc_core::state::TableState;
 use bq_cdc_core::verify::canonical;
 use bq_cdc_core::verify::replica::ROW;
-use bq_cdc_protocol::message::WriteMode;
+use bq_cdc_protocol::intent::WriteMode;
 use bq_cdc_protocol::schema::Native;
 use bq_cdc_protocol::types::Type;
 use bq_cdc_protocol::verify::Order;

@@ -87,7 +87,7 @@ pub async fn polled(Sink { table, .. }: &Sink, link: &mut Link, began: &Began) -
     let read = async {
         until_known(table, began).await;
         let since = postgres_micros();
-        table.demand_read(since);
+        table.demand_read(since, since);
         table.until(|| table.state(|state| state.poll.read_at >= Some(since)).then_some(())).await;
     };
     unless_stopped(table, link, "the source to be polled", read).await

@@ -9,9 +9,10 @@ use bq_cdc_core::compaction::{base_table, successor};
 use bq_cdc_core::failure;
 use bq_cdc_core::googlesql::history::{COMPACTED, Selection, VERSIONS};
 use bq_cdc_core::objects::Objects;
-use bq_cdc_core::objects::definition::Owner;
+use bq_cdc_core::objects::definition::{self, Owner};
 use bq_cdc_protocol::erasure::{Erasure, Place};
-use bq_cdc_protocol::message::{Problem, WriteMode};
+use bq_cdc_protocol::intent::WriteMode;
+use bq_cdc_protocol::message::Problem;
 
 use super::round::{Round, compact, get};
 use crate::sink::{Sink, objects};
@@ -108,9 +109,20 @@ impl Batch<'_> {
 
     /// As [`Sink::read`], for any table.
     async fn read(&self, table: &TableRef, sql: &str) -> Result<Rows, Problem> {
-        self.sink.require_whole_of(table, &[]).await.map_err(explain)?;
-        let rows = self.query(table, sql).await?;
-        self.sink.require_whole_of(table, &[]).await.map_err(explain).map(|()| rows)
+        self.read_through(table, std::slice::from_ref(table), sql).await
+    }
+
+    /// `stored` are the tables that the rows of `name` come from.
+    async fn read_through(&self, name: &TableRef, stored: &[TableRef], sql: &str) -> Result<Rows, Problem> {
+        let require_whole = async || {
+            for table in stored {
+                self.sink.require_whole_of(table, &[]).await.map_err(explain)?;
+            }
+            Ok::<_, Problem>(())
+        };
+        require_whole().await?;
+        let rows = self.query(name, sql).await?;
+        require_whole().await.map(|()| rows)
     }
 
     async fn note_dataset(&mut self, table: &TableRef) -> Result<(), Problem> {
@@ -179,12 +191,14 @@ impl Batch<'_> {
     async fn erase(&mut self, target: &Target, selection: &Selection) -> Result<u64, Problem> {
         let (history, erasing, table) =
             (&target.subject.table, target.subject.erasing(selection), &self.sink.table);
-        for _ in 0..=MAX_JOBS {
+        for jobs in 0..=MAX_JOBS {
             let counts = Counts::read(&self.read(history, &erasing.survey()).await?.concat(), selection)?;
             self.mixed.extend_from_slice(&counts.mixed);
             // With one form alone, a job could cut the link between a row's versions in the two.
             if counts.doomed == 0 || !self.mixed.is_empty() {
                 return Ok(counts.rows);
+            } else if jobs == MAX_JOBS {
+                break;
             }
             counts.check(table)?;
             let sql = erasing.job();
@@ -217,9 +231,10 @@ impl Batch<'_> {
             (WriteMode::AppendOnly, Some(_)) => None,
         };
         let Some((name, object)) = found else { return Ok(()) };
+        let stored = definition::stored_tables(&name, &object);
         for selection in erasure::select_plain(&self.bounds, &self.erasures, &object)? {
-            let counts =
-                Counts::read(&self.query(&name, &selection.count(&name)).await?.concat(), &selection)?;
+            let rows = self.read_through(&name, &stored, &selection.count(&name)).await?;
+            let counts = Counts::read(&rows.concat(), &selection)?;
             self.mixed.extend(counts.mixed);
             if counts.doomed > 0 {
                 let message = format!("{name}, where the table was written before, has some of the rows");

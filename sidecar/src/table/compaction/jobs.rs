@@ -10,7 +10,8 @@ use bq_cdc_bigquery::{Client, Error, ErrorKind, Job, JobRef, TableRef};
 use bq_cdc_core::compaction::{Search, digest};
 use bq_cdc_core::failure;
 use bq_cdc_core::time::Backoff;
-use bq_cdc_protocol::message::{Destination, Problem};
+use bq_cdc_protocol::intent::Destination;
+use bq_cdc_protocol::message::Problem;
 use tokio::time::{Instant, sleep};
 
 use crate::sink::Sink;
@@ -26,7 +27,7 @@ const MAX_STRIDE: u64 = 1 << 24;
 /// Why a compaction has failed, in its own words.
 pub fn explain(error: Error) -> Problem {
     let hint = match error.kind {
-        ErrorKind::Credentials => "Check the sidecar's Google credentials.",
+        ErrorKind::Credentials => failure::CHECK_CREDENTIALS,
         ErrorKind::Quota => "Wait, raise the project's BigQuery quota, or compact less often.",
         _ => {
             "The history has every change, and the next compaction takes them up. To try now, call bq_cdc.compact."

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bq_cdc_bigquery::{Error, ErrorKind, Table as Object, TableRef};
 use bq_cdc_core::compaction::{self, Action, Plan, Statements, Survey, rebuild};
+use bq_cdc_core::failure::SEE_TABLES;
 use bq_cdc_core::objects::{Objects, Step, definition};
 use bq_cdc_core::state::compaction::{Base, Claim, Event, State};
 use bq_cdc_protocol::compact::{Outcome, Verdict};
@@ -154,12 +155,7 @@ impl<'a> Round<'a> {
     /// Starts the claimed job, and waits for its end.
     async fn run_job(&mut self, sql: &str) -> Result<End, Problem> {
         let release = |_: &Problem| self.handle(Event::Released);
-        let is_read = |_| {
-            Problem::new(
-                "its _current view cannot be updated",
-                "To see why, run: SELECT * FROM bq_cdc.tables;",
-            )
-        };
+        let is_read = |_| Problem::new("its _current view cannot be updated", SEE_TABLES);
         timeout(VIEW_LIMIT, views::until_right(self.sink)).await.map_err(is_read).inspect_err(release)?;
         let jobs = Jobs::of(self.sink, &self.base).await.inspect_err(release)?;
         let is_new = match jobs.start(self.state(|state| state.next_job), sql).await {
@@ -183,7 +179,7 @@ impl<'a> Round<'a> {
                 None if started.elapsed() < self.sink.services.request_timeout => sleep(COLUMN_POLL).await,
                 None => {
                     let message = format!("{} is missing, or lacks a column", table.public_table());
-                    return Err(Problem::new(message, "To see why, run: SELECT * FROM bq_cdc.tables;"));
+                    return Err(Problem::new(message, SEE_TABLES));
                 }
             }
         }

@@ -186,8 +186,8 @@ fn without_collations(table: &TableRef, collated: &[String]) -> String {
 
 #[cfg(test)]
 mod tests {
+    use bq_cdc_protocol::intent::WriteMode;
     use bq_cdc_protocol::limits::view_characters;
-    use bq_cdc_protocol::message::WriteMode;
     use bq_cdc_protocol::schema::{Element, Kind, Native};
     use bq_cdc_protocol::types::Type;
 
