@@ -35,6 +35,8 @@ const IGNORED: u8 = 4;
 const SPAN: u8 = 5;
 /// Rows are cheaper to read again than to spill while they are at least this part of their stretch of the WAL.
 const MAX_SPREAD: u64 = 4;
+/// Each span costs a reader and an open file.
+const MIN_FOLDED_BYTES: usize = 2 << 10;
 const ACTIONS: [Action; 3] = [Action::Insert, Action::Update, Action::Delete];
 
 #[derive(Default)]
@@ -42,6 +44,7 @@ pub struct Pack {
     bytes: Vec<u8>,
     /// Of its first change.
     pub position: Lsn,
+    last: Lsn,
     /// Of the last change in the [`Span`] that it begins with.
     folded: Option<Lsn>,
     file: Option<File>,
@@ -60,18 +63,19 @@ impl Pack {
         (self.file, self.folded) = (None, None);
     }
 
-    /// Replaces all that it has by one [`Span`], unless its rows lie too far apart. `last` is its last change.
-    pub fn fold(&mut self, xid: u32, last: Lsn) -> bool {
-        let is_dense =
-            last.since(self.folded.unwrap_or(self.position)) <= MAX_SPREAD * self.bytes.len() as u64;
-        if is_dense {
+    /// Replaces all that it has by one [`Span`], unless its rows are too few or lie too far apart.
+    pub fn fold(&mut self, xid: u32) -> bool {
+        let last = self.last;
+        let is_worth_it = self.bytes.len() >= MIN_FOLDED_BYTES
+            && last.since(self.folded.unwrap_or(self.position)) <= MAX_SPREAD * self.bytes.len() as u64;
+        if is_worth_it {
             self.clear();
             self.folded = Some(last);
             self.bytes.push(SPAN);
             self.bytes.extend_from_slice(&xid.to_ne_bytes());
             self.bytes.extend_from_slice([self.position.0, last.0].map(u64::to_ne_bytes).as_flattened());
         }
-        is_dense
+        is_worth_it
     }
 
     #[inline]
@@ -89,6 +93,7 @@ impl Pack {
     pub fn add(&mut self, file: File, position: Lsn, action: Action, [old, new]: [&[u8]; 2]) {
         self.enter(file, position);
         self.counts.clear();
+        self.last = position;
         let mut head = [0; 17];
         head[0] = u8::from(action == Action::Update) + 2 * u8::from(action == Action::Delete);
         head[1..9].copy_from_slice(&position.0.to_ne_bytes());
@@ -100,6 +105,7 @@ impl Pack {
 
     #[inline]
     pub fn count(&mut self, file: File, position: Lsn, changes: u64) {
+        self.last = position;
         let known = self.counts.iter().rfind(|(counted, _)| *counted == file);
         match known.and_then(|&(_, start)| self.bytes.get_mut(start..)?.first_chunk_mut()) {
             Some(count) => *count = (u64::from_ne_bytes(*count) + changes).to_ne_bytes(),

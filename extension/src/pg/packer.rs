@@ -208,8 +208,7 @@ impl Packer {
                 }
             }
             let limit = if open.standing.is_top { PACK_BYTES } else { SUBTRANSACTION_PACK_BYTES };
-            let is_large = open.standing.is_top && open.standing.room == 0;
-            if open.pack.bytes().len() >= limit && !(is_large && open.pack.fold(open.xid.into(), position)) {
+            if open.pack.bytes().len() >= limit && !open.fold() {
                 open.queue(context);
             }
             true
@@ -250,10 +249,16 @@ impl Packer {
 }
 
 impl Open {
+    /// False if the pack keeps its rows.
+    fn fold(&mut self) -> bool {
+        self.standing.is_top && self.standing.room == 0 && self.pack.fold(self.xid.into())
+    }
+
     /// # Safety
     /// The context is the one that the pack was made for.
     unsafe fn queue(&mut self, context: *mut Context) {
         self.standing.whole = None;
+        self.fold();
         let bytes = self.pack.bytes();
         self.standing.room = self.standing.room.saturating_sub(bytes.len());
         if !bytes.is_empty() {

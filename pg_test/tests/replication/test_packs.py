@@ -11,6 +11,7 @@ from support import (
     add,
     add_pair,
     assert_in_step,
+    assert_once,
     assert_pair_in_step,
     changes,
     generations,
@@ -119,14 +120,18 @@ def test_small_transactions_in_a_backlog_each_see_the_catalog_of_their_time(stac
     )
 
 
+def spilled_bytes(stack):
+    stats = "SELECT spill_bytes FROM pg_stat_replication_slots WHERE total_bytes > 200000"
+    return until(lambda: stack.sql(stats), "the slot's statistics")[0][0]
+
+
 def test_a_large_transaction_on_another_table_is_not_kept(make_stack):
     stack = make_stack({"logical_decoding_work_mem": "2MB"})
     stack.sql("CREATE TABLE aside (id int, v text); CREATE TABLE t (id int PRIMARY KEY)")
     add(stack, "t")
     stack.sql(ASIDE.format(1, 200_000) + "; INSERT INTO t VALUES (1)")
     assert_in_step(stack, "t")
-    stats = "SELECT spill_bytes FROM pg_stat_replication_slots WHERE total_bytes > 200000"
-    assert until(lambda: stack.sql(stats), "the slot's statistics") == [(0,)]
+    assert spilled_bytes(stack) == 0
 
 
 def test_a_large_transaction_is_read_again_and_not_spilled(make_stack):
@@ -150,8 +155,23 @@ def test_a_large_transaction_is_read_again_and_not_spilled(make_stack):
     assert_in_step(stack, "t")
     expected = [("INSERT", id) for id in range(1, 9001)] + [("UPDATE-INSERT", id) for id in range(7001, 9001)]
     assert changes(stack.history("t"), "id") == expected
-    stats = "SELECT spill_bytes FROM pg_stat_replication_slots WHERE total_bytes > 200000"
-    assert until(lambda: stack.sql(stats), "the slot's statistics") == [(0,)]
+    assert spilled_bytes(stack) == 0
+
+
+def test_the_rollbacks_of_other_sessions_do_not_make_a_large_transaction_spill(make_stack):
+    stack = make_stack({"logical_decoding_work_mem": "1MB"})
+    stack.sql("CREATE TABLE aside (id int, v text); CREATE TABLE t (id int PRIMARY KEY, v text)")
+    add(stack, "t", "append_only")
+    with stack.pg.connect() as large:
+        large.execute("BEGIN")
+        for first in range(1, 6001, 10):
+            large.execute(
+                f"INSERT INTO t SELECT g, repeat('x', 400) FROM generate_series({first}, {first + 9}) g"
+            )
+            stack.sql(f"BEGIN; {ASIDE.format(1, 1)}; ROLLBACK")
+        large.execute("COMMIT")
+    assert_once(stack, 6000)
+    assert spilled_bytes(stack) == 0
 
 
 @pytest.mark.parametrize("how", ["added", "attached"])
