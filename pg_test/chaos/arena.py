@@ -20,6 +20,7 @@ SETTINGS = {
     # Processes die here, not the machine, so what they have written survives.
     "fsync": "off",
     "max_worker_processes": 16,
+    "logical_decoding_work_mem": "64kB",
     "max_prepared_transactions": workload.WRITERS,
     # A commit that asks for this standby stays written but invisible until it is cancelled.
     "synchronous_standby_names": "absent",
@@ -68,7 +69,7 @@ class Arena:
         self.workload = workload.Workload(stack.pg, random)
         self.tables: list[Table] = []
         self._last_event = 0
-        self._gap_of: str | None = None
+        self._allowed_gap: tuple[str, str] | None = None
         self._widths: dict[Table, int] = {}
 
         self.emulator.settings(**{name: random.choice(values) for name, values in BEHAVIOURS.items()})
@@ -96,12 +97,13 @@ class Arena:
         self.tables.remove(table)
 
     @contextmanager
-    def expecting_gap(self, table: Table) -> Iterator[None]:
+    def expecting_gap(self, table: Table, words: str = "") -> Iterator[None]:
+        """Lets the table have a gap event that has these words."""
         self.read_events()
-        self._gap_of = table.name
+        self._allowed_gap = (table.name, words)
         yield
         self.read_events()
-        self._gap_of = None
+        self._allowed_gap = None
 
     @contextmanager
     def noticing_replacements(self, sooner: bool) -> Iterator[None]:
@@ -147,13 +149,19 @@ class Arena:
             self.stack.sync()
             self._check_mirrors()
 
+    def _is_allowed_gap(self, table: str | None, detail: str) -> bool:
+        if table is None or self._allowed_gap is None:
+            return False
+        name, words = self._allowed_gap
+        return table.removeprefix("public.") == name and words in detail
+
     def read_events(self) -> None:
         """Called often, because the log keeps only its last entries."""
         events = "SELECT id, table_name, event, detail FROM bq_cdc.event_log WHERE id > %s ORDER BY id"
         for number, table, event, detail in self.stack.sql(events, [self._last_event]):
             self._last_event = number
             self.note(f"    event of {table}: {event}: {detail}")
-            if event == "gap" and not (table and table.removeprefix("public.") == self._gap_of):
+            if event == "gap" and not self._is_allowed_gap(table, detail):
                 raise Difference(f"{table}: a gap was recorded: {detail}")
             if event == "stream_recovered" and (rows := RECOVERED.search(detail)):
                 self.tally.counts[SKIPPED] += int(rows[1])
@@ -182,8 +190,9 @@ class Arena:
             if oracle.replay(transactions) != self._source(table):
                 differences.append(f"{table.name}: the audit itself does not add up to the source")
             if table.is_history:
-                rows, newest = self.stack.physical(table.name), self.state(table)["generation"]
-                verdict = oracle.check_history(table, transactions, rows, newest)
+                state = self.state(table)
+                rows = self.stack.bq.list_rows(state["bq_table"])
+                verdict = oracle.check_history(table, transactions, rows, state["generation"])
                 differences += [f"{table.name}: {difference}" for difference in verdict.differences]
                 self.tally.counts += verdict.compared
         _raise_any(differences)

@@ -30,7 +30,8 @@ def in_removal(arena: Arena, victim: Victim) -> None:
     arena.settle()
     physical = arena.state(table)["bq_table"]
     _fall_behind(arena, table)
-    with arena.workload.paused():
+    # A history cannot know that nothing was written while it was removed.
+    with arena.workload.paused(), arena.expecting_gap(table, "this server did not replicate it"):
         held = arena.faults.add("append", arena.random.choice(HOLDS), table)
         arena.remove(table)
         if is_hasty := arena.random.random() < 0.5:

@@ -27,6 +27,9 @@ TABLES = FIRST_TABLES + LATE_TABLES
 ROWS = 150
 WRITERS = 3
 MAX_PAUSE_S = 0.1
+# Such a statement outgrows logical_decoding_work_mem, so its rows are spilled or read from the WAL again.
+LARGE_SHARE = 0.01
+LARGE_NOTE = "w" * 1500
 
 
 def create(table: Table) -> str:
@@ -158,7 +161,11 @@ class Writer(threading.Thread):
             pick = f"SELECT ctid FROM {name} ORDER BY {order} LIMIT {limit} FOR UPDATE SKIP LOCKED"
             return f"ctid = ANY (ARRAY({pick}))"
 
-        match random.choice(["insert", "update", "update", "key", "delete", "reinsert", "copy"]):
+        kind = random.choice(["insert", "update", "update", "key", "delete", "reinsert", "copy"])
+        match "large" if random.random() < LARGE_SHARE else kind:
+            case "large":
+                connection.execute(fill(table, 40, LARGE_NOTE))
+                connection.execute(f"DELETE FROM {name} WHERE note = '{LARGE_NOTE}'")
             case "insert":
                 connection.execute(fill(table, count, note))
             case "update":
