@@ -12,6 +12,21 @@ from harness.workspace import CHECKOUT
 # The first test builds the earlier commit.
 pytestmark = pytest.mark.timeout(3600)
 
+# The words of each step in the changelog that an example needs, and the edit that takes that step.
+STEPS = {
+    "Ask for one of the times that its error names.": (
+        r"_as_of\(TIMESTAMP_SUB.*\)",
+        "_as_of(CURRENT_TIMESTAMP())",
+    ),
+}
+
+
+def with_steps_taken(text):
+    for words, (before, after) in STEPS.items():
+        assert words in (CHECKOUT / "CHANGELOG.md").read_text()
+        text = re.sub(before, after, text)
+    return text
+
 
 def test_the_earlier_examples_run(earlier, make_stack):
     pages = [earlier / "README.md", *sorted(earlier.glob("docs/*.md"))]
@@ -19,7 +34,7 @@ def test_the_earlier_examples_run(earlier, make_stack):
     assert pages
     for page in pages:
         print(page.name)
-        assert_examples_run(make_stack, page)
+        assert_examples_run(make_stack, with_steps_taken(page.read_text()))
 
 
 def names(stack):

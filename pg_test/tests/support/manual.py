@@ -37,8 +37,8 @@ SELECT relname, ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.
 FROM pg_class c WHERE relnamespace = 'bq_cdc'::regnamespace AND relkind = 'v' AND relname !~ '^_'"""
 
 
-def assert_examples_run(make_stack, page):
-    blocks = BLOCK.findall(page.read_text())
+def assert_examples_run(make_stack, text):
+    blocks = BLOCK.findall(text)
     stack = make_stack(extension=not any("CREATE EXTENSION bq_cdc" in sql for _, sql, _, _ in blocks))
     stack.sql(SHOP)
     for shown_kind, shown, hidden_kind, hidden in blocks:

@@ -16,7 +16,7 @@ PAGES = [page for page in MANUAL if "```sql" in page.read_text()]
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(CHECKOUT)))
 def test_the_examples_run(make_stack, page):
-    assert_examples_run(make_stack, page)
+    assert_examples_run(make_stack, page.read_text())
 
 
 def test_the_reference_has_every_public_function_argument_view_and_column(make_stack):

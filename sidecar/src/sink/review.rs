@@ -16,24 +16,27 @@ use super::{Sink, objects};
 
 /// How often a job asks whether a table has policies, if the identity may not list them.
 const ASK_EVERY: Duration = Duration::from_secs(3600);
+/// If that job has failed.
+const ASK_AGAIN_AFTER: Duration = Duration::from_secs(120);
 const ARCHIVES: &str = "policy: archives";
 
 pub async fn run(sink: &Sink) -> Infallible {
-    let mut asked = HashMap::new();
+    // By table, when a job may next ask.
+    let mut due = HashMap::new();
     loop {
         sleep(sink.watch_period(2)).await;
         let all = Watched::all(&sink.table);
-        asked.retain(|name, _| all.iter().any(|watched| watched.name == *name));
+        due.retain(|name, _| all.iter().any(|watched| watched.name == *name));
         for watched in all {
             // Whoever writes that table next meets the same failure, and reports it.
-            if let Err(failure) = Box::pin(review(sink, &watched, &mut asked)).await {
+            if let Err(failure) = Box::pin(review(sink, &watched, &mut due)).await {
                 debug!(error = ?failure.problem.message, "cannot look at {}", watched.name);
             }
         }
     }
 }
 
-async fn review(sink: &Sink, watched: &Watched, asked: &mut HashMap<String, Instant>) -> Result<(), Failure> {
+async fn review(sink: &Sink, watched: &Watched, due: &mut HashMap<String, Instant>) -> Result<(), Failure> {
     let (table, name) = (&sink.table, watched.name.as_str());
     let (mut known, next_job) =
         (Objects::new(table, Vec::new()), table.state(|state| state.compaction.next_job));
@@ -42,7 +45,7 @@ async fn review(sink: &Sink, watched: &Watched, asked: &mut HashMap<String, Inst
         if may_write { objects::drive(sink, &mut known, |known| known.mend(name)).await } else { Ok(()) };
     let is_own = |object: &Object| Owner::of(table).owns(object);
     match objects::drive(sink, &mut known, |known| known.get_any(name)).await?.filter(is_own) {
-        Some(object) => watched.note(table, &object, policies(sink, watched, asked).await?),
+        Some(object) => watched.note(table, &object, policies(sink, watched, due).await?),
         None => watched.note_missing(table, next_job),
     }
     if table.is_mirror() && may_write {
@@ -78,21 +81,22 @@ async fn review_archives(sink: &Sink, known: &mut Objects) -> Result<(), Failure
 async fn policies(
     sink: &Sink,
     watched: &Watched,
-    asked: &mut HashMap<String, Instant>,
+    due: &mut HashMap<String, Instant>,
 ) -> Result<Option<Vec<RowPolicy>>, Error> {
     let (client, name) = (&sink.services.client, sink.table.object(&watched.name));
     match client.list_row_policies(&name).await {
         Err(error) if error.kind == ErrorKind::Denied => {}
         listed => return listed.map(Some),
     }
-    if asked.get(&watched.name).is_some_and(|at| at.elapsed() < ASK_EVERY) {
+    if due.get(&watched.name).is_some_and(|&at| Instant::now() < at) {
         return Ok(watched.last_policies(&sink.table));
     }
+    due.insert(watched.name.clone(), Instant::now() + ASK_AGAIN_AFTER);
     let policies = match client.has_row_policies(&name).await {
         Ok(has_any) => (!has_any).then(Vec::new),
         Err(error) if error.kind == ErrorKind::Denied => watched.last_policies(&sink.table),
         Err(error) => return Err(error),
     };
-    asked.insert(watched.name.clone(), Instant::now());
+    due.insert(watched.name.clone(), Instant::now() + ASK_EVERY);
     Ok(policies)
 }

@@ -113,7 +113,9 @@ fn sample_widths(session: &mut Session, subject: &Subject, columns: &[Planned]) 
             "Reading it as its owner raised {}. Compressed values count at their size on disk.",
             failure.raised.condition()
         );
-        session.say(Notice::new(format!("\"{}\" could not be sampled", subject.name)).detail(detail));
+        let hint = "Its owner needs USAGE on its schema, and must not be forced under row-level security.";
+        session
+            .say(Notice::new(format!("\"{}\" could not be sampled", subject.name)).detail(detail).hint(hint));
     }
     widths
 }
