@@ -86,7 +86,7 @@ END $$;
 COMMENT ON FUNCTION bq_cdc.compact IS 'Merges what is new in these histories, or in all that have a key, into their compacted tables, and waits';
 
 CREATE VIEW bq_cdc._compactions AS
-SELECT t.id AS table_id, t.table_name, t.compact_every AS every,
+SELECT t.table_name, t.compact_every AS every,
        (s.state->'compaction') - CASE WHEN s.state#>'{compaction,claim,forgets}' = 'true' THEN 'claim' ELSE '' END AS stored,
        s.state->'generation' AS generation
 FROM bq_cdc._named t LEFT JOIN bq_cdc.table_state s ON s.table_id = t.id
@@ -112,7 +112,7 @@ COMMENT ON VIEW bq_cdc.compactions IS 'Each compacted table: its state, its sche
 
 -- Without a schedule nothing would clear a failure, and the caller has seen it.
 CREATE VIEW bq_cdc._compaction_failures AS
-SELECT table_id, table_name, stored#>>'{failure,message}' AS message, stored#>>'{failure,hint}' AS hint
+SELECT table_name, stored#>>'{failure,message}' AS message, stored#>>'{failure,hint}' AS hint
 FROM bq_cdc._compactions
 WHERE every IS NOT NULL AND stored->>'failure' IS NOT NULL;
 COMMENT ON VIEW bq_cdc._compaction_failures IS 'Internal: the scheduled compactions whose last run failed';

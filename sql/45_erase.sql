@@ -52,17 +52,17 @@ COMMENT ON FUNCTION bq_cdc.erase IS 'Has every version of some deleted rows take
 
 CREATE VIEW bq_cdc._erasure_places AS
 WITH histories AS MATERIALIZED (
-    SELECT t.id, t.relation, t.table_name, places,
+    SELECT t.id, t.table_name, places,
            jsonb_build_object('bq_name', bq_name, 'added_as', added_as, 'dataset', coalesce(placement->>'dataset', dataset), 'project', project) AS here
     FROM bq_cdc._named t, (SELECT * FROM bq_cdc.destination LIMIT 1) d WHERE write_mode = 'append_only')
-SELECT DISTINCT ON (place) place, t.id AS table_id, t.relation, coalesce(t.table_name, place->>'added_as') AS table_name
+SELECT DISTINCT ON (place) place, t.id AS table_id, coalesce(t.table_name, place->>'added_as') AS table_name
 FROM (SELECT DISTINCT place FROM bq_cdc.erasure_log) l LEFT JOIN histories t ON place @> here OR places @> jsonb_build_array(place)
 ORDER BY place, NOT place @> here, t.id;
 COMMENT ON VIEW bq_cdc._erasure_places IS 'Internal: the history that is written, or was once, where an erasure was asked for';
 
 -- Not everyone who reads this may read the keys, so their size tells whether there are any.
 CREATE VIEW bq_cdc._pending_erasures AS
-SELECT l.*, table_id, relation, table_name, pg_catalog.pg_column_size(keys) > 4 AS has_keys
+SELECT l.*, table_id, table_name, pg_catalog.pg_column_size(keys) > 4 AS has_keys
 FROM bq_cdc.erasure_log l JOIN bq_cdc._erasure_places USING (place) WHERE keys IS NOT NULL;
 COMMENT ON VIEW bq_cdc._pending_erasures IS 'Internal: the erasures that are not done, each with the history that carries it out';
 
