@@ -30,6 +30,8 @@ SELECT c.oid::regclass::text, relname, relkind::text, relispartition,
              WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)
 FROM pg_class c WHERE relnamespace::regnamespace::text IN ('public', 'archive') AND relkind IN ('r', 'p') ORDER BY relname
 """
+# A missing table, a deadlock, a syntax error, or on Postgres 16 and later a partition that generates a column.
+POSTGRES_REFUSALS = ("42P01", "40P01", "42601", "42804")
 CALL = re.compile(
     r"SELECT bq_cdc\.(?:add_table|alter_table|remove_table)\(.*?\);(?: SELECT bq_cdc\..*?\);)*", re.DOTALL
 )
@@ -99,9 +101,7 @@ class World:
             self.log.append(f"    -- {error.diag.message_primary}")
             self._hear(error.diag)
             is_ours = "bq_cdc." in statements and not error.diag.message_hint
-            if error.sqlstate in (None, "XX000") or (
-                is_ours and error.sqlstate not in ("42P01", "40P01", "42601")
-            ):
+            if error.sqlstate in (None, "XX000") or (is_ours and error.sqlstate not in POSTGRES_REFUSALS):
                 raise
             return False
         return True
