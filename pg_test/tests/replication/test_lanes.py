@@ -158,3 +158,20 @@ def test_many_mirrors_share_connections_and_one_that_fails_stops_no_other(make_s
     for table in tables[30:]:
         assert_in_step(stack, table)
     assert stack.sql("SELECT DISTINCT table_name FROM bq_cdc.events WHERE event = 'error'") == [("t35",)]
+
+
+def test_a_deleted_row_stays_out_of_a_mirror_whose_slowest_lane_is_sent_days_later(make_stack):
+    """BigQuery remembers a delete for two days, after which an earlier upsert would bring its row back."""
+    stack = start(make_stack, "current_state")
+    stack.emulator.inject("append", HANG)
+    stack.sql("BEGIN")
+    insert(stack, 1, 41)
+    stack.sql("DELETE FROM t WHERE id > 1; COMMIT")
+    counts = "SELECT inserts, deletes FROM bq_cdc.traffic"
+    until(lambda: stack.sql(counts)[0][1] >= 29, "the three other lanes to be recorded")
+    stack.sidecar.kill()
+    stack.emulator.clear_faults()
+    stack.emulator.advance(FOUR_DAYS)
+    stack.sidecar.start()
+    assert_in_step(stack, "t")
+    assert stack.sql(counts) == [(41, 40)]

@@ -18,7 +18,7 @@ use tracing::info;
 use super::recovery::{self, Recovery, Scope};
 use super::sender::{Answer, Sender, is_alike};
 use super::streams::{Spare, Streams, Transport};
-use crate::encode::{Batch, Plan, Request, Stamp};
+use crate::encode::{Batch, Change, Plan, Request, Stamp};
 use crate::failure::{Failure, Pending, Probe};
 use crate::lanes::lane_set::{self, LaneSetId};
 use crate::lanes::{Admission, Autoscaler, Grant, Lane};
@@ -210,14 +210,27 @@ impl<T: Transport> Writer<T> {
     /// Takes a row, unless its lane has had it. `cells` is a part of `frame`.
     #[inline]
     pub fn push(&mut self, stamp: Stamp, frame: &Bytes, cells: &[u8]) {
-        self.last = self.last.max(Some(stamp.position));
+        let before = self.last;
+        self.last = before.max(Some(stamp.position));
         let index = lane_set::lane_of(stamp.position, self.slots.len());
         let slot = &mut self.slots[index];
         match slot.sender.lane.admit(stamp.position) {
             Admission::New => slot.new.push(stamp, frame, cells),
             Admission::Counted => slot.counted.push(stamp, frame, cells),
+            Admission::Known if self.last != before && self.must_repeat(stamp.change) => {
+                // The same delete, which is not tallied again.
+                self.slots[index].new.push(Stamp { change: Change::UpdateDelete, ..stamp }, frame, cells);
+            }
             Admission::Known => {}
         }
+    }
+
+    /// Whether a row is sent again although its lane has had it. BigQuery remembers a mirror's delete for only two
+    /// days, and after that an earlier upsert which another lane has yet to send would bring the row back.
+    fn must_repeat(&self, change: Change) -> bool {
+        matches!(change, Change::Delete | Change::UpdateDelete)
+            && self.table.is_mirror()
+            && self.slots.len() > 1
     }
 
     /// Forgets the rows that were pushed. Only a mirror may, having no offsets to keep.

@@ -128,7 +128,9 @@ impl<R> Lane<R> {
     }
 
     fn pass(&mut self, rows: u64, last: Position) {
-        (self.state.watermark, self.state.row_count) = (Some(last), self.state.row_count + rows);
+        // A mirror repeats some deletes from before its watermark.
+        self.state.watermark = self.state.watermark.max(Some(last));
+        self.state.row_count += rows;
     }
 
     pub fn submit(&mut self, request: R, rows: u64, last: Position) {
