@@ -155,6 +155,8 @@ impl Subscriber {
 
 fn await_standbys() {
     let committed = wal::flushed();
+    // The list may have been reloaded while we waited for this batch.
+    process::housekeeping();
     while failover::replicated(&failover::listed()) < committed {
         process::sleep(Duration::from_millis(2));
         process::housekeeping();
