@@ -205,7 +205,8 @@ def test_a_request_that_cannot_be_done_says_why_and_ends_with_the_tables_data(st
     stack.emulator.deny("bigquery.jobs.create")
     stack.sql("""DELETE FROM t WHERE id = 3; SELECT bq_cdc.erase('t', '{"id": 3}')""")
     assert "jobUser" in wait_for_problem(stack, "an erasure is not done")["hint"]
-    assert erasures(stack)[0]["state"] == "failed" and events(stack, "erasure_failed")
+    assert erasures(stack)[0]["state"] == "failed"
+    until(lambda: events(stack, "erasure_failed"), "the event")
     stack.sql("SELECT bq_cdc.remove_table('t')")
     assert "drop_data" in wait_for_problem(stack, "no longer replicated")["hint"]
     stack.sql("SELECT bq_cdc.remove_table('t', drop_data => true)")

@@ -94,7 +94,8 @@ def test_a_rewrite_by_way_of_the_tables_type_is_copied_again(stack):
         """CREATE TABLE {t} (id smallint, day date DEFAULT '2024-01-01', v text, PRIMARY KEY (id, day))
            PARTITION BY RANGE (day); CREATE TABLE {t}_all PARTITION OF {t} DEFAULT""",
         """CREATE TABLE {t} (id smallint PRIMARY KEY, day date DEFAULT '2024-01-01', v text);
-           CREATE TABLE {t}_a (PRIMARY KEY (id)) INHERITS ({t}); INSERT INTO {t}_a (id) VALUES (1), (-2), (3)""",
+           CREATE TABLE {t}_a () INHERITS ({t}); ALTER TABLE {t}_a ADD PRIMARY KEY (id);
+           INSERT INTO {t}_a (id) VALUES (1), (-2), (3)""",
     ],
     ids=["plain", "encoded", "partitioned", "inherited"],
 )
