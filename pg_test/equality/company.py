@@ -1,5 +1,7 @@
 """A Google project with defaults and policies, which every table has to live with."""
 
+import re
+
 from equality.oracle import Difference
 from equality.subjects import KEYS, Subject
 from harness.administrator import ANALYST, Administrator
@@ -22,6 +24,17 @@ def protect(stack: Stack, subject: Subject) -> None:
     admin, table = Administrator(stack), stack.table(subject.name)["bq_table"]
     admin.tag(table, TAGGED)
     admin.restrict(table, PREDICATE)
+
+
+def settle_doubts(stack: Stack) -> int:
+    """A swapped table stops at a new column that could be the tagged one. No step makes one, so it gets no tag."""
+    admin, settled = Administrator(stack), 0
+    for (hint,) in stack.sql("SELECT hint FROM bq_cdc.problems WHERE problem ~ 'under another name'"):
+        for column, kind, table in re.findall(r"add the column (\w+) (\w+) to (\w+),", hint):
+            if column not in (columns := admin.columns(table)):
+                admin.patch(table, schema={"fields": [*columns.values(), {"name": column, "type": kind}]})
+                settled += 1
+    return settled
 
 
 def check(stack: Stack, subject: Subject) -> None:

@@ -92,10 +92,12 @@ class Episode:
             self.stack.pg.start()
 
     def settle(self) -> None:
-        """Waits for every table. The one stop that is expected is mended as its hint says."""
+        """Waits for every table. The stops that are expected are mended as their hints say."""
         self.stack.sql("SELECT bq_cdc.resume()")
 
         def is_in_step() -> bool:
+            if self.is_in_a_company:
+                self.tally["doubts about a tag"] += company.settle_doubts(self.stack)
             for (hint,) in self.stack.sql(KEYLESS_STOPS):
                 self.tally["stops"] += 1
                 # The hint has the table's name as of its last attempt.
