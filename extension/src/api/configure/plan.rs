@@ -16,11 +16,10 @@ use super::session::{Notice, Session};
 use super::subject::Subject;
 use crate::pg::display::Display;
 use crate::pg::query::{self, Event};
-use crate::pg::spi::{self, Access};
 use crate::pg::text;
 use crate::source::describe::{self, Table};
 use crate::store::Options;
-use crate::store::configuration::Relatives;
+use crate::store::configuration::{self, Relatives};
 
 #[derive(Serialize)]
 struct Planned {
@@ -98,7 +97,7 @@ fn sample_widths(session: &mut Session, subject: &Subject, columns: &[Planned]) 
         return BTreeMap::new();
     }
     let call = json!({ "relation": subject.oid(), "columns": columns });
-    let Some(Sample { sql, owner, columns }) = spi::call("_sample_query", Access::Read, &call) else {
+    let Some(Sample { sql, owner, columns }) = configuration::read("_sample_query", &call) else {
         return BTreeMap::new();
     };
     let (mut columns, mut widths) = (columns.into_iter(), BTreeMap::new());
