@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import count
 from time import monotonic, sleep
@@ -11,6 +10,7 @@ from bench.report import Report, Sample
 from bench.rig import COLUMNS, Plan, Rig, check, new_rig
 from bench.throughput import CONNECTION_MB_PER_S, ROUND_TRIP_MS
 from harness import workload
+from harness.threads import alongside
 from harness.wait import until
 from harness.workload import ROWS_PER_TRANSACTION, Mismatch
 
@@ -43,9 +43,8 @@ def measure(plan: Plan, report: Report) -> None:
 @contextmanager
 def _repeating(rig: Rig, per_second: float, statement: Callable[[int], str]) -> Iterator[None]:
     """Runs the statements for 0, 1, 2 and so on at this pace, on a connection of their own."""
-    stopping = threading.Event()
 
-    def run() -> None:
+    def run(stopping: threading.Event) -> None:
         with rig.stack.pg.connect() as connection:
             started = monotonic()
             for number in count():
@@ -53,13 +52,8 @@ def _repeating(rig: Rig, per_second: float, statement: Callable[[int], str]) -> 
                 if stopping.wait(started + (number + 1) / per_second - monotonic()):
                     return
 
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(run)
-        try:
-            yield
-        finally:
-            stopping.set()
-        running.result()
+    with alongside(run):
+        yield
 
 
 def _hang(rig: Rig, plan: Plan) -> None:

@@ -6,12 +6,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 from harness import command, processes, workload, workspace
 from harness.processes import MB
 from harness.stack import MODES, Stack
+from harness.threads import alongside
 
 SAMPLE_EVERY_S = 0.05
 
@@ -36,19 +36,15 @@ def fresh_stack() -> Iterator[Stack]:
 @contextmanager
 def peak(read: Callable[[], int]) -> Iterator[Callable[[], int]]:
     """Samples in the background. What it yields gives the highest value, once the block has ended."""
-    done = threading.Event()
 
-    def sample() -> int:
+    def sample(done: threading.Event) -> int:
         highest = read()
         while not done.wait(SAMPLE_EVERY_S):
             highest = max(highest, read())
         return max(highest, read())
 
-    with ThreadPoolExecutor(1) as pool:
-        try:
-            yield pool.submit(sample).result
-        finally:
-            done.set()
+    with alongside(sample) as sampling:
+        yield sampling.result
 
 
 def verify(stack: Stack) -> None:

@@ -1,15 +1,13 @@
 """Upgrades from the commit that `--from` names while an application writes. Triggers audit what it commits."""
 
 import random
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import psycopg
 import pytest
-from support import add_pair, assert_pair_in_step, changes, events, generations
-from support.upgrading import ORDERS, install, use_extension, use_sidecar
+from support import PAIR, add_pair, assert_pair_in_step, changes, events, generations
+from support.upgrading import ORDERS, install
 
+from harness.threads import alongside
 from harness.wait import until
 from harness.workspace import CHECKOUT
 
@@ -37,31 +35,20 @@ def transaction(rng):
     for statement in rng.choices(STATEMENTS, k=rng.choice([1, 1, 3])):
         low = rng.randrange(2000)
         high = low + rng.choice([0, 0, 0, 5, 5, 60])
-        statements += [statement.format(t=table, low=low, high=high) for table in ("mirror", "history")]
+        statements += [statement.format(t=table, low=low, high=high) for table in PAIR]
     return "; ".join(["BEGIN", *statements, "COMMIT", "SELECT pg_sleep(0.002)"])
 
 
-@contextmanager
-def application(stack):
+def write(stack, stop):
     """Writes whenever the server is up, on one connection, so that the audit is in the order of the commits."""
-    stop, rng = threading.Event(), random.Random(1)
-
-    def write():
-        while not stop.is_set():
-            try:
-                with stack.pg.connect() as connection:
-                    while not stop.is_set():
-                        connection.execute(transaction(rng))
-            except psycopg.OperationalError:
-                stop.wait(0.01)
-
-    with ThreadPoolExecutor(1) as pool:
-        writer = pool.submit(write)
+    rng = random.Random(1)
+    while not stop.is_set():
         try:
-            yield
-        finally:
-            stop.set()
-            writer.result()
+            with stack.pg.connect() as connection:
+                while not stop.is_set():
+                    connection.execute(transaction(rng))
+        except psycopg.OperationalError:
+            stop.wait(0.01)
 
 
 def await_more_changes(stack):
@@ -75,10 +62,9 @@ def test_no_change_is_lost_or_repeated(earlier, make_stack, order):
     install(stack, earlier)
     add_pair(stack, "CREATE TABLE {t} (id int PRIMARY KEY, v int)")
     stack.sql(AUDIT)
-    steps = [use_extension, use_sidecar]
-    with application(stack):
+    with alongside(lambda stop: write(stack, stop)):
         await_more_changes(stack)
-        for step in steps if order == "extension_first" else reversed(steps):
+        for step in ORDERS[order]:
             step(stack, CHECKOUT)
             await_more_changes(stack)
         stack.sql("ALTER EXTENSION bq_cdc UPDATE")
@@ -86,6 +72,5 @@ def test_no_change_is_lost_or_repeated(earlier, make_stack, order):
         await_more_changes(stack)
     assert_pair_in_step(stack)
     assert (generations(stack), events(stack, "gap")) == ([0, 0], [])
-    arrived = [change for change in changes(stack.history("history"), "id", "v") if change[0] != "RESYNC"]
     audited = "SELECT replace(change, 'UPDATE', 'UPDATE-INSERT'), id, v FROM audit ORDER BY number"
-    assert arrived == stack.sql(audited)
+    assert changes(stack.history("history"), "id", "v") == stack.sql(audited)

@@ -53,4 +53,4 @@ def test_a_migration_goes_on_without_a_new_copy(stack, tmp_path, order):
 )
 def test_the_guard_fails_without_a_sound_migration(stack, tmp_path, script, error, words):
     with pytest.raises(error, match=words):
-        assert_upgrades(stack, CHECKOUT, next_release(tmp_path, script), ORDERS[0])
+        assert_upgrades(stack, CHECKOUT, next_release(tmp_path, script), "extension_first")

@@ -8,8 +8,6 @@ from harness.wait import until
 from support import add_pair, assert_pair_in_step, events, generations, on_pair
 from support.faults import unacknowledged
 
-ORDERS = ["extension_first", "sidecar_first"]
-
 # Every object of the extension, as one line of text each.
 SCHEMA = """
 WITH class AS (SELECT * FROM pg_class WHERE relnamespace = 'bq_cdc'::regnamespace)
@@ -61,6 +59,9 @@ def use_sidecar(stack: Stack, checkout: Path) -> None:
     stack.sidecar.start()
 
 
+ORDERS = {"extension_first": [use_extension, use_sidecar], "sidecar_first": [use_sidecar, use_extension]}
+
+
 def install(stack: Stack, checkout: Path) -> None:
     use_extension(stack, checkout)
     use_sidecar(stack, checkout)
@@ -84,8 +85,7 @@ def assert_upgrades(stack: Stack, old: Path, new: Path, order: str) -> None:
         refuse = "protocol version" in error or "this database's SQL objects" in error
         return refuse or bool(stack.value("SELECT bq_cdc.wait_for_sync('0.2 s')"))
 
-    steps = [use_extension, use_sidecar]
-    for step in steps if order == "extension_first" else reversed(steps):
+    for step in ORDERS[order]:
         step(stack, new)
         on_pair(stack, "UPDATE {t} SET v = v || '+'; INSERT INTO {t} (v) VALUES ('between')")
         until(has_settled, "the extension and the sidecar to meet")
