@@ -57,8 +57,6 @@ def test_every_option_and_the_changes_in_the_slot_survive_the_upgrade(earlier, s
     stack.sidecar.kill()
     every_option.write(stack, 11)
     stack.sql("ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO admin")
-    # BigQuery allows five changes to a view in ten seconds, and the new sidecar cannot know how many the old one has made.
-    stack.emulator.advance(11)
 
     use_extension(stack, CHECKOUT)
     use_sidecar(stack, CHECKOUT)

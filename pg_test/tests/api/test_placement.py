@@ -117,6 +117,21 @@ def test_max_staleness_is_set_in_place_and_on_each_new_table(stack):
     assert stack.table("t")["generation"] == 0
 
 
+def test_a_new_sidecar_waits_in_silence_for_its_turn_to_set_max_staleness(stack):
+    stack.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    add(stack, "t")
+    stack.sidecar.stop()
+    stack.sql("SELECT bq_cdc.alter_table('t', max_staleness => '10 min')")
+    stack.emulator.advance(11)
+    path = f"datasets/{stack.bq.dataset}/tables/{stack.table('t')['bq_table']}"
+    for _ in range(5):
+        stack.bq.request("PATCH", path, json={"friendlyName": "uses up a turn"})
+    stack.sidecar.start()
+    until(lambda: "0:10:0" in staleness(stack), "the option")
+    stack.sync()
+    assert stack.emulator.stats()["quota_refusals"] > 0 and events(stack, "error") == []
+
+
 def test_drop_data_deletes_the_tables_own_objects_in_its_own_dataset(stack):
     home = {"datasetReference": {"datasetId": stack.bq.dataset}, "location": "EU"}
     stack.bq.request("POST", "datasets", json=home)

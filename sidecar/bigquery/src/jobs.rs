@@ -8,7 +8,7 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use crate::error::malformed;
-use crate::rest::{if_found, kind_of_reason};
+use crate::rest::{RATE_LIMIT, if_found, kind_of_reason};
 use crate::{Client, Error, ErrorKind, quote_identifier, quote_string};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -98,5 +98,6 @@ pub(crate) fn check(id: &str, job: &Value) -> Result<(), Error> {
     }
     let [reason, message] = ["reason", "message"].map(|key| failure[key].as_str().unwrap_or_default());
     let kind = kind_of_reason(reason).unwrap_or(ErrorKind::Invalid);
-    Err(Error::new(kind, format!("job {id} failed: {reason}: {message}")))
+    let message = format!("job {id} failed: {reason}: {message}");
+    Err(Error { is_rate_limit: reason == RATE_LIMIT, ..Error::new(kind, message) })
 }

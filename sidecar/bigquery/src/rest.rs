@@ -62,6 +62,8 @@ pub(crate) fn if_found<T>(answer: Result<T, Error>) -> Result<Option<T>, Error> 
     }
 }
 
+pub(crate) const RATE_LIMIT: &str = "rateLimitExceeded";
+
 /// The reason outranks the status: a rate limit is a 403, and a job's internal error a 400.
 fn refusal(status: StatusCode, body: &[u8]) -> Error {
     let body: Value = serde_json::from_slice(body).unwrap_or_default();
@@ -81,15 +83,12 @@ fn refusal(status: StatusCode, body: &[u8]) -> Error {
     if let Some(text) = error["message"].as_str() {
         message.push_str(&format!(": {text}"));
     }
-    Error {
-        is_rate_limit: reasons().any(|reason| reason == "rateLimitExceeded"),
-        ..Error::new(kind, message)
-    }
+    Error { is_rate_limit: reasons().any(|reason| reason == RATE_LIMIT), ..Error::new(kind, message) }
 }
 
 pub(crate) fn kind_of_reason(reason: &str) -> Option<ErrorKind> {
     Some(match reason {
-        "backendError" | "internalError" | "rateLimitExceeded" | "tableUnavailable" => ErrorKind::Transient,
+        "backendError" | "internalError" | RATE_LIMIT | "tableUnavailable" => ErrorKind::Transient,
         "jobBackendError" | "jobInternalError" | "jobRateLimitExceeded" => ErrorKind::Transient,
         "quotaExceeded" => ErrorKind::Quota,
         "accessDenied" | "billingNotEnabled" | "blocked" => ErrorKind::Denied,

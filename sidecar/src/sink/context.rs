@@ -93,7 +93,7 @@ impl Sink {
     }
 
     /// Waits for a turn within BigQuery's limit on changes to one object, which is higher for a partitioned table.
-    pub(super) async fn admit_update(&self, name: &str) -> Turn {
+    async fn admit_update(&self, name: &str) -> Turn {
         let bq_name = &self.table.choices.bq_name;
         let calls = if !self.table.is_mirror() && name == bq_name { 50 } else { 5 };
         let is_physical = |name: &str| name.strip_prefix(bq_name).is_some_and(Physical::is_mirror_suffix);

@@ -258,8 +258,10 @@ async fn set_staleness(sink: &Sink, name: &str, seconds: Option<u64>) -> Result<
     }
     let Some(statement) = views::begin_staleness(&sink.table, name, seconds) else { return Ok(()) };
     sink.stored().await;
-    let _turn = sink.admit_update(name).await;
-    sink.execute(&statement).await.map_err(failed)?;
+    let (client, about) = (&sink.services.client, sink.table.public_table());
+    sink.update(name, || client.query(&about, &statement, sink.services.job_timeout))
+        .await
+        .map_err(failed)?;
     views::finish_staleness(&sink.table, name, seconds);
     Ok(())
 }

@@ -18,8 +18,6 @@ pub const TICK: Duration = Duration::from_millis(25);
 /// How long a fault may last before it ends a check. A request takes a moment to get here.
 pub const GRACE: Duration = Duration::from_secs(5);
 
-pub const SEE_TABLES: &str = "Run: SELECT * FROM bq_cdc.tables;";
-
 pub enum Stop {
     /// This attempt proves nothing, for the reason given, but another may.
     Again(String),

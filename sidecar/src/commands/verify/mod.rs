@@ -9,11 +9,12 @@ mod scan;
 
 use std::time::Duration;
 
+use bq_cdc_core::failure::SEE_TABLES;
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::verify::{Order, Request, Verdict};
 use tokio::time::timeout;
 
-use self::call::{Asker, GRACE, SEE_TABLES, Stop};
+use self::call::{Asker, GRACE, Stop};
 use crate::support::link::{Link, LinkError};
 use crate::table::Database;
 

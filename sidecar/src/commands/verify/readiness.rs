@@ -1,11 +1,12 @@
 //! The waits before BigQuery can be expected to have what a snapshot has.
 
+use bq_cdc_core::failure::SEE_TABLES;
 use bq_cdc_core::scheduler::Table;
 use bq_cdc_protocol::message::Problem;
 use bq_cdc_protocol::scan::Began;
 use tokio::time::timeout;
 
-use super::call::{GRACE, SEE_TABLES, Stop, attend};
+use super::call::{GRACE, Stop, attend};
 use crate::sink::Sink;
 use crate::support::clock::postgres_micros;
 use crate::support::link::Link;
