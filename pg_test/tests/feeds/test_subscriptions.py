@@ -5,6 +5,7 @@ from support import add, assert_in_step, workers
 from support.choosing import acting_as, everything_shown, refusal
 from support.faults import switch_to
 from support.feeds import gone, reasons, retry, rows, up
+from support.manual import skipped_examples
 
 from events import run
 from harness import processes
@@ -45,6 +46,20 @@ def test_events_go_from_the_fake_itself_to_the_mirror(topics):
     ]
     stack.sql("SELECT bq_cdc.unsubscribe('t')")
     until(lambda: not workers(stack, "subscriber"), "the subscriber to leave")
+
+
+def test_the_manuals_example_runs(topics):
+    example, _ = skipped_examples("sources.md")
+    subscribe, watch, unsubscribe = example.splitlines()
+    topics.stack.sql("CREATE TABLE stock (sku text PRIMARY KEY)")
+    add(topics.stack, "stock")
+    topics.pubsub.create("stock-changes")
+    topics.pubsub.publish("stock-changes", [b'{"sku": "pen", "_sequence_number": 1}'])
+    name = full_name("stock-changes")
+    topics.stack.sql(subscribe.replace("projects/acme/subscriptions/stock-changes", name))
+    until(lambda: topics.stack.sql(watch) == [(name, "pulling", 1, 0, None)], "the event to be applied")
+    topics.stack.sql(unsubscribe)
+    assert topics.stack.sql(watch) == []
 
 
 def test_a_short_random_run():

@@ -5,10 +5,11 @@ from decimal import Decimal
 
 import pytest
 from support import source_columns
-from support.polled import add, failure
+from support.manual import skipped_examples
+from support.polled import NEVER, alter, failure
 
 from harness.installation import installation, major
-from harness.mariadb import DATABASE, USER, MariaDB
+from harness.mariadb import USER, MariaDB
 
 
 @pytest.fixture
@@ -38,17 +39,13 @@ def test_mysql_tables_are_polled_and_replaced(stack, mariadb):
         CREATE TABLE tags (name text, icon longblob); INSERT INTO tags (name) VALUES ('a'), ('a'), ('b');
         SET GLOBAL log_output = 'TABLE', general_log = 1;
     """)
-    stack.sql(f"""
-        CREATE EXTENSION mysql_fdw;
-        CREATE SERVER mysql FOREIGN DATA WRAPPER mysql_fdw
-            OPTIONS (host '127.0.0.1', port '{mariadb.port}', character_set 'utf8mb4', fetch_size '10000');
-        CREATE USER MAPPING FOR CURRENT_USER SERVER mysql
-            OPTIONS (username '{USER}', password '{mariadb.password}');
-        CREATE SCHEMA shop;
-        IMPORT FOREIGN SCHEMA {DATABASE} FROM SERVER mysql INTO shop
-    """)
-    add(stack, "shop.orders", key="{id}", sync=False)
-    add(stack, "shop.tags", "full")
+    _, example = skipped_examples("sources.md")
+    example = example.replace("'mysql.example.com', port '3306'", f"'127.0.0.1', port '{mariadb.port}'")
+    assert "example.com" not in example
+    stack.sql(example.replace("change me", mariadb.password))
+    for table in ("shop.orders", "shop.tags"):
+        alter(stack, table, f"every => '{NEVER}'")
+    stack.sync()
     first = next(source_columns(row) for row in stack.mirror("shop.orders") if row["id"] == 1)
     assert first == {
         "id": 1,

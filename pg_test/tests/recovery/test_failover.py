@@ -3,12 +3,14 @@
 import pytest
 from support import add_pair, assert_pair_in_step, events, generations, on_pair
 from support.faults import appended, switch_to, unacknowledged, wait_for_error
+from support.manual import skipped_examples
 
 from harness.installation import major
 from harness.wait import until
 
 pytestmark = pytest.mark.skipif(major() < 17, reason="standbys copy slots from Postgres 17 on")
 
+(SYNCED_SLOT,) = skipped_examples("failover.md")
 LOAD = """
 INSERT INTO mirror (v) VALUES ('new');
 INSERT INTO history (v) VALUES ('new');
@@ -30,9 +32,7 @@ def with_standby(stack, listed="standby"):
         on_pair(stack, "UPDATE {t} SET v = 'first'; SELECT pg_log_standby_snapshot()")
         stack.sync()
         with standby.connect() as connection:
-            return connection.execute(
-                "SELECT 1 FROM pg_replication_slots WHERE synced AND NOT temporary"
-            ).fetchone()
+            return connection.execute(SYNCED_SLOT).fetchone()
 
     until(has_slot, "the standby to have the slot", timeout=120)
     return standby

@@ -1,7 +1,10 @@
 """A Postgres that cannot load the extension, replicated through a small one that subscribes to it."""
 
+import re
+
 import pytest
 from support import PAIR, bag, changes, current, generations
+from support.manual import skipped_examples
 
 from harness.postgres import PORT
 from harness.wait import until
@@ -28,6 +31,10 @@ class Relay:
             assert bag(current(self.stack, table)) == bag(self.stack.rows(query))
 
 
+def address(server):
+    return f"host={server.directory} port={PORT} user=postgres dbname=postgres"
+
+
 @pytest.fixture
 def relay(make_stack, make_postgres):
     stack = make_stack({"wal_retrieve_retry_interval": "100ms"})
@@ -38,11 +45,21 @@ def relay(make_stack, make_postgres):
         "pg_dump", "--schema-only", "--no-owner", "--no-privileges", "--no-publications"
     )
     stack.pg.run("psql", "--set=ON_ERROR_STOP=1", input=schema)
-    source = f"host={relay.managed.directory} port={PORT} user=postgres dbname=postgres"
-    stack.sql(f"CREATE SUBSCRIPTION from_managed CONNECTION '{source}' PUBLICATION to_bigquery")
+    stack.sql(f"CREATE SUBSCRIPTION from_managed CONNECTION '{address(relay.managed)}' PUBLICATION to_bigquery")
     stack.sql("SELECT * FROM bq_cdc.add_schema('public', modes => '{\"history\": \"append_only\"}')")
     relay.assert_in_step()
     return relay
+
+
+def test_the_manuals_examples_run(stack, make_postgres):
+    publish, subscribe = skipped_examples("relay.md")
+    managed = make_postgres({"wal_level": "logical"})
+    tables = "CREATE TABLE orders (id int PRIMARY KEY); CREATE TABLE payments (id int PRIMARY KEY);"
+    managed.run("psql", "--set=ON_ERROR_STOP=1", input=f"{tables} INSERT INTO orders VALUES (1); {publish}")
+    subscribe = re.sub(r"'host=.*?'", f"'{address(managed)}'", subscribe)
+    stack.pg.run("psql", "--set=ON_ERROR_STOP=1", input=tables + subscribe)
+    stack.sync()
+    assert [row["id"] for row in stack.mirror("orders")] == [1]
 
 
 def test_every_kind_of_change_passes_once_also_through_a_crash_of_the_relay(relay):

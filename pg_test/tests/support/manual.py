@@ -1,11 +1,13 @@
 """Runs the examples of a manual's page.
 
 The page gets a stack with `SHOP`, and its blocks run in order. A block fenced as `sql googlesql`
-goes to BigQuery, one fenced as `sql skip` does not run, and `<!-- setup: ... -->` or
-`<!-- googlesql setup: ... -->` runs unseen.
+goes to BigQuery, and `<!-- setup: ... -->` or `<!-- googlesql setup: ... -->` runs unseen. A block
+fenced as `sql skip` needs another server, so a test that has one gets it from `skipped_examples`.
 """
 
 import re
+
+from harness.workspace import CHECKOUT
 
 BLOCK = re.compile(r"^ *```sql *([^\n]*)\n(.*?)^ *```|<!-- (\w*) ?setup:(.*?)-->", re.MULTILINE | re.DOTALL)
 SHOP = """
@@ -35,6 +37,11 @@ FROM pg_proc WHERE pronamespace = 'bq_cdc'::regnamespace AND proname !~ '^_'
 UNION ALL
 SELECT relname, ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid)
 FROM pg_class c WHERE relnamespace = 'bq_cdc'::regnamespace AND relkind = 'v' AND relname !~ '^_'"""
+
+
+def skipped_examples(page):
+    blocks = BLOCK.findall((CHECKOUT / "docs" / page).read_text())
+    return [sql for kind, sql, _, _ in blocks if kind == "skip"]
 
 
 def assert_examples_run(make_stack, text):
