@@ -294,7 +294,7 @@ DECLARE
                             'It was removed before a read of it was whole.');
 BEGIN
     PERFORM bq_cdc._log(jsonb_build_object('table', target, 'event', 'gap', 'detail', detail));
-    RAISE NOTICE 'table "%" is read no more', (SELECT table_name FROM bq_cdc._named WHERE id = target) USING
+    RAISE NOTICE 'table "%" is no longer read', (SELECT table_name FROM bq_cdc._named WHERE id = target) USING
         DETAIL = detail, HINT = 'To have such a table read a last time, call bq_cdc.wait_for_sync before you remove it.';
 END $$;
 COMMENT ON FUNCTION bq_cdc._end_reads IS 'Internal: records the gap of a source without WAL that is removed';

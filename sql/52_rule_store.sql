@@ -56,6 +56,16 @@ BEGIN RETURN (
 END $$;
 COMMENT ON FUNCTION bq_cdc._unmatched IS 'Internal: the patterns of a rule that match no table';
 
+CREATE FUNCTION bq_cdc._included_columns(rule jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN RETURN (
+    SELECT coalesce(jsonb_agg(DISTINCT attname), '[]')
+    FROM pg_class c JOIN pg_attribute ON attrelid = c.oid AND attnum > 0 AND NOT attisdropped
+    WHERE relnamespace = (rule->>'schema')::oid AND relkind IN ('r', 'p', 'f', 'v', 'm')
+        AND relname LIKE ANY (bq_cdc._texts(rule->'include')));
+END $$;
+COMMENT ON FUNCTION bq_cdc._included_columns IS 'Internal: the names of the columns of the tables that a rule includes';
+
 CREATE FUNCTION bq_cdc._mark(relations oid[], wanted text) RETURNS SETOF bigint
 LANGUAGE sql SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off AS $$
     WITH marked AS (

@@ -51,11 +51,13 @@ def found_family(world: World, random: Random, family: str) -> str:
     )
     if not hiding:
         hide |= {column.upper(): random.choice(TREATMENTS) for column in secrets}
-    capture = (
-        "capture => 'full', every => '1 s'"
-        if random.random() < 0.15
-        else f"write_mode => '{random.choice(MODES)}'"
-    )
+    if (chance := random.random()) < 0.07:
+        # The key has the mark of a filtered row.
+        capture = "capture => 'poll', every => '1 s', cursor_column => 'n', key => '{id, zone, note}'"
+    elif chance < 0.15:
+        capture = "capture => 'full', every => '1 s'"
+    else:
+        capture = f"write_mode => '{random.choice(MODES)}'"
     options = filter(None, [capture, hiding, f"hide => '{json.dumps(hide)}'", "row_filter => 'zone <> 13'"])
     return f"{create}; SELECT bq_cdc.add_table('{name}', {', '.join(options)})"
 

@@ -153,6 +153,13 @@ impl Request {
         patterns.0.retain(|pattern, _| wanted.hide.as_ref().is_none_or(|hide| !hide.0.contains_key(pattern)));
 
         if !columns.is_empty() || !patterns.0.is_empty() {
+            let mut wanted = wanted;
+            if let Some(mut listed) = lifted.columns.filter(|_| wanted.columns.is_none()) {
+                // A document has omitted the list, which alter_table would keep.
+                let excluded = wanted.exclude_columns.take().unwrap_or_default();
+                listed.retain(|name| !excluded.contains(name));
+                wanted.columns = Some(listed);
+            }
             return Err(self.refuse_reveal(wanted, &columns, &patterns, table));
         }
         if was.filter().is_some() && wanted.row_filter.is_none() && !self.resets("row_filter") {
@@ -182,7 +189,11 @@ impl Request {
         }
         let Spec { columns: listed, exclude_columns, mask, hide, .. } = joined.tidy();
         let lists = Spec { columns: listed, exclude_columns, mask, hide, ..Spec::default() };
-        let again = Self { given: lists.or(self.given.clone()), ..self.clone() };
+        let mut given = lists.or(self.given.clone());
+        if given.columns.is_some() {
+            given.exclude_columns.take_if(|excluded| !excluded.is_empty());
+        }
+        let again = Self { given, ..self.clone() };
         let names: Vec<_> =
             columns.keys().chain(patterns.0.keys()).map(|name| format!("\"{name}\"")).collect();
         Error::new(

@@ -29,7 +29,7 @@ pub fn exactly(name: &str) -> String {
 }
 
 /// `None` if the pattern is malformed.
-fn matches(pattern: &str, name: &str) -> Option<bool> {
+pub(crate) fn matches(pattern: &str, name: &str) -> Option<bool> {
     let builder = WildcardBuilder::from_owned(pattern.chars().collect());
     let wildcard = builder.with_any_metasymbol('%').with_one_metasymbol('_').build().ok()?;
     Some(wildcard.is_match(&name.trim().to_lowercase().chars().collect::<Vec<_>>()))

@@ -22,6 +22,8 @@ pub struct Rule {
     pub modes: BTreeMap<String, WriteMode>,
     /// It has no `mask` and no `exclude_columns`: those become patterns of `hide`.
     pub options: Spec,
+    /// The patterns that a call's `mask` and `exclude_columns` have become. Each must match a column.
+    pub named_columns: Vec<String>,
 }
 
 impl Rule {
@@ -35,12 +37,9 @@ impl Rule {
         let mut options = Spec::take(fields, intervals)?;
         let excluded =
             options.exclude_columns.take().into_iter().flatten().map(|name| (name, Treatment::Exclude));
-        for (name, treatment) in excluded.chain(options.mask.take().into_iter().flatten()) {
-            options
-                .hide
-                .get_or_insert_default()
-                .extend(&Patterns::new([(pattern::exactly(&name), treatment)])?);
-        }
+        let named = excluded.chain(options.mask.take().into_iter().flatten());
+        let named = Patterns::new(named.map(|(name, treatment)| (pattern::exactly(&name), treatment)))?;
+        options.hide.get_or_insert_default().extend(&named);
         options.write_mode = Some(options.mode());
 
         let mut take = |name| fields.remove(name).filter(|json| !json.is_null());
@@ -50,14 +49,20 @@ impl Rule {
             .map_or(Ok(BTreeMap::<String, String>::new()), BTreeMap::deserialize)
             .map_err(|_| {
                 let detail = "It must be a JSON object that gives patterns their write modes.";
-                Error::invalid("modes", detail, r#"For example: modes => '{"%_log": "append_only"}'"#)
+                Error::invalid("modes", detail, r#"For example: modes => '{"%\\_log": "append_only"}'"#)
             })?;
         let mut modes = BTreeMap::new();
         for (list, mode) in typed {
             let mode = WriteMode::parse("write_mode", &mode)?;
             modes.extend(patterns("modes", &json!(list))?.into_iter().map(|pattern| (pattern, mode)));
         }
-        Ok(Self { include, exclude, modes, options: options.tidy() })
+        Ok(Self {
+            include,
+            exclude,
+            modes,
+            options: options.tidy(),
+            named_columns: named.0.into_keys().collect(),
+        })
     }
 
     /// Adds to each exclusion that begins with the schema the same without it, which outlasts a rename of the schema.
@@ -80,6 +85,14 @@ impl Rule {
         }
     }
 
+    /// One of its `named_columns` that is none of these. Without tables, nothing can be told.
+    pub fn unknown_column(&self, columns: &[String]) -> Option<String> {
+        let is_known =
+            |named: &&String| columns.iter().any(|name| pattern::matches(named, name) == Some(true));
+        let unknown = self.named_columns.iter().find(|named| !is_known(named) && !columns.is_empty())?;
+        Some(unknown.replace("\\_", "_"))
+    }
+
     /// The options for one table. Those that name columns apply as far as the table has them, except the
     /// cursor. Its filter and what it hides come as an [`crate::inherit::Inheritance`].
     pub fn options_for(&self, mode: WriteMode, shape: &Shape) -> Spec {
@@ -95,6 +108,7 @@ impl Rule {
     /// A call that repeats a rule goes on hiding what it hid.
     pub fn keep_hiding(&mut self, earlier: &Self) {
         if let Some(hide) = &earlier.options.hide {
+            self.named_columns.retain(|pattern| !hide.0.contains_key(pattern));
             let mut joined = hide.clone();
             joined.0.extend(self.options.hide.take().into_iter().flat_map(|given| given.0));
             self.options.hide = Some(joined);

@@ -105,6 +105,8 @@ pub struct Exposure {
 pub enum Exposed {
     Column(ColumnId),
     Rows,
+    /// Those of a polled table's filtered rows.
+    Keys,
     Table,
 }
 
@@ -133,6 +135,7 @@ impl StoredRule {
             exclude: self.exclude.clone(),
             modes: self.modes.clone(),
             options,
+            named_columns: Vec::new(),
         })
     }
 }

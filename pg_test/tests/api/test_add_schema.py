@@ -2,7 +2,7 @@
 
 import psycopg
 import pytest
-from support import assert_in_step, events
+from support import assert_in_step, error_of, events
 
 from harness.wait import until
 
@@ -212,3 +212,22 @@ def test_soft_deletes_pass_over_the_mirrors_of_a_rule_and_over_a_proposal_to_pol
     assert (len(stack.sql("TABLE bq_cdc.tables")), stack.sql(soft)) == (2, [("order_log",)])
     stack.sql("CREATE UNLOGGED TABLE fast (id int PRIMARY KEY)")
     assert stack.sql("SELECT FROM bq_cdc.plan('fast', 'append_only', deletes => 'soft')")
+
+
+@pytest.mark.parametrize("hiding", ["""mask => '{"emial": "sha256"}'""", "exclude_columns => '{email, sn}'"])
+def test_a_misspelt_column_is_refused_unless_there_is_no_table_yet(stack, hiding):
+    stack.sql(
+        'CREATE TABLE t (id int PRIMARY KEY, "Email" text, ssn text); CREATE TABLE u (emial text, sn text)'
+    )
+    error = error_of(stack, f"SELECT bq_cdc.add_schema('public', 't%', {hiding})")
+    assert error.sqlstate == "42703" and "hide" in error.message_hint
+    stack.sql(f"SELECT bq_cdc.add_schema('public', 'later%', {hiding})")
+    assert stack.sql("TABLE bq_cdc.tables") == []
+
+
+def test_a_rule_can_be_repeated_after_its_hidden_column_is_dropped(stack):
+    stack.sql('CREATE TABLE t (id int PRIMARY KEY, "Last_Name" text)')
+    call = "SELECT result FROM bq_cdc.add_schema('public', exclude_columns => '{last_name}')"
+    assert stack.sql(call) == [("added",)]
+    stack.sql('ALTER TABLE t DROP "Last_Name"')
+    assert stack.sql(call) == [("skipped",)]

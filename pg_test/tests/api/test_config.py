@@ -4,8 +4,8 @@ import json
 from datetime import timedelta
 
 import pytest
-from support import events, every_option
-from support.choosing import acting_as, hidden, refusal
+from support import error_of, events, every_option
+from support.choosing import acting_as, hidden, paste, refusal, said
 
 TABLES = """CREATE TABLE a (id int PRIMARY KEY, email text, ssn text); INSERT INTO a VALUES (1, 'x', 'y');
             CREATE TABLE b (LIKE a INCLUDING ALL); CREATE TABLE c (LIKE a INCLUDING ALL)"""
@@ -171,3 +171,18 @@ def test_the_order_of_the_entries_does_not_matter_and_a_listed_table_counts_as_n
     apply(tables, {"tables": listed, "schemas": [{"schema": "public", "include": "a", "exclude": "a"}]})
     tables.sql("SELECT bq_cdc.add_schema('public', 'z%')")
     assert hidden(tables) == {"a": {}, "p": {"ssn": "exclude"}, "t": {"ssn": "exclude"}}
+
+
+def test_the_hint_for_an_omitted_list_of_columns_runs_and_keeps_the_list(stack):
+    stack.sql("CREATE TABLE t (id int PRIMARY KEY, v text, w text, ssn text)")
+    stack.sql("SELECT bq_cdc.add_table('t', columns => '{id, v, w}')")
+    for entry, listed in [({}, ["id", "v", "w"]), ({"exclude_columns": ["w"]}, ["id", "v"])]:
+        document = json.dumps({"tables": [{"table": "t", **entry}]})
+        paste(stack, error_of(stack, "SELECT bq_cdc.apply_config(%s)", [document]).message_hint)
+        assert stack.value("SELECT columns FROM bq_cdc.options") == listed
+
+
+def test_a_dry_run_says_last_that_nothing_has_changed(stack):
+    stack.sql("CREATE TABLE t (id int PRIMARY KEY); SELECT bq_cdc.add_table('t', capture => 'full')")
+    told = said(stack, """SELECT bq_cdc.apply_config('{"tables": []}', dry_run => true)""")
+    assert told.index("no longer read") < told.index("nothing has changed")

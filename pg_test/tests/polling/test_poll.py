@@ -162,7 +162,8 @@ def test_columns_masks_and_filters_apply(stack):
         CREATE UNLOGGED TABLE t (id int PRIMARY KEY, v text, secret text, gone bool, updated_at timestamptz);
         INSERT INTO t SELECT g, 'v', 's', g = 3, now() FROM generate_series(1, 3) g
     """)
-    add(stack, "t", exclude_columns="{secret,updated_at,gone}", row_filter="NOT gone", mask='{"v": "null"}')
+    hiding = {"exclude_columns": "{secret,updated_at,gone}", "mask": '{"v": "null"}'}
+    add(stack, "t", row_filter="NOT gone", reveal="{id}", **hiding)
     assert values(stack, "t") == {1: None, 2: None}
     stack.sql("UPDATE t SET gone = NOT gone, updated_at = now() WHERE id > 1")
     stack.sync()

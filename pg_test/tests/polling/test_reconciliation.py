@@ -2,7 +2,7 @@
 
 import pytest
 from support import bag, events
-from support.choosing import refusal
+from support.choosing import refusal, said
 from support.faults import appended
 from support.polled import add, alter, create, values
 from support.truth import assert_equal
@@ -31,7 +31,7 @@ def test_a_table_that_is_equal_is_not_sent_again(stack):
     create(stack)
     stack.sql("ALTER TABLE t ADD secret text DEFAULT 'x', ADD born date DEFAULT '1990-01-01'")
     options = {"row_filter": "v <> 'v2'", "mask": '{"secret": "sha256"}', "partition_by": "born"}
-    add(stack, "t", look_back="0", **options)
+    add(stack, "t", look_back="0", reveal="{id}", **options)
     assert stack.value("SELECT reconcile_every::text FROM bq_cdc.options") == "1 day"
     stack.sql("UPDATE t SET v = 'v2', updated_at = now() WHERE id = 3; INSERT INTO t VALUES (4, 'new')")
     stack.sync()
@@ -39,6 +39,31 @@ def test_a_table_that_is_equal_is_not_sent_again(stack):
     reconcile(stack)
     assert values(stack, "t") == {1: "v1", 4: "new"}
     assert (stack.table("t")["generation"], stack.sql("TABLE bq_cdc.traffic")) == (0, before)
+
+
+@pytest.mark.parametrize(
+    ("option", "is_sent"),
+    [
+        ("look_back => '0'", False),
+        ("reveal => '{id}'", False),
+        ("reveal => '{id, v}'", True),
+        ("""reveal => '{id}', mask => '{"v": "sha256"}'""", True),
+    ],
+)
+def test_the_key_of_a_filtered_row_stays_in_postgres_unless_it_is_hashed_or_revealed(stack, option, is_sent):
+    create(stack)
+    stack.sql("ALTER TABLE t ADD gone bool DEFAULT false")
+    call = f"""SELECT bq_cdc.add_table('t', capture => 'poll', cursor_column => 'updated_at', key => '{{id, v}}',
+                                       row_filter => 'NOT gone', {option})"""
+    assert ("stops passing its filter" in said(stack, call)) != is_sent
+    stack.sync()
+    stack.sql("UPDATE t SET gone = true, updated_at = now() WHERE id = 1")
+    stack.sql("INSERT INTO t VALUES (4, 'secret', now(), true)")
+    stack.sync()
+    assert (stack.value("SELECT deletes FROM bq_cdc.traffic") > 0) == is_sent
+    assert sorted(values(stack, "t")) == ([2, 3] if is_sent else [1, 2, 3])
+    reconcile(stack)
+    assert (sorted(values(stack, "t")), stack.table("t")["generation"], problems(stack)) == ([2, 3], 0, [])
 
 
 def test_deleted_rows_and_keys_that_are_spelled_anew_leave(stack):

@@ -224,7 +224,7 @@ pub fn inherited(draft: &Draft, wish: &Wish) -> String {
         .chain(draft.options.filter.as_ref().map(|_| "the rows that its filter does not pass".into()))
         .collect();
     let now = if all.is_empty() { "no column that it has now".into() } else { all.join(", ") };
-    format!("It takes after {}, and so hides {now}.", wish.inherited.join(" and "))
+    format!("Because of {}, it hides {now}.", wish.inherited.join(" and "))
 }
 
 /// `first` is what must run before the table can be added.

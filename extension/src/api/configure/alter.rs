@@ -162,7 +162,9 @@ pub fn alter(
         let role = role::name(reader).unwrap_or_default();
         session.say(Notice::new(format!("table \"{}\" is now read with the rights of {role}", subject.name)));
     }
-    if (was.polling(), &was.key, &was.cursor_column) != (is.polling(), &is.key, &is.cursor_column) {
+    if (was.polling(), &was.key, &was.cursor_column) != (is.polling(), &is.key, &is.cursor_column)
+        || before.guarded_key().is_empty() && !draft.options.table.guarded_key().is_empty()
+    {
         session.notices.append(&mut draft.polling_notices);
     }
     if was.partition_by != is.partition_by || sends_other {
@@ -270,6 +272,13 @@ fn exposures(entry: &Entry, request: &Request, draft: &Draft) -> Vec<Exposure> {
             })
         }
         Exposed::Rows => draft.spec.row_filter.is_none(),
+        Exposed::Keys => {
+            let is_confirmed = draft.spec.key.iter().flatten().any(|name| request.given.reveals(name));
+            draft.spec.reveal.is_some()
+                && draft.options.filter.is_some()
+                && table.guarded_key().is_empty()
+                && !is_confirmed
+        }
         Exposed::Table => true,
     };
     entry.exposures.iter().filter(lasts).cloned().collect()

@@ -39,7 +39,7 @@ pub fn export(session: &Session) -> Result<Json, Error> {
 }
 
 fn portable(session: &Session, rule: Rule) -> Rule {
-    Rule { options: session.portable(rule.options), ..rule }
+    Rule { options: session.portable(rule.options), named_columns: Vec::new(), ..rule }
 }
 
 #[derive(Deserialize)]
@@ -60,6 +60,9 @@ pub fn apply(session: &mut Session, Arguments { config, dry_run }: Arguments) ->
         true => work(session),
         false => transaction::undone(|| work(session)).inspect(|_| session.effect = Effect::Nothing),
     }?;
+    if dry_run != Some(false) {
+        session.say(Notice::new("this was a dry run, so nothing has changed".into()));
+    }
     outcomes.sort_by(|one, other| one.table_name.cmp(&other.table_name));
     Ok(json!(outcomes))
 }

@@ -81,7 +81,7 @@ pub fn request(session: &Session, subject: &Subject, keys: &Json) -> Result<Json
     let given = read(subject, &facts, keys)?;
     check_shape(subject, &facts, &key, &given)?;
     if let Some(number) = find_in_source(session, subject, &given)? {
-        let detail = format!("Postgres still has a row with key number {number}.");
+        let detail = format!("Postgres still has a row that matches entry {number} of key.");
         return Err(refuse(&detail, "Delete the row first. That can be in the same transaction."));
     }
     let columns =
@@ -105,7 +105,7 @@ fn read<'a>(subject: &Subject, facts: &'a Facts, keys: &Json) -> Result<Vec<Give
             }
             let text = value.as_str().filter(|text| text.len() <= MAX_VALUE_BYTES).ok_or_else(|| {
                 invalid(format!(
-                    "In key number {number}, \"{name}\" must be a number, a boolean or a string of up to {MAX_VALUE_BYTES} bytes."
+                    "In entry {number} of key, \"{name}\" must be a number, a boolean or a string of up to {MAX_VALUE_BYTES} bytes."
                 ))
             })?;
             given

@@ -116,8 +116,22 @@ pub fn store(
             )));
         }
     }
+    check_named_columns(schema, rule)?;
     session.cause(Effect::Changes);
     Ok(configuration::write("_store_rule", &row))
+}
+
+/// A misspelt name would leave the column that was meant in clear.
+fn check_named_columns(schema: &Schema, rule: &Rule) -> Result<(), Error> {
+    if rule.named_columns.is_empty() {
+        return Ok(());
+    }
+    let question = json!({ "schema": schema.oid, "include": rule.include });
+    let columns: Vec<String> = configuration::read("_included_columns", &question);
+    let Some(name) = rule.unknown_column(&columns) else { return Ok(()) };
+    let detail = "It is in mask or exclude_columns, and no table that the rule includes has it.";
+    let hint = "Correct the name. To hide a column that is yet to come, name it in hide.";
+    Err(Error::new("42703", detail, hint).saying(format!("column \"{name}\" does not exist")))
 }
 
 /// Removes the tables that a rule added and that are now excluded, except these relations.
