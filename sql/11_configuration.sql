@@ -273,4 +273,5 @@ COMMENT ON TABLE bq_cdc.erasure_log IS 'The rows behind bq_cdc.erasures';
 COMMENT ON SEQUENCE bq_cdc.erasure_log_id_seq IS 'Internal: numbers the erasures';
 
 CREATE TABLE bq_cdc.taken_tables (relation bq_cdc._relation, rule bigint);
+ALTER TABLE bq_cdc.taken_tables REPLICA IDENTITY FULL;
 COMMENT ON TABLE bq_cdc.taken_tables IS 'Takes what the rules of a dump of release 0.1.0 were done with';

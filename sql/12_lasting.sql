@@ -29,4 +29,6 @@ CREATE TABLE bq_cdc.source_tables (
     overrides jsonb, selection jsonb, placement jsonb, polling jsonb, compact_every interval, keep_detached boolean,
     paused boolean, resyncs bigint, resynced_at pg_lsn, anchors text[]
 );
+-- Under a publication FOR ALL TABLES, Postgres would otherwise refuse to delete its rows.
+ALTER TABLE bq_cdc.source_tables REPLICA IDENTITY FULL;
 COMMENT ON TABLE bq_cdc.source_tables IS 'Takes the tables of a dump of release 0.1.0';

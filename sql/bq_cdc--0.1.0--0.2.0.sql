@@ -63,22 +63,18 @@ BEGIN
     END LOOP;
 END $$;
 
--- include: 10_*.sql 11_*.sql
-
--- Postgres rewrites no table that decoding may read as a catalog, and nothing decodes now.
-ALTER TABLE bq_cdc.salt RESET (user_catalog_table);
-ALTER TABLE bq_cdc.salt ALTER secret TYPE bq_cdc._secret USING secret::bq_cdc._secret;
-ALTER TABLE bq_cdc.salt SET (user_catalog_table = true);
-
--- include: 1[34]_*.sql [2-8]*.sql 90_*.sql
-
 DO $$
 DECLARE
     dependents text := (
-        SELECT string_agg(DISTINCT pg_describe_object(d.classid, d.objid, 0), ', ')
-        FROM pg_depend d, pg_identify_object(d.refclassid, d.refobjid, 0) old, pg_identify_object(d.classid, d.objid, 0) own
-        WHERE d.deptype = 'n' AND old.schema IN ('bq_cdc_0_1', 'bq_cdc_0_1_code')
-          AND strpos(own.identity, 'bq_cdc_0_1') = 0 AND strpos(own.identity, 'bq_cdc.source_tables') = 0);
+        SELECT regexp_replace(string_agg(DISTINCT pg_describe_object(classid, objid, 0), ', '), 'bq_cdc_0_1\w*', 'bq_cdc', 'g')
+        FROM (SELECT d.classid, d.objid
+              FROM pg_depend d, pg_identify_object(d.refclassid, d.refobjid, d.refobjsubid) old, pg_identify_object(d.classid, d.objid, 0) own
+              WHERE d.deptype = 'n' AND own.identity !~ '\mbq_cdc(_0_1|_0_1_code)?\.'
+                AND (old.schema IN ('bq_cdc_0_1', 'bq_cdc_0_1_code') OR old.identity ~ '^bq_cdc\.(source_tables|salt\.secret)')
+              UNION
+              SELECT t.tableoid, t.oid FROM pg_trigger t JOIN pg_class c ON c.oid = tgrelid JOIN pg_proc p ON p.oid = tgfoid
+              WHERE NOT tgisinternal AND (relnamespace = 'bq_cdc_0_1'::regnamespace OR c.oid = 'bq_cdc.source_tables'::regclass)
+                AND pronamespace <> 'bq_cdc_0_1_code'::regnamespace) users);
 BEGIN
     IF dependents IS NOT NULL THEN
         RAISE 'cannot upgrade bq_cdc while other objects depend on what it replaces' USING
@@ -87,6 +83,15 @@ BEGIN
             HINT = 'Drop them, upgrade, and create them again.';
     END IF;
 END $$;
+
+-- include: 10_*.sql 11_*.sql
+
+-- Postgres rewrites no table that decoding may read as a catalog, and nothing decodes now.
+ALTER TABLE bq_cdc.salt RESET (user_catalog_table);
+ALTER TABLE bq_cdc.salt ALTER secret TYPE bq_cdc._secret USING secret::bq_cdc._secret;
+ALTER TABLE bq_cdc.salt SET (user_catalog_table = true);
+
+-- include: 1[34]_*.sql [2-8]*.sql 90_*.sql
 
 DROP SCHEMA bq_cdc_0_1_code CASCADE;
 
@@ -98,7 +103,7 @@ ALTER TABLE bq_cdc.source_tables
     ALTER placement DROP NOT NULL, ALTER keep_detached DROP NOT NULL, ALTER paused DROP NOT NULL, ALTER resyncs DROP NOT NULL,
     ALTER resynced_at DROP NOT NULL, ALTER paused DROP DEFAULT, ALTER resyncs DROP DEFAULT, ALTER resynced_at DROP DEFAULT,
     ALTER relation TYPE text, ALTER added_by TYPE bq_cdc._role USING NULL, ALTER filter_by TYPE bq_cdc._role USING NULL,
-    ADD anchors text[];
+    ADD anchors text[], REPLICA IDENTITY FULL;
 COMMENT ON TABLE bq_cdc.source_tables IS 'Takes the tables of a dump of release 0.1.0';
 
 -- What is stored.
@@ -118,6 +123,8 @@ SELECT setval('bq_cdc.source_tables_id_seq', last_value, is_called) FROM bq_cdc_
 SELECT setval('bq_cdc.watched_schemas_id_seq', last_value, is_called) FROM bq_cdc_0_1.watched_schemas_id_seq;
 SELECT setval('bq_cdc.event_log_id_seq', last_value, is_called) FROM bq_cdc_0_1.event_log_id_seq;
 
+-- The rule of a dropped schema stayed until the recorder had noticed.
+DELETE FROM bq_cdc_0_1.watched_schemas WHERE namespace NOT IN (SELECT oid FROM pg_namespace);
 INSERT INTO bq_cdc.watched_schemas (id, namespace, include, exclude, write_mode, modes, options, added_by)
 SELECT id, namespace::text, include, exclude, write_mode, modes, options, added_by::oid FROM bq_cdc_0_1.watched_schemas;
 INSERT INTO bq_cdc.schema_oids SELECT id, system_identifier, namespace FROM bq_cdc_0_1.watched_schemas, pg_control_system();
@@ -183,7 +190,12 @@ BEGIN
              ) o (kind, name, object) USING (kind, name)) LOOP
         EXECUTE statement;
     END LOOP;
-    FOREACH statement IN ARRAY ARRAY(SELECT bq_cdc._grants_for_admins()) LOOP
+    -- A role that could dump the configuration still can.
+    FOREACH statement IN ARRAY ARRAY(
+        SELECT format('GRANT SELECT ON %s TO %s', dumped::regclass, grantee)
+        FROM bq_cdc_0_1.granted, pg_extension, unnest(extconfig) dumped
+        WHERE (kind, name, privilege_type, extname) = ('TABLE', 'source_tables', 'SELECT', 'bq_cdc')
+    ) || ARRAY(SELECT bq_cdc._grants_for_admins()) LOOP
         EXECUTE statement;
     END LOOP;
 END $$;

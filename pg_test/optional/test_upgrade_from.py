@@ -1,5 +1,7 @@
 """Upgrades from the commit that `--from` names to this checkout."""
 
+import re
+
 import pytest
 from support import add, add_pair, assert_pair_in_step, changes, error_of, events, every_option, polled, shown
 from support.analytics import freshness, now, synced
@@ -35,6 +37,17 @@ def stack(make_stack):
     return make_stack(extension=False, start_sidecar=False)
 
 
+def install_first_release(stack, earlier):
+    install(stack, earlier)
+    if stack.value("SELECT extversion FROM pg_extension WHERE extname = 'bq_cdc'") != "0.1.0":
+        pytest.skip("only the upgrade from 0.1.0 meets this")
+
+
+def change_programs(stack):
+    use_extension(stack, CHECKOUT)
+    use_sidecar(stack, CHECKOUT)
+
+
 @pytest.mark.parametrize("order", ORDERS)
 def test_the_earlier_commit_upgrades_without_a_new_copy(earlier, stack, order):
     assert_upgrades(stack, earlier, CHECKOUT, order)
@@ -58,8 +71,7 @@ def test_every_option_and_the_changes_in_the_slot_survive_the_upgrade(earlier, s
     every_option.write(stack, 11)
     stack.sql("ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO admin")
 
-    use_extension(stack, CHECKOUT)
-    use_sidecar(stack, CHECKOUT)
+    change_programs(stack)
     if stack.value(
         "SELECT installed_version <> default_version FROM pg_available_extensions WHERE name = 'bq_cdc'"
     ):
@@ -119,25 +131,81 @@ def test_the_update_is_refused_while_the_earlier_library_runs(earlier, stack):
     assert "Restart the server" in error.message_hint
 
 
+@pytest.mark.parametrize(
+    "state",
+    ["CREATE PUBLICATION everything FOR ALL TABLES", "DROP SCHEMA gone"],
+    ids=["publication", "dropped_schema"],
+)
+def test_the_upgrade_passes_in_an_unusual_database(earlier, stack, state):
+    install_first_release(stack, earlier)
+    stack.sql("CREATE SCHEMA gone; CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
+    stack.sql("SELECT bq_cdc.add_schema('public'), bq_cdc.add_schema('gone')")
+    stack.sync()
+    change_programs(stack)
+    stack.sql(f"{state}; INSERT INTO t VALUES (2)")
+    stack.sql("ALTER EXTENSION bq_cdc UPDATE")
+    assert shown(stack, "t") == [{"id": 1}, {"id": 2}]
+
+
+def test_a_waiting_deletion_the_records_and_a_backup_role_survive(earlier, stack):
+    install_first_release(stack, earlier)
+    stack.sql("""CREATE TABLE t (id int PRIMARY KEY, at date); INSERT INTO t VALUES (1, 'infinity');
+                 CREATE TABLE u (id int PRIMARY KEY); SELECT bq_cdc.add_table('t'), bq_cdc.add_table('u');
+                 CREATE ROLE backup; GRANT USAGE ON SCHEMA bq_cdc TO backup;
+                 GRANT SELECT ON ALL TABLES IN SCHEMA bq_cdc, public TO backup;
+                 GRANT SELECT ON ALL SEQUENCES IN SCHEMA bq_cdc TO backup""")
+    stack.sync()
+    stack.sidecar.kill()
+    stack.sql("SELECT bq_cdc.remove_table('u', drop_data => true)")
+    records = [
+        "SELECT column_name, reason, count FROM bq_cdc.flagged_values",
+        "SELECT at, event FROM bq_cdc.events",
+    ]
+    before = [set(stack.sql(record)) for record in records]
+    assert all(before) and "u" in stack.bq.tables()
+    change_programs(stack)
+    stack.sql("ALTER EXTENSION bq_cdc UPDATE")
+    stack.sync()
+    assert all(rows <= set(stack.sql(record)) for rows, record in zip(before, records, strict=True))
+    assert [name for name in stack.bq.tables() if name.startswith("u")] == []
+    assert "COPY bq_cdc.sources" in stack.pg.run("pg_dump", "--role=backup")
+
+
+def test_the_upgrade_is_refused_while_it_would_take_a_users_object_with_it(earlier, stack):
+    install_first_release(stack, earlier)
+    change_programs(stack)
+    assert "ALTER EXTENSION" in error_of(stack, "SELECT * FROM bq_cdc.check()").message_hint
+    stack.sql("CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END'")
+    for own in [
+        "VIEW own AS SELECT bq_cdc.wait_for_sync()",
+        "VIEW own AS SELECT event FROM bq_cdc.event_log",
+        "VIEW own AS SELECT bq_name FROM bq_cdc.source_tables",
+        "VIEW own AS SELECT secret FROM bq_cdc.salt",
+        "TRIGGER own AFTER INSERT ON bq_cdc.event_log EXECUTE FUNCTION note()",
+    ]:
+        error = error_of(stack, f"CREATE {own}; ALTER EXTENSION bq_cdc UPDATE")
+        assert re.search(r"\bown\b", error.message_detail) and "Drop them" in error.message_hint
+    stack.sql("ALTER EXTENSION bq_cdc UPDATE")
+
+
 LEAKY = """
 CREATE TABLE t (id int PRIMARY KEY, ssn text, digits text GENERATED ALWAYS AS (lower(ssn)) STORED, gone text);
 CREATE TABLE child (PRIMARY KEY (id)) INHERITS (t); CREATE TABLE secrets (id int PRIMARY KEY);
 INSERT INTO t VALUES (1, 'SECRET', DEFAULT, 'GONE'); CREATE TABLE dropped (id int PRIMARY KEY);
 SELECT bq_cdc.add_table('t', exclude_columns => '{ssn}', row_filter => 'id > 0');
+CREATE TABLE polled (id int PRIMARY KEY, gone bool, updated_at timestamptz); INSERT INTO polled VALUES (1, false, now());
+SELECT bq_cdc.add_table('polled', capture => 'poll', cursor_column => 'updated_at', row_filter => 'NOT gone');
 SELECT bq_cdc.add_schema('public', exclude => 'public.secrets')"""
 
 
 @pytest.mark.parametrize("way", ["upgrade", "dump_without_triggers"])
 def test_what_would_now_be_held_back_goes_on_and_is_listed(earlier, stack, make_postgres, way):
-    install(stack, earlier)
-    if stack.value("SELECT extversion FROM pg_extension WHERE extname = 'bq_cdc'") != "0.1.0":
-        pytest.skip("only 0.1.0 sends these")
+    install_first_release(stack, earlier)
     stack.sql(LEAKY)
     stack.sync()
     stack.sql("ALTER TABLE t DROP gone; DROP TABLE dropped")
     stack.sync()
-    use_extension(stack, CHECKOUT)
-    use_sidecar(stack, CHECKOUT)
+    change_programs(stack)
     if way == "upgrade":
         stack.sql("ALTER EXTENSION bq_cdc UPDATE; SELECT bq_cdc.remove_table('dropped')")
     else:
@@ -156,16 +224,20 @@ def test_what_would_now_be_held_back_goes_on_and_is_listed(earlier, stack, make_
         stack.sql("SELECT bq_cdc.take_over()")
     assert shown(stack, "t") == [{"id": 1, "digits": "secret"}]
     assert "GONE" not in in_bigquery(stack)
+    stack.sql("UPDATE polled SET gone = true, updated_at = now()")
+    assert shown(stack, "polled") == []
     problems = stack.sql("SELECT subject, problem, hint FROM bq_cdc.problems")
     assert sorted((subject, problem.partition(",")[0]) for subject, problem, _ in problems) == [
         ("child", 'column "ssn" is sent in clear'),
         ("child", "every row is sent"),
+        ("polled", "the keys of filtered rows are sent"),
         ("secrets", "the table is sent"),
         ("t", 'column "digits" is sent in clear'),
     ]
     for _, _, hint in problems:
         paste(stack, hint)
-    assert hidden(stack) == {name: {"ssn": "exclude", "digits": "exclude"} for name in ("child", "t")}
+    excluded = {"ssn": "exclude", "digits": "exclude"}
+    assert hidden(stack) == {"child": excluded, "t": excluded, "polled": {}}
     assert stack.sql("TABLE bq_cdc.problems") == []
 
 
@@ -181,16 +253,13 @@ SELECT bq_cdc.add_schema('public', exclude => 'excluded_child', write_mode => 'M
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_parent_gains_its_children_or_stops_for_one_that_hides(earlier, stack, mode):
-    install(stack, earlier)
-    if stack.value("SELECT extversion FROM pg_extension WHERE extname = 'bq_cdc'") != "0.1.0":
-        pytest.skip("only 0.1.0 leaves children out")
+    install_first_release(stack, earlier)
     stack.sql(FAMILIES.replace("MODE", mode))
     stack.sync()
     stack.sidecar.kill()
     for name, value in [("plain", "waiting"), ("masked", "SECRET"), ("excluded", "SECRET")]:
         stack.sql(f"INSERT INTO {name}_child VALUES (2, '{value}'); INSERT INTO {name} VALUES (2, 'own')")
-    use_extension(stack, CHECKOUT)
-    use_sidecar(stack, CHECKOUT)
+    change_programs(stack)
     stack.sql("ALTER EXTENSION bq_cdc UPDATE")
     stack.sql(
         "INSERT INTO masked_child VALUES (3, 'SECRET'); INSERT INTO excluded_child VALUES (3, 'SECRET')"
@@ -218,9 +287,7 @@ MISSENT = {
 
 
 def test_the_upgrade_mends_the_values_that_were_sent_wrong(earlier, stack):
-    install(stack, earlier)
-    if stack.value("SELECT extversion FROM pg_extension WHERE extname = 'bq_cdc'") != "0.1.0":
-        pytest.skip("only 0.1.0 sends these")
+    install_first_release(stack, earlier)
     for name, (columns, row) in MISSENT.items():
         for mode in MODES:
             stack.sql(f"CREATE TABLE {name}_{mode} ({columns}); INSERT INTO {name}_{mode} VALUES ({row})")
@@ -238,8 +305,7 @@ def test_the_upgrade_mends_the_values_that_were_sent_wrong(earlier, stack):
     stack.sql("DELETE FROM valueless WHERE id = 1; DELETE FROM logged WHERE id = 1")
     stack.sync()
 
-    use_extension(stack, CHECKOUT)
-    use_sidecar(stack, CHECKOUT)
+    change_programs(stack)
     stack.sql("ALTER EXTENSION bq_cdc UPDATE")
     for name in ("dated", "empty", "polled", "valueless", "logged"):
         assert_equal(stack, name)
@@ -260,8 +326,7 @@ def test_an_expiry_that_the_earlier_commits_objects_inherited_is_removed(earlier
     add_pair(stack, "CREATE TABLE {t} (id int PRIMARY KEY); INSERT INTO {t} VALUES (1)")
     assert_compacts(stack, "history")
     objects = stack.bq.tables()
-    use_extension(stack, CHECKOUT)
-    use_sidecar(stack, CHECKOUT)
+    change_programs(stack)
     stack.sql("ALTER EXTENSION bq_cdc UPDATE")
     until(lambda: not any("expiration" in str(stack.bq.table(name)) for name in objects), "no expiry")
     stack.emulator.advance(30 * 86_400)
@@ -276,8 +341,7 @@ def test_a_collation_that_the_earlier_commits_tables_inherited_is_left_behind(ea
     add_pair(stack, "CREATE TABLE {t} (id int PRIMARY KEY, v text); INSERT INTO {t} VALUES (1, 'a')")
     assert_compacts(stack, "history")
     assert admin.columns("history_compacted")["v"]["collation"] == "und:ci"
-    use_extension(stack, CHECKOUT)
-    use_sidecar(stack, CHECKOUT)
+    change_programs(stack)
     stack.sql("ALTER EXTENSION bq_cdc UPDATE")
     until(lambda: stack.table("mirror")["generation"] == 1, "a new copy")
     assert_pair_in_step(stack)
@@ -300,8 +364,7 @@ def test_a_history_gains_its_feed_and_its_freshness_and_forgets_without_a_new_co
     before = stack.sql(COPIES)
 
     stack.sidecar.env["BQ_CDC_SYNC_EVERY"] = "0.2"
-    use_extension(stack, CHECKOUT)
-    use_sidecar(stack, CHECKOUT)
+    change_programs(stack)
     stack.sql("ALTER EXTENSION bq_cdc UPDATE; INSERT INTO t VALUES (3, 'c')")
     through = synced(stack)
     assert freshness(stack)["t"][0] == "streaming"

@@ -128,7 +128,7 @@ fn private_out(value: &[u8]) -> CString {
 
 #[pg_extern]
 fn check(checks: &[u8]) -> Vec<u8> {
-    to_json(&check::ask_sidecar(&from_json(checks)))
+    to_json(&check::ask_sidecar(&request(checks)))
 }
 
 #[pg_extern]

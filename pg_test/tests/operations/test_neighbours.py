@@ -132,3 +132,13 @@ def test_no_table_has_a_column_that_pg_upgrade_refuses(stack):
         SELECT DISTINCT atttypid::regtype::text FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
         WHERE relnamespace = 'bq_cdc'::regnamespace AND relkind = 'r' AND atttypid::regtype::text ~ '^(reg|aclitem)'""")
     assert types == [("regclass",)]
+
+
+def test_every_table_of_the_extension_can_be_changed_under_a_publication(stack):
+    assert (
+        stack.sql("""
+        SELECT relname FROM pg_class c
+        WHERE relnamespace = 'bq_cdc'::regnamespace AND relkind = 'r' AND relpersistence = 'p' AND relreplident <> 'f'
+          AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary)""")
+        == []
+    )

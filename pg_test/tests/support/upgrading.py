@@ -17,7 +17,7 @@ FROM pg_depend WHERE deptype = 'e' AND refobjid = (SELECT oid FROM pg_extension 
 UNION ALL
 SELECT concat_ws(' ', pg_get_functiondef(oid), proacl) FROM pg_proc WHERE pronamespace = 'bq_cdc'::regnamespace
 UNION ALL
-SELECT concat_ws(' ', oid::regclass, coalesce(relacl, acldefault('r', relowner)), reloptions,
+SELECT concat_ws(' ', oid::regclass, coalesce(relacl, acldefault('r', relowner)), reloptions, relreplident,
                  pg_get_viewdef(oid), pg_get_indexdef(oid)) FROM class
 UNION ALL
 SELECT concat_ws(' ', attrelid::regclass, rank() OVER (PARTITION BY attrelid ORDER BY attnum), attname,
