@@ -7,6 +7,7 @@ import pytest
 from support import add, add_pair, error_of, on_pair, polled, wait_for_fault
 from support.analytics import FRESH, freshness, now, synced
 from support.faults import DENIED, HANG, PATIENT
+from support.manual import SHOP, skipped_examples
 from support.project import wait_for_problem
 
 from harness.administrator import Administrator
@@ -118,6 +119,19 @@ def test_a_failure_to_write_it_is_a_problem_and_holds_no_table_up(stack):
     stack.emulator.clear_faults()
     assert synced(stack) <= freshness(stack)["t"][1]
     until(lambda: not stack.sql("TABLE bq_cdc.problems"), "the problem to end")
+
+
+def test_the_manuals_query_across_tables_runs(stack):
+    stack.sql(SHOP)
+    for table in ["orders", "customers"]:
+        add(stack, table, "append_only")
+    for table in ["orders", "customers"]:
+        synced(stack, table)
+    # The emulator runs no scripts, so the variable is put in by hand.
+    (example,) = skipped_examples("querying.md")
+    declaration, query = example.replace("replica.", "").strip().split(";\n")
+    (row,) = stack.bq.query(declaration.replace("DECLARE t DEFAULT", "SELECT") + " AS t")
+    assert len(stack.bq.query(query.replace("(t)", f"({literal(row['t'])})"))) == 2
 
 
 def test_histories_at_their_lowest_time_show_whole_transactions_while_one_hangs(stack):

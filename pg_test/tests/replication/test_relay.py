@@ -45,7 +45,9 @@ def relay(make_stack, make_postgres):
         "pg_dump", "--schema-only", "--no-owner", "--no-privileges", "--no-publications"
     )
     stack.pg.run("psql", "--set=ON_ERROR_STOP=1", input=schema)
-    stack.sql(f"CREATE SUBSCRIPTION from_managed CONNECTION '{address(relay.managed)}' PUBLICATION to_bigquery")
+    stack.sql(
+        f"CREATE SUBSCRIPTION from_managed CONNECTION '{address(relay.managed)}' PUBLICATION to_bigquery"
+    )
     stack.sql("SELECT * FROM bq_cdc.add_schema('public', modes => '{\"history\": \"append_only\"}')")
     relay.assert_in_step()
     return relay

@@ -2,7 +2,7 @@
 
 The page gets a stack with `SHOP`, and its blocks run in order. A block fenced as `sql googlesql`
 goes to BigQuery, and `<!-- setup: ... -->` or `<!-- googlesql setup: ... -->` runs unseen. A block
-fenced as `sql skip` needs another server, so a test that has one gets it from `skipped_examples`.
+fenced as `sql skip` needs more than this stack, so another test gets it from `skipped_examples`.
 """
 
 import re

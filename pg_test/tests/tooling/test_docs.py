@@ -21,8 +21,8 @@ def test_the_examples_run(make_stack, page):
 
 def test_only_the_examples_that_other_tests_run_are_skipped():
     skipped = {page.name: count for page in PAGES if (count := page.read_text().count("```sql skip"))}
-    # By test_failover.py, test_relay.py, and test_subscriptions.py with test_mysql.py.
-    assert skipped == {"failover.md": 1, "relay.md": 2, "sources.md": 2}
+    # Each is read by a call of `skipped_examples`.
+    assert skipped == {"failover.md": 1, "querying.md": 1, "relay.md": 2, "sources.md": 2}
 
 
 def test_the_reference_has_every_public_function_argument_view_and_column(make_stack):
