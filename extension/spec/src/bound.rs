@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::binding::{Column, ColumnId, Sighting, State};
 use crate::takers::Basis;
-use crate::{Binding, Capture, Spec, Treatment, expression, hiding};
+use crate::{Binding, Spec, Treatment, expression, hiding};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Bound {
@@ -73,20 +73,6 @@ impl Bound {
         let present =
             self.binding.present().map(|(id, column)| (column.name().into(), treatments[id as usize]));
         present.filter(|(_, treatment)| *treatment != Treatment::Clear).collect()
-    }
-
-    /// The key columns that keep a poll from sending a delete for a row that fails the filter.
-    ///
-    /// A poll cannot tell whether such a row has ever passed, so the delete would give away the key of a
-    /// hidden row. That takes a key whose every column is hashed or revealed.
-    pub fn guarded_key(&self) -> Vec<ColumnId> {
-        let options = &self.spec.options;
-        if options.capture() != Capture::Poll || self.spec.filter.is_none() {
-            return Vec::new();
-        }
-        let treatments = hiding::treatments(options, &self.binding);
-        let is_guarded = |id: &ColumnId| treatments[*id as usize] == Treatment::Clear && !options.reveals(id);
-        options.key.iter().flatten().copied().filter(is_guarded).collect()
     }
 
     /// A column that is sent in clear, and that a partition or a child with these columns makes from a hidden one

@@ -171,6 +171,10 @@ def test_a_copy_whose_snapshot_has_become_too_old_stops(make_stack):
     stack.emulator.clear_faults()
     assert "bq_cdc.resync" in stopped(stack, "t", "old_snapshot_threshold")["hint"]
     assert stack.complete_generations("t") == []
+    # Postgres would also end the new copy, or the wait for it, after five seconds.
+    stack.sql("ALTER SYSTEM RESET old_snapshot_threshold")
+    stack.pg.stop()
+    stack.pg.start()
     stack.sql("SELECT bq_cdc.resync('t')")
     stack.sync()
     assert verify(stack, "t")["matches"]

@@ -1,7 +1,6 @@
 //! Takes over what release 0.1.0 stored, after an upgrade or from one of its dumps.
 
 use bq_cdc_spec::binding::Attribute;
-use bq_cdc_spec::change::Request;
 use bq_cdc_spec::format_1::Row;
 use bq_cdc_spec::inherit::Inheritance;
 use bq_cdc_spec::{Bound, Error, Spec, Treatment};
@@ -89,7 +88,6 @@ pub fn audit() -> Result<(), Error> {
                 hint,
             });
         }
-        exposures.extend(reveal_key(&subject, &mut table));
         if entry.rule.is_some() && configuration::read("_is_excluded_now", &relation) {
             let call = Spec::default().call("remove_table", &subject.name);
             let hint =
@@ -106,21 +104,6 @@ pub fn audit() -> Result<(), Error> {
         );
     }
     Ok(())
-}
-
-/// Has a polled table go on sending a delete for each row that fails its filter.
-fn reveal_key(subject: &Subject, table: &mut Bound) -> Option<Exposure> {
-    let key = Some(table.guarded_key()).filter(|key| !key.is_empty())?;
-    let stop = Request { reset: vec!["reveal".into()], ..Request::default() }.alter_call(&subject.name);
-    table.spec.options.reveal.get_or_insert_default().extend(key);
-    Some(Exposure {
-        subject: Exposed::Keys,
-        problem: "the keys of filtered rows are sent, in deletes".into(),
-        hint: format!(
-            "To go on sending them, name the key's columns in the reveal of alter_table. \
-             To leave those deletes to the reconciliation, run: {stop}"
-        ),
-    })
 }
 
 fn inheritances(subject: &Subject, relatives: &Relatives, entry: &Entry) -> Vec<Inheritance> {
