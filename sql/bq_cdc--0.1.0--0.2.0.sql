@@ -31,6 +31,11 @@ CREATE TABLE bq_cdc_0_1.tables AS
 SELECT id, relation::oid::text, added_as, added_by::oid, filter_by::oid, write_mode, bq_name, overrides, selection, placement,
        polling, compact_every, keep_detached, paused, resyncs, resynced_at
 FROM bq_cdc.source_tables;
+-- The extension's objects, with the rules, constraints and the like of its relations.
+CREATE TABLE bq_cdc_0_1.own AS
+WITH members AS (SELECT classid, objid FROM pg_depend
+                 WHERE deptype = 'e' AND refobjid = (SELECT oid FROM pg_extension WHERE extname = 'bq_cdc'))
+TABLE members UNION SELECT classid, objid FROM pg_depend WHERE deptype IN ('a', 'i') AND (refclassid, refobjid) IN (TABLE members);
 ALTER TABLE bq_cdc.former_filters DROP CONSTRAINT former_filters_table_id_fkey, ADD passes_over oid[] NOT NULL DEFAULT '{}';
 UPDATE bq_cdc.former_filters SET filter = filter || '{"objects": []}' WHERE filter IS NOT NULL;
 DROP TRIGGER note_removal ON bq_cdc.source_tables;
@@ -68,8 +73,8 @@ DECLARE
     dependents text := (
         SELECT regexp_replace(string_agg(DISTINCT pg_describe_object(classid, objid, 0), ', '), 'bq_cdc_0_1\w*', 'bq_cdc', 'g')
         FROM (SELECT d.classid, d.objid
-              FROM pg_depend d, pg_identify_object(d.refclassid, d.refobjid, d.refobjsubid) old, pg_identify_object(d.classid, d.objid, 0) own
-              WHERE d.deptype = 'n' AND own.identity !~ '\mbq_cdc(_0_1|_0_1_code)?\.'
+              FROM pg_depend d, pg_identify_object(d.refclassid, d.refobjid, d.refobjsubid) old
+              WHERE d.deptype = 'n' AND (d.classid, d.objid) NOT IN (TABLE bq_cdc_0_1.own)
                 AND (old.schema IN ('bq_cdc_0_1', 'bq_cdc_0_1_code') OR old.identity ~ '^bq_cdc\.(source_tables|salt\.secret)')
               UNION
               SELECT t.tableoid, t.oid FROM pg_trigger t JOIN pg_class c ON c.oid = tgrelid JOIN pg_proc p ON p.oid = tgfoid
