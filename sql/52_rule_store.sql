@@ -60,9 +60,10 @@ CREATE FUNCTION bq_cdc._included_columns(rule jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN RETURN (
     SELECT coalesce(jsonb_agg(DISTINCT attname), '[]')
-    FROM pg_class c JOIN pg_attribute ON attrelid = c.oid AND attnum > 0 AND NOT attisdropped
+    FROM pg_class c JOIN pg_attribute ON attrelid = c.oid AND attnum > 0 AND NOT attisdropped,
+         bq_cdc._loosely(bq_cdc._texts(rule->'exclude'), (SELECT nspname FROM pg_namespace WHERE oid = (rule->>'schema')::oid)) excluded
     WHERE relnamespace = (rule->>'schema')::oid AND relkind IN ('r', 'p', 'f', 'v', 'm')
-        AND relname LIKE ANY (bq_cdc._texts(rule->'include')));
+        AND relname LIKE ANY (bq_cdc._texts(rule->'include')) AND NOT bq_cdc._is_among(relname, excluded));
 END $$;
 COMMENT ON FUNCTION bq_cdc._included_columns IS 'Internal: the names of the columns of the tables that a rule includes';
 

@@ -51,7 +51,9 @@ def found_family(world: World, random: Random, family: str) -> str:
     )
     if not hiding:
         hide |= {column.upper(): random.choice(TREATMENTS) for column in secrets}
-    if (chance := random.random()) < 0.07:
+    if (chance := random.random()) < 0.02:
+        capture = "capture => 'poll', every => '1 s', cursor_column => 'n', send_filtered_keys => true"
+    elif chance < 0.07:
         # The key has the mark of a filtered row.
         capture = "capture => 'poll', every => '1 s', cursor_column => 'n', key => '{id, zone, note}'"
     elif chance < 0.15:

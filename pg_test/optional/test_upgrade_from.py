@@ -181,6 +181,8 @@ def test_the_upgrade_is_refused_while_it_would_take_a_users_object_with_it(earli
         "VIEW own AS SELECT event FROM bq_cdc.event_log",
         "VIEW own AS SELECT bq_name FROM bq_cdc.source_tables",
         "VIEW own AS SELECT secret FROM bq_cdc.salt",
+        "VIEW bq_cdc.own AS SELECT event FROM bq_cdc.event_log",
+        "FUNCTION own(bq_cdc.event_log) RETURNS int RETURN 1",
         "TRIGGER own AFTER INSERT ON bq_cdc.event_log EXECUTE FUNCTION note()",
     ]:
         error = error_of(stack, f"CREATE {own}; ALTER EXTENSION bq_cdc UPDATE")
@@ -188,13 +190,14 @@ def test_the_upgrade_is_refused_while_it_would_take_a_users_object_with_it(earli
     stack.sql("ALTER EXTENSION bq_cdc UPDATE")
 
 
-LEAKY = """
+ADD_POLLED = "SELECT bq_cdc.add_table('polled', capture => 'poll', cursor_column => 'updated_at', row_filter => 'NOT gone')"
+LEAKY = f"""
 CREATE TABLE t (id int PRIMARY KEY, ssn text, digits text GENERATED ALWAYS AS (lower(ssn)) STORED, gone text);
 CREATE TABLE child (PRIMARY KEY (id)) INHERITS (t); CREATE TABLE secrets (id int PRIMARY KEY);
 INSERT INTO t VALUES (1, 'SECRET', DEFAULT, 'GONE'); CREATE TABLE dropped (id int PRIMARY KEY);
-SELECT bq_cdc.add_table('t', exclude_columns => '{ssn}', row_filter => 'id > 0');
+SELECT bq_cdc.add_table('t', exclude_columns => '{{ssn}}', row_filter => 'id > 0');
 CREATE TABLE polled (id int PRIMARY KEY, gone bool, updated_at timestamptz); INSERT INTO polled VALUES (1, false, now());
-SELECT bq_cdc.add_table('polled', capture => 'poll', cursor_column => 'updated_at', row_filter => 'NOT gone');
+{ADD_POLLED};
 SELECT bq_cdc.add_schema('public', exclude => 'public.secrets')"""
 
 
@@ -224,13 +227,13 @@ def test_what_would_now_be_held_back_goes_on_and_is_listed(earlier, stack, make_
         stack.sql("SELECT bq_cdc.take_over()")
     assert shown(stack, "t") == [{"id": 1, "digits": "secret"}]
     assert "GONE" not in in_bigquery(stack)
-    stack.sql("UPDATE polled SET gone = true, updated_at = now()")
+    stack.sql(f"{ADD_POLLED}; UPDATE polled SET gone = true, updated_at = now()")
     assert shown(stack, "polled") == []
     problems = stack.sql("SELECT subject, problem, hint FROM bq_cdc.problems")
     assert sorted((subject, problem.partition(",")[0]) for subject, problem, _ in problems) == [
         ("child", 'column "ssn" is sent in clear'),
         ("child", "every row is sent"),
-        ("polled", "the keys of filtered rows are sent"),
+        ("polled", "the key of each filtered row is sent"),
         ("secrets", "the table is sent"),
         ("t", 'column "digits" is sent in clear'),
     ]

@@ -216,6 +216,7 @@ impl Spec {
             ("cursor_column", self.cursor_column.is_some()),
             ("look_back", self.look_back.is_some()),
             ("reconcile_every", self.reconcile_every.is_some()),
+            ("send_filtered_keys", self.sends_filtered_keys()),
         ];
         let for_both = [("key", self.key.is_some()), ("every", self.every.is_some())];
         let strays = match self.capture() {
@@ -225,7 +226,8 @@ impl Spec {
         };
         let capture = self.capture().name();
         if let Some((stray, _)) = strays.into_iter().find(|(_, is_given)| *is_given) {
-            let detail = "cursor_column, look_back and reconcile_every are for poll. key and every are for poll and full.";
+            let detail = "cursor_column, look_back, reconcile_every and send_filtered_keys are for poll. \
+                          key and every are for poll and full.";
             Err(Error::new(Error::INVALID_PARAMETER, detail, "Leave it out, or add capture => 'poll'.")
                 .saying(format!("{stray} does not go with capture => '{capture}'")))
         } else if self.is_polled() && self.mode() == WriteMode::AppendOnly {

@@ -114,6 +114,7 @@ impl Row {
             every: polling.as_ref().map(|polling| Interval(polling.every_s)),
             look_back: by_cursor.map(|polling| Interval(polling.look_back_s)),
             reconcile_every: by_cursor.map(|_| RECONCILE_EVERY),
+            send_filtered_keys: by_cursor.and(selection.filter.as_ref()).map(|_| true),
             ..Spec::default()
         };
         let mut options = by_attnum.map_columns(|_, &attnum| Some(id(&mut columns, attnum)));

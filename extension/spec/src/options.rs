@@ -118,6 +118,9 @@ options! {
     types: Types, can_change: true, suits_many: true;
     deletes: Deletes, can_change: true, suits_many: true;
     retain: Interval, can_change: true, suits_many: true;
+    /// Whether a poll sends a delete for each row that fails the filter. It cannot tell whether such a row has
+    /// ever passed, so that gives away the keys of hidden rows.
+    send_filtered_keys: bool, can_change: true, suits_many: true;
 }
 
 /// The filter that says on purpose that every row is sent.
@@ -138,6 +141,15 @@ impl<C: Ord> Spec<C> {
 
     pub fn keeps_detached(&self) -> bool {
         self.keep_detached == Some(true)
+    }
+
+    pub fn sends_filtered_keys(&self) -> bool {
+        self.send_filtered_keys == Some(true)
+    }
+
+    /// Whether a row that stops passing the filter stays in BigQuery until the next reconciliation.
+    pub fn has_late_deletes(&self) -> bool {
+        self.capture() == Capture::Poll && self.filter().is_some() && !self.sends_filtered_keys()
     }
 
     pub fn has_soft_deletes(&self) -> bool {
@@ -203,6 +215,7 @@ impl<C: Ord> Spec<C> {
         self.types.take_if(|types| *types == Types::Standard);
         self.deletes.take_if(|deletes| *deletes == Deletes::Hard);
         self.keep_detached.take_if(|keeps| !*keeps);
+        self.send_filtered_keys.take_if(|sends| !*sends);
         self.capture.take_if(|capture| *capture == Capture::Wal);
         self
     }

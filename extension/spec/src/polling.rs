@@ -103,6 +103,7 @@ impl Spec {
             look_back: None,
             every: None,
             reconcile_every: None,
+            send_filtered_keys: None,
             ..self.polled(None)
         };
         Self { capture: Some(Capture::Full), ..spec }.with_defaults()

@@ -22,7 +22,7 @@ pub struct Rule {
     pub modes: BTreeMap<String, WriteMode>,
     /// It has no `mask` and no `exclude_columns`: those become patterns of `hide`.
     pub options: Spec,
-    /// The patterns that a call's `mask` and `exclude_columns` have become. Each must match a column.
+    /// The names in a call's `mask` and `exclude_columns`, as they were typed. Each must be a column's.
     pub named_columns: Vec<String>,
 }
 
@@ -37,9 +37,11 @@ impl Rule {
         let mut options = Spec::take(fields, intervals)?;
         let excluded =
             options.exclude_columns.take().into_iter().flatten().map(|name| (name, Treatment::Exclude));
-        let named = excluded.chain(options.mask.take().into_iter().flatten());
-        let named = Patterns::new(named.map(|(name, treatment)| (pattern::exactly(&name), treatment)))?;
-        options.hide.get_or_insert_default().extend(&named);
+        let named: Vec<_> = excluded.chain(options.mask.take().into_iter().flatten()).collect();
+        let exact =
+            Patterns::new(named.iter().map(|(name, treatment)| (pattern::exactly(name), *treatment)))?;
+        options.hide.get_or_insert_default().extend(&exact);
+        let named_columns = named.into_iter().map(|(name, _)| name).collect();
         options.write_mode = Some(options.mode());
 
         let mut take = |name| fields.remove(name).filter(|json| !json.is_null());
@@ -56,13 +58,7 @@ impl Rule {
             let mode = WriteMode::parse("write_mode", &mode)?;
             modes.extend(patterns("modes", &json!(list))?.into_iter().map(|pattern| (pattern, mode)));
         }
-        Ok(Self {
-            include,
-            exclude,
-            modes,
-            options: options.tidy(),
-            named_columns: named.0.into_keys().collect(),
-        })
+        Ok(Self { include, exclude, modes, options: options.tidy(), named_columns })
     }
 
     /// Adds to each exclusion that begins with the schema the same without it, which outlasts a rename of the schema.
@@ -85,12 +81,16 @@ impl Rule {
         }
     }
 
-    /// One of its `named_columns` that is none of these. Without tables, nothing can be told.
-    pub fn unknown_column(&self, columns: &[String]) -> Option<String> {
-        let is_known =
-            |named: &&String| columns.iter().any(|name| pattern::matches(named, name) == Some(true));
-        let unknown = self.named_columns.iter().find(|named| !is_known(named) && !columns.is_empty())?;
-        Some(unknown.replace("\\_", "_"))
+    /// One of its `named_columns` that is none of these, and that the rule which it replaces did not hide either.
+    /// Without tables, nothing can be told.
+    pub fn unknown_column(&self, columns: &[String], earlier: Option<&Self>) -> Option<&str> {
+        let hidden = earlier.and_then(|earlier| earlier.options.hide.as_ref());
+        let is_known = |name: &str| {
+            let exact = pattern::exactly(name);
+            hidden.is_some_and(|hide| hide.0.contains_key(&exact))
+                || columns.iter().any(|column| pattern::matches(&exact, column) == Some(true))
+        };
+        self.named_columns.iter().map(String::as_str).find(|name| !columns.is_empty() && !is_known(name))
     }
 
     /// The options for one table. Those that name columns apply as far as the table has them, except the
@@ -108,7 +108,6 @@ impl Rule {
     /// A call that repeats a rule goes on hiding what it hid.
     pub fn keep_hiding(&mut self, earlier: &Self) {
         if let Some(hide) = &earlier.options.hide {
-            self.named_columns.retain(|pattern| !hide.0.contains_key(pattern));
             let mut joined = hide.clone();
             joined.0.extend(self.options.hide.take().into_iter().flat_map(|given| given.0));
             self.options.hide = Some(joined);

@@ -29,7 +29,7 @@ const YEAR_1000: i64 = -365_242 * 86_400_000_000;
 pub struct Read {
     /// Only rows whose cursor is at least this, or NULL.
     pub from: Option<i64>,
-    /// BigQuery has earlier rows, so one that fails the row filter is sent as a delete, if its key may leave.
+    /// BigQuery has earlier rows, so one that fails the row filter may be sent as a delete.
     pub is_increment: bool,
     /// The rows before `from` too. They are never sent as deletes, and do not count for the highest cursor.
     pub with_earlier: bool,
@@ -155,7 +155,9 @@ impl<'a> Source<'a> {
         let (options, mut columns) = (&self.entry.options, self.table.root.attributes());
         let treatments = options.treatments(&self.table.root);
         columns.retain(|column| treatments.of(column).is_read() || options.filters_by(column.attnum));
-        let sends_deletes = read.is_increment && options.table.guarded_key().is_empty();
+        let sends_deletes = read.is_increment && options.table.spec.options.sends_filtered_keys();
+        let keys = sends_deletes.then(|| Selection::of_keys(&self.table.root, &self.schema, options));
+        let mut keys = keys.transpose().map_err(Halt::Refused)?;
         let (sql, root, selection) =
             (self.select(&columns, read.bound()), &self.table.root, &mut self.selection);
         let (mut entries, mut sent_at) = (EntryWriter::default(), Instant::now());
@@ -178,9 +180,8 @@ impl<'a> Source<'a> {
                 selection
                     .write(&mut entries, root, (Action::Insert, cursor as u64), row)
                     .map_err(Halt::Refused)?;
-            } else if sends_deletes && is_due {
-                selection
-                    .write(&mut entries, root, (Action::Delete, cursor as u64), row)
+            } else if let Some(keys) = keys.as_mut().filter(|_| is_due) {
+                keys.write(&mut entries, root, (Action::Delete, cursor as u64), row)
                     .map_err(Halt::Refused)?;
             }
             if entries.bytes().len() >= CHUNK_BYTES || sent_at.elapsed() >= CHUNK_TIME {

@@ -4,7 +4,7 @@
 //! choose among a table's present and former filters.
 
 use bq_cdc_protocol::rows::{Action, EntryWriter};
-use bq_cdc_protocol::schema::Schema;
+use bq_cdc_protocol::schema::{NULLED, Schema};
 
 use super::describe::Table;
 use super::filter::{self, RowFilter};
@@ -45,6 +45,15 @@ impl Selection {
         let writer = writer.numbering(children::is_numbered(root.oid(), schema, leaf));
         let filter = options.filter.as_ref().map(|filter| RowFilter::new(root, filter, leaf)).transpose()?;
         Ok(Self { table: root.qualified_name(), writer, filter })
+    }
+
+    /// Writes NULL for every column outside the key.
+    pub fn of_keys(root: &Relation, schema: &Schema, options: &Options) -> Result<Self, Refusal> {
+        let mut keys = schema.clone();
+        for column in keys.columns.iter_mut().filter(|column| !schema.key.contains(&column.attnum)) {
+            column.kind = NULLED;
+        }
+        Self::new(root, &keys, options, root)
     }
 
     /// Whether a row may take long, however little comes of it.

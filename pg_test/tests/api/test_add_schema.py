@@ -221,6 +221,9 @@ def test_a_misspelt_column_is_refused_unless_there_is_no_table_yet(stack, hiding
     )
     error = error_of(stack, f"SELECT bq_cdc.add_schema('public', 't%', {hiding})")
     assert error.sqlstate == "42703" and "hide" in error.message_hint
+    assert (
+        error_of(stack, f"SELECT bq_cdc.add_schema('public', exclude => 'u', {hiding})").sqlstate == "42703"
+    )
     stack.sql(f"SELECT bq_cdc.add_schema('public', 'later%', {hiding})")
     assert stack.sql("TABLE bq_cdc.tables") == []
 
@@ -231,3 +234,5 @@ def test_a_rule_can_be_repeated_after_its_hidden_column_is_dropped(stack):
     assert stack.sql(call) == [("added",)]
     stack.sql('ALTER TABLE t DROP "Last_Name"')
     assert stack.sql(call) == [("skipped",)]
+    stack.sql("""SELECT bq_cdc.apply_config(
+        '{"schemas": [{"schema": "public", "exclude": ["u"], "exclude_columns": ["last_name"]}]}')""")

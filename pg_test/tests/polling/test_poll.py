@@ -163,7 +163,7 @@ def test_columns_masks_and_filters_apply(stack):
         INSERT INTO t SELECT g, 'v', 's', g = 3, now() FROM generate_series(1, 3) g
     """)
     hiding = {"exclude_columns": "{secret,updated_at,gone}", "mask": '{"v": "null"}'}
-    add(stack, "t", row_filter="NOT gone", reveal="{id}", **hiding)
+    add(stack, "t", row_filter="NOT gone", send_filtered_keys=True, **hiding)
     assert values(stack, "t") == {1: None, 2: None}
     stack.sql("UPDATE t SET gone = NOT gone, updated_at = now() WHERE id > 1")
     stack.sync()

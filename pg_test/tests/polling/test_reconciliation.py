@@ -8,6 +8,7 @@ from support.polled import add, alter, create, values
 from support.truth import assert_equal
 from support.verifying import verify
 
+from harness.relay import overheard
 from harness.wait import until
 
 RECONCILED_AT = "SELECT min((state#>>'{poll,reconciled_at}')::bigint) FROM bq_cdc.table_state"
@@ -31,7 +32,7 @@ def test_a_table_that_is_equal_is_not_sent_again(stack):
     create(stack)
     stack.sql("ALTER TABLE t ADD secret text DEFAULT 'x', ADD born date DEFAULT '1990-01-01'")
     options = {"row_filter": "v <> 'v2'", "mask": '{"secret": "sha256"}', "partition_by": "born"}
-    add(stack, "t", look_back="0", reveal="{id}", **options)
+    add(stack, "t", look_back="0", send_filtered_keys=True, **options)
     assert stack.value("SELECT reconcile_every::text FROM bq_cdc.options") == "1 day"
     stack.sql("UPDATE t SET v = 'v2', updated_at = now() WHERE id = 3; INSERT INTO t VALUES (4, 'new')")
     stack.sync()
@@ -41,29 +42,39 @@ def test_a_table_that_is_equal_is_not_sent_again(stack):
     assert (stack.table("t")["generation"], stack.sql("TABLE bq_cdc.traffic")) == (0, before)
 
 
-@pytest.mark.parametrize(
-    ("option", "is_sent"),
-    [
-        ("look_back => '0'", False),
-        ("reveal => '{id}'", False),
-        ("reveal => '{id, v}'", True),
-        ("""reveal => '{id}', mask => '{"v": "sha256"}'""", True),
-    ],
-)
-def test_the_key_of_a_filtered_row_stays_in_postgres_unless_it_is_hashed_or_revealed(stack, option, is_sent):
+@pytest.mark.parametrize("is_sent", [False, True])
+def test_a_filtered_row_stays_in_postgres_and_so_does_its_key_unless_that_is_to_be_sent(stack, is_sent):
+    stack.sql("""CREATE TABLE t (id text PRIMARY KEY, v text, gone bool, updated_at timestamptz DEFAULT now());
+                 INSERT INTO t VALUES ('kept', 'witness', false), ('leaving', 'v', false)""")
+    call = """SELECT bq_cdc.add_table('t', capture => 'poll', cursor_column => 'updated_at', row_filter => 'NOT gone',
+                                      send_filtered_keys => %s)"""
+    with overheard(stack) as heard:
+        assert ("stops passing its filter" in said(stack, call, [is_sent])) != is_sent
+        stack.sync()
+        stack.sql("UPDATE t SET gone = true, updated_at = now() WHERE id = 'leaving'")
+        stack.sql("INSERT INTO t VALUES ('hidden key', 'hidden value', true)")
+        assert sorted(values(stack, "t")) == (["kept"] if is_sent else ["kept", "leaving"])
+        reconcile(stack)
+        assert (list(values(stack, "t")), stack.table("t")["generation"], problems(stack)) == (
+            ["kept"],
+            0,
+            [],
+        )
+    sent = b"".join(heard)
+    assert [text in sent for text in (b"witness", b"hidden key", b"hidden value")] == [True, is_sent, False]
+
+
+def test_a_rule_passes_send_filtered_keys_on_and_another_capture_ends_it(stack):
     create(stack)
-    stack.sql("ALTER TABLE t ADD gone bool DEFAULT false")
-    call = f"""SELECT bq_cdc.add_table('t', capture => 'poll', cursor_column => 'updated_at', key => '{{id, v}}',
-                                       row_filter => 'NOT gone', {option})"""
-    assert ("stops passing its filter" in said(stack, call)) != is_sent
-    stack.sync()
-    stack.sql("UPDATE t SET gone = true, updated_at = now() WHERE id = 1")
-    stack.sql("INSERT INTO t VALUES (4, 'secret', now(), true)")
-    stack.sync()
-    assert (stack.value("SELECT deletes FROM bq_cdc.traffic") > 0) == is_sent
-    assert sorted(values(stack, "t")) == ([2, 3] if is_sent else [1, 2, 3])
-    reconcile(stack)
-    assert (sorted(values(stack, "t")), stack.table("t")["generation"], problems(stack)) == ([2, 3], 0, [])
+    assert "does not go with" in refusal(stack, "SELECT bq_cdc.add_table('t', send_filtered_keys => true)")[1]
+    stack.sql(
+        "SELECT bq_cdc.add_schema('public', capture => 'poll', row_filter => 'id > 1', send_filtered_keys => true)"
+    )
+    assert stack.value("SELECT send_filtered_keys FROM bq_cdc.options")
+    stack.sql("SELECT bq_cdc.apply_config(bq_cdc.export_config())")
+    assert stack.value("SELECT send_filtered_keys FROM bq_cdc.options")
+    alter(stack, "t", "capture => 'full'")
+    assert not stack.value("SELECT send_filtered_keys FROM bq_cdc.options")
 
 
 def test_deleted_rows_and_keys_that_are_spelled_anew_leave(stack):

@@ -16,7 +16,7 @@ SABOTAGE = {
 
 
 def test_a_short_run_leaks_nothing():
-    tally = episode.run(seed=1) + episode.run(seed=8)
+    tally = episode.run(seed=23) + episode.run(seed=8)
     print(tally)
     assert all(
         tally[name] for name in ("plain values in BigQuery", "paste_hint done", "rebuild done", "restores")

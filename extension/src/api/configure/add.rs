@@ -10,7 +10,7 @@ use super::session::{Effect, Notice, Outcome, Session};
 use super::subject::{self, Subject};
 use super::{old_rows, takers};
 use crate::store::Options;
-use crate::store::configuration::{self, Copy, Entry, Relatives, Storing};
+use crate::store::configuration::{self, Copy, Entry, Exposed, Relatives, Storing};
 
 /// What a rule adds to a call.
 pub struct ByRule {
@@ -266,6 +266,10 @@ fn repeat(
     let (mut request, before) = (request.resolve(&subject.shape)?, subject.adopt(entry));
     let was = before.named();
     request.given.bq_name = request.given.bq_name.take().or_else(|| was.bq_name.clone());
+    if entry.exposures.iter().any(|exposure| exposure.subject == Exposed::Keys) {
+        // The upgrade has set it, and no call.
+        request.given.send_filtered_keys.get_or_insert(true);
+    }
     let whole = wish(session, subject, relatives, Some(entry), &request.given, &[])?;
     if let Some(place) = entry.place.as_ref().filter(|place| place.write_mode != request.given.mode()) {
         return Err(other_mode(subject, place, &whole.spec, &removal(subject)));

@@ -163,7 +163,7 @@ pub fn alter(
         session.say(Notice::new(format!("table \"{}\" is now read with the rights of {role}", subject.name)));
     }
     if (was.polling(), &was.key, &was.cursor_column) != (is.polling(), &is.key, &is.cursor_column)
-        || before.guarded_key().is_empty() && !draft.options.table.guarded_key().is_empty()
+        || !before.named().has_late_deletes() && draft.spec.has_late_deletes()
     {
         session.notices.append(&mut draft.polling_notices);
     }
@@ -272,13 +272,7 @@ fn exposures(entry: &Entry, request: &Request, draft: &Draft) -> Vec<Exposure> {
             })
         }
         Exposed::Rows => draft.spec.row_filter.is_none(),
-        Exposed::Keys => {
-            let is_confirmed = draft.spec.key.iter().flatten().any(|name| request.given.reveals(name));
-            draft.spec.reveal.is_some()
-                && draft.options.filter.is_some()
-                && table.guarded_key().is_empty()
-                && !is_confirmed
-        }
+        Exposed::Keys => draft.spec.sends_filtered_keys() && request.given.send_filtered_keys.is_none(),
         Exposed::Table => true,
     };
     entry.exposures.iter().filter(lasts).cloned().collect()

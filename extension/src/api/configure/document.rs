@@ -174,6 +174,7 @@ fn apply_rules<'a>(session: &mut Session, document: &'a Document) -> Result<Vec<
             .iter()
             .try_for_each(|earlier| rule.check_reveals(earlier, &request.released))
             .map_err(within)?;
+        rules::check_named_columns(&schema, &rule, earlier.as_ref()).map_err(within)?;
         let keeps_filter =
             earlier.as_ref().is_some_and(|earlier| earlier.options.row_filter == rule.options.row_filter);
         let id = match (&earlier, stored.map(|stored| stored.id)) {

@@ -82,7 +82,7 @@ impl Draft {
         spec = spec.with_defaults();
         let table =
             if spec.is_polled() { Table::open_polled(subject.oid()) } else { Table::open(subject.oid()) }?;
-        let mut polling_notices =
+        let polling_notices =
             if spec.is_polled() { complete_polling(subject, &mut spec)? } else { Vec::new() };
 
         let mut bound = base.table.with(&spec, |treatment, name| request.forgets(treatment, name));
@@ -92,9 +92,6 @@ impl Draft {
                 filter::normalize(&new.spelled, &subject.relation, new.author).map_err(unusable)?;
             bound.set_filter(expression.clone(), &columns);
             filter = Some(Filter { expression, columns, author: new.author, id: 0, objects: Vec::new() });
-        }
-        if !bound.guarded_key().is_empty() {
-            polling_notices.push(late_deletes(&subject.name));
         }
         let hidden = bound.hidden();
         spec.check_columns(&subject.shape, |name| hidden.get(name).copied().unwrap_or(Treatment::Clear))?;
@@ -214,13 +211,14 @@ fn complete_polling(subject: &Subject, spec: &mut Spec) -> Result<Vec<Notice>, E
     ))
     .detail(format!("It is read every {every}, and compared with BigQuery every {reconcile_every}."))
     .hint("To have deletes sooner, give a shorter reconcile_every, or use capture => 'full'.");
-    Ok(warning.into_iter().chain([deletes]).collect())
+    let late = spec.has_late_deletes().then(|| late_deletes(table));
+    Ok(warning.into_iter().chain([deletes]).chain(late).collect())
 }
 
 fn late_deletes(table: &str) -> Notice {
     Notice::warning(format!("a row of \"{table}\" that stops passing its filter stays in BigQuery until the next reconciliation"))
         .detail("To delete it sooner, bq_cdc would have to send the key of every new or changed row that fails the filter.")
-        .hint("If those keys may leave Postgres, as with soft deletes, name the key's columns in reveal. Or mask them with sha256.")
+        .hint("If those keys may leave Postgres, as with soft deletes, give it send_filtered_keys => true.")
 }
 
 /// A replicated table of the same dataset whose `bq_name` begins as another does.

@@ -88,6 +88,18 @@ pub fn audit() -> Result<(), Error> {
                 hint,
             });
         }
+        if table.spec.options.sends_filtered_keys() {
+            let call = Spec { send_filtered_keys: Some(false), ..Spec::default() }
+                .call("alter_table", &subject.name);
+            exposures.push(Exposure {
+                subject: Exposed::Keys,
+                problem: "the key of each filtered row is sent, in a delete".into(),
+                hint: format!(
+                    "To go on sending them, give alter_table send_filtered_keys => true. \
+                     To leave those deletes to the reconciliation, run: {call}"
+                ),
+            });
+        }
         if entry.rule.is_some() && configuration::read("_is_excluded_now", &relation) {
             let call = Spec::default().call("remove_table", &subject.name);
             let hint =

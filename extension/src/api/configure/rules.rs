@@ -69,6 +69,7 @@ pub fn add_schema(session: &mut Session, arguments: &mut Map<String, Json>) -> R
     if let Some((_, earlier)) = &earlier {
         rule.keep_hiding(earlier);
     }
+    check_named_columns(&schema, &rule, earlier.as_ref().map(|(_, rule)| rule))?;
     let id = store(session, &schema, &rule, earlier.as_ref().map(|(id, _)| *id), keeps_filter)?;
     let mut outcomes = stop_excluded(session, &schema, &[])?;
     outcomes.extend(tighten(session, (id, &rule), earlier.as_ref().map(|(_, rule)| rule), old_rows, &[])?);
@@ -116,22 +117,21 @@ pub fn store(
             )));
         }
     }
-    check_named_columns(schema, rule)?;
     session.cause(Effect::Changes);
     Ok(configuration::write("_store_rule", &row))
 }
 
 /// A misspelt name would leave the column that was meant in clear.
-fn check_named_columns(schema: &Schema, rule: &Rule) -> Result<(), Error> {
+pub fn check_named_columns(schema: &Schema, rule: &Rule, earlier: Option<&Rule>) -> Result<(), Error> {
     if rule.named_columns.is_empty() {
         return Ok(());
     }
-    let question = json!({ "schema": schema.oid, "include": rule.include });
+    let question = json!({ "schema": schema.oid, "include": rule.include, "exclude": rule.exclude });
     let columns: Vec<String> = configuration::read("_included_columns", &question);
-    let Some(name) = rule.unknown_column(&columns) else { return Ok(()) };
+    let Some(name) = rule.unknown_column(&columns, earlier) else { return Ok(()) };
     let detail = "It is in mask or exclude_columns, and no table that the rule includes has it.";
     let hint = "Correct the name. To hide a column that is yet to come, name it in hide.";
-    Err(Error::new("42703", detail, hint).saying(format!("column \"{name}\" does not exist")))
+    Err(Error::new("42703", detail, hint).saying(format!("column \"{name:.100}\" does not exist")))
 }
 
 /// Removes the tables that a rule added and that are now excluded, except these relations.
