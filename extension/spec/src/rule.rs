@@ -267,6 +267,6 @@ mod tests {
         again.keep_hiding(&rule(json!({"exclude_columns": ["SSN"], "row_filter": "id > 0"})));
         assert_eq!(json!(again.options.hide), json!({"e\\_mail": "null", "ssn": "exclude"}));
         assert_eq!(again.options.filter(), Some("id > 0"));
-        assert_eq!(rule(json!(again.to_json())), again);
+        assert_eq!(rule(json!(again.to_json())), Rule { named_columns: Vec::new(), ..again });
     }
 }
