@@ -9,6 +9,7 @@ from harness.workspace import CHECKOUT, TARGET
 
 # Kept between runs, so that the dependencies compile once.
 SHARED_TARGET = TARGET / "clones"
+KEPT = TARGET / "earlier"
 
 
 def clone(directory: Path, commit: str = "HEAD") -> Path:
@@ -20,13 +21,16 @@ def clone(directory: Path, commit: str = "HEAD") -> Path:
         # Most dependencies are this checkout's, and Cargo builds anew whatever differs.
         for part in ("deps", "build", ".fingerprint"):
             shutil.copytree(TARGET / "release" / part, SHARED_TARGET / "release" / part, symlinks=True)
+    # Every clone's library has one path, so Cargo would take this one's for that of a kept clone.
+    for source in KEPT.glob("*/extension/src/lib.rs"):
+        source.touch()
     (directory / "target").symlink_to(SHARED_TARGET)
     return directory
 
 
 def kept(commit: str) -> Path:
     """A clone that stays for the next run, so that it is built once."""
-    directory = SHARED_TARGET.with_name("earlier") / _revision(commit)
+    directory = KEPT / _revision(commit)
     if not (directory / "target").is_symlink():
         shutil.rmtree(directory, ignore_errors=True)
         clone(directory, commit)
