@@ -153,9 +153,12 @@ impl Scheduler {
                         == (&place.0, &place.1, place.2)
             };
             if table.is_readable {
-                // A departure writes only where this server has written.
-                let is_claimed = wanted.departure.is_none() && intent.errands.iter().any(is_claim);
-                self.update(&table, wanted, is_held, is_claimed);
+                let is_claimed = intent.errands.iter().any(is_claim);
+                // A departure takes nothing over. It goes on only if no other server has written after it.
+                if is_claimed && wanted.departure.is_some() {
+                    table.edit(|state| state.is_relabelled = true);
+                }
+                self.update(&table, wanted, is_held, is_claimed && wanted.departure.is_none());
                 table.set_erasures(erasures.remove(&wanted.id).unwrap_or_default());
             }
             if known.is_none() {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bq_cdc_bigquery_types::TableRef;
+use bq_cdc_bigquery_types::{Table as Object, TableRef};
 use bq_cdc_protocol::TableId;
 use bq_cdc_protocol::erasure::{Confirmation, Erasure};
 use bq_cdc_protocol::intent::{Destination, Granularity, Placement, TableIntent, WriteMode};
@@ -374,6 +374,15 @@ impl Table {
             };
             outbox.urgent = true;
         });
+    }
+
+    /// Refuses to go on if this object's fencing epoch is ahead of the table's.
+    pub(crate) fn check_epoch(&self, object: Option<&Object>) -> Result<(), Failure> {
+        match self.state(|state| (state.is_behind(object), state.is_relabelled)) {
+            (false, _) => Ok(()),
+            (true, true) => Err(self.report_other_owner(&self.public_table()).into()),
+            (true, false) => Err(self.report_fork()),
+        }
     }
 
     /// Has the recorder pause the database until a user says that this server is to take over.
