@@ -116,8 +116,7 @@ impl Request {
         let mut kept = self.lifted(kept);
         let capture = self.given.capture.unwrap_or(kept.capture());
         if capture != was {
-            (kept.cursor_column, kept.every, kept.look_back, kept.reconcile_every) = (None, None, None, None);
-            kept.send_filtered_keys = None;
+            kept = kept.without_polling();
             kept.key.take_if(|_| capture == Capture::Wal);
         }
         Spec { reveal: None, ..self.given.clone() }.or(kept).tidy()

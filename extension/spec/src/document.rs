@@ -4,7 +4,7 @@ use serde_json::{Map, Value as Json};
 
 use crate::change::Request;
 use crate::expression::literal;
-use crate::rule::Rule;
+use crate::rule::{NamedColumns, Rule};
 use crate::value::{self, Intervals, Value};
 use crate::{Error, OldRows};
 
@@ -16,10 +16,17 @@ const EXAMPLE: &str = "To see the form, run: SELECT jsonb_pretty(bq_cdc.export_c
 pub struct Document {
     /// Each with its name as it was typed.
     pub tables: Vec<(String, Request)>,
-    /// The request has the `old_rows`, and in `released` the patterns that the rule reveals.
-    pub schemas: Vec<(String, Rule, Request)>,
+    /// Each with its schema's name as it was typed.
+    pub schemas: Vec<(String, RuleEntry)>,
     /// The tables that no rule may add.
     pub left_out: Vec<String>,
+}
+
+pub struct RuleEntry {
+    pub rule: Rule,
+    pub named: NamedColumns,
+    /// It has the `old_rows`, and in `released` the patterns that the rule reveals.
+    pub request: Request,
 }
 
 impl Document {
@@ -46,25 +53,26 @@ impl Document {
             })
         };
         let schema = |json| {
-            let (name, (rule, request)) = entry("schema", json, |fields| {
+            entry("schema", json, |fields| {
                 let reveal = fields.remove("reveal").filter(|json| !json.is_null());
                 let released = reveal.map_or(Ok(Vec::new()), |json| Vec::read("reveal", &json, intervals))?;
-                Ok((
-                    Rule::take(fields, intervals)?,
-                    Request { released, ..Request::take(fields, intervals)? },
-                ))
-            })?;
-            Ok((name, rule, request))
+                let (rule, named) = Rule::take(fields, intervals)?;
+                Ok(RuleEntry {
+                    rule,
+                    named,
+                    request: Request { released, ..Request::take(fields, intervals)? },
+                })
+            })
         };
         let name = |json: &Json| value::text(LEFT_OUT, json).map(String::from);
         let document = Self {
             tables: tables.into_iter().map(table).collect::<Result<_, _>>()?,
-            schemas: schemas.into_iter().map(schema).collect::<Result<_, Error>>()?,
+            schemas: schemas.into_iter().map(schema).collect::<Result<_, _>>()?,
             left_out: left_out.iter().map(name).collect::<Result<_, _>>()?,
         };
         let tables = document.tables.iter().map(|(name, request)| (name, request.old_rows));
         let mut all =
-            tables.chain(document.schemas.iter().map(|(name, _, request)| (name, request.old_rows)));
+            tables.chain(document.schemas.iter().map(|(name, entry)| (name, entry.request.old_rows)));
         match all.find(|(_, old_rows)| *old_rows == Some(OldRows::Delete)) {
             Some((name, _)) => Err(Error::invalid(
                 &format!("old_rows for {}", literal(name)),

@@ -98,15 +98,19 @@ impl Facts {
 impl Spec {
     /// The same options for a source that is read whole each time.
     pub fn in_full(&self) -> Self {
-        let spec = Self {
+        Self { capture: Some(Capture::Full), ..self.polled(None).without_polling() }.with_defaults()
+    }
+
+    /// Without the options that hold for one kind of capture, and do not carry over to another.
+    pub(crate) fn without_polling(self) -> Self {
+        Self {
             cursor_column: None,
             look_back: None,
             every: None,
             reconcile_every: None,
             send_filtered_keys: None,
-            ..self.polled(None)
-        };
-        Self { capture: Some(Capture::Full), ..spec }.with_defaults()
+            ..self
+        }
     }
 
     /// The same options for a source that is polled by this cursor.

@@ -22,13 +22,32 @@ pub struct Rule {
     pub modes: BTreeMap<String, WriteMode>,
     /// It has no `mask` and no `exclude_columns`: those become patterns of `hide`.
     pub options: Spec,
-    /// The names in a call's `mask` and `exclude_columns`, as they were typed. Each must be a column's.
-    pub named_columns: Vec<String>,
+}
+
+/// The names in a call's `mask` and `exclude_columns`, as they were typed. Each must be a column's.
+pub struct NamedColumns(Vec<String>);
+
+impl NamedColumns {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// One that is none of these columns, and that the rule which is replaced did not hide either.
+    /// Without tables, nothing can be told.
+    pub fn unknown(&self, columns: &[String], earlier: Option<&Rule>) -> Option<&str> {
+        let hidden = earlier.and_then(|earlier| earlier.options.hide.as_ref());
+        let is_known = |name: &str| {
+            let exact = pattern::exactly(name);
+            hidden.is_some_and(|hide| hide.0.contains_key(&exact))
+                || columns.iter().any(|column| pattern::matches(&exact, column) == Some(true))
+        };
+        self.0.iter().map(String::as_str).find(|name| !columns.is_empty() && !is_known(name))
+    }
 }
 
 impl Rule {
     /// Takes its arguments out of `fields`, and leaves the rest. The patterns may be lists or text.
-    pub fn take(fields: &mut Map<String, Json>, intervals: Intervals) -> Result<Self, Error> {
+    pub fn take(fields: &mut Map<String, Json>, intervals: Intervals) -> Result<(Self, NamedColumns), Error> {
         let given = |option: &str| fields.get(option).is_some_and(|json| !json.is_null());
         if let Some(option) = definitions().iter().find(|option| !option.suits_many && given(option.name)) {
             let detail = "It is about one table, so a schema's rule cannot have it.";
@@ -41,7 +60,7 @@ impl Rule {
         let exact =
             Patterns::new(named.iter().map(|(name, treatment)| (pattern::exactly(name), *treatment)))?;
         options.hide.get_or_insert_default().extend(&exact);
-        let named_columns = named.into_iter().map(|(name, _)| name).collect();
+        let named = NamedColumns(named.into_iter().map(|(name, _)| name).collect());
         options.write_mode = Some(options.mode());
 
         let mut take = |name| fields.remove(name).filter(|json| !json.is_null());
@@ -58,7 +77,7 @@ impl Rule {
             let mode = WriteMode::parse("write_mode", &mode)?;
             modes.extend(patterns("modes", &json!(list))?.into_iter().map(|pattern| (pattern, mode)));
         }
-        Ok(Self { include, exclude, modes, options: options.tidy(), named_columns })
+        Ok((Self { include, exclude, modes, options: options.tidy() }, named))
     }
 
     /// Adds to each exclusion that begins with the schema the same without it, which outlasts a rename of the schema.
@@ -79,18 +98,6 @@ impl Rule {
             1 => self.options.check(),
             _ => used.into_iter().try_for_each(|mode| self.options.in_mode(mode).check()),
         }
-    }
-
-    /// One of its `named_columns` that is none of these, and that the rule which it replaces did not hide either.
-    /// Without tables, nothing can be told.
-    pub fn unknown_column(&self, columns: &[String], earlier: Option<&Self>) -> Option<&str> {
-        let hidden = earlier.and_then(|earlier| earlier.options.hide.as_ref());
-        let is_known = |name: &str| {
-            let exact = pattern::exactly(name);
-            hidden.is_some_and(|hide| hide.0.contains_key(&exact))
-                || columns.iter().any(|column| pattern::matches(&exact, column) == Some(true))
-        };
-        self.named_columns.iter().map(String::as_str).find(|name| !columns.is_empty() && !is_known(name))
     }
 
     /// The options for one table. Those that name columns apply as far as the table has them, except the
@@ -230,7 +237,7 @@ mod tests {
     use crate::testing::{fields, intervals, shape, spec};
 
     fn rule(arguments: Json) -> Rule {
-        Rule::take(&mut fields(arguments), &intervals).unwrap()
+        Rule::take(&mut fields(arguments), &intervals).unwrap().0
     }
 
     #[test]
@@ -267,6 +274,6 @@ mod tests {
         again.keep_hiding(&rule(json!({"exclude_columns": ["SSN"], "row_filter": "id > 0"})));
         assert_eq!(json!(again.options.hide), json!({"e\\_mail": "null", "ssn": "exclude"}));
         assert_eq!(again.options.filter(), Some("id > 0"));
-        assert_eq!(rule(json!(again.to_json())), Rule { named_columns: Vec::new(), ..again });
+        assert_eq!(rule(json!(again.to_json())), again);
     }
 }

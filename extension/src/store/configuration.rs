@@ -135,7 +135,6 @@ impl StoredRule {
             exclude: self.exclude.clone(),
             modes: self.modes.clone(),
             options,
-            named_columns: Vec::new(),
         })
     }
 }

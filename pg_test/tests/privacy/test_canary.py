@@ -16,6 +16,7 @@ SABOTAGE = {
 
 
 def test_a_short_run_leaks_nothing():
+    # Both seeds have a polled table.
     tally = episode.run(seed=23) + episode.run(seed=8)
     print(tally)
     assert all(

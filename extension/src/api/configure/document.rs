@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bq_cdc_spec::Error;
 use bq_cdc_spec::change::Request;
-use bq_cdc_spec::document::{self, Document, LEFT_OUT, SCHEMAS, TABLES};
+use bq_cdc_spec::document::{self, Document, LEFT_OUT, RuleEntry, SCHEMAS, TABLES};
 use bq_cdc_spec::expression::literal;
 use bq_cdc_spec::rule::Rule;
 use serde::Deserialize;
@@ -39,7 +39,7 @@ pub fn export(session: &Session) -> Result<Json, Error> {
 }
 
 fn portable(session: &Session, rule: Rule) -> Rule {
-    Rule { options: session.portable(rule.options), named_columns: Vec::new(), ..rule }
+    Rule { options: session.portable(rule.options), ..rule }
 }
 
 #[derive(Deserialize)]
@@ -157,7 +157,7 @@ fn apply_rules<'a>(session: &mut Session, document: &'a Document) -> Result<Vec<
         rest.push((stored.rule()?, stored));
     }
     let mut applied: Vec<Applied> = Vec::new();
-    for (name, rule, request) in &document.schemas {
+    for (name, RuleEntry { rule, named, request }) in &document.schemas {
         let within = |error| document::within(&format!("schema {}", literal(name)), error);
         let schema = rules::schema(&json!(name));
         let rule = rule.clone().within(&schema.name);
@@ -174,7 +174,7 @@ fn apply_rules<'a>(session: &mut Session, document: &'a Document) -> Result<Vec<
             .iter()
             .try_for_each(|earlier| rule.check_reveals(earlier, &request.released))
             .map_err(within)?;
-        rules::check_named_columns(&schema, &rule, earlier.as_ref()).map_err(within)?;
+        rules::check_named_columns(&schema, &rule, named, earlier.as_ref()).map_err(within)?;
         let keeps_filter =
             earlier.as_ref().is_some_and(|earlier| earlier.options.row_filter == rule.options.row_filter);
         let id = match (&earlier, stored.map(|stored| stored.id)) {

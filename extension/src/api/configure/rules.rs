@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use bq_cdc_spec::change::Request;
-use bq_cdc_spec::rule::{self, Rule};
+use bq_cdc_spec::rule::{self, NamedColumns, Rule};
 use bq_cdc_spec::value::Column;
 use bq_cdc_spec::{Capture, Error, OldRows, Spec, WriteMode};
 use serde::Deserialize;
@@ -56,7 +56,8 @@ pub fn schema(namespace: &Json) -> Schema {
 
 pub fn add_schema(session: &mut Session, arguments: &mut Map<String, Json>) -> Result<Json, Error> {
     let schema = schema(&arguments.remove("schema").unwrap_or(Json::Null));
-    let mut rule = Rule::take(arguments, &seconds)?.within(&schema.name);
+    let (rule, named) = Rule::take(arguments, &seconds)?;
+    let mut rule = rule.within(&schema.name);
     let old_rows = Request::take(arguments, &seconds)?.old_rows;
     session.begin();
     let rules: Vec<StoredRule> = configuration::read("_stored_rules", &());
@@ -69,7 +70,7 @@ pub fn add_schema(session: &mut Session, arguments: &mut Map<String, Json>) -> R
     if let Some((_, earlier)) = &earlier {
         rule.keep_hiding(earlier);
     }
-    check_named_columns(&schema, &rule, earlier.as_ref().map(|(_, rule)| rule))?;
+    check_named_columns(&schema, &rule, &named, earlier.as_ref().map(|(_, rule)| rule))?;
     let id = store(session, &schema, &rule, earlier.as_ref().map(|(id, _)| *id), keeps_filter)?;
     let mut outcomes = stop_excluded(session, &schema, &[])?;
     outcomes.extend(tighten(session, (id, &rule), earlier.as_ref().map(|(_, rule)| rule), old_rows, &[])?);
@@ -122,16 +123,22 @@ pub fn store(
 }
 
 /// A misspelt name would leave the column that was meant in clear.
-pub fn check_named_columns(schema: &Schema, rule: &Rule, earlier: Option<&Rule>) -> Result<(), Error> {
-    if rule.named_columns.is_empty() {
+pub fn check_named_columns(
+    schema: &Schema,
+    rule: &Rule,
+    named: &NamedColumns,
+    earlier: Option<&Rule>,
+) -> Result<(), Error> {
+    if named.is_empty() {
         return Ok(());
     }
     let question = json!({ "schema": schema.oid, "include": rule.include, "exclude": rule.exclude });
     let columns: Vec<String> = configuration::read("_included_columns", &question);
-    let Some(name) = rule.unknown_column(&columns, earlier) else { return Ok(()) };
+    let Some(name) = named.unknown(&columns, earlier) else { return Ok(()) };
     let detail = "It is in mask or exclude_columns, and no table that the rule includes has it.";
     let hint = "Correct the name. To hide a column that is yet to come, name it in hide.";
-    Err(Error::new("42703", detail, hint).saying(format!("column \"{name:.100}\" does not exist")))
+    Err(Error::new(Error::UNDEFINED_COLUMN, detail, hint)
+        .saying(format!("column \"{name:.100}\" does not exist")))
 }
 
 /// Removes the tables that a rule added and that are now excluded, except these relations.
