@@ -92,7 +92,9 @@ UNION ALL
 SELECT 10, 'warning', table_name,
        format('BigQuery did not take %s as they were (%s): %s so far, the last at %s',
               coalesce('values of column "' || nullif(column_name, '') || '"', 'whole rows'), reason, count, date_trunc('second', last_seen)),
-       'bq_cdc.verify names the rows. Change them in the source so that they fit. This shows for a day, and then until the next copy.'
+       CASE WHEN reason IN ('null_key', 'duplicate_key') THEN 'Make its key unique and not NULL in the source, also in filtered rows.'
+            ELSE 'bq_cdc.verify names the rows. Change them in the source so that they fit.' END
+           || ' This shows for a day, and then until the next copy.'
 FROM bq_cdc.flag_counts f JOIN bq_cdc._named t ON t.id = f.table_id JOIN bq_cdc.table_state s USING (table_id)
 WHERE (column_name = '' OR reason = 'too_large')
   AND last_seen > least(clock_timestamp() - interval '1 day',

@@ -64,6 +64,19 @@ def test_a_filtered_row_stays_in_postgres_and_so_does_its_key_unless_that_is_to_
     assert [text in sent for text in (b"witness", b"hidden key", b"hidden value")] == [True, is_sent, False]
 
 
+@pytest.mark.parametrize("order", ["n", "n DESC"])
+def test_a_filtered_row_does_not_delete_one_that_passes_with_the_same_key(stack, order):
+    stack.sql(f"""CREATE TABLE base (n serial, id int, v text, gone bool, updated_at timestamptz DEFAULT now());
+                  INSERT INTO base (id, v, gone) VALUES (1, 'old', false);
+                  CREATE VIEW seen AS TABLE base ORDER BY {order}""")
+    add(stack, "seen", key="{id}", row_filter="NOT gone", send_filtered_keys=True)
+    stack.sql("INSERT INTO base (id, v, gone) VALUES (1, 'new', false)")
+    stack.sql("UPDATE base SET gone = true, updated_at = now() WHERE v = 'old'")
+    assert values(stack, "seen") == {1: "new"}
+    stack.sql("UPDATE base SET gone = true, updated_at = now() WHERE v = 'new'")
+    assert values(stack, "seen") == {}
+
+
 def test_a_rule_passes_send_filtered_keys_on_and_another_capture_ends_it(stack):
     create(stack)
     assert "does not go with" in refusal(stack, "SELECT bq_cdc.add_table('t', send_filtered_keys => true)")[1]

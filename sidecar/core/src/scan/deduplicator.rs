@@ -37,7 +37,7 @@ pub(super) struct Missed {
 pub enum Novelty {
     New,
     Known,
-    /// An earlier row of this read had its key. The one with the higher cursor stays.
+    /// An earlier row of this read had its key. A row wins over a delete, and otherwise the higher cursor does.
     Duplicate {
         wins: bool,
     },
@@ -47,8 +47,8 @@ pub struct Deduplicator {
     known: Known,
     /// Each row's cursor and digest. NULL counts as the highest cursor, since every read has those rows.
     seen: Vec<(i64, u64)>,
-    /// By the key's digest, its highest cursor.
-    keys: HashMap<u64, i64>,
+    /// By the key's digest, the winner so far: whether it is a row, and its cursor.
+    keys: HashMap<u64, (bool, i64)>,
 }
 
 impl Deduplicator {
@@ -58,16 +58,18 @@ impl Deduplicator {
 
     pub fn judge(&mut self, key: &[&[u8]], cursor: i64, is_delete: bool, cells: &[u8]) -> Novelty {
         let Known { hasher, digests, .. } = &self.known;
-        let (key, digest) = (hasher.hash_one(key), hasher.hash_one((is_delete, cells)));
+        // All deletes of a key have the same cells, and a known one must not stand for a new one.
+        let (key, digest) = (hasher.hash_one(key), hasher.hash_one((is_delete.then_some(cursor), cells)));
+        let rank = (!is_delete, cursor);
         if self.seen.len() == 2 * MAX_DIGESTS {
             keep_highest(&mut self.seen);
         }
         self.seen.push((if cursor == NO_CURSOR { i64::MAX } else { cursor }, digest));
         if let Some(highest) = self.keys.get_mut(&key) {
-            *highest = cursor.max(*highest);
-            return Novelty::Duplicate { wins: cursor == *highest };
+            *highest = rank.max(*highest);
+            return Novelty::Duplicate { wins: rank == *highest };
         } else if self.keys.len() < MAX_KEYS {
-            self.keys.insert(key, cursor);
+            self.keys.insert(key, rank);
         }
         if digests.binary_search(&digest).is_ok() { Novelty::Known } else { Novelty::New }
     }
