@@ -323,7 +323,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT bq_cdc._give_up(ARRAY(
         SELECT id FROM bq_cdc.departures
         WHERE id NOT IN (SELECT table_id FROM bq_cdc.table_state) OR NOT EXISTS (SELECT FROM bq_cdc.slot_state WHERE alive)
-        FOR UPDATE SKIP LOCKED), 'It was removed while a copy of it was due or unfinished.');
+        FOR UPDATE SKIP LOCKED), 'A copy of it is due or unfinished, and a removed table gets none.');
     DELETE FROM bq_cdc.table_state WHERE table_id NOT IN (SELECT id FROM bq_cdc.sources UNION ALL SELECT id FROM bq_cdc.departures);
     DELETE FROM bq_cdc.arrivals WHERE table_id IN (
         SELECT table_id FROM bq_cdc.arrivals

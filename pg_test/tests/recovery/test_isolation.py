@@ -196,7 +196,7 @@ def test_resync_copies_one_table_again_and_the_events_say_why(stack):
     assert changes(stack.history("sick"), "id") == [("INSERT", 1), ("RESYNC", None), ("INSERT", 1)]
     assert stack.table("well")["generation"] == 0
     assert stack.sql("SELECT event, detail FROM bq_cdc.events WHERE table_name = 'sick'")[-3:] == [
-        ("recopy", "bq_cdc.resync was called."),
+        ("recopy", "bq_cdc.resync or another call asked for a new copy."),
         ("copy_started", "Generation 1 began."),
         ("copy_complete", "1 rows were copied."),
     ]

@@ -1,5 +1,6 @@
 """Only the server that owns a table's objects writes to them, and only `take_over` changes who that is."""
 
+import contextlib
 import shutil
 
 import psycopg
@@ -281,27 +282,75 @@ def test_the_same_database_goes_on_in_its_tables_after_the_extension_is_created_
     assert_pair_in_step(stack)
 
 
-def test_a_disk_that_goes_back_to_a_snapshot_is_noticed_by_a_mirror(stack):
-    stack.sql(TABLE.format(t="t") + "; SELECT bq_cdc.add_table('t')")
-    stack.sync()
+@contextlib.contextmanager
+def undone_by_a_snapshot(stack):
     data, snapshot = stack.pg.data_dir, stack.directory / "snapshot"
     stack.pg.stop()
     shutil.copytree(data, snapshot)
     stack.pg.start()
-    stack.sql("CREATE TABLE filler AS SELECT generate_series(1, 50000)")
-    stack.sql("UPDATE t SET v = 'lost'; INSERT INTO t VALUES (2, 'lost')")
-    stack.sync()
+    yield
     stack.pg.stop()
-
     # Written in place, the files keep their inodes.
     shutil.copytree(snapshot, data, dirs_exist_ok=True)
     for path in data.rglob("*"):
         workspace.give_to_server(path)
     stack.pg.start()
+
+
+def test_a_disk_that_goes_back_to_a_snapshot_is_noticed_by_a_mirror(stack):
+    stack.sql(TABLE.format(t="t") + "; SELECT bq_cdc.add_table('t')")
+    stack.sync()
+    with undone_by_a_snapshot(stack):
+        stack.sql("CREATE TABLE filler AS SELECT generate_series(1, 50000)")
+        stack.sql("UPDATE t SET v = 'lost'; INSERT INTO t VALUES (2, 'lost')")
+        stack.sync()
     stack.sql("UPDATE t SET v = 'after the restore'")
     paste(stack, wait_for_error(stack, "restored, cloned or promoted")["hint"])
     stack.sync()
     assert values(stack, "t") == ["after the restore"]
+
+
+def test_a_removed_mirror_notices_a_snapshot_also_after_a_takeover_that_took_nothing(stack):
+    stack.sql(TABLE.format(t="t") + "; SELECT bq_cdc.add_table('t')")
+    stack.sync()
+    stack.sidecar.stop()
+    stack.sql("INSERT INTO t VALUES (2, 'last'); SELECT bq_cdc.remove_table('t')")
+    with undone_by_a_snapshot(stack):
+        stack.sidecar.start()
+        stack.sync()
+        stack.sidecar.stop()
+    stack.sql("SELECT bq_cdc.take_over()")
+    stack.sidecar.start()
+    wait_for_error(stack, "restored, cloned or promoted")
+
+
+def test_a_removed_table_writes_nothing_into_objects_that_were_taken_back(stack, make_copy):
+    stack.sql(TABLE.format(t="t") + "; SELECT bq_cdc.add_table('t', 'history')")
+    stack.sync()
+    original, copy = stack.pg, make_copy()
+    stack.sidecar.stop()
+    stack.sql("UPDATE t SET v = 'late'; SELECT bq_cdc.remove_table('t')")
+    stack.sql("SELECT bq_cdc.pause()")
+    stack.sidecar.start()
+
+    switch_to(stack, copy)
+    stack.sql("UPDATE t SET v = 'copy'")
+    stack.sql("SELECT bq_cdc.take_over()")
+    stack.sync()
+    # The new objects begin with the generation that the original knows.
+    stack.sql("SELECT bq_cdc.remove_table('t', drop_data => true), bq_cdc.add_table('t', 'history')")
+    stack.sync()
+
+    switch_to(stack, original)
+    copy.stop()
+    stack.sql("SELECT bq_cdc.take_over()")
+    until(lambda: not stack.sql("TABLE bq_cdc.errands"), "the objects to be taken back")
+    stack.sidecar.kill()
+    stack.sidecar.start()
+    stack.sql("SELECT bq_cdc.resume()")
+    stack.sync()
+    assert values(stack, "t") == ["copy"]
+    assert any("Another server" in gap for gap in events(stack, "gap"))
 
 
 def test_a_history_uses_no_new_stream_in_a_table_that_has_become_anothers(stack):

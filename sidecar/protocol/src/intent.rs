@@ -85,3 +85,9 @@ pub struct Errand {
     pub project: String,
     pub dataset: String,
 }
+
+impl Errand {
+    pub fn is_about(&self, project: &str, dataset: &str, bq_name: &str) -> bool {
+        self.project == project && self.dataset == dataset && self.bq_name == bq_name
+    }
+}

@@ -9,7 +9,7 @@ use bq_cdc_core::failure::Failure;
 use bq_cdc_core::freshness::store::{self, Row};
 use bq_cdc_core::objects::Objects;
 use bq_cdc_core::objects::errand::{Sweep, Treatment};
-use bq_cdc_core::scheduler::Table;
+use bq_cdc_core::scheduler::{Scheduler, Table};
 use bq_cdc_core::time::Backoff;
 use bq_cdc_protocol::intent::{Destination, Errand, ErrandKind};
 use tokio::time::sleep;
@@ -25,6 +25,7 @@ const AFTERMATH: Duration = Duration::from_secs(1);
 
 struct Sweeper<'a> {
     client: &'a Client,
+    scheduler: &'a Scheduler,
     dataset: Arc<Dataset>,
     sweep: Sweep<'a>,
     /// Objects with one of the table's names that are someone else's.
@@ -45,6 +46,7 @@ async fn persist(database: &Database, errand: &Errand) {
         Destination { project: errand.project.clone(), dataset: errand.dataset.clone(), location: None };
     let mut sweeper = Sweeper {
         client: &database.services.client,
+        scheduler,
         dataset: database.datasets.get(&place),
         sweep: Sweep { errand, server: &scheduler.server().owner, has_heir: false },
         spared: BTreeSet::new(),
@@ -85,7 +87,7 @@ async fn persist(database: &Database, errand: &Errand) {
 async fn bequeath(database: &Database, errand: &Errand) -> Result<bool, Failure> {
     let is_waiting = |table: &Arc<Table>| {
         let TableRef { project, dataset, table: name } = table.public_table();
-        (&project, &dataset, &name) == (&errand.project, &errand.dataset, &errand.bq_name)
+        errand.is_about(&project, &dataset, &name)
             && table.is_readable
             && !table.is_removed()
             && table.intent().departure.is_none()
@@ -127,7 +129,10 @@ impl Sweeper<'_> {
             let Some(routine) = retry(|| client.get_routine(&name)).await? else { continue };
             match &self.sweep.judge_function(function, &routine) {
                 Treatment::Delete => retry(|| client.delete_routine(&name)).await?,
-                Treatment::Relabel(ours) => retry(|| client.put_routine(&name, ours)).await?,
+                Treatment::Relabel(ours) => {
+                    self.scheduler.end_departures(self.sweep.errand).await;
+                    retry(|| client.put_routine(&name, ours)).await?;
+                }
                 Treatment::Spare => drop(self.spared.insert(name.table)),
                 Treatment::Nothing => {}
             }
@@ -137,7 +142,10 @@ impl Sweeper<'_> {
             let Some(object) = retry(|| client.get_table(&name)).await? else { continue };
             match &self.sweep.judge_object(&object) {
                 Treatment::Delete => retry(|| client.delete_table(&name)).await?,
-                Treatment::Relabel(patch) => retry(|| client.patch_table(&name, patch)).await?,
+                Treatment::Relabel(patch) => {
+                    self.scheduler.end_departures(self.sweep.errand).await;
+                    retry(|| client.patch_table(&name, patch)).await?;
+                }
                 Treatment::Spare => drop(self.spared.insert(name.table)),
                 Treatment::Nothing => {}
             }

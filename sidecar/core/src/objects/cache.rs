@@ -220,7 +220,9 @@ impl Objects {
         }
         let Some(actual) = actual else { return Err(deleted(name)) };
         definition::check(&self.table, &self.table.object(name), &actual)?;
-        self.table.check_epoch(Some(&actual))?;
+        if self.table.state(|state| state.is_behind(Some(&actual))) {
+            return Err(self.table.report_fork());
+        }
         cautions::note(&self.table, name, Some(&actual));
         repeats::check(&self.table, &self.table.object(name), &actual)?;
         // By a second look, the review has had its turn to give the tag.

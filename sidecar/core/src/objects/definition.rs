@@ -73,7 +73,7 @@ impl<'a> Owner<'a> {
         Self { server: &table.server().owner, source: &table.source, mode: table.choices.mode }
     }
 
-    pub(crate) fn labels(self, generation: Option<u64>) -> BTreeMap<String, String> {
+    pub(super) fn labels(self, generation: Option<u64>) -> BTreeMap<String, String> {
         let owner = [(SOURCE, self.source.into()), (MODE, self.mode.name().into())];
         let server = (!self.server.is_empty()).then(|| (OWNER, self.server.into()));
         let labels = owner

@@ -12,7 +12,7 @@ use crate::state::Physical;
 
 pub enum Treatment<T> {
     Delete,
-    /// Write this, which makes it ours.
+    /// Write this, which makes it ours. [`crate::scheduler::Scheduler::end_departures`] comes first.
     Relabel(T),
     /// It is ours already.
     Nothing,

@@ -50,8 +50,11 @@ impl Objects {
     fn open_epoch(&mut self) -> Step<()> {
         let table = Arc::clone(&self.table);
         let object = self.get(&table.choices.bq_name)?;
-        table.check_epoch(object.as_ref())?;
-        let (epoch, is_new) = table.state(|state| (state.epoch.clone(), state.generation.is_none()));
+        let (epoch, is_behind) = table.state(|state| (state.epoch.clone(), state.is_behind(object.as_ref())));
+        if is_behind {
+            return Err(table.report_fork().into());
+        }
+        let is_new = table.state(|state| state.generation.is_none());
         let next = epoch.next(object.as_ref(), &table.server().standby_set, is_new);
         if next != epoch {
             table.edit(|state| state.epoch = next.clone());

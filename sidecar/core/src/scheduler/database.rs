@@ -148,17 +148,12 @@ impl Scheduler {
                 .clone()
                 .unwrap_or_else(|| self.admit(wanted, conversation.stored.remove(&wanted.id), destination));
             let is_claim = |errand: &Errand| {
-                errand.kind != ErrandKind::Delete
-                    && (&errand.project, &errand.dataset, errand.bq_name.as_str())
-                        == (&place.0, &place.1, place.2)
+                errand.kind != ErrandKind::Delete && errand.is_about(&place.0, &place.1, place.2)
             };
             if table.is_readable {
-                let is_claimed = intent.errands.iter().any(is_claim);
-                // A departure takes nothing over. It goes on only if no other server has written after it.
-                if is_claimed && wanted.departure.is_some() {
-                    table.edit(|state| state.is_relabelled = true);
-                }
-                self.update(&table, wanted, is_held, is_claimed && wanted.departure.is_none());
+                // A departure writes only where this server has written. See `end_departures`.
+                let is_claimed = wanted.departure.is_none() && intent.errands.iter().any(is_claim);
+                self.update(&table, wanted, is_held, is_claimed);
                 table.set_erasures(erasures.remove(&wanted.id).unwrap_or_default());
             }
             if known.is_none() {
@@ -206,7 +201,7 @@ impl Scheduler {
             table.log("gap", "bq_cdc.take_over gave up any changes that BigQuery did not have yet.");
         }
         if table.state(|state| state.resyncs < wanted.resyncs) {
-            let reason = "bq_cdc.resync was called.";
+            let reason = "bq_cdc.resync or another call asked for a new copy.";
             table.recopy(reason);
             table.edit(|state| state.take_resyncs(wanted.resyncs, reason));
         }
@@ -291,6 +286,23 @@ impl Scheduler {
 
     pub async fn until_ended(&self) {
         self.until(|| self.has_ended().then_some(())).await;
+    }
+
+    /// The errand has found another server's object, and must wait for this before it relabels that. Afterwards
+    /// nothing would tell a removed table that the other server may have written or replaced what it knows.
+    pub async fn end_departures(&self, errand: &Errand) {
+        for table in self.tables() {
+            let name = table.public_table();
+            if table.is_readable
+                && table.intent().departure.is_some()
+                && errand.is_about(&name.project, &name.dataset, &name.table)
+            {
+                table.report_other_owner(&name);
+                if let Some(ticket) = table.unstored() {
+                    table.until(|| (table.is_stored(ticket) || table.is_removed()).then_some(())).await;
+                }
+            }
+        }
     }
 
     /// Waits until Postgres no longer asks for the errand.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bq_cdc_bigquery_types::{Table as Object, TableRef};
+use bq_cdc_bigquery_types::TableRef;
 use bq_cdc_protocol::TableId;
 use bq_cdc_protocol::erasure::{Confirmation, Erasure};
 use bq_cdc_protocol::intent::{Destination, Granularity, Placement, TableIntent, WriteMode};
@@ -376,15 +376,6 @@ impl Table {
         });
     }
 
-    /// Refuses to go on if this object's fencing epoch is ahead of the table's.
-    pub(crate) fn check_epoch(&self, object: Option<&Object>) -> Result<(), Failure> {
-        match self.state(|state| (state.is_behind(object), state.is_relabelled)) {
-            (false, _) => Ok(()),
-            (true, true) => Err(self.report_other_owner(&self.public_table()).into()),
-            (true, false) => Err(self.report_fork()),
-        }
-    }
-
     /// Has the recorder pause the database until a user says that this server is to take over.
     pub(crate) fn report_fork(&self) -> Failure {
         self.router.shared.post(|outbox| outbox.forked = true);
@@ -442,7 +433,7 @@ impl Table {
         if is_done && self.is_readable && !had_departed {
             self.record.lock().has_departed = true;
             if lacks_rows {
-                self.log("gap", "It was removed while a copy of it was due or unfinished.");
+                self.log("gap", "A copy of it is due or unfinished, and a removed table gets none.");
             }
         }
         self.record.lock().has_departed

@@ -109,7 +109,10 @@ impl Session {
         for name in sweep.names(client.list(&sweep.errand.dataset).await?.iter().map(String::as_str)) {
             match client.get(&name).await?.map(|object| sweep.judge_object(&object)) {
                 Some(Treatment::Delete) => client.delete(&name).await?,
-                Some(Treatment::Relabel(patch)) => client.patch(&name, &patch).await?,
+                Some(Treatment::Relabel(patch)) => {
+                    self.scheduler.end_departures(sweep.errand).await;
+                    client.patch(&name, &patch).await?;
+                }
                 Some(Treatment::Spare) => self.host.runtime.count("objects spared"),
                 Some(Treatment::Nothing) | None => {}
             }

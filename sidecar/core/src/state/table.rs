@@ -43,10 +43,6 @@ pub struct TableState {
     pub resyncs: i64,
     /// `bq_cdc.take_over` has asked for the next generation, which may therefore follow another server's.
     pub takes_over: bool,
-    /// `bq_cdc.take_over` has relabelled the objects since the table was removed. So their owner's label no longer
-    /// says that this server wrote there last.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub is_relabelled: bool,
     /// Whose the objects were when the last generation began.
     #[serde(default)]
     pub owner: String,
@@ -259,7 +255,7 @@ impl TableState {
         self.complete_generation().is_some() && self.poll.resyncs >= self.resyncs
     }
 
-    /// Whether this object has been written from a later state of this server, or by another server.
+    /// Whether this object has been written from a later state of this server, or by one that replaced it.
     pub fn is_behind(&self, object: Option<&Object>) -> bool {
         self.generation.is_some() && !self.takes_over && self.epoch.is_behind(object)
     }
