@@ -63,9 +63,11 @@ BEGIN RETURN (
     FROM pg_class c JOIN pg_attribute ON attrelid = c.oid AND attnum > 0 AND NOT attisdropped,
          bq_cdc._loosely(bq_cdc._texts(rule->'exclude'), (SELECT nspname FROM pg_namespace WHERE oid = (rule->>'schema')::oid)) excluded
     WHERE relnamespace = (rule->>'schema')::oid AND relkind IN ('r', 'p', 'f', 'v', 'm')
-        AND relname LIKE ANY (bq_cdc._texts(rule->'include')) AND NOT bq_cdc._is_among(relname, excluded));
+        AND relname LIKE ANY (bq_cdc._texts(rule->'include'))
+        AND ((relkind IN ('r', 'p', 'f') OR (rule->'is_polled')::boolean) AND NOT bq_cdc._is_among(relname, excluded)
+             OR c.oid IN (SELECT relation::oid FROM bq_cdc.sources UNION ALL SELECT unnest(bq_cdc._texts(rule->'listed'))::oid)));
 END $$;
-COMMENT ON FUNCTION bq_cdc._included_columns IS 'Internal: the names of the columns of the tables that a rule includes';
+COMMENT ON FUNCTION bq_cdc._included_columns IS 'Internal: the names of the columns of the tables that a rule would hide them in';
 
 CREATE FUNCTION bq_cdc._mark(relations oid[], wanted text) RETURNS SETOF bigint
 LANGUAGE sql SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off AS $$

@@ -8,6 +8,7 @@ use serde_json::{Map, Value as Json};
 
 use crate::check::Shape;
 use crate::expression::literal;
+use crate::inherit::Filter;
 use crate::options::{ALL_ROWS, definitions};
 use crate::pattern::{self, Patterns};
 use crate::value::{self, Intervals, Value};
@@ -22,6 +23,8 @@ pub struct Request {
     pub old_rows: Option<OldRows>,
     /// The rest of `reveal`: patterns, and the names of columns that are gone.
     pub released: Vec<String>,
+    /// The call itself gives `send_filtered_keys`. One that `given` has from a predecessor or a rule does not count.
+    pub asks_for_keys: bool,
 }
 
 impl Request {
@@ -44,7 +47,8 @@ impl Request {
                 "For example: reset => '{cluster_by, max_staleness}'",
             ));
         }
-        Ok(Self { given, reset, old_rows: old_rows.transpose()?, released: Vec::new() })
+        let asks_for_keys = given.sends_filtered_keys();
+        Ok(Self { given, reset, old_rows: old_rows.transpose()?, released: Vec::new(), asks_for_keys })
     }
 
     /// With each column's name as Postgres stores it.
@@ -120,6 +124,14 @@ impl Request {
             kept.key.take_if(|_| capture == Capture::Wal);
         }
         Spec { reveal: None, ..self.given.clone() }.or(kept).tidy()
+    }
+
+    /// `send_filtered_keys` holds for the filter that it was given with. So a new one ends it, unless that has it
+    /// too or this request gives it again.
+    pub fn end_sending_keys(&self, new_filter: Option<&Filter>, wanted: &mut Spec) {
+        wanted
+            .send_filtered_keys
+            .take_if(|_| new_filter.is_some_and(|new| !new.sends_keys) && !self.asks_for_keys);
     }
 
     /// Ends earlier reveals of the columns that `wanted` newly hides, unless this request reveals them again.

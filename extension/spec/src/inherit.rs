@@ -33,6 +33,8 @@ pub struct Filter {
     pub spelled: String,
     /// The role that it runs as.
     pub author: u32,
+    /// Where it comes from, it has `send_filtered_keys`.
+    pub sends_keys: bool,
 }
 
 /// A column was renamed to `name` from `origin`, or generated from it.
@@ -59,7 +61,8 @@ impl Filter {
         let renamed = |name| columns().find(|column| is_renamed_from(column, name)).map(Column::name);
         let names: Vec<_> = before.iter().map(|&name| renamed(name).unwrap_or(name)).collect();
         let spelled = expression::with_columns(&stored.expression, &names);
-        Some(Self { text: if names == before { text } else { spelled.clone() }, spelled, author })
+        let sends_keys = relative.spec.options.sends_filtered_keys();
+        Some(Self { text: if names == before { text } else { spelled.clone() }, spelled, author, sends_keys })
     }
 }
 
@@ -210,9 +213,12 @@ impl Inheritance {
         Self { patterns: patterns.clone(), ..self.clone() }.treatment(name) != Treatment::Clear
     }
 
-    /// Whether it has a filter that is not the heir's.
+    /// Whether it has a filter that is not the heir's, or keeps the keys of filtered rows that the heir sends.
     pub fn filters_otherwise(&self, heir: &Bound) -> bool {
-        self.filter.as_ref().is_some_and(|filter| Some(&filter.spelled) != heir.spelled_filter().as_ref())
+        self.filter.as_ref().is_some_and(|filter| {
+            Some(&filter.spelled) != heir.spelled_filter().as_ref()
+                || !filter.sends_keys && heir.spec.options.sends_filtered_keys()
+        })
     }
 
     fn treatment(&self, name: &str) -> Treatment {
@@ -272,18 +278,21 @@ fn displaced(relative: &Bound, heir: &Binding, column: &Column) -> Option<Treatm
 pub fn joined_filter(inheritances: &[Inheritance], lesser: impl Fn(u32, u32) -> u32) -> Option<Filter> {
     let mut filters: Vec<&Filter> = Vec::new();
     let has = |known: &str, text: &str| known == text || known.contains(&format!("({text}\n)"));
-    for filter in inheritances.iter().filter_map(|inheritance| inheritance.filter.as_ref()) {
+    let all = || inheritances.iter().filter_map(|inheritance| inheritance.filter.as_ref());
+    for filter in all() {
         if filters.iter().all(|known| !has(&known.text, &filter.text) && known.spelled != filter.spelled) {
             filters.push(filter);
         }
     }
     // A user's text can end in a comment.
     let join = |one: &str, other: &str| format!("({one}\n) AND ({other}\n)");
-    filters.into_iter().cloned().reduce(|one, other| Filter {
+    let joined = filters.into_iter().cloned().reduce(|one, other| Filter {
         text: join(&one.text, &other.text),
         spelled: join(&one.spelled, &other.spelled),
         author: lesser(one.author, other.author),
-    })
+        ..one
+    })?;
+    Some(Filter { sends_keys: all().all(|filter| filter.sends_keys), ..joined })
 }
 
 /// The names of the columns that the tables of a schema hide.

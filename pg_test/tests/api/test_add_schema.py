@@ -228,6 +228,18 @@ def test_a_misspelt_column_is_refused_unless_there_is_no_table_yet(stack, hiding
     assert stack.sql("TABLE bq_cdc.tables") == []
 
 
+def test_a_column_counts_as_spelt_right_in_just_the_tables_that_a_rule_would_hide_it_in(stack):
+    stack.sql("""CREATE TABLE t (id int PRIMARY KEY, email text); CREATE VIEW seen AS SELECT email AS e_mail FROM t;
+                 CREATE TABLE named (id int PRIMARY KEY, ssn text)""")
+    error = error_of(stack, "SELECT bq_cdc.add_schema('public', exclude_columns => '{e_mail}')")
+    assert error.sqlstate == "42703"
+    stack.sql("""SELECT bq_cdc.apply_config('{"tables": [{"table": "named"}],
+        "schemas": [{"schema": "public", "exclude": ["named"], "exclude_columns": ["ssn"]}]}', dry_run => true)""")
+    stack.sql("SELECT bq_cdc.add_table('named')")
+    stack.sql("SELECT bq_cdc.add_schema('public', exclude => 'named', exclude_columns => '{ssn}')")
+    assert stack.value("SELECT hidden FROM bq_cdc.options WHERE table_name = 'named'") == {"ssn": "exclude"}
+
+
 def test_a_rule_can_be_repeated_after_its_hidden_column_is_dropped(stack):
     stack.sql('CREATE TABLE t (id int PRIMARY KEY, "Last_Name" text)')
     call = "SELECT result FROM bq_cdc.add_schema('public', exclude_columns => '{last_name}')"

@@ -117,6 +117,7 @@ pub fn add(
     }
     let likewise = rule.as_ref().map_or(&[][..], |rule| &rule.likewise);
     let mut wish = wish(session, subject, relatives, relatives.own.as_ref(), &request.given, likewise)?;
+    request.end_sending_keys(wish.new_filter.as_ref(), &mut wish.spec);
     if let Some(hide) = &mut wish.spec.hide {
         hide.0.retain(|pattern, _| !request.released.contains(pattern));
     }

@@ -14,6 +14,8 @@ use crate::source::{describe, filter_names, guard};
 use crate::store::configuration::{Copy, Entry, Exposed, Exposure, Relatives, Storing};
 use crate::store::options::{Attached, Options};
 
+const KEYS_SENT: &str = "It now sends the keys of its filtered rows.";
+
 /// How a request is to be read.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Manner {
@@ -97,6 +99,9 @@ fn wish(
     }
     inheritances.extend(parts);
     wish.inherit(subject, given, &inheritances);
+    if given.row_filter.is_none() || given.row_filter != was.row_filter {
+        request.end_sending_keys(wish.new_filter.as_ref(), &mut wish.spec);
+    }
     if manner != Manner::Call && wish.spec.row_filter == was.row_filter {
         wish.new_filter = None;
     }
@@ -184,6 +189,9 @@ pub fn alter(
         (!difference.revealed.is_empty())
             .then(|| ("revealed", format!("{}.", difference.revealed.join(", ")))),
     );
+    let reveals_keys =
+        is.sends_filtered_keys() && draft.spec.filter().is_some() && !was.sends_filtered_keys();
+    events.extend(reveals_keys.then(|| ("revealed", "The keys of its filtered rows.".into())));
     events.extend(
         (difference.hides_more() && !wish.inherited.is_empty())
             .then(|| ("hidden", add::inherited(&draft, &wish))),
@@ -220,7 +228,10 @@ pub fn alter(
     Ok(Outcome {
         copied_again: why.is_some(),
         revealed: difference.revealed,
-        detail: why,
+        detail: match reveals_keys {
+            true => Some(why.map_or(KEYS_SENT.into(), |why| format!("{KEYS_SENT} {why}"))),
+            false => why,
+        },
         ..Outcome::new(&subject.name, "altered")
     })
 }

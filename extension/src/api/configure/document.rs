@@ -98,7 +98,7 @@ fn make_match(session: &mut Session, document: &Document) -> Result<Vec<Outcome>
         return Err(fault.about(&format!("{name:.200}")));
     }
     let (listed, left_out) = named.split_at(document.tables.len());
-    let applied = apply_rules(session, document)?;
+    let applied = apply_rules(session, document, listed)?;
 
     // Removals come first, since they free names in BigQuery.
     let mut outcomes = Vec::new();
@@ -151,7 +151,11 @@ fn make_match(session: &mut Session, document: &Document) -> Result<Vec<Outcome>
     Ok(outcomes)
 }
 
-fn apply_rules<'a>(session: &mut Session, document: &'a Document) -> Result<Vec<Applied<'a>>, Error> {
+fn apply_rules<'a>(
+    session: &mut Session,
+    document: &'a Document,
+    listed: &[u32],
+) -> Result<Vec<Applied<'a>>, Error> {
     let mut rest = Vec::new();
     for stored in configuration::read::<Vec<StoredRule>>("_stored_rules", &()) {
         rest.push((stored.rule()?, stored));
@@ -174,7 +178,7 @@ fn apply_rules<'a>(session: &mut Session, document: &'a Document) -> Result<Vec<
             .iter()
             .try_for_each(|earlier| rule.check_reveals(earlier, &request.released))
             .map_err(within)?;
-        rules::check_named_columns(&schema, &rule, named, earlier.as_ref()).map_err(within)?;
+        rules::check_named_columns(&schema, &rule, named, earlier.as_ref(), listed).map_err(within)?;
         let keeps_filter =
             earlier.as_ref().is_some_and(|earlier| earlier.options.row_filter == rule.options.row_filter);
         let id = match (&earlier, stored.map(|stored| stored.id)) {

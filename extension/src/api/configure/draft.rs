@@ -35,7 +35,12 @@ pub struct Wish {
 impl Wish {
     /// `given` is the part of `spec` that the caller has given.
     pub fn new(spec: Spec, given: &Spec, caller: u32) -> Self {
-        let own = |text: &str| inherit::Filter { text: text.into(), spelled: text.into(), author: caller };
+        let own = |text: &str| inherit::Filter {
+            text: text.into(),
+            spelled: text.into(),
+            author: caller,
+            sends_keys: false,
+        };
         Self { new_filter: given.filter().map(own), spec, inherited: Vec::new() }
     }
 
@@ -218,7 +223,7 @@ fn complete_polling(subject: &Subject, spec: &mut Spec) -> Result<Vec<Notice>, E
 fn late_deletes(table: &str) -> Notice {
     Notice::warning(format!("a row of \"{table}\" that stops passing its filter stays in BigQuery until the next reconciliation"))
         .detail("To delete it sooner, bq_cdc would have to send the key of every new or changed row that fails the filter.")
-        .hint("If those keys may leave Postgres, as with soft deletes, give it send_filtered_keys => true.")
+        .hint("If those keys may leave Postgres, as with soft deletes, call bq_cdc.alter_table with send_filtered_keys => true.")
 }
 
 /// A replicated table of the same dataset whose `bq_name` begins as another does.

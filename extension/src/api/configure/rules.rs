@@ -70,7 +70,7 @@ pub fn add_schema(session: &mut Session, arguments: &mut Map<String, Json>) -> R
     if let Some((_, earlier)) = &earlier {
         rule.keep_hiding(earlier);
     }
-    check_named_columns(&schema, &rule, &named, earlier.as_ref().map(|(_, rule)| rule))?;
+    check_named_columns(&schema, &rule, &named, earlier.as_ref().map(|(_, rule)| rule), &[])?;
     let id = store(session, &schema, &rule, earlier.as_ref().map(|(id, _)| *id), keeps_filter)?;
     let mut outcomes = stop_excluded(session, &schema, &[])?;
     outcomes.extend(tighten(session, (id, &rule), earlier.as_ref().map(|(_, rule)| rule), old_rows, &[])?);
@@ -122,20 +122,21 @@ pub fn store(
     Ok(configuration::write("_store_rule", &row))
 }
 
-/// A misspelt name would leave the column that was meant in clear.
+/// A misspelt name would leave the column that was meant in clear. `listed` are about to be added by name.
 pub fn check_named_columns(
     schema: &Schema,
     rule: &Rule,
     named: &NamedColumns,
     earlier: Option<&Rule>,
+    listed: &[u32],
 ) -> Result<(), Error> {
     if named.is_empty() {
         return Ok(());
     }
-    let question = json!({ "schema": schema.oid, "include": rule.include, "exclude": rule.exclude });
+    let question = json!({ "schema": schema.oid, "include": rule.include, "exclude": rule.exclude, "is_polled": rule.options.is_polled(), "listed": listed });
     let columns: Vec<String> = configuration::read("_included_columns", &question);
     let Some(name) = named.unknown(&columns, earlier) else { return Ok(()) };
-    let detail = "It is in mask or exclude_columns, and no table that the rule includes has it.";
+    let detail = "It is in mask or exclude_columns, and no table that the rule applies to has it.";
     let hint = "Correct the name. To hide a column that is yet to come, name it in hide.";
     Err(Error::new(Error::UNDEFINED_COLUMN, detail, hint)
         .saying(format!("column \"{name:.100}\" does not exist")))
@@ -162,8 +163,10 @@ pub fn tighten(
 ) -> Result<Vec<Outcome>, Error> {
     let earlier_filter = earlier.and_then(|earlier| earlier.options.filter());
     let new_filter = rule.options.filter().filter(|&text| Some(text) != earlier_filter);
+    let sends_keys = rule.options.sends_filtered_keys();
+    let ends_keys = !sends_keys && earlier.is_some_and(|earlier| earlier.options.sends_filtered_keys());
     let mut outcomes = Vec::new();
-    if rule.options.hide.is_none() && new_filter.is_none() {
+    if rule.options.hide.is_none() && new_filter.is_none() && !ends_keys {
         return Ok(outcomes);
     }
     for relation in configuration::read::<Vec<u32>>("_replicated_under", &id)
@@ -175,12 +178,15 @@ pub fn tighten(
         let Some(entry) = relatives.replicated() else { continue };
         let is_excluded = relatives.rules.iter().any(|(stored, excludes)| stored.id == id && *excludes);
         // A filter that was given to the table itself stays.
-        let own_filter = subject.adopt(entry).named().row_filter;
+        let own = subject.adopt(entry).named();
         let takes_filter =
-            !is_excluded && own_filter.as_deref().is_none_or(|text| Some(text) == earlier_filter);
+            !is_excluded && own.row_filter.as_deref().is_none_or(|text| Some(text) == earlier_filter);
+        let row_filter = new_filter.filter(|_| takes_filter).map(String::from);
+        let settles_keys = row_filter.is_some() || ends_keys && (takes_filter || entry.rule == Some(id));
+        let asks_for_keys = settles_keys && sends_keys && own.sends_filtered_keys();
         let given =
-            Spec { row_filter: new_filter.filter(|_| takes_filter).map(String::from), ..Spec::default() };
-        let request = Request { given, old_rows, ..Request::default() };
+            Spec { row_filter, send_filtered_keys: settles_keys.then_some(asks_for_keys), ..Spec::default() };
+        let request = Request { given, old_rows, asks_for_keys, ..Request::default() };
         let outcome = alter::alter(session, &subject, &relatives, &request, Manner::IfNeeded);
         outcomes.push(outcome.map_err(|error| error.about(&subject.name))?);
     }

@@ -124,6 +124,7 @@ pub fn from_rules(rules: &[(StoredRule, bool)]) -> Result<Vec<Inheritance>, Erro
                 text: text.into(),
                 spelled: text.into(),
                 author: stored.filter_by,
+                sends_keys: options.sends_filtered_keys(),
             }),
             patterns: options.hide.unwrap_or_default(),
             ..Inheritance::default()
