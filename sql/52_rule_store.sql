@@ -64,8 +64,10 @@ BEGIN RETURN (
          bq_cdc._loosely(bq_cdc._texts(rule->'exclude'), (SELECT nspname FROM pg_namespace WHERE oid = (rule->>'schema')::oid)) excluded
     WHERE relnamespace = (rule->>'schema')::oid AND relkind IN ('r', 'p', 'f', 'v', 'm')
         AND relname LIKE ANY (bq_cdc._texts(rule->'include'))
-        AND ((relkind IN ('r', 'p', 'f') OR (rule->'is_polled')::boolean) AND NOT bq_cdc._is_among(relname, excluded)
-             OR c.oid IN (SELECT relation::oid FROM bq_cdc.sources UNION ALL SELECT unnest(bq_cdc._texts(rule->'listed'))::oid)));
+        AND CASE WHEN c.oid = ANY (bq_cdc._texts(rule->'listed')::oid[]) THEN true
+                 -- An excluded table goes on only if it was added by name.
+                 WHEN bq_cdc._is_among(relname, excluded) THEN c.oid IN (SELECT relation::oid FROM bq_cdc.sources s WHERE s.rule IS NULL)
+                 ELSE relkind IN ('r', 'p', 'f') OR (rule->'is_polled')::boolean OR c.oid IN (SELECT relation::oid FROM bq_cdc.sources) END);
 END $$;
 COMMENT ON FUNCTION bq_cdc._included_columns IS 'Internal: the names of the columns of the tables that a rule would hide them in';
 

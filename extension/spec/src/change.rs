@@ -8,7 +8,7 @@ use serde_json::{Map, Value as Json};
 
 use crate::check::Shape;
 use crate::expression::literal;
-use crate::inherit::Filter;
+use crate::inherit::{Filter, Keys};
 use crate::options::{ALL_ROWS, definitions};
 use crate::pattern::{self, Patterns};
 use crate::value::{self, Intervals, Value};
@@ -131,7 +131,7 @@ impl Request {
     pub fn end_sending_keys(&self, new_filter: Option<&Filter>, wanted: &mut Spec) {
         wanted
             .send_filtered_keys
-            .take_if(|_| new_filter.is_some_and(|new| !new.sends_keys) && !self.asks_for_keys);
+            .take_if(|_| new_filter.is_some_and(|new| new.keys != Keys::Sent) && !self.asks_for_keys);
     }
 
     /// Ends earlier reveals of the columns that `wanted` newly hides, unless this request reveals them again.

@@ -33,8 +33,17 @@ pub struct Filter {
     pub spelled: String,
     /// The role that it runs as.
     pub author: u32,
-    /// Where it comes from, it has `send_filtered_keys`.
-    pub sends_keys: bool,
+    pub keys: Keys,
+}
+
+/// What a filter's source says of the keys of the rows that fail it. See [`Spec::send_filtered_keys`].
+#[derive(Clone, Copy, PartialEq)]
+pub enum Keys {
+    Sent,
+    /// A table has kept them.
+    Kept,
+    /// A rule or a call has not asked for them, which leaves a table with the same filter as it is.
+    Unasked,
 }
 
 /// A column was renamed to `name` from `origin`, or generated from it.
@@ -61,8 +70,8 @@ impl Filter {
         let renamed = |name| columns().find(|column| is_renamed_from(column, name)).map(Column::name);
         let names: Vec<_> = before.iter().map(|&name| renamed(name).unwrap_or(name)).collect();
         let spelled = expression::with_columns(&stored.expression, &names);
-        let sends_keys = relative.spec.options.sends_filtered_keys();
-        Some(Self { text: if names == before { text } else { spelled.clone() }, spelled, author, sends_keys })
+        let keys = if relative.spec.options.sends_filtered_keys() { Keys::Sent } else { Keys::Kept };
+        Some(Self { text: if names == before { text } else { spelled.clone() }, spelled, author, keys })
     }
 }
 
@@ -217,7 +226,7 @@ impl Inheritance {
     pub fn filters_otherwise(&self, heir: &Bound) -> bool {
         self.filter.as_ref().is_some_and(|filter| {
             Some(&filter.spelled) != heir.spelled_filter().as_ref()
-                || !filter.sends_keys && heir.spec.options.sends_filtered_keys()
+                || filter.keys == Keys::Kept && heir.spec.options.sends_filtered_keys()
         })
     }
 
@@ -290,9 +299,10 @@ pub fn joined_filter(inheritances: &[Inheritance], lesser: impl Fn(u32, u32) -> 
         text: join(&one.text, &other.text),
         spelled: join(&one.spelled, &other.spelled),
         author: lesser(one.author, other.author),
-        ..one
+        keys: if one.keys == Keys::Sent { other.keys } else { one.keys },
     })?;
-    Some(Filter { sends_keys: all().all(|filter| filter.sends_keys), ..joined })
+    let is_kept = all().any(|filter| filter.keys == Keys::Kept);
+    Some(Filter { keys: if is_kept { Keys::Kept } else { joined.keys }, ..joined })
 }
 
 /// The names of the columns that the tables of a schema hide.

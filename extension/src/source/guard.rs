@@ -47,7 +47,7 @@ pub fn check(root: &Relation, leaf: &Relation, options: &Options) -> Result<(), 
         });
         if let Some(part) = Relation::open(part).filter(|_| hides_more) {
             let detail = format!(
-                "{} became its {role}, and hides columns or rows that it sends.",
+                "{} became its {role}, and hides columns, rows or keys that it sends.",
                 part.qualified_name()
             );
             return refuse(detail, "hide the same in the whole table");

@@ -235,8 +235,11 @@ def test_a_column_counts_as_spelt_right_in_just_the_tables_that_a_rule_would_hid
     assert error.sqlstate == "42703"
     stack.sql("""SELECT bq_cdc.apply_config('{"tables": [{"table": "named"}],
         "schemas": [{"schema": "public", "exclude": ["named"], "exclude_columns": ["ssn"]}]}', dry_run => true)""")
-    stack.sql("SELECT bq_cdc.add_table('named')")
-    stack.sql("SELECT bq_cdc.add_schema('public', exclude => 'named', exclude_columns => '{ssn}')")
+    stack.sql("SELECT bq_cdc.add_schema('public', 'named')")
+    excluding = "SELECT bq_cdc.add_schema('public', exclude => 'named', exclude_columns => '{ssn}')"
+    assert error_of(stack, excluding).sqlstate == "42703"
+    stack.sql("SELECT bq_cdc.remove_table('named'); SELECT bq_cdc.add_table('named')")
+    stack.sql(excluding)
     assert stack.value("SELECT hidden FROM bq_cdc.options WHERE table_name = 'named'") == {"ssn": "exclude"}
 
 

@@ -33,6 +33,11 @@ def add_schema(stack, row_filter, is_sent):
     stack.sql(call, [row_filter, is_sent])
 
 
+def wait_for_succession(stack):
+    followed = "SELECT FROM bq_cdc.sources WHERE relation = 't'::regclass AND bq_name = 't'"
+    until(lambda: stack.sql(followed), "the name to be followed")
+
+
 @pytest.fixture
 def sending(stack):
     stack.sql(f"CREATE TABLE t {COLUMNS}")
@@ -41,7 +46,7 @@ def sending(stack):
 
 
 def test_a_new_filter_ends_it_unless_the_call_gives_it_again(sending):
-    alter(sending, "t", f"row_filter => '{SOFT}'")
+    alter(sending, "t", f"row_filter => ' {SOFT.lower()}'")
     assert sends(sending)
     alter(sending, "t", "row_filter => 'gone IS NOT TRUE', send_filtered_keys => true")
     assert sends(sending)
@@ -55,22 +60,32 @@ def test_a_successor_keeps_it_only_without_a_filter_of_its_own(sending, has_own_
     if has_own_filter:
         add(sending, "new", row_filter=PRIVATE)
     sending.sql("DROP TABLE t; ALTER TABLE new RENAME TO t")
-    followed = "SELECT FROM bq_cdc.sources WHERE relation = 't'::regclass AND bq_name = 't'"
-    until(lambda: sending.sql(followed), "the name to be followed")
+    wait_for_succession(sending)
     if has_own_filter:
         assert_keeps_keys(sending)
+        assert any("send_filtered_keys is off" in detail for detail in events(sending, "hidden"))
     else:
         assert sends(sending)
 
 
-@pytest.mark.parametrize("own_filter", [SOFT, PRIVATE])
-def test_a_partition_that_keeps_its_keys_stops_a_parent_that_would_send_them(stack, own_filter):
+def test_a_rebuilt_table_keeps_it_for_the_filter_of_its_rule(stack):
+    stack.sql(f"CREATE TABLE t {COLUMNS}")
+    add_schema(stack, SOFT, False)
+    alter(stack, "t", "send_filtered_keys => true")
+    stack.sql(f"DROP TABLE t; CREATE TABLE t {COLUMNS}")
+    wait_for_succession(stack)
+    assert sends(stack)
+
+
+@pytest.mark.parametrize(("own_filter", "is_restated"), [(SOFT, False), (SOFT, True), (PRIVATE, False)])
+def test_a_partition_that_keeps_its_keys_stops_a_parent_that_would_send_them(stack, own_filter, is_restated):
     stack.sql(f"CREATE TABLE t {COLUMNS} PARTITION BY HASH (id); CREATE TABLE part {COLUMNS}")
     add(stack, "t", row_filter=SOFT, send_filtered_keys=True)
     add(stack, "part", row_filter=own_filter)
     stack.sql("ALTER TABLE t ATTACH PARTITION part FOR VALUES WITH (MODULUS 1, REMAINDER 0)")
     stack.sql("SELECT bq_cdc.resync('t')")
-    paste(stack, stopped(stack, "t", "became its partition")["hint"])
+    hint = stopped(stack, "t", "became its partition")["hint"]
+    paste(stack, f"SELECT bq_cdc.alter_table('t', row_filter => '{SOFT}')" if is_restated else hint)
     assert_keeps_keys(stack)
 
 

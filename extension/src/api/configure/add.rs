@@ -168,6 +168,9 @@ pub fn add(
             .say(Notice::new(format!("table \"{}\" inherits what is hidden", subject.name)).detail(&detail));
         events.push(("hidden", detail));
     }
+    if request.given.sends_filtered_keys() && !draft.spec.sends_filtered_keys() {
+        events.push(("hidden", "send_filtered_keys is off, since it was not given for this filter.".into()));
+    }
     session.notices.extend(draft.polling_notices.drain(..).chain(draft.warnings.drain(..)));
     draft.options.table.spec.has_inherited = !wish.inherited.is_empty();
     for relative in relatives.bequeathing() {

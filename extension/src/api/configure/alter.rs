@@ -9,7 +9,7 @@ use super::draft::{self, Draft, Wish};
 use super::session::{Notice, Outcome, Session};
 use super::subject::{self, Subject};
 use super::{add, old_rows, remove, takers};
-use crate::pg::role;
+use crate::pg::{filter, role};
 use crate::source::{describe, filter_names, guard};
 use crate::store::configuration::{Copy, Entry, Exposed, Exposure, Relatives, Storing};
 use crate::store::options::{Attached, Options};
@@ -77,16 +77,14 @@ fn wish(
     let mut inheritances = subject::from_rules(&relatives.rules)?;
     let parts: Vec<_> =
         subject.attached().iter().flat_map(|part| guard::inheritances(part, &subject.relation)).collect();
+    let has_other_filter = parts.iter().any(|part| part.filters_otherwise(&before));
     let own = before.with(&request.lifted(was.clone()), |treatment, name| request.forgets(treatment, name));
     let mut own =
         Inheritance::of_relative("its earlier options".into(), own, entry.filter_by, &subject.sighting, &[]);
     if request.resets("row_filter") && inheritances.iter().any(|rule| rule.filter.is_some()) {
         // It would otherwise inherit the rule's again.
         wish.spec.row_filter = Some(ALL_ROWS.into());
-    } else if manner != Manner::Whole
-        && given.row_filter.is_none()
-        && parts.iter().any(|part| part.filters_otherwise(&before))
-    {
+    } else if manner != Manner::Whole && given.row_filter.is_none() && has_other_filter {
         // A partition's filter is joined to the table's own.
         wish.spec.row_filter = None;
         inheritances.insert(
@@ -99,7 +97,7 @@ fn wish(
     }
     inheritances.extend(parts);
     wish.inherit(subject, given, &inheritances);
-    if given.row_filter.is_none() || given.row_filter != was.row_filter {
+    if was.sends_filtered_keys() && (has_other_filter || !is_same_filter(subject, entry, &wish)) {
         request.end_sending_keys(wish.new_filter.as_ref(), &mut wish.spec);
     }
     if manner != Manner::Call && wish.spec.row_filter == was.row_filter {
@@ -107,6 +105,15 @@ fn wish(
     }
     request.end_reveals(&before, &mut wish.spec);
     Ok(wish)
+}
+
+/// Whether the wish sets the filter that the table has, in any spelling. [`Draft::new`] reports one that is invalid.
+fn is_same_filter(subject: &Subject, entry: &Entry, wish: &Wish) -> bool {
+    wish.new_filter.as_ref().zip(entry.options.filter.as_ref()).is_some_and(|(new, old)| {
+        filter::normalize(&new.spelled, &subject.relation, new.author).is_ok_and(|(text, columns)| {
+            Some(text) == filter_names::current_text(old) && columns == old.columns
+        })
+    })
 }
 
 pub fn alter(

@@ -3,7 +3,7 @@
 use bq_cdc_protocol::limits;
 use bq_cdc_protocol::schema::{Column, TABLEOID};
 use bq_cdc_spec::change::Request;
-use bq_cdc_spec::inherit::{self, Inheritance};
+use bq_cdc_spec::inherit::{self, Inheritance, Keys};
 use bq_cdc_spec::polling::{Doubt, Facts};
 use bq_cdc_spec::{Bound, Capture, Error, Spec, Treatment, WriteMode, placement};
 use serde::Deserialize;
@@ -39,7 +39,7 @@ impl Wish {
             text: text.into(),
             spelled: text.into(),
             author: caller,
-            sends_keys: false,
+            keys: Keys::Unasked,
         };
         Self { new_filter: given.filter().map(own), spec, inherited: Vec::new() }
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bq_cdc_spec::binding::Sighting;
 use bq_cdc_spec::check::Shape;
-use bq_cdc_spec::inherit::{self, Derivation, Inheritance};
+use bq_cdc_spec::inherit::{self, Derivation, Inheritance, Keys};
 use bq_cdc_spec::{Binding, Bound, Error, names};
 
 use crate::pg::relation::{Lock, Relation};
@@ -124,7 +124,7 @@ pub fn from_rules(rules: &[(StoredRule, bool)]) -> Result<Vec<Inheritance>, Erro
                 text: text.into(),
                 spelled: text.into(),
                 author: stored.filter_by,
-                sends_keys: options.sends_filtered_keys(),
+                keys: if options.sends_filtered_keys() { Keys::Sent } else { Keys::Unasked },
             }),
             patterns: options.hide.unwrap_or_default(),
             ..Inheritance::default()
