@@ -291,12 +291,13 @@ impl Scheduler {
     /// The errand has found another server's object, and must wait for this before it relabels that. Afterwards
     /// nothing would tell a removed table that the other server may have written or replaced what it knows.
     pub async fn end_departures(&self, errand: &Errand) {
-        for table in self.tables() {
+        let departing: Vec<_> = {
+            let Conversation { departing, tables, .. } = &*self.conversation.lock();
+            departing.iter().filter_map(|id| tables.get(id).cloned()).collect()
+        };
+        for table in departing {
             let name = table.public_table();
-            if table.is_readable
-                && table.intent().departure.is_some()
-                && errand.is_about(&name.project, &name.dataset, &name.table)
-            {
+            if table.is_readable && errand.is_about(&name.project, &name.dataset, &name.table) {
                 table.report_other_owner(&name);
                 if let Some(ticket) = table.unstored() {
                     table.until(|| (table.is_stored(ticket) || table.is_removed()).then_some(())).await;
