@@ -64,7 +64,7 @@ BEGIN RETURN (
          bq_cdc._loosely(bq_cdc._texts(rule->'exclude'), (SELECT nspname FROM pg_namespace WHERE oid = (rule->>'schema')::oid)) excluded
     WHERE relnamespace = (rule->>'schema')::oid AND relkind IN ('r', 'p', 'f', 'v', 'm')
         AND relname LIKE ANY (bq_cdc._texts(rule->'include'))
-        AND CASE WHEN c.oid = ANY (bq_cdc._texts(rule->'listed')::oid[]) THEN true
+        AND CASE WHEN c.oid IN (SELECT jsonb_array_elements_text(rule->'listed')::oid) THEN true
                  -- An excluded table goes on only if it was added by name.
                  WHEN bq_cdc._is_among(relname, excluded) THEN c.oid IN (SELECT relation::oid FROM bq_cdc.sources s WHERE s.rule IS NULL)
                  ELSE relkind IN ('r', 'p', 'f') OR (rule->'is_polled')::boolean OR c.oid IN (SELECT relation::oid FROM bq_cdc.sources) END);

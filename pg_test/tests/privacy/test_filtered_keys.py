@@ -14,8 +14,8 @@ COLUMNS = "(id text PRIMARY KEY, gone bool, is_private bool, updated_at timestam
 SOFT, PRIVATE = "NOT gone", "NOT is_private"
 
 
-def sends(stack, table="t"):
-    return stack.value("SELECT send_filtered_keys FROM bq_cdc.options WHERE table_name = %s", [table])
+def sends(stack):
+    return stack.value("SELECT send_filtered_keys FROM bq_cdc.options WHERE table_name = 't'")
 
 
 def assert_keeps_keys(stack):
